@@ -1,0 +1,146 @@
+"""A transformers cache and attention function for tokens of many requests, packed into one row.
+
+Keys and values live in a pool of slots. Each token attends to its own path through the pool, so a shared prefix is
+stored once and the linear layers never see padding.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad, scaled_dot_product_attention
+from transformers import AttentionInterface, Cache
+
+from evaluate.models.engine.prefixes import PAD
+
+_KEY_STEP = 32
+_GATHERED_SLOTS = {"cpu": 2048}
+"""Few enough to stay in the processor's cache. An accelerator wants many more."""
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """The tokens `start:end` of a sequence whose tokens have the slots `path`."""
+
+    path: list[int]
+    start: int
+    end: int
+
+
+@dataclass(frozen=True, slots=True)
+class _Blocks:
+    """Blocks of queries that see equally many keys."""
+
+    queries: Tensor
+    """(blocks, width): indices into the packed row. Padding repeats a block's last token."""
+    slots: Tensor
+    """(blocks, keys)"""
+    distance: Tensor
+    """(blocks, 1, width, keys): how far back each key lies from each query."""
+
+
+class Layout:
+    """Where the tokens of one forward pass are stored, and what each attends to.
+
+    The shapes that a token meets depend on its position alone, never on its neighbours in the batch. So the sums
+    run in the same order every time, and rounding to int8 has no differences to amplify.
+    """
+
+    def __init__(self, spans: Sequence[Span], width: int, device: torch.device) -> None:
+        step = max(_KEY_STEP, width)
+        by_length: dict[int, list[tuple[list[int], int, int, int]]] = defaultdict(list)
+        offset = 0
+        for span in spans:
+            start = span.start
+            while start < span.end:
+                length = (start // step + 1) * step
+                end = min(span.end, start + width, length)
+                by_length[length].append((span.path[:end] + [PAD] * (length - end), start, end - start, offset))
+                offset, start = offset + end - start, end
+        self.slots = torch.tensor([slot for s in spans for slot in s.path[s.start : s.end]], device=device)
+        self.groups: list[_Blocks] = []
+        for length, blocks in by_length.items():
+            size = max(1, _GATHERED_SLOTS.get(device.type, 65536) // length)
+            for first in range(0, len(blocks), size):
+                paths, starts, counts, offsets = map(np.array, zip(*blocks[first : first + size], strict=True))
+                within = np.minimum(np.arange(width), counts[:, None] - 1)
+                distance = (starts[:, None] + within)[:, None, :, None] - np.arange(length)
+                arrays = (offsets[:, None] + within, paths, distance)
+                self.groups.append(_Blocks(*(torch.from_numpy(array).to(device) for array in arrays)))
+        order = np.concatenate([group.queries.flatten().cpu().numpy() for group in self.groups])
+        self.unpack = torch.from_numpy(np.unique(order, return_index=True)[1]).to(device)
+        self._masks: dict[int | None, list[Tensor]] = {}
+
+    def masks(self, window: int | None, repeats: int, dtype: torch.dtype) -> list[Tensor]:
+        if window not in self._masks:
+            hidden = [(g.distance < 0) | (g.distance >= (window or 2**62)) for g in self.groups]
+            masks = [torch.zeros_like(mask, dtype=dtype).masked_fill_(mask, -torch.inf) for mask in hidden]
+            self._masks[window] = [mask if mask.shape[2] == 1 else mask.repeat(1, 1, repeats, 1) for mask in masks]
+        return self._masks[window]
+
+
+class PoolCache(Cache):
+    """Writes each layer's new keys and values to their slots, and hands the whole pool to `pooled_attention`."""
+
+    def __init__(self, capacity: int) -> None:
+        super().__init__(layers=[])
+        self._capacity = capacity
+        self._pools: dict[int, tuple[Tensor, Tensor]] = {}
+        self.slots = torch.empty(0)
+
+    def update(
+        self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
+        if layer_idx not in self._pools:
+            self._pools[layer_idx] = (self._allocate(key_states), self._allocate(value_states))
+        for pool, states in zip(self._pools[layer_idx], (key_states, value_states), strict=True):
+            pool[self.slots] = states[0].transpose(0, 1)
+        return self._pools[layer_idx]
+
+    def _allocate(self, states: Tensor) -> Tensor:
+        pool = states.new_empty(self._capacity + 1, states.shape[1], states.shape[3])
+        pool[PAD] = 0
+        return pool
+
+
+def pooled_attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, *, layout: Layout, **options: Any
+) -> tuple[Tensor, None]:
+    shared_heads, size = key.shape[1:]
+    repeats = query.shape[1] // shared_heads
+    packed = query[0].transpose(0, 1)
+    masks = layout.masks(options.get("sliding_window"), repeats, query.dtype)
+    outputs = []
+    for group, bias in zip(layout.groups, masks, strict=True):
+        blocks, width = group.queries.shape
+        # Heads that share keys are stacked as more queries, which spares copying the keys for each.
+        queries = packed[group.queries].transpose(1, 2).reshape(blocks, shared_heads, repeats * width, size)
+        keys, values = (
+            pool.index_select(0, group.slots.flatten()).unflatten(0, group.slots.shape).transpose(1, 2)
+            for pool in (key, value)
+        )
+        if width == 1:  # with odd sizes, the CPU kernel's sums depend on which thread gets the block
+            queries = pad(queries, (0, 0, 0, -repeats % 8))
+        output = scaled_dot_product_attention(queries, keys, values, bias, scale=options.get("scaling"))
+        output = output[:, :, : repeats * width]
+        outputs.append(output.unflatten(2, (repeats, width)).permute(0, 3, 1, 2, 4).flatten(2, 3).flatten(0, 1))
+    return torch.cat(outputs).index_select(0, layout.unpack)[None], None
+
+
+AttentionInterface.register("pooled", pooled_attention)
+
+
+@contextmanager
+def pooled(decoder: Any) -> Iterator[None]:
+    """Let the decoder attend through the pool, and leave it fit for `generate` afterwards."""
+    usual = decoder.config._attn_implementation
+    decoder.config._attn_implementation = "pooled"
+    try:
+        yield
+    finally:
+        decoder.config._attn_implementation = usual

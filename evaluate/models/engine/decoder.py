@@ -1,0 +1,140 @@
+"""The fast path: computes each distinct prefix once, then generates for all unfinished rows together."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from evaluate.models.engine.attention import Layout, PoolCache, Span, pooled
+from evaluate.models.engine.chat import Prompt
+from evaluate.models.engine.drafts import Draft, advance
+from evaluate.models.engine.prefixes import PrefixTree
+
+_LOGIT_ROWS = 64
+
+
+@dataclass(slots=True)
+class Work:
+    """Tokens and sequences that went through the decoder, for benchmarks and tests."""
+
+    tokens: int = 0
+    attended: int = 0
+    logits: int = 0
+
+
+class Decoder:
+    def __init__(self, model: Any, memory_bytes: int) -> None:
+        self._model, self._decoder = model, model.get_decoder()
+        config = model.config.get_text_config()
+        heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+        size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        token_bytes = (2 * config.num_hidden_layers * heads * size + config.hidden_size) * model.dtype.itemsize
+        self.capacity = min(memory_bytes // token_bytes, 2**20)
+        on_cpu = model.device.type == "cpu"
+        self.pass_tokens, self._block = (512, 16) if on_cpu else (8192, 128)
+        self._hidden_size = config.hidden_size
+        self.work = Work()
+        self.forget()
+
+    def forget(self) -> None:
+        """Drop all keys and values."""
+        self._tree, self._cache = PrefixTree(self.capacity), PoolCache(self.capacity)
+        self._hidden: Tensor | None = None
+
+    def prefill(self, prompts: Sequence[Prompt]) -> list[list[int]]:
+        """Compute what is not yet known of the prompts, and return their slots. Together they must fit the pool."""
+        for prompt in prompts:  # what the batch needs is then the last to be evicted
+            self._tree.match(prompt.keys)
+        paths: list[list[int]] = []
+        pieces: list[tuple[Prompt, Span]] = []
+        room = self.pass_tokens
+        for prompt in prompts:
+            path, start = self._tree.insert(prompt.keys)
+            paths.append(path)
+            while start < len(path):
+                end = min(len(path), start + room)
+                pieces.append((prompt, Span(path, start, end)))
+                room, start = room - (end - start), end
+                if not room:
+                    self._prefill_pass(pieces)
+                    pieces, room = [], self.pass_tokens
+        if pieces:
+            self._prefill_pass(pieces)
+        return paths
+
+    def logits(self, slots: list[int]) -> Tensor:
+        """The logits that follow the tokens in these slots."""
+        assert self._hidden is not None
+        self.work.logits += len(slots)
+        logits: Tensor = self._model.get_output_embeddings()(self._hidden[slots])
+        return logits
+
+    def logprob(self, prompt: Prompt, path: list[int], start: int) -> float:
+        """The log-probability of the prompt's tokens from `start` on."""
+        total = 0.0
+        for first in range(start, len(path), _LOGIT_ROWS):
+            tokens = prompt.tokens[first : first + _LOGIT_ROWS]
+            logprobs = self.logits(path[first - 1 : first - 1 + len(tokens)]).float().log_softmax(-1)
+            total += float(logprobs[range(len(tokens)), tokens].sum())
+        return total
+
+    def generate(self, drafts: Sequence[Draft], prompts: Sequence[Prompt], paths: Sequence[list[int]]) -> None:
+        live = [
+            (draft, list(path), int(prompt.positions.max()))
+            for draft, prompt, path in zip(drafts, prompts, paths, strict=True)
+        ]
+        borrowed: list[int] = []
+        while live:
+            for first in range(0, len(live), _LOGIT_ROWS):
+                rows = live[first : first + _LOGIT_ROWS]
+                advance([draft for draft, _, _ in rows], self.logits([path[-1] for _, path, _ in rows]))
+            live = [row for row in live if not row[0].done]
+            if not live:
+                break
+            borrowed += self._tree.take(len(live))
+            for (_, path, _), slot in zip(live, borrowed[-len(live) :], strict=True):
+                path.append(slot)
+            positions = torch.tensor([last + len(draft.tokens) for draft, _, last in live])
+            self._forward(
+                self._embed([draft.tokens[-1] for draft, _, _ in live]),
+                positions.expand(len(prompts[0].positions), -1),
+                [Span(path, len(path) - 1, len(path)) for _, path, _ in live],
+                block=1,
+            )
+        self._tree.release(borrowed)
+
+    def _embed(self, tokens: list[int]) -> Tensor:
+        embeddings: Tensor = self._model.get_input_embeddings()(torch.tensor(tokens, device=self._model.device))
+        return embeddings
+
+    def _prefill_pass(self, pieces: list[tuple[Prompt, Span]]) -> None:
+        embeddings = self._embed([token for prompt, span in pieces for token in prompt.tokens[span.start : span.end]])
+        offset = 0
+        for prompt, span in pieces:
+            for indices, features in prompt.features:
+                rows = [row for row, index in enumerate(indices) if span.start <= index < span.end]
+                if rows:
+                    embeddings[[offset + indices[row] - span.start for row in rows]] = features[rows].to(embeddings)
+            offset += span.end - span.start
+        positions = torch.cat([prompt.positions[:, span.start : span.end] for prompt, span in pieces], dim=1)
+        self._forward(embeddings, positions, [span for _, span in pieces], self._block)
+
+    def _forward(self, embeddings: Tensor, positions: Tensor, spans: list[Span], block: int) -> None:
+        layout = Layout(spans, block, embeddings.device)
+        self._cache.slots = layout.slots
+        positions = positions.to(embeddings.device)
+        with pooled(self._decoder):
+            hidden = self._decoder(
+                inputs_embeds=embeddings[None],
+                position_ids=positions if len(positions) == 1 else positions[:, None],
+                cache=self._cache,
+                use_cache=True,
+                layout=layout,
+            ).last_hidden_state[0]
+        if self._hidden is None:
+            self._hidden = hidden.new_empty(self.capacity + 1, self._hidden_size)
+        self._hidden[layout.slots] = hidden
+        self.work.tokens += len(hidden)
+        self.work.attended += sum((span.start + span.end + 1) * (span.end - span.start) // 2 for span in spans)

@@ -1,0 +1,73 @@
+"""Loads a local model's weights and processor."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from huggingface_hub import try_to_load_from_cache
+from huggingface_hub.utils import disable_progress_bars
+
+from evaluate.errors import UserError
+from evaluate.files import digest
+from evaluate.models.engine.engine import Engine
+from evaluate.models.engine.identity import pick_device
+from evaluate.models.engine.kernels import speed_up
+from evaluate.models.local import LocalModel
+
+
+def load_weights(spec: LocalModel, dtype: torch.dtype | str) -> tuple[Any, Any]:
+    """The plain transformers model, on its device, and its processor or tokenizer."""
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    disable_progress_bars()
+    info = spec.info()
+    options: dict[str, Any] = {}
+    if not Path(spec.name).is_dir():
+        revision = info.identity["revision"]
+        # The weights are fetched last, so with them here the hub need not be asked about each file.
+        fetched = isinstance(try_to_load_from_cache(spec.name, "model.safetensors", revision=revision), str)
+        options = {"revision": revision, "local_files_only": fetched}
+    processor: Any
+    try:
+        if info.abilities.images:
+            processor = transformers.AutoProcessor.from_pretrained(spec.name, backend="pil", **options)
+            model = transformers.AutoModelForImageTextToText.from_pretrained(spec.name, dtype=dtype, **options)
+            _set_splitting(processor.image_processor, spec.image_splitting)
+        else:
+            processor = transformers.AutoTokenizer.from_pretrained(spec.name, **options)
+            model = transformers.AutoModelForCausalLM.from_pretrained(spec.name, dtype=dtype, **options)
+    except (OSError, ValueError, ImportError) as error:
+        raise UserError(f"transformers cannot load {spec.name} as a chat model: {str(error).strip()}") from None
+    if not processor.chat_template:
+        raise UserError(f"{spec.name} has no chat template. Choose the model's instruction-tuned version.")
+    return model.to(pick_device(spec.device)).eval(), processor
+
+
+def _set_splitting(image_processor: Any, splitting: bool) -> None:
+    if not hasattr(image_processor, "do_image_splitting"):
+        return
+    image_processor.do_image_splitting = splitting
+    if not splitting and hasattr(image_processor, "max_image_size"):
+        image_processor.do_resize = False  # it would be enlarged for tiling first, only to be shrunk again
+
+
+def load_engine(spec: LocalModel) -> Engine:
+    identity = spec.info().identity
+    precision = identity["precision"]
+    # int8 starts from the stored type, so that no float32 copy of the whole model is ever held.
+    stored = "float32" if spec.adapter else "auto"
+    model, processor = load_weights(spec, stored if precision == "int8" else precision)
+    if spec.adapter:
+        from peft import PeftModel
+
+        model = PeftModel.from_pretrained(model, str(spec.adapter)).merge_and_unload()
+    if model.device.type == "cpu":
+        speed_up(model, precision)
+    memory = 1.5 * 2**30
+    if spec.memory_gb:
+        memory = spec.memory_gb * 2**30
+    elif model.device.type == "cuda":
+        memory = torch.cuda.mem_get_info(model.device)[0] / 2
+    features = spec.cache_dir / "images" / digest(identity)[:24] if spec.cache_dir else None
+    return Engine(model, processor, int(memory), features, exact=precision == "float32")

@@ -1,0 +1,97 @@
+"""Plans batches for the fast path, so that requests that start alike run together."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from evaluate.models.engine.chat import ChatTemplate, Prompt, Prompter
+from evaluate.models.engine.decoder import Decoder
+from evaluate.models.engine.drafts import Draft, end_tokens, shared_length
+from evaluate.models.engine.limits import context_overflow
+from evaluate.models.engine.vision import ImageEncoder
+from evaluate.models.protocol import Failure, Reply, Request, Result, Usage
+
+
+@dataclass(frozen=True, slots=True)
+class _Row:
+    index: int
+    request: Request
+    prompt: Prompt
+    continued: list[Prompt]
+
+    def slots_after(self, previous: "_Row | None") -> int:
+        """At most how many slots this row needs beyond those of the row before it."""
+        own = len(self.prompt.keys) - (shared_length(self.prompt.keys, previous.prompt.keys) if previous else 0)
+        if not self.continued:
+            return own + self.request.max_tokens
+        return own + sum(len(one.keys) - shared_length(one.keys, self.prompt.keys) for one in self.continued)
+
+
+class SharedPrefixes:
+    batch_size = 256
+
+    def __init__(self, model: Any, template: ChatTemplate, memory_bytes: int, feature_folder: Path | None) -> None:
+        self._model, self._tokenizer = model, template.tokenizer
+        self._end_tokens = end_tokens(model, template.tokenizer)
+        self.images = ImageEncoder(model, template.processor, feature_folder)
+        self.prompter = Prompter(model, template, self.images)
+        self.decoder = Decoder(model, memory_bytes)
+
+    def shrink(self) -> None:
+        """Start afresh with half the memory, after running out of it."""
+        self.decoder.pass_tokens = max(16, self.decoder.pass_tokens // 2)
+        self.decoder.capacity = max(min(self.decoder.capacity, 4096), self.decoder.capacity // 2)
+        self.decoder.forget()
+
+    def complete(self, requests: Sequence[Request]) -> list[Result]:
+        results: dict[int, Result] = {}
+        rows = []
+        for index, request in enumerate(requests):
+            continued = [self.prompter(request, request.start + text) for text in request.continuations]
+            row = _Row(index, request, self.prompter(request, request.start), continued)
+            longest = max((len(one.keys) for one in continued), default=len(row.prompt.keys) + request.max_tokens)
+            if failure := context_overflow(self._model, longest) or self._too_large(row):
+                results[index] = failure
+            else:
+                rows.append(row)
+        try:
+            for batch in self._batches(rows):
+                results.update(self._run(batch))
+        except BaseException:
+            self.decoder.forget()  # the tree may list slots that were never written
+            raise
+        return [results[index] for index in range(len(requests))]
+
+    def _too_large(self, row: _Row) -> Failure | None:
+        if row.slots_after(None) <= self.decoder.capacity:
+            return None
+        needs = f"needs {row.slots_after(None)} tokens of key-value memory and there are {self.decoder.capacity}"
+        return Failure("memory", f"the request {needs}; raise the model's memory_gb")
+
+    def _batches(self, rows: list[_Row]) -> Iterator[list[_Row]]:
+        batch: list[_Row] = []
+        used = 0
+        for row in sorted(rows, key=lambda row: row.prompt.keys):
+            used += row.slots_after(batch[-1] if batch else None)
+            if used > self.decoder.capacity:
+                yield batch
+                batch, used = [], row.slots_after(None)
+            batch.append(row)
+        if batch:
+            yield batch
+
+    def _run(self, batch: list[_Row]) -> dict[int, Result]:
+        paths = iter(self.decoder.prefill([one for row in batch for one in row.continued or [row.prompt]]))
+        results: dict[int, Result] = {}
+        generating: list[tuple[_Row, list[int]]] = []
+        for row in batch:
+            if not row.continued:
+                generating.append((row, next(paths)))
+                continue
+            starts = [shared_length(one.keys, row.prompt.keys) for one in row.continued]
+            scores = [self.decoder.logprob(one, next(paths), at) for one, at in zip(row.continued, starts, strict=True)]
+            results[row.index] = Reply(usage=Usage(row.slots_after(None)), scores=tuple(scores))
+        drafts = [Draft(row.request, row.prompt.tokens, self._tokenizer, self._end_tokens) for row, _ in generating]
+        self.decoder.generate(drafts, [row.prompt for row, _ in generating], [path for _, path in generating])
+        return results | {row.index: draft.reply() for (row, _), draft in zip(generating, drafts, strict=True)}

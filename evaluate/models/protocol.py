@@ -1,0 +1,127 @@
+"""What every model takes and returns."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Literal, Protocol
+
+from evaluate.data.images import Picture
+from evaluate.files import digest
+
+
+@dataclass(frozen=True, slots=True)
+class Turn:
+    """One chat turn. Its images come before its text."""
+
+    role: Literal["system", "user", "assistant"]
+    text: str
+    images: tuple[Picture, ...] = ()
+
+
+@dataclass(frozen=True)
+class Request:
+    turns: tuple[Turn, ...]
+    max_tokens: int = 32
+    temperature: float = 0.0
+    seed: int = 0
+    """Only matters above temperature 0. Another attempt at the same prompt takes another seed."""
+    stop: tuple[str, ...] = ()
+    """The reply ends before the first of these."""
+    start: str = ""
+    """The first words of the reply, given. `Reply.text` holds only what follows them."""
+    continuations: tuple[str, ...] = ()
+    """When given, nothing is generated: `Reply.scores` holds the log-probability of each after `start`."""
+    logprob: bool = False
+    """Whether the caller needs `Reply.logprob`."""
+
+    @property
+    def images(self) -> tuple[Picture, ...]:
+        return tuple(image for turn in self.turns for image in turn.images)
+
+    @cached_property
+    def key(self) -> str:
+        """A hash of everything in the request that can change the reply."""
+        turns = [(turn.role, turn.text, [image.digest for image in turn.images]) for turn in self.turns]
+        sampling = (self.temperature, self.seed) if self.temperature else None
+        return digest([turns, self.max_tokens, sampling, self.stop, self.start, self.continuations, self.logprob])
+
+    def with_embedded_images(self, loaded: dict[str, Picture]) -> "Request":
+        """This request with its images' bytes inside. `loaded` lets a batch share them."""
+        for image in self.images:
+            if image.digest not in loaded:
+                loaded[image.digest] = image.embedded()
+        turns = tuple(replace(turn, images=tuple(loaded[i.digest] for i in turn.images)) for turn in self.turns)
+        return replace(self, turns=turns)
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    seconds: float = 0.0
+    """This request's share of the time that its batch took."""
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    text: str = ""
+    finish: Literal["stop", "length"] = "stop"
+    usage: Usage = Usage()
+    logprob: float | None = None
+    """The log-probability of the generated tokens together: the reply's confidence."""
+    scores: tuple[float, ...] = ()
+    cached: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    """A request that gave no reply."""
+
+    kind: Literal["context", "memory", "refused", "rejected", "malformed", "unavailable", "unsupported"]
+    message: str
+    usage: Usage = Usage()
+    cached: bool = False
+
+    @property
+    def lasting(self) -> bool:
+        """Whether the call was paid for, or would fail alike again, and so is not to be repeated."""
+        return self.kind not in ("unavailable", "memory")
+
+
+Result = Reply | Failure
+
+
+@dataclass(frozen=True, slots=True)
+class Abilities:
+    """What a model can do beyond plain text chat."""
+
+    images: bool = True
+    logprob: bool = False
+    start: bool = False
+    continuations: bool = False
+
+    def names(self) -> frozenset[str]:
+        return frozenset(name for name in self.__slots__ if getattr(self, name))
+
+
+@dataclass(frozen=True, slots=True)
+class ModelInfo:
+    identity: dict[str, Any]
+    """All that can change a reply, apart from the request. It keys the cache, and holds at least `name`."""
+    abilities: Abilities = field(default_factory=Abilities)
+    batch_size: int = 256
+    """How many requests to pass at a time. Replies are saved after each such call."""
+    concurrency: int = 1
+    """How many such calls may run at once."""
+
+
+class Model(Protocol):
+    """A model returns one result for each request, in order.
+
+    What goes wrong with one request is a `Failure`. What would go wrong with all, such as a bad key, raises
+    `UserError`. A model is pickled on its way to a worker, so it loads its weights on first use.
+    """
+
+    def info(self) -> ModelInfo: ...
+
+    def complete(self, requests: Sequence[Request]) -> list[Result]: ...
