@@ -71,14 +71,17 @@ class Decoder:
         logits: Tensor = self._model.get_output_embeddings()(self._hidden[slots])
         return logits
 
-    def logprob(self, prompt: Prompt, path: list[int], start: int) -> float:
-        """The log-probability of the prompt's tokens from `start` on."""
-        total = 0.0
-        for first in range(start, len(path), _LOGIT_ROWS):
-            tokens = prompt.tokens[first : first + _LOGIT_ROWS]
-            logprobs = self.logits(path[first - 1 : first - 1 + len(tokens)]).float().log_softmax(-1)
-            total += float(logprobs[range(len(tokens)), tokens].sum())
-        return total
+    def logprobs(self, wanted: set[tuple[int, int]]) -> dict[tuple[int, int], float]:
+        """For each slot and token, the log-probability that the token comes next."""
+        tokens: dict[int, list[int]] = {}
+        for slot, token in wanted:
+            tokens.setdefault(slot, []).append(token)
+        slots, found = sorted(tokens), {}
+        for first in range(0, len(slots), _LOGIT_ROWS):
+            some = slots[first : first + _LOGIT_ROWS]
+            for slot, row in zip(some, self.logits(some).float().log_softmax(-1).cpu(), strict=True):
+                found |= {(slot, token): float(row[token]) for token in tokens[slot]}
+        return found
 
     def generate(self, drafts: Sequence[Draft], prompts: Sequence[Prompt], paths: Sequence[list[int]]) -> None:
         live = [

@@ -10,6 +10,7 @@ from huggingface_hub.errors import HFValidationError
 
 from evaluate.errors import UserError
 from evaluate.files import digest
+from evaluate.models.engine.int8 import int8_kernel
 from evaluate.models.local import LocalModel, Precision
 from evaluate.models.protocol import Abilities, ModelInfo
 
@@ -41,8 +42,7 @@ def pick_precision(wanted: str, device: str) -> str:
         raise UserError(f"precision=int8 runs on the CPU only, not on {device}. Use precision=auto or device=cpu.")
     if wanted != "auto":
         return wanted
-    # torch has a fast int8 matrix product only with VNNI.
-    return "int8" if device == "cpu" and torch.cpu.get_capabilities().get("avx512_vnni") else pick_float(device)
+    return "int8" if device == "cpu" and int8_kernel() else pick_float(device)
 
 
 def describe(model: LocalModel) -> ModelInfo:
@@ -57,10 +57,19 @@ def describe(model: LocalModel) -> ModelInfo:
         "image_splitting": model.image_splitting,
         "engine": ENGINE_VERSION,
     }
+    if identity["precision"] == "int8":
+        identity["kernel"] = int8_kernel()
     if model.adapter:
         identity["adapter"] = digest([digest(file.read_bytes()) for file in sorted(model.adapter.glob("adapter_*"))])
-    sees = any(key.startswith(("vision", "image_token")) for key in json.loads(config_file.read_text()))
-    return ModelInfo(identity, Abilities(images=sees, logprob=True, start=True, continuations=True))
+    config = json.loads(config_file.read_text())
+    sees = any(key.startswith(("vision", "image_token")) for key in config)
+    abilities = Abilities(images=sees, logprob=True, start=True, continuations=True)
+    return ModelInfo(identity, abilities, small=_is_small(config.get("text_config") or config))
+
+
+def _is_small(text: dict[str, Any]) -> bool:
+    """A decoder layer has about 12 matrices of its width squared. Configs leave out the sizes of a 7B model."""
+    return bool(12 * text.get("num_hidden_layers", 32) * text.get("hidden_size", 4096) ** 2 < 2.5e9)
 
 
 def _locate(name: str, revision: str | None) -> tuple[Path, str]:

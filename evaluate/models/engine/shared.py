@@ -1,7 +1,7 @@
 """Plans batches for the fast path, so that requests that start alike run together."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -82,16 +82,27 @@ class SharedPrefixes:
             yield batch
 
     def _run(self, batch: list[_Row]) -> dict[int, Result]:
-        paths = iter(self.decoder.prefill([one for row in batch for one in row.continued or [row.prompt]]))
-        results: dict[int, Result] = {}
+        # Nothing is predicted from a continuation's last token, so it is not computed.
+        needed = ([replace(one, keys=one.keys[:-1]) for one in row.continued] or [row.prompt] for row in batch)
+        paths = iter(self.decoder.prefill([prompt for prompts in needed for prompt in prompts]))
         generating: list[tuple[_Row, list[int]]] = []
+        scoring: list[tuple[_Row, list[list[tuple[int, int]]]]] = []
         for row in batch:
-            if not row.continued:
+            if row.continued:
+                scoring.append((row, [_predicted(one, next(paths), row.prompt) for one in row.continued]))
+            else:
                 generating.append((row, next(paths)))
-                continue
-            starts = [shared_length(one.keys, row.prompt.keys) for one in row.continued]
-            scores = [self.decoder.logprob(one, next(paths), at) for one, at in zip(row.continued, starts, strict=True)]
-            results[row.index] = Reply(usage=Usage(row.slots_after(None)), scores=tuple(scores))
+        logprobs = self.decoder.logprobs({pair for _, texts in scoring for pairs in texts for pair in pairs})
+        results: dict[int, Result] = {}
+        for row, texts in scoring:
+            scores = tuple(sum(logprobs[pair] for pair in pairs) for pairs in texts)
+            results[row.index] = Reply(usage=Usage(row.slots_after(None)), scores=scores)
         drafts = [Draft(row.request, row.prompt.tokens, self._tokenizer, self._end_tokens) for row, _ in generating]
         self.decoder.generate(drafts, [row.prompt for row, _ in generating], [path for _, path in generating])
         return results | {row.index: draft.reply() for (row, _), draft in zip(generating, drafts, strict=True)}
+
+
+def _predicted(continued: Prompt, path: list[int], prompt: Prompt) -> list[tuple[int, int]]:
+    """Each token beyond the prompt, after the slot that predicts it."""
+    start = shared_length(continued.keys, prompt.keys)
+    return list(zip(path[start - 1 :], continued.tokens[start:], strict=True))

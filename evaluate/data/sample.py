@@ -1,0 +1,39 @@
+"""One row of a data set."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from evaluate.data.images import Picture
+
+SPLITS = ("train", "validation", "test")
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    id: str
+    images: tuple[Picture, ...]
+    instruction: str
+    target: Any = None
+    """What the task scores against, in the task's own type. None where the row has no label."""
+    group: str = ""
+    """Rows of one group, such as a photo, are never split apart, and are resampled together."""
+    ambiguous: bool = False
+    ambiguity: str = ""
+    clear: str = ""
+    """A training label: the instruction in clear words. It never reaches the student for its own row."""
+    split: str = ""
+    extra: Mapping[str, Any] = field(default_factory=dict)
+    """The row's other columns."""
+
+
+def target_rows(samples: Sequence[Sample]) -> list[Sample]:
+    """The rows to optimise for: the ambiguous ones, or all when none is."""
+    return [sample for sample in samples if sample.ambiguous] or list(samples)
+
+
+def by_group(samples: Sequence[Sample]) -> dict[str, list[Sample]]:
+    groups: dict[str, list[Sample]] = {}
+    for sample in samples:
+        groups.setdefault(sample.group, []).append(sample)
+    return groups

@@ -1,0 +1,68 @@
+"""Synthetic scenes of coloured shapes, with exact ground truth. Every task's built-in set draws on them."""
+
+import io
+import math
+import random
+from dataclasses import dataclass
+
+from PIL import Image, ImageDraw
+
+SIZE = 512
+COLOURS = {
+    "red": (220, 30, 30),
+    "green": (30, 160, 50),
+    "blue": (30, 70, 220),
+    "yellow": (245, 215, 20),
+    "purple": (135, 45, 180),
+    "orange": (250, 135, 10),
+    "black": (20, 20, 20),
+    "pink": (250, 140, 190),
+}
+_RADII = {"circle": [0.9] * 64, "square": [1.1] * 4, "triangle": [1.1] * 3, "star": [1.1, 0.45] * 5}
+SHAPES = tuple(_RADII)
+
+
+@dataclass(frozen=True, slots=True)
+class Thing:
+    shape: str
+    colour: str
+    x: float
+    y: float
+    radius: float
+
+    def outline(self) -> list[tuple[float, float]]:
+        radii = [self.radius * factor for factor in _RADII[self.shape]]
+        first = math.pi / 4 if self.shape == "square" else -math.pi / 2
+        angles = [first + 2 * math.pi * corner / len(radii) for corner in range(len(radii))]
+        return [(self.x + r * math.cos(a), self.y + r * math.sin(a)) for r, a in zip(radii, angles, strict=True)]
+
+
+@dataclass(frozen=True, slots=True)
+class Scene:
+    things: tuple[Thing, ...]
+    """Largest first. No two share a shape or a colour or overlap, and the largest and smallest stand out."""
+    background: tuple[int, int, int]
+
+    def png(self) -> bytes:
+        image = Image.new("P", (SIZE, SIZE), self.background)
+        draw = ImageDraw.Draw(image)
+        for thing in self.things:
+            draw.polygon(thing.outline(), fill=COLOURS[thing.colour])
+        buffer = io.BytesIO()
+        image.save(buffer, "PNG", compress_level=3)
+        return buffer.getvalue()
+
+
+def scene(seed: int, index: int) -> Scene:
+    """The same scene however many others are made."""
+    rng = random.Random(f"scene {seed} {index}")
+    count = rng.choice([2, 3, 3, 4])
+    radii = [rng.uniform(100, 110), *(rng.uniform(54, 60) for _ in range(count - 2)), rng.uniform(28, 32)]
+    corners = rng.sample([(128, 128), (384, 128), (128, 384), (384, 384)], count)
+    things = []
+    for shape, colour, (x, y), radius in zip(
+        rng.sample(SHAPES, count), rng.sample(list(COLOURS), count), corners, radii, strict=True
+    ):
+        room = 124 - 1.1 * radius
+        things.append(Thing(shape, colour, x + rng.uniform(-room, room), y + rng.uniform(-room, room), radius))
+    return Scene(tuple(things), (rng.randint(240, 255), rng.randint(240, 255), rng.randint(240, 255)))

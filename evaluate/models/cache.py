@@ -1,0 +1,109 @@
+"""Replies on disk, keyed by everything that can change them."""
+
+import json
+import logging
+import sqlite3
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+
+from evaluate.errors import UserError
+from evaluate.files import digest
+from evaluate.models.protocol import Failure, Model, ModelInfo, Reply, Request, Result, Usage
+
+log = logging.getLogger(__name__)
+FORMAT = 1
+
+
+class ReplyStore:
+    """A SQLite file that several threads and runs can share."""
+
+    def __init__(self, folder: Path) -> None:
+        self._path, self._lock = folder / f"replies-v{FORMAT}.sqlite", threading.Lock()
+        with self._guarded():
+            folder.mkdir(parents=True, exist_ok=True)
+            self._db = sqlite3.connect(self._path, timeout=120, check_same_thread=False)
+            self._db.execute("CREATE TABLE IF NOT EXISTS replies (key TEXT PRIMARY KEY, result TEXT, checksum TEXT)")
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        try:
+            with self._lock:
+                yield
+        except (sqlite3.Error, OSError) as error:
+            raise UserError(
+                f"The reply cache {self._path} cannot be used ({error}). Free some disk space, or if the file is "
+                "damaged, move it away. Then run the same command to resume."
+            ) from None
+
+    def get(self, key: str) -> Result | None:
+        with self._guarded():
+            row = self._db.execute("SELECT CAST(result AS BLOB), checksum FROM replies WHERE key = ?", [key]).fetchone()
+        if row is None:
+            return None
+        if digest(row[0] or b"") != row[1]:
+            log.warning("Computing a reply again: its entry in %s is damaged.", self._path)
+            return None
+        fields = json.loads(row[0])
+        fields |= {"usage": Usage(**fields["usage"]), "cached": True}
+        return Failure(**fields) if "kind" in fields else Reply(**fields | {"scores": tuple(fields["scores"])})
+
+    def put(self, results: dict[str, Result]) -> None:
+        texts = {key: json.dumps(asdict(result)) for key, result in results.items()}
+        with self._guarded(), self._db:
+            rows = [(key, text, digest(text.encode())) for key, text in texts.items()]
+            self._db.executemany("INSERT OR REPLACE INTO replies VALUES (?, ?, ?)", rows)
+
+
+class CachedModel:
+    """Asks the model only what the store lacks, and saves each batch as it arrives. Threads may share it."""
+
+    def __init__(self, model: Model, store: ReplyStore) -> None:
+        self._model, self._store, self._info = model, store, model.info()
+        self._prefix = digest(self._info.identity)[:24]
+        self._workers = ThreadPoolExecutor(self._info.concurrency)
+        self._lock = threading.Lock()
+        self._on_the_way: dict[str, Future[dict[str, Result]]] = {}
+        self._fatal: BaseException | None = None
+
+    def info(self) -> ModelInfo:
+        return self._info
+
+    def complete(self, requests: Sequence[Request]) -> list[Result]:
+        results: dict[str, Result] = {}
+        missing: list[Request] = []
+        with self._lock:
+            for key, request in {request.key: request for request in requests}.items():
+                if key in self._on_the_way:
+                    continue
+                if stored := self._store.get(self._prefix + key):
+                    results[key] = stored
+                else:
+                    missing.append(request)
+            missing.sort(key=lambda request: [image.digest for image in request.images])
+            for first in range(0, len(missing), self._info.batch_size):
+                batch = missing[first : first + self._info.batch_size]
+                future = self._workers.submit(self._compute, batch)
+                self._on_the_way |= {request.key: future for request in batch}
+            awaited = {self._on_the_way[request.key]: None for request in requests if request.key not in results}
+        for future in awaited:
+            results |= future.result()
+        return [results[request.key] for request in requests]
+
+    def _compute(self, batch: list[Request]) -> dict[str, Result]:
+        try:
+            if self._fatal:  # a bad key is not tried once for every request in the queue
+                raise self._fatal
+            results = dict(zip((request.key for request in batch), self._model.complete(batch), strict=True))
+            self._store.put({self._prefix + k: r for k, r in results.items() if isinstance(r, Reply) or r.lasting})
+            return results
+        except UserError as error:
+            self._fatal = error
+            raise
+        finally:
+            with self._lock:
+                for request in batch:
+                    del self._on_the_way[request.key]

@@ -1,0 +1,101 @@
+"""Matrix products in int8 on the CPU, with a scale for each token and each output channel.
+
+A few channels of a transformer's activations are far larger than the rest and would use up the eight bits.
+Rotating weights and activations by one orthogonal matrix spreads them out, and leaves the product as it is.
+The integer sums are exact, so a token's result does not depend on its batch.
+"""
+
+import functools
+import warnings
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from evaluate.models.engine.products import PackedProduct, Product, has_bfloat16
+
+
+def int8_kernel() -> str | None:
+    """The instructions that make int8 faster than float32 here, if there are any."""
+    cpu = torch.cpu.get_capabilities()
+    if cpu.get("avx512_vnni"):
+        return "vnni"
+    return "avx2" if cpu.get("avx2") and {"fbgemm", "onednn"} <= set(torch.backends.quantized.supported_engines) else None
+
+
+@functools.cache
+def _rotation() -> tuple[int, Product]:
+    """A block size, and the product of such blocks of channels with a Hadamard matrix."""
+    size = 64 if has_bfloat16() else 32  # in float32, a larger one costs more than it gains
+    matrix = torch.ones(1, 1)
+    while len(matrix) < size:
+        matrix = torch.kron(matrix, torch.tensor([[1.0, 1.0], [1.0, -1.0]]))
+    matrix /= size**0.5
+    if has_bfloat16():  # which holds the entries, 1/8, exactly
+        product = PackedProduct(matrix.bfloat16(), None)
+        return size, lambda blocks: product(blocks.bfloat16()).float()
+    return size, PackedProduct(matrix, None) if torch.backends.mkldnn.is_available() else lambda blocks: blocks @ matrix
+
+
+def _rotated(rows: Tensor) -> Tensor:
+    size, rotate = _rotation()
+    return rows if rows.shape[1] % size else rotate(rows.reshape(-1, size)).view(rows.shape)
+
+
+def _largest(rows: Tensor) -> Tensor:
+    return torch.maximum(rows.amax(1, keepdim=True), rows.amin(1, keepdim=True).neg_()).clamp_min_(1e-12)
+
+
+def _by_vnni(weight: Tensor) -> Product:
+    scale = _largest(weight) / 127
+    quantized = (weight / scale).round_().to(torch.int8).T
+    return lambda rows: torch._int_mm(rows.round_().to(torch.int8), quantized).float().mul_(scale.T)
+
+
+def _unsaturating(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Weights and scales for AVX2, which adds neighbouring products with bytes up to 255 in 16 bits.
+
+    So two neighbours may come to 128 at most. Rounding adds up to 1 to the 127.
+    """
+    pairs = torch.nn.functional.pad(weight, (0, weight.shape[1] % 2))
+    scale = torch.maximum(_largest(weight), _largest(pairs[:, ::2] + pairs[:, 1::2])) / 127
+    return (weight / scale).round_().to(torch.int8), scale[:, 0]
+
+
+def _by_fbgemm(weight: Tensor) -> Product:
+    """The faster AVX2 kernel for a few rows."""
+    quantized, scale = _unsaturating(weight)
+    torch.backends.quantized.engine = "fbgemm"
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # quantized tensors are deprecated
+        channels = torch._make_per_channel_quantized_tensor(quantized, scale.double(), scale.long() * 0, 0)
+    packed = torch.ops.quantized.linear_prepack(channels, None)
+    return lambda rows: torch.ops.quantized.linear_with_input_q_dq_qweight_dq_output_fp32(rows, 1.0, 128, packed)
+
+
+def _by_onednn(weight: Tensor) -> Product:
+    """The faster AVX2 kernel for the thousand rows of an image."""
+    quantized, scale = _unsaturating(weight)
+    packed, zeros = torch.ops.onednn.qlinear_prepack(quantized, None), scale.long() * 0
+    return lambda rows: torch.ops.onednn.qlinear_pointwise(
+        rows.add_(128.5).to(torch.uint8), 1.0, 128, packed, scale, zeros, None, 1.0, 0, torch.float32, "none", [], ""
+    )
+
+
+class Int8Product:
+    """`x @ weight.T + bias`. `many_rows` says that `x` will always have hundreds."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, many_rows: bool = False) -> None:
+        weight = weight.float()
+        self._balance = weight.square().mean(0).clamp_min(1e-16).pow(0.25)
+        kernel: Callable[[Tensor], Product] = _by_vnni
+        if int8_kernel() == "avx2":
+            kernel = _by_onednn if many_rows else _by_fbgemm
+        self._multiply = kernel(_rotated(weight / self._balance))
+        self._bias = None if bias is None else bias.float()
+
+    def __call__(self, x: Tensor) -> Tensor:
+        rows = _rotated(x.reshape(-1, x.shape[-1]) * self._balance)
+        scale = _largest(rows).div_(127)
+        y = self._multiply(rows.div_(scale))
+        y = y.mul_(scale) if self._bias is None else torch.addcmul(self._bias, y, scale, out=y)
+        return y.view(*x.shape[:-1], -1)

@@ -1,0 +1,127 @@
+"""What happened on each row, and the scores that follow from it."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from evaluate.data.sample import Sample
+from evaluate.errors import UserError
+from evaluate.models.lockstep import CallFailed
+from evaluate.models.protocol import Failure, Model, Usage
+from evaluate.statistics import Estimate, difference, estimate, ratio
+from evaluate.tasks.protocol import Measure, Task
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """One call to the student."""
+
+    name: str
+    text: str
+    cut_off: bool = False
+    logprob: float | None = None
+    usage: Usage = field(default_factory=Usage)
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """A row whose call failed has a `failure` and no measures. It is counted, and left out of every score."""
+
+    prediction: Any = None
+    measures: Mapping[str, Measure] = field(default_factory=dict)
+    steps: tuple[Step, ...] = ()
+    failure: Failure | None = None
+
+    def score(self, metric: str) -> float | None:
+        return None if self.failure else ratio([self.measures[metric]])
+
+
+Outcomes = dict[str, Outcome]
+"""By row id."""
+
+
+async def measured(
+    task: Task, sample: Sample, prediction: Any, judge: Model | None, steps: tuple[Step, ...] = ()
+) -> Outcome:
+    try:
+        return Outcome(prediction, await task.measure(sample, prediction, judge), steps)
+    except CallFailed as error:
+        return Outcome(prediction, {}, steps, error.failure)
+
+
+def check_failures(failures: Sequence[Failure], rows: int, max_share: float) -> None:
+    if len(failures) > max_share * rows:
+        kind, count = Counter(failure.kind for failure in failures).most_common(1)[0]
+        example = next(failure.message for failure in failures if failure.kind == kind)
+        raise UserError(
+            f"{len(failures)} of {rows} rows failed, more than max_failed_share={max_share:g} allows; {count} as "
+            f"{kind}: {example}. Put that right and run the same command again. The replies so far are kept."
+        )
+
+
+def scored(samples: Sequence[Sample], *all_outcomes: Outcomes) -> list[Sample]:
+    """The rows that have a score in all of the outcomes."""
+    return [s for s in samples if all(s.id in outcomes and not outcomes[s.id].failure for outcomes in all_outcomes)]
+
+
+def compare(first: Outcomes, second: Outcomes, samples: Sequence[Sample], metric: str) -> Estimate | None:
+    """The paired difference, or None without rows."""
+    if not (rows := scored(samples, first, second)):
+        return None
+    ours, theirs = ([outcomes[row.id].measures[metric] for row in rows] for outcomes in (first, second))
+    return difference(ours, theirs, [row.group for row in rows])
+
+
+def kinds(samples: Sequence[Sample]) -> dict[str, list[Sample]]:
+    """The ambiguous rows and the general ones. A kind without rows is left out."""
+    both = {"ambiguous": [s for s in samples if s.ambiguous], "general": [s for s in samples if not s.ambiguous]}
+    return {name: rows for name, rows in both.items() if rows}
+
+
+def summarise(outcomes: Outcomes, samples: Sequence[Sample], metric: str) -> dict[str, Any]:
+    """A strategy's entry in summary.json."""
+    entry = {name: _scores(outcomes, rows, metric) for name, rows in kinds(samples).items() if scored(rows, outcomes)}
+    typed = [sample for sample in scored(samples, outcomes) if sample.ambiguous and sample.ambiguity]
+    if typed:
+        entry["ambiguous"]["by_ambiguity"] = {
+            name: _scores(outcomes, [sample for sample in typed if sample.ambiguity == name], metric)
+            for name in sorted({sample.ambiguity for sample in typed})
+        }
+    return entry
+
+
+def _scores(outcomes: Outcomes, samples: Sequence[Sample], metric: str) -> dict[str, Any]:
+    rows = scored(samples, outcomes)
+    done = [outcomes[row.id] for row in rows]
+    score = estimate([outcome.measures[metric] for outcome in done], [row.group for row in rows])
+    names = dict.fromkeys(name for outcome in done for name in outcome.measures)
+    return {
+        "n": len(rows),
+        "score": score.value,
+        "ci": score.interval and [max(0.0, score.interval[0]), min(1.0, score.interval[1])],
+        "metrics": {name: ratio([o.measures[name] for o in done if name in o.measures]) for name in names},
+        "groups": score.groups,
+        "failed": len(samples) - len(rows),
+        "cut_off": sum(bool(outcome.steps) and outcome.prediction == "" and outcome.steps[-1].cut_off for outcome in done),
+        "calls_per_row": sum(len(outcome.steps) for outcome in done) / len(done),
+    }
+
+
+def described(found: Estimate) -> dict[str, Any]:
+    return {"difference": found.value, "ci": found.interval and list(found.interval), "groups": found.groups}
+
+
+def prediction_rows(name: str, outcomes: Outcomes, samples: Sequence[Sample], metric: str) -> list[dict[str, Any]]:
+    """A strategy's lines in predictions.jsonl."""
+    rows = []
+    for sample in samples:
+        outcome = outcomes[sample.id]
+        row = {"id": sample.id, "strategy": name, "prediction": outcome.prediction, "score": outcome.score(metric)}
+        row |= {"instruction": sample.instruction, "ambiguous": sample.ambiguous}
+        row |= {"rewrite": step.text for step in outcome.steps if step.name == "rewrite"}
+        row["steps"] = [{"name": s.name, "text": s.text, "cut_off": s.cut_off, "logprob": s.logprob} for s in outcome.steps]
+        if outcome.failure:
+            row["failure"] = f"{outcome.failure.kind}: {outcome.failure.message}"
+        rows.append(row)
+    return rows

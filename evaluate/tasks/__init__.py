@@ -1,0 +1,1 @@
+"""Tasks: how each is read, posed and scored."""

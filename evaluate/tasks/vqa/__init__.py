@@ -1,0 +1,5 @@
+"""Visual question answering."""
+
+from evaluate.tasks.vqa.task import Vqa
+
+__all__ = ["Vqa"]

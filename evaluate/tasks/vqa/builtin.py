@@ -1,0 +1,110 @@
+"""The built-in VQA set: clear and vague questions about the synthetic scenes."""
+
+import math
+import random
+from pathlib import Path
+from typing import Any
+
+from evaluate.data.scenes import COLOURS, Scene, scene
+from evaluate.files import json_lines, write_atomically
+
+VERSION = 1
+DEFAULT_ROWS = 240
+_VAGUE_PER_SCENE, _CLEAR_PER_SCENE = 4, 2
+
+_NICKNAMES = {
+    "circle": ["round guy", "ball thingy", "blob"],
+    "square": ["boxy one", "block thingy", "box"],
+    "triangle": ["wedge", "pyramid thingy", "cone-looking guy"],
+    "star": ["spiky guy", "twinkly one", "starry thing"],
+}
+_WORDINGS: dict[str, dict[str, list[str]]] = {
+    "colour of a shape": {
+        "clear": ["what color is the {shape}", "what is the color of the {shape}", "which color does the {shape} have"],
+        "ellipsis": ["the {shape}, in what", "{shape}'s shade", "and the {shape}, painted", "{shape} color"],
+        "colloquialism": ["what's the paint job on the {nickname}", "the {nickname} is rocking what", "{nickname} got what hue"],
+        "other": ["wat clr is teh {shape}", "i forget how the {shape} was painted", "can you tell the {shape}'s tint"],
+    },
+    "shape of a colour": {
+        "clear": ["what shape is the {colour} object", "what is the shape of the {colour} object", "which shape is {colour}"],
+        "ellipsis": ["the {colour} one", "and in {colour}", "{colour} one's form", "{colour}, which"],
+        "colloquialism": ["what's the deal with the {colour} doodad", "that {colour} thingamajig's a what"],
+        "other": ["i can't place the {colour} one", "do you know the {colour} figure", "wut shp is the {colour} 1"],
+    },
+    "count": {
+        "clear": ["how many shapes are there", "how many shapes are in the image", "how many objects are in the picture"],
+        "ellipsis": ["shapes in total", "number of them", "all together", "and the count"],
+        "colloquialism": ["gimme a headcount", "what's the tally on these guys", "count 'em up for me"],
+        "other": ["i lost count of these", "hw mny thngs", "could you total them"],
+    },
+    "presence": {
+        "clear": ["is there a {any} object in the image", "is any shape {any}", "does the picture show a {any} shape"],
+        "ellipsis": ["anything {any}", "{any} in here", "a {any} one too"],
+        "colloquialism": ["we got any {any} going on", "spot some {any}, yea or nay"],
+        "other": ["i was told there would be {any}", "tell me whether {any} shows up"],
+    },
+    "colour of the largest": {
+        "clear": ["what color is the largest shape", "what is the color of the biggest object"],
+        "subjectivity": ["the one that hogs the view, what shade", "shade of the most imposing one", "the boss of the picture wears what"],
+        "relativity": ["the near one, what shade", "the bigger one's hue", "tint of the one that dwarfs the rest"],
+    },
+    "shape of the largest": {
+        "clear": ["what shape is the largest object", "what is the shape of the biggest object"],
+        "subjectivity": ["the main attraction is a what", "form of the most dominant one", "the hard to miss one, its outline"],
+        "relativity": ["the larger one is a what", "the closer one's form", "outline of the one that's more than the others"],
+    },
+    "colour of the smallest": {
+        "clear": ["what color is the smallest shape", "what is the color of the smallest object"],
+        "subjectivity": ["the cute little one, what shade", "hue of the puny one", "the easy to miss one wears what"],
+        "relativity": ["the far one, what shade", "the lesser one's hue", "tint of the one that's not as big"],
+    },
+}
+
+
+def write(folder: Path, seed: int, rows: int | None) -> Path:
+    """A smaller set is the start of a larger one."""
+    folder = folder / f"vqa-v{VERSION}-seed{seed}"
+    count = math.ceil((rows or DEFAULT_ROWS) / (_VAGUE_PER_SCENE + _CLEAR_PER_SCENE))
+    lines = []
+    for index in range(count):
+        made, image = scene(seed, index), f"images/{index}.png"
+        if not (folder / image).exists():
+            write_atomically(folder / image, made.png())
+        questions = _questions(made, random.Random(f"vqa {seed} {index}"))
+        lines += [{"id": f"{index}-{number}", "image": image, **row} for number, row in enumerate(questions)]
+    file = folder / f"{len(lines)}-rows.jsonl"
+    write_atomically(file, json_lines(lines))
+    return file
+
+
+def _questions(made: Scene, rng: random.Random) -> list[dict[str, Any]]:
+    rows = []
+    for number, topic in enumerate(rng.sample(list(_WORDINGS), _VAGUE_PER_SCENE + _CLEAR_PER_SCENE)):
+        thing, present = rng.choice(made.things), rng.random() < 0.5
+        absent = [colour for colour in COLOURS if all(colour != other.colour for other in made.things)]
+        words = {
+            "shape": thing.shape,
+            "colour": thing.colour,
+            "nickname": rng.choice(_NICKNAMES[thing.shape]),
+            "any": thing.colour if present else rng.choice(absent),
+        }
+        answer = {
+            "colour of a shape": thing.colour,
+            "shape of a colour": thing.shape,
+            "count": str(len(made.things)),
+            "presence": "yes" if present else "no",
+            "colour of the largest": made.things[0].colour,
+            "shape of the largest": made.things[0].shape,
+            "colour of the smallest": made.things[-1].colour,
+        }[topic]
+        wordings = _WORDINGS[topic]
+        kind = "clear" if number < _CLEAR_PER_SCENE else rng.choice([name for name in wordings if name != "clear"])
+        text = rng.choice(wordings[kind]).format(**words).replace("a orange", "an orange")
+        # Case and punctuation are drawn alike for both kinds, so that they tell nothing.
+        text = (text.capitalize() if rng.random() < 0.5 else text) + rng.choice(["?", ""])
+        row = {"instruction": text, "answers": [answer], "ambiguous": kind != "clear"}
+        if kind != "clear":
+            clear = rng.choice(wordings["clear"]).format(**words).replace("a orange", "an orange")
+            row |= {"ambiguity": kind, "clear": f"{clear.capitalize()}?"}
+        rows.append(row)
+    return rows

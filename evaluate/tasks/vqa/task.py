@@ -1,0 +1,101 @@
+"""The VQA task."""
+
+import statistics
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+from pydantic import BaseModel, ConfigDict, field_validator
+
+from evaluate.data.rows import text_of
+from evaluate.data.sample import Sample
+from evaluate.data.tables import Table, read_text
+from evaluate.models.protocol import Model
+from evaluate.tasks.protocol import Measure, Question, Solver
+from evaluate.tasks.vqa import builtin, readers
+from evaluate.tasks.vqa.judge import DEFAULT_RUBRIC, judged
+from evaluate.tasks.vqa.metrics import accuracy, bleu1, is_refusal, normalise, token_f1
+
+_METRICS = {"accuracy": accuracy, "bleu1": bleu1, "token_f1": token_f1}
+_USUAL = "{instruction}\nAnswer the question using a single word or phrase."
+_SHORT = (
+    "Question: {instruction?} Short answer:",
+    "{instruction?}\nGive a very brief answer.",
+    "Q: {instruction?}\nA (one or two words):",
+)
+_SENTENCE = ("{instruction?}\nAnswer in one sentence.", "Question: {instruction?} Answer:", "{instruction}")
+
+
+class Vqa(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    name: ClassVar[str] = "vqa"
+    target_columns: ClassVar[tuple[str, ...]] = ("answers", "answer")
+
+    metric: Literal["accuracy", "bleu1", "token_f1", "judge"] = "accuracy"
+    rubric: str = DEFAULT_RUBRIC
+    """Given as a file, and held as its text."""
+
+    @field_validator("rubric", mode="before")
+    @classmethod
+    def _read_rubric(cls, file: str | Path | None) -> str:
+        return read_text(Path(file)).strip() if file else DEFAULT_RUBRIC
+
+    @property
+    def needs_judge(self) -> bool:
+        return self.metric == "judge"
+
+    @property
+    def frames(self) -> tuple[str, ...]:
+        return (_USUAL, *_SHORT) if self.metric == "accuracy" else (_USUAL, _SHORT[0], *_SENTENCE)
+
+    @property
+    def max_tokens(self) -> int:
+        return 24 if self.metric == "accuracy" else 128
+
+    def builtin(self, folder: Path, seed: int, rows: int | None) -> Path:
+        return builtin.write(folder, seed, rows)
+
+    def read(self, path: Path) -> Table:
+        return readers.read(path)
+
+    def read_target(self, fields: dict[str, Any]) -> tuple[str, ...] | None:
+        return readers.read_answers(fields)
+
+    def write_target(self, target: tuple[str, ...]) -> dict[str, Any]:
+        return {"answers": list(target)}
+
+    def read_prediction(self, value: Any) -> str:
+        return text_of(value, "prediction")
+
+    def warnings(self, samples: Sequence[Sample]) -> list[str]:
+        words = statistics.median(min(len(answer.split()) for answer in sample.target) for sample in samples)
+        if self.metric != "accuracy" or words < 4:
+            return []
+        return [
+            f"The references are sentences ({words:g} words at the median), and accuracy needs an exact match. "
+            "Use metric=token_f1 or metric=judge."
+        ]
+
+    async def solve(self, sample: Sample, solver: Solver) -> str:
+        return await solver.answer(Question(sample.instruction, sample.images))
+
+    async def measure(self, sample: Sample, prediction: str, judge: Model | None) -> dict[str, Measure]:
+        measures = {name: Measure(metric(prediction, sample.target)) for name, metric in _METRICS.items()}
+        if self.needs_judge:
+            assert judge is not None
+            question = sample.clear or sample.instruction
+            measures["judge"] = Measure(await judged(judge, self.rubric, question, prediction, sample.target))
+        refused = is_refusal(prediction)
+        if is_refusal(statistics.mode(map(normalise, sample.target))):
+            return measures | {"answers_unanswerable": Measure(float(bool(prediction) and not refused))}
+        return measures | {"refuses_answerable": Measure(float(refused))}
+
+    def baselines(self, samples: Sequence[Sample]) -> dict[str, list[Any]]:
+        """The constant answer is chosen on the very rows that it is scored on, so it is the hardest to beat."""
+        metric = _METRICS.get(self.metric, token_f1)
+        counts = Counter(answer for sample in samples for answer in sorted({one.lower() for one in sample.target}))
+        common = [answer for answer, _ in counts.most_common(10)]
+        best = max(common, key=lambda answer: sum(metric(answer, sample.target) for sample in samples[:5000]))
+        return {"constant": [best] * len(samples)}

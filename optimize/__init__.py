@@ -1,0 +1,1 @@
+"""The method: strategies, and how an experience is learned, selected and frozen."""

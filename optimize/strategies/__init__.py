@@ -1,0 +1,1 @@
+"""Ways from an instruction to an answer."""
