@@ -7,7 +7,7 @@ from typing import Any
 
 from evaluate.data.sample import Sample
 from evaluate.errors import UserError
-from evaluate.models.lockstep import CallFailed
+from evaluate.models.lockstep import CallFailed, gather, run
 from evaluate.models.protocol import Failure, Model, Usage
 from evaluate.statistics import Estimate, difference, estimate, ratio
 from evaluate.tasks.protocol import Measure, Task
@@ -125,3 +125,17 @@ def prediction_rows(name: str, outcomes: Outcomes, samples: Sequence[Sample], me
             row["failure"] = f"{outcome.failure.kind}: {outcome.failure.message}"
         rows.append(row)
     return rows
+
+
+def score_predictions(task: Task, samples: Sequence[Sample], predictions: Sequence[Any], judge: Model | None) -> Outcomes:
+    jobs = (measured(task, sample, one, judge) for sample, one in zip(samples, predictions, strict=True))
+    return {sample.id: outcome for sample, outcome in zip(samples, run(gather(jobs)), strict=True)}
+
+
+def score_baselines(task: Task, samples: Sequence[Sample], judge: Model | None) -> dict[str, Outcomes]:
+    """Each kind of row gets the baseline that suits it best."""
+    found: dict[str, Outcomes] = {}
+    for rows in kinds(samples).values():
+        for name, predictions in task.baselines(rows).items():
+            found.setdefault(name, {}).update(score_predictions(task, rows, predictions, judge))
+    return found

@@ -62,9 +62,9 @@ def to_sample(record: Record, number: int, images: Path, task: Task) -> Sample:
     )
 
 
-def to_row(sample: Sample, folder: Path, task: Task) -> dict[str, Any]:
-    """The sample as a line of a file in `folder`."""
-    paths = [os.path.relpath(image.name, folder) for image in sample.images]
+def to_row(sample: Sample, folder: Path | None, task: Task) -> dict[str, Any]:
+    """The sample as a line of a file in `folder`, or anywhere."""
+    paths = [os.path.relpath(image.name, folder) if folder else image.name for image in sample.images]
     row = {"id": sample.id, "image": paths[0] if len(paths) == 1 else paths, "instruction": sample.instruction}
     labels = {name: getattr(sample, name) for name in ("ambiguity", "clear", "split", "group") if getattr(sample, name)}
     target = {} if sample.target is None else task.write_target(sample.target)

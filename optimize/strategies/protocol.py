@@ -2,8 +2,9 @@
 
 from typing import Protocol
 
+from evaluate.errors import UserError
 from evaluate.models.lockstep import call
-from evaluate.models.protocol import Model, Reply, Request
+from evaluate.models.protocol import Model, ModelInfo, Reply, Request
 from evaluate.results import Step
 from evaluate.tasks.protocol import Question
 
@@ -41,3 +42,11 @@ class Strategy(Protocol):
     async def clarify(self, question: Question, dialogue: Dialogue) -> str: ...
 
     async def answer(self, question: Question, dialogue: Dialogue) -> str: ...
+
+
+def require_abilities(who: str, strategy: Strategy, student: ModelInfo) -> None:
+    if lacking := sorted(strategy.needs - student.abilities.names()):
+        raise UserError(
+            f"{who} needs a student that supports {' and '.join(lacking)}, and {student.identity['name']} does not. "
+            "Choose another student, or learn an experience with this one."
+        )

@@ -1,0 +1,1 @@
+"""Hydra's configuration files. This file lets an installed package find them."""

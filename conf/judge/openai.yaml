@@ -1,0 +1,2 @@
+defaults:
+  - /student/openai@_here_

@@ -1,0 +1,2 @@
+defaults:
+  - /student/smolvlm_256m@_here_

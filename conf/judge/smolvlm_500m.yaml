@@ -1,0 +1,2 @@
+defaults:
+  - /student/smolvlm_500m@_here_

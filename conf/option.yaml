@@ -1,0 +1,1 @@
+# Empty, so that one option of a group can be composed alone.

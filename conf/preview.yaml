@@ -1,0 +1,3 @@
+# python -m pipelines.preview data.path=rows.csv
+defaults:
+  - data

@@ -1,0 +1,3 @@
+mlflow:
+  uri: sqlite:///artifacts/runs/mlflow.db
+  experiment: visual-o1

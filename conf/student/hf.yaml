@@ -1,0 +1,7 @@
+_target_: evaluate.models.LocalModel
+name: null
+revision: null
+precision: auto
+device: auto
+image_splitting: false
+memory_gb: null

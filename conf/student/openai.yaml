@@ -1,0 +1,10 @@
+_target_: evaluate.models.HostedModel
+name: null
+base_url: null
+api_key_env: null
+reasoning_tokens: 0
+images: true
+image_size: 1024
+concurrency: 8
+timeout: 120
+retries: 5

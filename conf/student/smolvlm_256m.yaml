@@ -1,0 +1,5 @@
+defaults:
+  - /student/hf@_here_
+  - _self_
+
+name: HuggingFaceTB/SmolVLM-256M-Instruct

@@ -1,0 +1,2 @@
+_target_: evaluate.tasks.vqa.Vqa
+rubric: null # a file, for metric=judge

@@ -1,0 +1,2 @@
+defaults:
+  - /student/hf@_here_

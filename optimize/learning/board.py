@@ -1,0 +1,117 @@
+"""Candidates, their outcomes on held-out rows, and the gate."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from evaluate.data.sample import Sample
+from evaluate.results import Outcomes, check_failures, scored
+from evaluate.statistics import ratio
+from optimize.experience import Freezable
+from optimize.learning.reflection import Reflection
+from optimize.scoring import Bench
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    name: str
+    kind: Literal["direct", "frame", "learned"]
+    strategy: Freezable
+    seed: int | None = None
+    round: int | None = None
+    reflection: Reflection | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Standing:
+    rows: int
+    target: float | None
+    general: float | None
+    rank: float | None
+    """The score on the target rows, less any loss on the general rows."""
+    calls: float | None
+    """For each target row."""
+    note: str
+
+    def scores(self) -> dict[str, float]:
+        values = {name: getattr(self, name) for name in ("rank", "target", "general", "calls", "rows")}
+        return {name: value for name, value in values.items() if value is not None}
+
+
+class Board:
+    def __init__(self, bench: Bench, rows: Sequence[Sample], direct: Candidate, calls_left: Callable[[], int]) -> None:
+        """`rows` are all that a candidate may be scored on."""
+        self.bench, self.rows, self.direct, self.calls_left = bench, list(rows), direct, calls_left
+        self.framed = direct
+        self.outcomes: dict[Candidate, Outcomes] = {direct: {}}
+        self.notes: dict[Candidate, str] = {}
+        self.broken: set[Candidate] = set()
+        self._any_ambiguous = any(row.ambiguous for row in rows)
+
+    @property
+    def candidates(self) -> list[Candidate]:
+        return list(self.outcomes)
+
+    def is_target(self, row: Sample) -> bool:
+        return row.ambiguous or not self._any_ambiguous
+
+    def score(self, candidates: Sequence[Candidate], rows: Sequence[Sample], share: float = 1.0) -> list[Sample]:
+        """Score the candidates on as many of the rows as that share of the calls left pays for. Returns those."""
+        for candidate in candidates:
+            self.outcomes.setdefault(candidate, {})
+        strategies = list(dict.fromkeys(candidate.strategy for candidate in candidates))
+        worst = sum(strategy.max_calls for strategy in strategies)
+        kept, done = int(self.calls_left() * (1 - share)), 0
+        # Most rows cost less than the worst case, since candidates share calls, so the count is taken anew.
+        while strategies and (block := rows[done : done + max(0, self.calls_left() - kept) // worst]):
+            found = dict(zip(strategies, self.bench.score(strategies, block), strict=True))
+            for candidate in candidates:
+                self.outcomes[candidate] |= found[candidate.strategy]
+            done += len(block)
+            self._check(candidates)
+        return list(rows[:done])
+
+    def _check(self, candidates: Sequence[Candidate]) -> None:
+        """An outage, or a failure of the user's own prompt, stops the run. A candidate's own failures drop it."""
+        share = self.bench.max_failed_share
+        for candidate in candidates:
+            outcomes = self.outcomes[candidate]
+            failures = [outcome.failure for outcome in outcomes.values() if outcome.failure]
+            check_failures([f for f in failures if candidate is self.direct or not f.lasting], len(outcomes), share)
+            if len(failures) > share * len(outcomes):
+                self.broken.add(candidate)
+                self.notes[candidate] = f"dropped: {len(failures)} rows failed ({failures[0].message})"
+
+    def mean(self, candidate: Candidate, rows: Sequence[Sample]) -> float | None:
+        outcomes = self.outcomes[candidate]
+        measures = [outcomes[row.id].measures[self.bench.task.metric] for row in scored(rows, outcomes)]
+        return ratio(measures) if measures else None
+
+    def standing(self, candidate: Candidate, rows: Sequence[Sample] | None = None) -> Standing:
+        """A frame's loss is against direct. A learned candidate may not give back what the frame won, either."""
+        outcomes = self.outcomes[candidate]
+        rows = scored(self.rows if rows is None else rows, outcomes)
+        targets, general = [r for r in rows if self.is_target(r)], [r for r in rows if not self.is_target(r)]
+        loss = 0.0
+        for other in (self.direct, self.framed) if candidate.kind == "learned" else (self.direct,):
+            shared = scored(general, self.outcomes[other])
+            loss = max(loss, (self.mean(other, shared) or 0) - (self.mean(candidate, shared) or 0))
+        target = self.mean(candidate, targets)
+        rank = None if target is None else round(target - loss, 9)
+        calls = sum(len(outcomes[row.id].steps) for row in targets) / len(targets) if targets else None
+        return Standing(len(rows), target, self.mean(candidate, general), rank, calls, self.notes.get(candidate, ""))
+
+    def best(self, candidates: Sequence[Candidate], per_call: float = 0.0) -> Candidate:
+        """The highest rank on the rows that all were scored on, less `per_call` for each call. Ties go to the first."""
+        sound = [candidates[0], *(c for c in candidates[1:] if c not in self.broken and self.outcomes[c])]
+        shared = scored(self.rows, *(self.outcomes[candidate] for candidate in sound))
+
+        def merit(candidate: Candidate) -> float:
+            standing = self.standing(candidate, shared)
+            return -1.0 if standing.rank is None else standing.rank - per_call * (standing.calls or 0)
+
+        return max(sound, key=merit)
+
+    def gate(self, learned: Sequence[Candidate], per_call: float = 0.0) -> Candidate:
+        """A learned candidate must rank above `framed`, which ranked above direct to become that."""
+        return self.best([self.framed, *learned], per_call)

@@ -1,0 +1,108 @@
+"""Visual-O1's one-time optimisation (sections 3.2 and I), and selection among its rounds."""
+
+import random
+import statistics
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from evaluate.data.sample import Sample, target_rows
+from evaluate.errors import UserError
+from evaluate.models.lockstep import CallFailed, call, run
+from evaluate.models.protocol import Model
+from evaluate.results import kinds
+from evaluate.statistics import estimate
+from evaluate.tasks.protocol import Measure, Question
+from optimize.learning.board import Board, Candidate
+from optimize.learning.reflection import Case, Reflection, Teacher
+from optimize.learning.study import Findings, Needs, Recipe, Study
+from optimize.strategies.empirical import Empirical
+
+MIN_ROWS = 12
+"""When the budget leaves fewer rows than this to compare on, a win would be luck."""
+
+
+def chain(first: Empirical, student: Model, teacher: Teacher, samples: Sequence[Sample], seed: int) -> list[Reflection]:
+    """A round for each sample."""
+    strategy, rounds = first, []
+    for number, sample in enumerate(samples, 1):
+        try:  # equation 3: the student reasons under the current experience
+            reply = run(call(student, strategy.rewrite_request(Question(sample.instruction, sample.images))))
+        except CallFailed as error:
+            if not error.failure.lasting:
+                raise UserError(f"The student gives no reply ({error}). The same command resumes the run.") from None
+            same, reason = strategy.experience, f"the student's call failed ({error})"
+            rounds.append(Reflection(seed, number, sample.id, "", same, same, "rejected", ((reason, ""),)))
+            continue
+        case = Case(sample.id, sample.images, sample.instruction, reply.text)
+        reflection = run(teacher.reflect(strategy.experience, case, seed, number))  # equation 4
+        strategy = strategy.model_copy(update={"experience": reflection.after})  # equation 6
+        rounds.append(reflection)
+    return rounds
+
+
+def run_chains(study: Study, first: Empirical, rows: Sequence[Sample], seeds: int) -> list[Candidate]:
+    """Every round's experience, from independent chains that each draw distinct samples from `rows`."""
+    recipe, teacher = study.recipe, study.recipe.teaching.teacher(study.teacher)
+    rounds = min(recipe.rounds, len(rows), study.calls_left() // seeds)
+    chains = study.bench.spread(
+        [
+            partial(chain, first, study.bench.student, teacher, random.Random(seed).sample(list(rows), rounds), seed)
+            for seed in range(recipe.seed, recipe.seed + seeds)
+        ]
+    )
+    return [
+        Candidate(
+            f"seed {one.chain} round {one.round}",
+            "learned",
+            first.model_copy(update={"experience": one.after}),
+            *(one.chain, one.round, one),
+        )
+        for rounds_of_one in chains
+        for one in rounds_of_one
+    ]
+
+
+class Paper:
+    def needs(self, recipe: Recipe, train: Sequence[Sample], validation: Sequence[Sample]) -> Needs:
+        rounds = recipe.seeds * recipe.rounds
+        per_row = 1 + len(recipe.frames) + 2 * (1 + rounds)
+        return Needs(rounds + per_row * len(validation), recipe.teaching.most_calls(rounds), per_request=2)
+
+    def learn(self, study: Study) -> Findings:
+        board = study.board(study.validation)
+        frames = [board.direct, *study.frames()]
+        rows = board.score(frames, board.rows)
+        board.framed = board.best(frames)
+
+        first = Empirical(prompt=board.framed.strategy.prompt)
+        rounds = run_chains(study, first, target_rows(study.train), study.recipe.seeds)
+        learned = [Candidate("round 0", "learned", first, round=0), *rounds]
+        enough = len(board.score(learned, rows)) >= min(MIN_ROWS, len(board.rows))
+
+        reflections = [candidate.reflection for candidate in rounds if candidate.reflection]
+        last = list({candidate.seed: candidate for candidate in rounds}.values())
+        return Findings(board, board.gate(learned if enough else []), reflections, {"seeds": over_seeds(board, last)})
+
+
+def over_seeds(board: Board, last: Sequence[Candidate]) -> dict[str, Any]:
+    """The paper's table, of each chain's last experience. Its t-test knows nothing of variation over rows."""
+    table: dict[str, Any] = {}
+    for kind, rows in kinds(board.rows).items():
+        rows = [row for row in rows if all(row.id in board.outcomes[candidate] for candidate in last)]
+        scores = [score for candidate in last if (score := board.mean(candidate, rows)) is not None]
+        if not scores:
+            continue
+        table[kind] = {
+            "scores": scores,
+            "mean": statistics.fmean(scores),
+            "max": max(scores),
+            "min": min(scores),
+            "variance": statistics.variance(scores) if len(scores) > 1 else None,
+            "t_test": "variation over seeds only",
+        }
+        for name, other in (("direct", board.direct), ("framed", board.framed)):
+            base = board.mean(other, rows) or 0.0
+            lead = estimate([Measure(score - base) for score in scores], [str(n) for n in range(len(scores))])
+            table[kind] |= {name: base, f"p_against_{name}": lead.p_value if lead.error else None}
+    return table

@@ -1,0 +1,193 @@
+"""The teacher: reflects on what the student did, summarises, and is checked."""
+
+import json
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Literal, Protocol
+
+from evaluate.data.images import Picture
+from evaluate.errors import UserError
+from evaluate.files import digest
+from evaluate.models.lockstep import CallFailed, call, gather
+from evaluate.models.protocol import Model, Reply, Request, Turn
+from optimize.learning.checks import objection, quotes, token_count
+from optimize.prompts import fill, placeholders, prompt
+
+SUMMARISE_AFTER_ROUND = 3
+
+
+@dataclass(frozen=True, slots=True)
+class Case:
+    """What the student did with one training sample."""
+
+    sample_id: str
+    images: tuple[Picture, ...]
+    instruction: str
+    rewrite: str
+    """Empty when the student was not asked for one."""
+    answer: str | None = None
+    reference: str = ""
+    score: float = 0.0
+    """The last three are shown to the teacher only where the answer was scored."""
+
+    def report(self) -> str:
+        facts = {"Original request": self.instruction} | ({"Its rewrite": self.rewrite} if self.rewrite else {})
+        facts |= {} if self.answer is None else {"Its answer": self.answer, "Right answer": self.reference}
+        lines = [f"{label}: {json.dumps(text, ensure_ascii=False)}" for label, text in facts.items()]
+        return "\n".join(lines + ([] if self.answer is None else [f"Score: {self.score:.1f} of 1"]))
+
+
+@dataclass(frozen=True, slots=True)
+class Reflection:
+    """One round, as it is logged."""
+
+    chain: int
+    round: int
+    sample_id: str
+    rewrite: str
+    before: str
+    after: str
+    status: Literal["accepted", "rejected"]
+    rejected: tuple[tuple[str, str], ...] = ()
+    """Each reason, with the text that it was given for."""
+    before_summary: str | None = None
+
+    @property
+    def reasons(self) -> list[str]:
+        return [reason for reason, _ in self.rejected]
+
+
+@dataclass(frozen=True, slots=True)
+class Ask:
+    """A request to the teacher, and how its reply becomes a whole text."""
+
+    request: Request
+    finish: Callable[[str], str]
+
+
+class Form(Protocol):
+    """A way of asking the teacher."""
+
+    @property
+    def drafts(self) -> int:
+        """How many replies an attempt samples. The likeliest of those that pass is taken."""
+
+    def reflection(self, experience: str, case: Case) -> Ask: ...
+
+    def summary(self, experience: str, max_tokens: int) -> Ask: ...
+
+    def frame(self, template: str, case: Case) -> Ask: ...
+
+
+class FreeForm:
+    """The paper's way, for a teacher that can follow a long prompt."""
+
+    drafts = 1
+
+    def reflection(self, experience: str, case: Case) -> Ask:
+        text = fill(prompt("reflection"), case=case.report(), experience=experience)
+        return Ask(Request((Turn("user", text, case.images),), 300 + token_count(experience)), _unwrapped)
+
+    def summary(self, experience: str, max_tokens: int) -> Ask:
+        words = str(min(max_tokens, token_count(experience)) // 2)
+        text = fill(prompt("summary"), experience=experience, words=words)
+        return Ask(Request((Turn("user", text),), 50 + token_count(experience)), _unwrapped)
+
+    def frame(self, template: str, case: Case) -> Ask:
+        text = fill(prompt("frame"), case=case.report(), template=template)
+        return Ask(Request((Turn("user", text, case.images),), 200 + token_count(template)), _unwrapped)
+
+
+def _unwrapped(reply: str) -> str:
+    """The text without the fence, label or quotes that chat models put around it."""
+    text = fenced[1] if (fenced := re.search(r"```\w*\n(.*?)```", reply, re.DOTALL)) else reply
+    text = re.sub(r"^\W*(here is[^:\n]*|(new |revised |updated )?(instruction|template)s?)\W*:\**", "", text, flags=re.I).strip()
+    return text[1:-1].strip() if re.fullmatch(r'"[^"]*"', text) else text
+
+
+@dataclass(frozen=True, slots=True)
+class Teacher:
+    model: Model
+    form: Form
+    attempts: int
+    max_tokens: int
+
+    async def reflect(self, experience: str, case: Case, chain: int, round_: int) -> Reflection:
+        """A rejected reflection leaves the experience as it was."""
+        case = self._visible(case)
+        sample_texts = [case.instruction, case.rewrite, case.reference]
+        rejected: list[tuple[str, str]] = []
+
+        def unfit(text: str) -> str | None:
+            return objection(text, sample_texts, experience + prompt("reflection"))
+
+        after = await self._ask(self.form.reflection(experience, case), unfit, [chain, round_], rejected)
+        logged = Reflection(chain, round_, case.sample_id, case.rewrite, experience, experience, "rejected")
+        if after is None:
+            return replace(logged, rejected=tuple(rejected))
+        too_long = token_count(after) > self.max_tokens
+
+        def unfit_summary(text: str) -> str | None:
+            fits = len(text) < len(after) and token_count(text) <= self.max_tokens
+            return f"summary: {reason}" if (reason := unfit(text) or (None if fits else "not short enough")) else None
+
+        summary = None
+        if round_ > SUMMARISE_AFTER_ROUND or too_long:
+            summary = await self._ask(self.form.summary(after, self.max_tokens), unfit_summary, [chain, round_], rejected)
+        if too_long and summary is None:
+            return replace(logged, rejected=(*rejected, ("too long, and no summary passed", after)))
+        return replace(
+            logged, after=summary or after, status="accepted", rejected=tuple(rejected), before_summary=summary and after
+        )
+
+    async def improve_frame(self, template: str, case: Case, chain: int) -> Reflection:
+        """A new answer frame, in place of one that got the case wrong."""
+        case = self._visible(case)
+        rejected: list[tuple[str, str]] = []
+
+        def unfit(text: str) -> str | None:
+            if not placeholders(template) <= placeholders(text):
+                return "drops {instruction}"
+            if token_count(text) > token_count(template) + self.max_tokens:
+                return "too long"
+            if quotes(text, [case.instruction, case.reference], template):
+                return "quotes the sample"
+            return "unchanged" if text == template else None
+
+        after = await self._ask(self.form.frame(template, case), unfit, [chain], rejected)
+        logged = Reflection(chain, 0, case.sample_id, "", template, template, "rejected", tuple(rejected))
+        return replace(logged, after=after, status="accepted") if after else logged
+
+    def _visible(self, case: Case) -> Case:
+        return case if self.model.info().abilities.images else replace(case, images=())
+
+    async def _ask(
+        self, ask: Ask, unfit: Callable[[str], str | None], seed: list[int], rejected: list[tuple[str, str]]
+    ) -> str | None:
+        """The first attempt's text that passes. The others are added to `rejected`."""
+        for attempt in range(self.attempts):
+            seeds = [int(digest([*seed, attempt, draft])[:7], 16) for draft in range(self.form.drafts)]
+            replies = await gather(self._draft(replace(ask.request, temperature=0.7, seed=one)) for one in seeds)
+            for reply in sorted(replies, key=_unlikeliness):
+                if isinstance(reply, str):
+                    rejected.append((reply, ""))
+                    continue
+                text = ask.finish(reply.text) if reply.text.strip() else ""
+                if not (reason := "cut off" if reply.finish == "length" else unfit(text)):
+                    return text
+                rejected.append((reason, text))
+        return None
+
+    async def _draft(self, request: Request) -> Reply | str:
+        """A reply, or why there is none."""
+        try:
+            return await call(self.model, request)
+        except CallFailed as error:
+            if error.failure.kind in ("refused", "malformed", "context"):
+                return f"the call failed ({error})"
+            raise UserError(f"The teacher gives no reply ({error}). Put that right; the same command resumes.") from None
+
+
+def _unlikeliness(reply: Reply | str) -> float:
+    return 0.0 if isinstance(reply, str) else -(reply.logprob or 0) / max(1, reply.usage.completion_tokens)

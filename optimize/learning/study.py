@@ -1,0 +1,101 @@
+"""What a method is given, and what it finds."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
+
+from pydantic import Field
+
+from evaluate.data.sample import Sample, by_group
+from evaluate.files import digest
+from evaluate.models.protocol import Model
+from optimize.learning.board import Board, Candidate
+from optimize.learning.guided import GuidedForm
+from optimize.learning.reflection import FreeForm, Reflection, Teacher
+from optimize.scoring import Bench
+from optimize.strategies.direct import Direct, Frozen, Prompt
+
+
+class Teaching(Frozen):
+    form: Literal["auto", "free", "guided"] = "auto"
+    attempts: int = Field(3, ge=1)
+    max_tokens: int = Field(120, ge=20)
+    """The length past which an experience is summarised."""
+
+    def teacher(self, model: Model) -> Teacher:
+        info = model.info()
+        guided = self.form == "guided" or (self.form == "auto" and info.small and info.abilities.start)
+        return Teacher(model, GuidedForm() if guided else FreeForm(), self.attempts, self.max_tokens)
+
+    def most_calls(self, rounds: int) -> int:
+        """A reflection and a summary in each round, from as many drafts as either form takes."""
+        return rounds * 2 * self.attempts * (1 if self.form == "free" else GuidedForm.drafts)
+
+
+class SearchLimits(Frozen):
+    portable: bool = False
+    max_calls_per_request: int | None = Field(None, ge=1)
+
+
+class Recipe(Frozen):
+    """The settings of a run."""
+
+    prompt: Prompt
+    frames: tuple[str, ...] = ()
+    """Answer frames to try besides the user's own."""
+    rounds: int = Field(3, ge=1)
+    seeds: int = Field(3, ge=1)
+    seed: int = 0
+    teaching: Teaching = Teaching()
+    search: SearchLimits = SearchLimits()
+
+
+@dataclass(frozen=True, slots=True)
+class Study:
+    """It holds no test rows."""
+
+    recipe: Recipe
+    bench: Bench
+    teacher: Model
+    train: list[Sample]
+    validation: list[Sample]
+    calls_left: Callable[[], int]
+    """How many more student calls learning may make."""
+
+    def board(self, rows: Sequence[Sample]) -> Board:
+        """The rows go in whole groups and a seeded order, so that any first part of them is a fair sample."""
+        groups = sorted(by_group(rows).values(), key=lambda group: digest(["board", self.recipe.seed, group[0].group]))
+        direct = Candidate("direct", "direct", Direct(prompt=self.recipe.prompt))
+        return Board(self.bench, [row for group in groups for row in group], direct, self.calls_left)
+
+    def framing(self, name: str, template: str) -> Candidate:
+        return Candidate(name, "frame", Direct(prompt=self.recipe.prompt.model_copy(update={"template": template})))
+
+    def frames(self) -> list[Candidate]:
+        return [self.framing(f"frame {number}", frame) for number, frame in enumerate(self.recipe.frames, 1)]
+
+
+@dataclass(frozen=True, slots=True)
+class Findings:
+    board: Board
+    selected: Candidate
+    reflections: list[Reflection]
+    details: dict[str, Any] = field(default_factory=dict)
+    """More for summary.json."""
+
+
+@dataclass(frozen=True, slots=True)
+class Needs:
+    """The most calls that a method makes."""
+
+    student: int
+    teacher: int
+    per_request: int
+    """By the winner, on each test row."""
+
+
+class Method(Protocol):
+    def needs(self, recipe: Recipe, train: Sequence[Sample], validation: Sequence[Sample]) -> Needs: ...
+
+    def learn(self, study: Study) -> Findings:
+        """Keeps within `study.calls_left`, and returns the best so far when that runs out."""

@@ -1,0 +1,29 @@
+"""`visual-o1 NAME`, which is `python -m pipelines.NAME`."""
+
+import sys
+from importlib import import_module
+
+COMMANDS = {
+    "optimize": "learn, select and freeze an experience",
+    "evaluate": "score strategies, an experience or a file of predictions",
+    "export": "write out a run's frozen experience",
+    "ask": "put one image and one instruction through an experience",
+    "preview": "print the rows as they were read",
+}
+
+
+def main() -> None:
+    name = sys.argv[1] if len(sys.argv) > 1 else "--help"
+    usage = "usage: visual-o1 COMMAND [key=value ...] [--help]\n\n" + "\n".join(
+        f"  {command:10} {job}" for command, job in COMMANDS.items()
+    )
+    if name in ("-h", "--help"):
+        print(usage)
+    elif name in COMMANDS:
+        import_module(f"pipelines.{name}").main(sys.argv[2:])
+    else:
+        sys.exit(f"error: there is no command {name!r}.\n{usage}")
+
+
+if __name__ == "__main__":
+    main()

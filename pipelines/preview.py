@@ -1,0 +1,32 @@
+"""The `preview` command."""
+
+import logging
+import sys
+
+from evaluate.data.dataset import load
+from evaluate.data.rows import to_row
+from evaluate.files import json_lines
+from pipelines.runtime.command import command
+from pipelines.runtime.config import Config
+from pipelines.runtime.settings import DataSettings
+
+
+def preview(config: Config) -> None:
+    """Print the rows as they were read, as JSON Lines in our layout. Loads no model.
+
+    visual-o1 preview data.path=rows.csv data.limit=5
+    visual-o1 preview data.path=vizwiz/val.json data.split=test
+    """
+    settings = config.checked(DataSettings)
+    task = settings.make_task()
+    data = load(task, settings.data, settings.seed, settings.cache_dir, photos="if there")
+    if not data.samples[0].images[0].digest:
+        logging.getLogger("pipelines").warning("The photos are not there. Set data.images to their folder.")
+    folder = (settings.data.images or data.file.parent) if settings.data.path else None
+    sys.stdout.buffer.write(json_lines(to_row(data.as_read[s.id], folder, task) for s in data.samples).encode())
+    sys.stdout.flush()
+
+
+main = command("preview", preview)
+if __name__ == "__main__":
+    main()

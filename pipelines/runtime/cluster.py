@@ -1,0 +1,73 @@
+"""Starts an embedded Ray cluster that stays on loopback, or joins the user's."""
+
+import logging
+import os
+import site
+import sys
+import tempfile
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from evaluate.errors import UserError
+
+
+@contextmanager
+def cluster(address: str | None) -> Iterator[None]:
+    """Ray must not have been imported before this, since it reads the variables below on import."""
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"
+    os.environ["RAY_DISABLE_IMPORT_WARNING"] = "1"
+    if not address:
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # on Linux too, this keeps to 127.0.0.1
+    import ray
+
+    # A socket's path has at most 107 bytes, so a deep TMPDIR will not do.
+    short = tempfile.gettempdir() if len(tempfile.gettempdir()) < 24 else "/tmp"
+    with tempfile.TemporaryDirectory(prefix="vo1", dir=short, ignore_cleanup_errors=True) as folder:
+        try:
+            with warnings.catch_warnings(action="ignore", category=FutureWarning):
+                _join(address) if address else _embed(Path(folder))
+            yield
+        finally:
+            ray.shutdown()
+
+
+def _join(address: str) -> None:
+    import ray
+
+    try:
+        ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
+    except (ConnectionError, ValueError) as error:
+        raise UserError(f"ray.address={address} cannot be reached ({error}). Check it, or leave it out.") from None
+
+
+def _embed(folder: Path) -> None:
+    """Ray asks the clouds' metadata addresses where it runs, unless its HOME holds this file."""
+    import ray
+
+    (folder / "ray_bootstrap_config.yaml").write_text("{}")
+    cache = os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache")
+    private = {
+        "HOME": str(folder),
+        "HF_HOME": os.path.expanduser(os.environ.get("HF_HOME") or str(Path(cache, "huggingface"))),
+        "XDG_CACHE_HOME": cache,
+        "PYTHONUSERBASE": site.getuserbase(),
+        "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path),
+    }
+    before = {name: os.environ.get(name) for name in private}
+    os.environ.update(private)
+    try:
+        ray.init(
+            address="local",
+            include_dashboard=False,
+            object_store_memory=512 * 2**20,
+            logging_level=logging.ERROR,
+            log_to_driver=False,
+            _temp_dir=str(folder),
+        )
+    finally:
+        for name, value in before.items():
+            os.environ.pop(name)
+            os.environ.update({} if value is None else {name: value})

@@ -1,0 +1,55 @@
+"""A run's output folder, which the same command resumes and any other leaves alone."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from evaluate.data.tables import read_json
+from evaluate.errors import UserError
+from evaluate.files import digest, json_lines, write_atomically, write_json
+from pipelines.runtime.config import Config, flattened
+
+FORMAT = 1
+_RUNS = Path("artifacts/runs")
+_FREE_SECTIONS = ("output_dir", "cache_dir", "mlflow", "ray", "max_failed_share")
+_FREE_KEYS = ("concurrency", "timeout", "retries", "api_key_env", "memory_gb", "path", "images")
+"""Keys that cannot change a result, or whose content is hashed instead."""
+
+
+class RunFolder:
+    def __init__(self, command: str, config: Config, path: Path | None, contents: dict[str, Any]) -> None:
+        """`contents` holds what the config only names, such as the hash of the data."""
+        settings = {
+            key: value
+            for key, value in flattened(config.values)
+            if key.split(".")[0] not in _FREE_SECTIONS and key.split(".")[-1] not in _FREE_KEYS
+        }
+        identity = json.loads(json.dumps({"command": command, **settings, **contents}))
+        self.path = path or (_RUNS / f"{command}-{digest(identity)[:8]}").absolute()
+        self._state: dict[str, Any] = {"format": FORMAT, "identity": identity, "run_id": None}
+        if (self.path / "run.json").exists():
+            self._resume(read_json(self.path / "run.json"))
+        elif taken := [name for name in ("experience.json", "summary.json", "predictions.jsonl") if (self.path / name).exists()]:
+            raise UserError(f"{self.path} holds a {taken[0]} that this run would overwrite. Choose another output_dir.")
+
+    def _resume(self, state: Any) -> None:
+        if not isinstance(state, dict) or state.get("format") != FORMAT:
+            raise UserError(f"{self.path / 'run.json'} is not of a run that can be resumed. Choose another output_dir.")
+        old, new = state["identity"], self._state["identity"]
+        if changes := [f"{k}: was {old.get(k)}, is {new.get(k)}" for k in old | new if old.get(k) != new.get(k)]:
+            lines = "\n  ".join(changes if old["command"] == new["command"] else changes[:1])
+            raise UserError(f"{self.path} holds another run. Choose another output_dir. What differs:\n  {lines}")
+        self._state = state
+
+    @property
+    def run_id(self) -> str | None:
+        run_id: str | None = self._state["run_id"]
+        return run_id
+
+    def claim(self, run_id: str | None) -> None:
+        self._state["run_id"] = run_id
+        write_json(self.path / "run.json", self._state)
+
+    def write_results(self, summary: dict[str, Any], predictions: list[dict[str, Any]]) -> None:
+        write_atomically(self.path / "predictions.jsonl", json_lines(predictions))
+        write_json(self.path / "summary.json", {"format": FORMAT, **summary})
