@@ -103,7 +103,9 @@ def _scores(outcomes: Outcomes, samples: Sequence[Sample], metric: str) -> dict[
         "metrics": {name: ratio([o.measures[name] for o in done if name in o.measures]) for name in names},
         "groups": score.groups,
         "failed": len(samples) - len(rows),
-        "cut_off": sum(bool(outcome.steps) and outcome.prediction == "" and outcome.steps[-1].cut_off for outcome in done),
+        "cut_off": sum(
+            bool(outcome.steps) and outcome.prediction == "" and outcome.steps[-1].cut_off for outcome in done
+        ),
         "calls_per_row": sum(len(outcome.steps) for outcome in done) / len(done),
     }
 
@@ -119,15 +121,20 @@ def prediction_rows(name: str, outcomes: Outcomes, samples: Sequence[Sample], me
         outcome = outcomes[sample.id]
         row = {"id": sample.id, "strategy": name, "prediction": outcome.prediction, "score": outcome.score(metric)}
         row |= {"instruction": sample.instruction, "ambiguous": sample.ambiguous}
-        row |= {"rewrite": step.text for step in outcome.steps if step.name == "rewrite"}
-        row["steps"] = [{"name": s.name, "text": s.text, "cut_off": s.cut_off, "logprob": s.logprob} for s in outcome.steps]
+        if rewrites := [step.text for step in outcome.steps if step.name == "rewrite"]:
+            row["rewrite"] = rewrites[0]
+        row["steps"] = [
+            {"name": s.name, "text": s.text, "cut_off": s.cut_off, "logprob": s.logprob} for s in outcome.steps
+        ]
         if outcome.failure:
             row["failure"] = f"{outcome.failure.kind}: {outcome.failure.message}"
         rows.append(row)
     return rows
 
 
-def score_predictions(task: Task, samples: Sequence[Sample], predictions: Sequence[Any], judge: Model | None) -> Outcomes:
+def score_predictions(
+    task: Task, samples: Sequence[Sample], predictions: Sequence[Any], judge: Model | None
+) -> Outcomes:
     jobs = (measured(task, sample, one, judge) for sample, one in zip(samples, predictions, strict=True))
     return {sample.id: outcome for sample, outcome in zip(samples, run(gather(jobs)), strict=True)}
 

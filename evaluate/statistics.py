@@ -44,7 +44,9 @@ class Estimate:
         """How many groups in all would lift the interval above `bound`, if value and spread stayed as they are."""
         if self.value <= bound or self.groups < 2:
             return None
-        return max(MIN_GROUPS, self.groups + 1, math.ceil(self.groups * (2.05 * self.error / (self.value - bound)) ** 2))
+        return max(
+            MIN_GROUPS, self.groups + 1, math.ceil(self.groups * (2.05 * self.error / (self.value - bound)) ** 2)
+        )
 
 
 def ratio(measures: Sequence[Measure]) -> float:

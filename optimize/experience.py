@@ -32,7 +32,7 @@ class Source(Frozen):
     run_id: str = ""
     candidate: str = ""
     data_hash: str = ""
-    scores: dict[str, Any] = {}
+    scores: dict[str, Any] = Field(default_factory=dict)
     learned_from: tuple[str, ...] = ()
     """SHA-256 hashes of the images that learning or selection saw."""
 

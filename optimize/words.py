@@ -9,7 +9,8 @@ _COMMON = frozenset(
     your""".split()
 )
 _OPENERS = frozenset(
-    "what which who whose whom where when why how is are was were do does did can could has have had will would should".split()
+    """what which who whose whom where when why how
+    is are was were do does did can could has have had will would should""".split()
 )
 
 

@@ -86,7 +86,9 @@ def evaluate(config: Config) -> None:
             outcomes = {name: _scored(task, rows, one, None) for name, one in given.items()}
             baselines, tallies = score_baselines(task, rows, None), {}
         for name in strategies:
-            check_failures([o.failure for o in outcomes[name].values() if o.failure], len(rows), settings.max_failed_share)
+            check_failures(
+                [o.failure for o in outcomes[name].values() if o.failure], len(rows), settings.max_failed_share
+            )
         summary = {
             "task": task.name,
             "metric": task.metric,
@@ -96,7 +98,9 @@ def evaluate(config: Config) -> None:
             "cost": cost(tallies, time.monotonic() - began),
             "run_id": tracker.run_id,
         }
-        folder.write_results(summary, [r for n, o in outcomes.items() for r in prediction_rows(n, o, rows, task.metric)])
+        folder.write_results(
+            summary, [r for n, o in outcomes.items() for r in prediction_rows(n, o, rows, task.metric)]
+        )
         tracker.log_results(folder, summary)
     tables.show_results("Results", summary)
     tables.show_cost(summary["cost"])

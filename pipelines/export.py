@@ -37,7 +37,9 @@ def export(config: Config) -> None:
         client = connect(settings.mlflow.uri)
         run_id = find_run(client, settings.mlflow.experiment, settings.run)
         if "experience.json" not in [artifact.path for artifact in client.list_artifacts(run_id)]:
-            raise UserError(f"Run {run_id} has no experience. Choose a finished optimize run, or one of its candidates.")
+            raise UserError(
+                f"Run {run_id} has no experience. Choose a finished optimize run, or one of its candidates."
+            )
         experience = Experience.load(client.download_artifacts(run_id, "experience.json", scratch))
     if getattr(experience.strategy, "examples", ()):
         logging.getLogger("pipelines").warning("The experience's examples hold text from your training rows.")

@@ -108,10 +108,17 @@ def optimize(config: Config) -> None:
         def freeze(candidate: Candidate) -> Experience:
             scores: dict[str, Any] = {"metric": task.metric, "validation": findings.board.standing(candidate).scores()}
             if candidate is findings.selected:
-                scores |= {"test": {kind: one["score"] for kind, one in results["selected"].items()}, "gain": verdict.gain}
-            source = Source(run_id=tracker.run_id, candidate=candidate.name, data_hash=data_hash, scores=scores, learned_from=seen)
+                scores |= {
+                    "test": {kind: one["score"] for kind, one in results["selected"].items()},
+                    "gain": verdict.gain,
+                }
+            source = Source(
+                run_id=tracker.run_id, candidate=candidate.name, data_hash=data_hash, scores=scores, learned_from=seen
+            )
             needs = tuple(sorted(candidate.strategy.needs))
-            return Experience(task=task.name, strategy=candidate.strategy, needs=needs, student=student.identity, source=source)
+            return Experience(
+                task=task.name, strategy=candidate.strategy, needs=needs, student=student.identity, source=source
+            )
 
         experience = freeze(findings.selected)
         summary = {
@@ -126,7 +133,9 @@ def optimize(config: Config) -> None:
         }
         experience.save(folder.path / "experience.json")
         write_atomically(folder.path / "reflections.jsonl", json_lines(map(asdict, findings.reflections)))
-        folder.write_results(summary, [r for n, o in outcomes.items() for r in prediction_rows(n, o, test, task.metric)])
+        folder.write_results(
+            summary, [r for n, o in outcomes.items() for r in prediction_rows(n, o, test, task.metric)]
+        )
         with explaining(settings.mlflow.uri):
             log_candidates(tracker, findings, freeze)
             prompt_uri = register(tracker, experience, summary["verdict"]["text"], verdict.champion)
@@ -153,12 +162,18 @@ def _show_plan(plan: Plan, more: dict[str, str]) -> None:
         name: f"{len(rows)} rows, {sum(r.ambiguous for r in rows)} ambiguous, in {len({r.group for r in rows})} groups"
         for name, rows in plan.splits.items()
     }
-    calls = f"at most {plan.student_calls:,} student calls ({plan.test_calls:,} kept for test) and {plan.teacher_calls:,} teacher calls"
+    calls = f"at most {plan.student_calls:,} student calls ({plan.test_calls:,} kept for test)"
+    calls += f" and {plan.teacher_calls:,} teacher calls"
     show_facts("Plan", facts | {"calls": calls} | more)
 
 
 def _show_end(
-    summary: dict[str, Any], verdict: Verdict, experience: Experience, prompt_uri: str, folder: RunFolder, settings: Settings
+    summary: dict[str, Any],
+    verdict: Verdict,
+    experience: Experience,
+    prompt_uri: str,
+    folder: RunFolder,
+    settings: Settings,
 ) -> None:
     tables.show_candidates(summary)
     tables.show_seeds(summary.get("seeds", {}))
@@ -170,11 +185,13 @@ def _show_end(
     tables.show_cost(summary["cost"])
     python, uri = shlex.quote(os.path.relpath(sys.executable)), absolute(settings.mlflow.uri)
     ui = f"MLFLOW_DISABLE_TELEMETRY=true {python} -m mlflow ui --workers 1 --backend-store-uri {shlex.quote(uri)}"
+    store = shlex.quote(f"mlflow.uri={uri}")
     steps = {
         "files": str(folder.path),
-        "registry": prompt_uri + (", with the alias champion" if verdict.champion else "; the alias champion has not moved"),
+        "registry": prompt_uri
+        + (", with the alias champion" if verdict.champion else "; the alias champion has not moved"),
         "UI": uri if uri.startswith("http") else ui,
-        "export": f"{python} -m pipelines.export run={summary['run_id']} to=experience.json {shlex.quote(f'mlflow.uri={uri}')}",
+        "export": f"{python} -m pipelines.export run={summary['run_id']} to=experience.json {store}",
     }
     show_facts("Next", steps)
 

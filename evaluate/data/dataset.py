@@ -59,13 +59,9 @@ def load(
 
 def fingerprint(samples: Sequence[Sample], task: Task) -> str:
     """A hash of the rows' content, wherever their files are."""
-    return digest(
-        [
-            [s.id, [image.digest for image in s.images], s.instruction, s.ambiguous, s.ambiguity, s.clear, s.split]
-            + [s.group, s.target and task.write_target(s.target)]
-            for s in samples
-        ]
-    )
+    labels = [(s.id, s.instruction, s.ambiguous, s.ambiguity, s.clear, s.split, s.group) for s in samples]
+    targets = [None if s.target is None else task.write_target(s.target) for s in samples]
+    return digest([labels, targets, [[image.digest for image in s.images] for s in samples]])
 
 
 def require_targets(data: Dataset, task: Task) -> None:

@@ -13,7 +13,9 @@ from evaluate.tasks.protocol import Task
 COLUMNS = ("id", "image", "instruction", "ambiguous", "ambiguity", "clear", "split", "group")
 MAX_INSTRUCTION = 20_000
 
-_FLAGS = dict.fromkeys(["true", "yes", "y", "1", "1.0"], True) | dict.fromkeys(["false", "no", "n", "0", "0.0", ""], False)
+_FLAGS = dict.fromkeys(["true", "yes", "y", "1", "1.0"], True) | dict.fromkeys(
+    ["false", "no", "n", "0", "0.0", ""], False
+)
 _SPLIT_NAMES = {name: name for name in (*SPLITS, "")} | dict.fromkeys(["val", "valid", "dev"], "validation")
 
 

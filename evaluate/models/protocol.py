@@ -113,6 +113,8 @@ class ModelInfo:
     """How many requests to pass at a time. Replies are saved after each such call."""
     concurrency: int = 1
     """How many such calls may run at once."""
+    always_logprob: bool = False
+    """Whether every reply has its `logprob`, so that asking for it makes no other request."""
     small: bool = False
     """Whether it is known to have too few parameters to follow a long prompt."""
 

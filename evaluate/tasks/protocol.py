@@ -69,6 +69,9 @@ class Task(Protocol):
 
     def write_target(self, target: Any) -> dict[str, Any]: ...
 
+    def reference(self, sample: Sample) -> str:
+        """The right result in a few words, for the teacher."""
+
     def read_prediction(self, value: Any) -> Any:
         """A prediction from a file. Raises ValueError with the cause and the remedy."""
 

@@ -10,6 +10,7 @@ from evaluate.statistics import ratio
 from optimize.experience import Freezable
 from optimize.learning.reflection import Reflection
 from optimize.scoring import Bench
+from optimize.strategies.protocol import Strategy
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,6 +21,8 @@ class Candidate:
     seed: int | None = None
     round: int | None = None
     reflection: Reflection | None = None
+    stand_in: Strategy | None = None
+    """Scored in its place, where the strategy itself has learned from the rows that it is scored on."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,18 +58,17 @@ class Board:
     def is_target(self, row: Sample) -> bool:
         return row.ambiguous or not self._any_ambiguous
 
-    def score(self, candidates: Sequence[Candidate], rows: Sequence[Sample], share: float = 1.0) -> list[Sample]:
-        """Score the candidates on as many of the rows as that share of the calls left pays for. Returns those."""
+    def score(self, candidates: Sequence[Candidate], rows: Sequence[Sample], kept: int = 0) -> list[Sample]:
+        """Score the candidates on as many of the rows as leaves `kept` calls over. Returns those rows."""
         for candidate in candidates:
             self.outcomes.setdefault(candidate, {})
-        strategies = list(dict.fromkeys(candidate.strategy for candidate in candidates))
+        strategies = [candidate.stand_in or candidate.strategy for candidate in candidates]
         worst = sum(strategy.max_calls for strategy in strategies)
-        kept, done = int(self.calls_left() * (1 - share)), 0
+        done = 0
         # Most rows cost less than the worst case, since candidates share calls, so the count is taken anew.
         while strategies and (block := rows[done : done + max(0, self.calls_left() - kept) // worst]):
-            found = dict(zip(strategies, self.bench.score(strategies, block), strict=True))
-            for candidate in candidates:
-                self.outcomes[candidate] |= found[candidate.strategy]
+            for candidate, found in zip(candidates, self.bench.score(strategies, block), strict=True):
+                self.outcomes[candidate] |= found
             done += len(block)
             self._check(candidates)
         return list(rows[:done])
@@ -101,16 +103,22 @@ class Board:
         calls = sum(len(outcomes[row.id].steps) for row in targets) / len(targets) if targets else None
         return Standing(len(rows), target, self.mean(candidate, general), rank, calls, self.notes.get(candidate, ""))
 
-    def best(self, candidates: Sequence[Candidate], per_call: float = 0.0) -> Candidate:
-        """The highest rank on the rows that all were scored on, less `per_call` for each call. Ties go to the first."""
-        sound = [candidates[0], *(c for c in candidates[1:] if c not in self.broken and self.outcomes[c])]
+    def ordered(self, candidates: Sequence[Candidate], per_call: float = 0.0) -> list[Candidate]:
+        """By rank on the rows that all were scored on, less `per_call` for each call. Ties keep their order.
+
+        Those that were dropped for failures or never scored are left out, unless that is all of them.
+        """
+        sound = [c for c in candidates if c not in self.broken and self.outcomes[c]] or list(candidates[:1])
         shared = scored(self.rows, *(self.outcomes[candidate] for candidate in sound))
 
         def merit(candidate: Candidate) -> float:
             standing = self.standing(candidate, shared)
             return -1.0 if standing.rank is None else standing.rank - per_call * (standing.calls or 0)
 
-        return max(sound, key=merit)
+        return sorted(sound, key=merit, reverse=True)
+
+    def best(self, candidates: Sequence[Candidate], per_call: float = 0.0) -> Candidate:
+        return self.ordered(candidates, per_call)[0]
 
     def gate(self, learned: Sequence[Candidate], per_call: float = 0.0) -> Candidate:
         """A learned candidate must rank above `framed`, which ranked above direct to become that."""

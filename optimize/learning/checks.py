@@ -31,7 +31,9 @@ def quotes(text: str, sample_texts: Sequence[str], known: str = "") -> bool:
         size = min(_QUOTED_WORDS, len(theirs))
         for run in (" ".join(theirs[at : at + size]) for at in range(len(theirs) - size + 1)):
             telling = [word for word in content_words(run) if not _SUBJECTS.match(word)]
-            bare = f" {run} " in own and (size > 1 or re.search(rf"[\"'“‘]{re.escape(run)}\W?[\"'”’]", text.lower()))
+            bare = f" {run} " in own and (
+                size > 1 or re.search(rf"[\"'\u201c\u2018]{re.escape(run)}\W?[\"'\u201d\u2019]", text.lower())
+            )
             if telling and bare and f" {run} " not in before:
                 return True
     return False

@@ -14,10 +14,19 @@ from optimize.strategies.empirical import FIRST_EXPERIENCE
 from optimize.words import content_words, opens_a_question, words
 
 _FAULTS = {
-    "answered": ("It answered or described instead of rewriting.", ["Do not answer. Instead, rewrite the request", "Reply only with a question that"]),
-    "repeated": ("It only repeated the request, which is still vague.", ["Rewrite the request so that", "Replace vague words with"]),
+    "answered": (
+        "It answered or described instead of rewriting.",
+        ["Do not answer. Instead, rewrite the request", "Reply only with a question that"],
+    ),
+    "repeated": (
+        "It only repeated the request, which is still vague.",
+        ["Rewrite the request so that", "Replace vague words with"],
+    ),
     "drifted": ("It changed what the request asks.", ["When you rewrite a request, keep", "The new question must"]),
-    "unspecific": ("Its question could be more exact.", ["Make the question more specific by", "Use the image to name"]),
+    "unspecific": (
+        "Its question could be more exact.",
+        ["Make the question more specific by", "Use the image to name"],
+    ),
 }
 _SENTENCE_END = (".", "\n")
 
@@ -53,4 +62,6 @@ class GuidedForm:
         """The advice goes first, where every request shares it and the frame's cue stays last."""
         opening = "Answer with"
         turn = Turn("user", fill(prompt("guided_frame"), case=case.report()), case.images)
-        return Ask(Request((turn,), 16, stop=_SENTENCE_END, start=opening), lambda rest: f"{opening}{rest}.\n{template}")
+        return Ask(
+            Request((turn,), 16, stop=_SENTENCE_END, start=opening), lambda rest: f"{opening}{rest}.\n{template}"
+        )

@@ -44,6 +44,7 @@ class Reflection:
 
     chain: int
     round: int
+    """0 for a frame."""
     sample_id: str
     rewrite: str
     before: str
@@ -102,7 +103,9 @@ class FreeForm:
 def _unwrapped(reply: str) -> str:
     """The text without the fence, label or quotes that chat models put around it."""
     text = fenced[1] if (fenced := re.search(r"```\w*\n(.*?)```", reply, re.DOTALL)) else reply
-    text = re.sub(r"^\W*(here is[^:\n]*|(new |revised |updated )?(instruction|template)s?)\W*:\**", "", text, flags=re.I).strip()
+    text = re.sub(
+        r"^\W*(here is[^:\n]*|(new |revised |updated )?(instruction|template)s?)\W*:\**", "", text, flags=re.I
+    ).strip()
     return text[1:-1].strip() if re.fullmatch(r'"[^"]*"', text) else text
 
 
@@ -134,29 +137,37 @@ class Teacher:
 
         summary = None
         if round_ > SUMMARISE_AFTER_ROUND or too_long:
-            summary = await self._ask(self.form.summary(after, self.max_tokens), unfit_summary, [chain, round_], rejected)
+            summary = await self._ask(
+                self.form.summary(after, self.max_tokens), unfit_summary, [chain, round_], rejected
+            )
         if too_long and summary is None:
             return replace(logged, rejected=(*rejected, ("too long, and no summary passed", after)))
         return replace(
-            logged, after=summary or after, status="accepted", rejected=tuple(rejected), before_summary=summary and after
+            logged,
+            after=summary or after,
+            status="accepted",
+            rejected=tuple(rejected),
+            before_summary=summary and after,
         )
 
-    async def improve_frame(self, template: str, case: Case, chain: int) -> Reflection:
-        """A new answer frame, in place of one that got the case wrong."""
+    async def improve_frame(self, template: str, case: Case, seed: list[int], keep: bool) -> Reflection:
+        """A new answer frame, in place of one that got the case wrong. With `keep`, it may only add to it."""
         case = self._visible(case)
         rejected: list[tuple[str, str]] = []
 
         def unfit(text: str) -> str | None:
             if not placeholders(template) <= placeholders(text):
                 return "drops {instruction}"
+            if keep and template not in text:
+                return "does not keep the user's template"
             if token_count(text) > token_count(template) + self.max_tokens:
                 return "too long"
             if quotes(text, [case.instruction, case.reference], template):
                 return "quotes the sample"
             return "unchanged" if text == template else None
 
-        after = await self._ask(self.form.frame(template, case), unfit, [chain], rejected)
-        logged = Reflection(chain, 0, case.sample_id, "", template, template, "rejected", tuple(rejected))
+        after = await self._ask(self.form.frame(template, case), unfit, seed, rejected)
+        logged = Reflection(seed[0], 0, case.sample_id, "", template, template, "rejected", tuple(rejected))
         return replace(logged, after=after, status="accepted") if after else logged
 
     def _visible(self, case: Case) -> Case:
@@ -186,7 +197,9 @@ class Teacher:
         except CallFailed as error:
             if error.failure.kind in ("refused", "malformed", "context"):
                 return f"the call failed ({error})"
-            raise UserError(f"The teacher gives no reply ({error}). Put that right; the same command resumes.") from None
+            raise UserError(
+                f"The teacher gives no reply ({error}). Put that right; the same command resumes."
+            ) from None
 
 
 def _unlikeliness(reply: Reply | str) -> float:

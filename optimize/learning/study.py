@@ -42,7 +42,7 @@ class Recipe(Frozen):
 
     prompt: Prompt
     frames: tuple[str, ...] = ()
-    """Answer frames to try besides the user's own."""
+    """Answer frames to try besides the user's own. Without any, its answer style is kept."""
     rounds: int = Field(3, ge=1)
     seeds: int = Field(3, ge=1)
     seed: int = 0

@@ -34,7 +34,9 @@ def make_plan(method: Method, recipe: Recipe, samples: Sequence[Sample], budget:
                 "3 photos or groups, and a verdict on about 40. Add rows, raise data.limit, or use data.split=all."
             )
     if recipe.rounds > (available := sum(row.split == "train" for row in targets)):
-        raise UserError(f"rounds={recipe.rounds} needs as many distinct training rows, and there are {available}. Lower it.")
+        raise UserError(
+            f"rounds={recipe.rounds} needs as many distinct training rows, and there are {available}. Lower it."
+        )
     needs = method.needs(recipe, splits["train"], splits["validation"])
     test_calls = len(splits["test"]) * (1 + bool(recipe.frames) + needs.per_request)
     least = test_calls + (1 + len(recipe.frames)) * min(MIN_ROWS, len(splits["validation"]))

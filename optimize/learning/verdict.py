@@ -44,7 +44,11 @@ class Verdict:
 
         Only a quarter of new groups goes to test, hence the factor of 4.
         """
-        open_questions = {f"{name} rows": (found, -self.tolerance) for name, found in self.slices.items() if self.safety(name) == "undetermined"}
+        open_questions = {
+            f"{name} rows": (found, -self.tolerance)
+            for name, found in self.slices.items()
+            if self.safety(name) == "undetermined"
+        }
         if self.gain in ("unproven", "frame only"):
             name = "direct" if self.gain == "unproven" else "framed"
             open_questions = {f"gain over {name}": (self.over[name], 0.0), **open_questions}
@@ -84,7 +88,8 @@ class Verdict:
 def in_points(found: Estimate) -> str:
     if found.interval is None:
         return f"{100 * found.value:+.1f} points; too little data, {found.groups} of {MIN_GROUPS} groups"
-    return f"{100 * found.value:+.1f} points, 95% interval {100 * found.interval[0]:+.1f} to {100 * found.interval[1]:+.1f}"
+    low, high = found.interval
+    return f"{100 * found.value:+.1f} points, 95% interval {100 * low:+.1f} to {100 * high:+.1f}"
 
 
 def slice_rows(samples: Sequence[Sample], names: Sequence[str]) -> dict[str, list[Sample]]:
@@ -99,13 +104,19 @@ def slice_rows(samples: Sequence[Sample], names: Sequence[str]) -> dict[str, lis
                 found.setdefault(f"{column}:{value}", []).append(sample)
         if not found:
             columns = sorted({"ambiguity", *(key for sample in samples for key in sample.extra)})
-            raise UserError(f"gate.slices: no row has {name}. Write column or column:value, from: {', '.join(columns)}.")
+            raise UserError(
+                f"gate.slices: no row has {name}. Write column or column:value, from: {', '.join(columns)}."
+            )
         slices |= dict(sorted(found.items()))
     return slices
 
 
 def judge_test(
-    outcomes: dict[str, Outcomes], test: Sequence[Sample], slices: dict[str, list[Sample]], metric: str, tolerance: float
+    outcomes: dict[str, Outcomes],
+    test: Sequence[Sample],
+    slices: dict[str, list[Sample]],
+    metric: str,
+    tolerance: float,
 ) -> Verdict:
     """`outcomes` holds "selected", "direct", "framed" and any baselines. Rows of a slice outside test are ignored."""
     selected, targets = outcomes["selected"], target_rows(test)

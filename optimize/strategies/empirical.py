@@ -31,7 +31,10 @@ class Empirical(Frozen):
         return 2
 
     def sections(self) -> dict[str, str]:
-        return {"rewrite": fill(self.rewrite, experience=self.experience), "synthesis": self.synthesis} | self.prompt.sections()
+        return {
+            "rewrite": fill(self.rewrite, experience=self.experience),
+            "synthesis": self.synthesis,
+        } | self.prompt.sections()
 
     def rewrite_request(self, question: Question) -> Request:
         text = fill(self.rewrite, experience=self.experience, instruction=question.instruction)

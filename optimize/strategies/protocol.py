@@ -1,5 +1,6 @@
 """What a strategy provides, and its line to the student."""
 
+from dataclasses import replace
 from typing import Protocol
 
 from evaluate.errors import UserError
@@ -18,6 +19,8 @@ class Dialogue:
 
     async def ask(self, step: str, request: Request) -> Reply:
         """Raises `CallFailed`, which ends the row as a counted failure."""
+        if request.logprob and self._student.info().always_logprob:
+            request = replace(request, logprob=False)  # the same call as that of a strategy without the need
         reply = await call(self._student, request)
         self.steps.append(Step(step, reply.text, reply.finish == "length", reply.logprob, reply.usage))
         return reply

@@ -129,7 +129,9 @@ class Served:
         local = sum(not isinstance(model, HostedModel) for model in distinct)
         held = [m if isinstance(m, HostedModel) else _ReplicaModel(_replica(m, local)) for m in distinct]
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)  # by the files
-        self._gateway: Any = ray.remote(Gateway).options(num_cpus=0, max_concurrency=16, scheduling_strategy=here).remote()
+        self._gateway: Any = (
+            ray.remote(Gateway).options(num_cpus=0, max_concurrency=16, scheduling_strategy=here).remote()
+        )
         roles = {role: distinct.index(model) for role, model in models.items()}
         infos = fetch(self._gateway.open.remote(held, roles, cache_dir))
         self.models = {role: RemoteModel(self._gateway, role, info) for role, info in infos.items()}

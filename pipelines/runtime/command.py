@@ -2,6 +2,7 @@
 
 import argparse
 import errno
+import inspect
 import logging
 import os
 import sys
@@ -26,7 +27,7 @@ def command(name: str, job: Callable[[Config], None]) -> Callable[..., None]:
         try:
             config = compose(name, options.overrides, options.config_dir)
             if options.help:
-                print(f"{(job.__doc__ or '').replace(chr(10) + '    ', chr(10))}\nKeys, with their values:\n\n{config.yaml()}")
+                print(f"{inspect.getdoc(job)}\n\nKeys, with their values:\n\n{config.yaml()}")
             else:
                 job(config)
         except UserError as error:

@@ -29,7 +29,9 @@ class RunFolder:
         self._state: dict[str, Any] = {"format": FORMAT, "identity": identity, "run_id": None}
         if (self.path / "run.json").exists():
             self._resume(read_json(self.path / "run.json"))
-        elif taken := [name for name in ("experience.json", "summary.json", "predictions.jsonl") if (self.path / name).exists()]:
+        elif taken := [
+            name for name in ("experience.json", "summary.json", "predictions.jsonl") if (self.path / name).exists()
+        ]:
             raise UserError(f"{self.path} holds a {taken[0]} that this run would overwrite. Choose another output_dir.")
 
     def _resume(self, state: Any) -> None:

@@ -29,7 +29,9 @@ def log_candidates(tracker: Tracker, findings: Findings, freeze: Callable[[Candi
             tags |= {"reflection": reflection.status, "rejections": "; ".join(reflection.reasons)[:8000]}
             params |= {"experience": reflection.after, "before_summary": reflection.before_summary or ""}
             metrics["experience_characters"] = len(reflection.after)
-            metrics |= {"characters_before_summary": len(reflection.before_summary)} if reflection.before_summary else {}
+            metrics |= (
+                {"characters_before_summary": len(reflection.before_summary)} if reflection.before_summary else {}
+            )
         with tracker.child(candidate.name, tags) as run_id:
             tracker.log(run_id, params, metrics)
             tracker.client.log_text(run_id, experience.model_dump_json(indent=1), "experience.json")
@@ -67,7 +69,9 @@ def find_run(client: Any, experiment_name: str, wanted: str) -> str:
             raise UserError(f"There is no run {wanted}. Give a run's whole id, latest or champion.") from None
     experiment = client.get_experiment_by_name(experiment_name)
     query = "tags.command = 'optimize' and attributes.status = 'FINISHED'"
-    runs = experiment and client.search_runs([experiment.experiment_id], query, max_results=1, order_by=["end_time DESC"])
+    runs = experiment and client.search_runs(
+        [experiment.experiment_id], query, max_results=1, order_by=["end_time DESC"]
+    )
     if not runs:
         raise UserError(f"No optimize run has finished in the experiment {experiment_name}. Run optimize first.")
     if wanted == "latest":

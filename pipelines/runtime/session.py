@@ -33,7 +33,9 @@ def model_lines(models: dict[str, Model]) -> dict[str, str]:
 
 
 @contextmanager
-def serving(settings: RunSettings, task: Task, models: dict[str, Model], calls: int) -> Iterator[tuple[Bench, "Served"]]:
+def serving(
+    settings: RunSettings, task: Task, models: dict[str, Model], calls: int
+) -> Iterator[tuple[Bench, "Served"]]:
     """`calls` is the most that the run will make."""
     with cluster(settings.ray.address):
         from pipelines.runtime.actors import Served, in_tasks

@@ -34,7 +34,9 @@ class PromptFiles(Section):
         if self.template:
             template = read_text(self.template).strip().replace("{question}", "{instruction}")
         if "instruction" not in placeholders(template):
-            raise UserError(f"prompt.template: {self.template} lacks {{instruction}}. Put it where the user's words go.")
+            raise UserError(
+                f"prompt.template: {self.template} lacks {{instruction}}. Put it where the user's words go."
+            )
         system = read_text(self.system).strip() if self.system else ""
         return Prompt(system=system, template=template, max_tokens=self.max_tokens or task.max_tokens)
 

@@ -14,7 +14,9 @@ def points(score: float | None) -> str:
 def _with_interval(scores: dict[str, Any] | None) -> str:
     if not scores:
         return ""
-    return points(scores["score"]) + (f" ({points(scores['ci'][0])} to {points(scores['ci'][1])})" if scores["ci"] else "")
+    return points(scores["score"]) + (
+        f" ({points(scores['ci'][0])} to {points(scores['ci'][1])})" if scores["ci"] else ""
+    )
 
 
 def show_results(title: str, summary: dict[str, Any]) -> None:
@@ -22,7 +24,11 @@ def show_results(title: str, summary: dict[str, Any]) -> None:
     first = next(iter(entries.values()))
     header = ["", *(f"{kind}, {scores['n']} rows" for kind, scores in first.items()), "calls a row"]
     rows = [
-        [name, *(_with_interval(entry.get(kind)) for kind in first), " / ".join(f"{s['calls_per_row']:.1f}" for s in entry.values())]
+        [
+            name,
+            *(_with_interval(entry.get(kind)) for kind in first),
+            " / ".join(f"{s['calls_per_row']:.1f}" for s in entry.values()),
+        ]
         for name, entry in entries.items()
     ]
     show_table(f"{title}: {summary['metric']}, with 95% intervals", header, rows)
@@ -32,7 +38,10 @@ def show_results(title: str, summary: dict[str, Any]) -> None:
     _show_refusals(entries)
     for name, entry in summary["results"].items():
         if failed := sum(scores["failed"] for scores in entry.values()):
-            say(f"{name}: {failed} rows failed or have no prediction, and are left out. See predictions.jsonl.", "yellow")
+            say(
+                f"{name}: {failed} rows failed or have no prediction, and are left out. See predictions.jsonl.",
+                "yellow",
+            )
         if cut_off := sum(scores["cut_off"] for scores in entry.values()):
             say(f"{name}: {cut_off} answers ran past prompt.max_tokens, and score 0.", "yellow")
 
@@ -69,7 +78,10 @@ def show_candidates(summary: dict[str, Any]) -> None:
     ]
     show_table("Candidates, before test (* is selected)", ["", "rank", "target", "general", "calls", "rows", ""], rows)
     counts = summary["reflections"]
-    say(f"{counts['accepted']} of {counts['rounds']} reflections passed the checks, and {counts['summarised']} were summarised.")
+    say(
+        f"{counts['accepted']} of {counts['rounds']} reflections passed the checks, "
+        f"and {counts['summarised']} were summarised."
+    )
 
 
 def show_seeds(table: dict[str, Any]) -> None:

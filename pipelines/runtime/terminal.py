@@ -61,7 +61,9 @@ def progress(count: Callable[[], int], total: int) -> Iterator[None]:
     """A bar on a terminal, and else a line now and then."""
     finished, began = threading.Event(), time.monotonic()
     columns = TextColumn("calls"), BarColumn(), MofNCompleteColumn(), TextColumn("at most"), TimeRemainingColumn()
-    bar = Progress(*columns, TextColumn("left"), console=_err, transient=True, speed_estimate_period=600, refresh_per_second=1)
+    bar = Progress(
+        *columns, TextColumn("left"), console=_err, transient=True, speed_estimate_period=600, refresh_per_second=1
+    )
     task = bar.add_task("", total=total)
 
     def follow() -> None:

@@ -58,7 +58,9 @@ def connect(uri: str) -> Any:
 class Tracker:
     """A command's parent run. It opens in the background, since MLflow takes as long to start as Ray."""
 
-    def __init__(self, settings: MlflowSettings, folder: RunFolder, tags: dict[str, str], params: dict[str, Any]) -> None:
+    def __init__(
+        self, settings: MlflowSettings, folder: RunFolder, tags: dict[str, str], params: dict[str, Any]
+    ) -> None:
         self._settings = settings
         folder.claim(folder.run_id)
         self._opened = ThreadPoolExecutor(1).submit(self._open, folder, tags, params)

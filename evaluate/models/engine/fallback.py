@@ -51,7 +51,9 @@ class BatchedGenerate:
             padding=True,
             return_tensors="pt",
         ).to(self._model.device)
-        return {key: value.to(self._model.dtype) if value.is_floating_point() else value for key, value in batch.items()}
+        return {
+            key: value.to(self._model.dtype) if value.is_floating_point() else value for key, value in batch.items()
+        }
 
     def complete(self, requests: Sequence[Request]) -> list[Result]:
         results = {index: self._score(request) for index, request in enumerate(requests) if request.continuations}

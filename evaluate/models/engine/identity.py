@@ -64,7 +64,7 @@ def describe(model: LocalModel) -> ModelInfo:
     config = json.loads(config_file.read_text())
     sees = any(key.startswith(("vision", "image_token")) for key in config)
     abilities = Abilities(images=sees, logprob=True, start=True, continuations=True)
-    return ModelInfo(identity, abilities, small=_is_small(config.get("text_config") or config))
+    return ModelInfo(identity, abilities, always_logprob=True, small=_is_small(config.get("text_config") or config))
 
 
 def _is_small(text: dict[str, Any]) -> bool:

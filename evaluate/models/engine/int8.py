@@ -20,7 +20,9 @@ def int8_kernel() -> str | None:
     cpu = torch.cpu.get_capabilities()
     if cpu.get("avx512_vnni"):
         return "vnni"
-    return "avx2" if cpu.get("avx2") and {"fbgemm", "onednn"} <= set(torch.backends.quantized.supported_engines) else None
+    return (
+        "avx2" if cpu.get("avx2") and {"fbgemm", "onednn"} <= set(torch.backends.quantized.supported_engines) else None
+    )
 
 
 @functools.cache

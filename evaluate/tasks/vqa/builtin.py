@@ -9,8 +9,8 @@ from evaluate.data.scenes import COLOURS, Scene, scene
 from evaluate.files import json_lines, write_atomically
 
 VERSION = 1
-DEFAULT_ROWS = 240
-_VAGUE_PER_SCENE, _CLEAR_PER_SCENE = 4, 2
+DEFAULT_ROWS = 160
+_VAGUE_PER_SCENE, _CLEAR_PER_SCENE = 3, 1
 
 _NICKNAMES = {
     "circle": ["round guy", "ball thingy", "blob"],
@@ -22,17 +22,29 @@ _WORDINGS: dict[str, dict[str, list[str]]] = {
     "colour of a shape": {
         "clear": ["what color is the {shape}", "what is the color of the {shape}", "which color does the {shape} have"],
         "ellipsis": ["the {shape}, in what", "{shape}'s shade", "and the {shape}, painted", "{shape} color"],
-        "colloquialism": ["what's the paint job on the {nickname}", "the {nickname} is rocking what", "{nickname} got what hue"],
+        "colloquialism": [
+            "what's the paint job on the {nickname}",
+            "the {nickname} is rocking what",
+            "{nickname} got what hue",
+        ],
         "other": ["wat clr is teh {shape}", "i forget how the {shape} was painted", "can you tell the {shape}'s tint"],
     },
     "shape of a colour": {
-        "clear": ["what shape is the {colour} object", "what is the shape of the {colour} object", "which shape is {colour}"],
+        "clear": [
+            "what shape is the {colour} object",
+            "what is the shape of the {colour} object",
+            "which shape is {colour}",
+        ],
         "ellipsis": ["the {colour} one", "and in {colour}", "{colour} one's form", "{colour}, which"],
         "colloquialism": ["what's the deal with the {colour} doodad", "that {colour} thingamajig's a what"],
         "other": ["i can't place the {colour} one", "do you know the {colour} figure", "wut shp is the {colour} 1"],
     },
     "count": {
-        "clear": ["how many shapes are there", "how many shapes are in the image", "how many objects are in the picture"],
+        "clear": [
+            "how many shapes are there",
+            "how many shapes are in the image",
+            "how many objects are in the picture",
+        ],
         "ellipsis": ["shapes in total", "number of them", "all together", "and the count"],
         "colloquialism": ["gimme a headcount", "what's the tally on these guys", "count 'em up for me"],
         "other": ["i lost count of these", "hw mny thngs", "could you total them"],
@@ -45,13 +57,25 @@ _WORDINGS: dict[str, dict[str, list[str]]] = {
     },
     "colour of the largest": {
         "clear": ["what color is the largest shape", "what is the color of the biggest object"],
-        "subjectivity": ["the one that hogs the view, what shade", "shade of the most imposing one", "the boss of the picture wears what"],
+        "subjectivity": [
+            "the one that hogs the view, what shade",
+            "shade of the most imposing one",
+            "the boss of the picture wears what",
+        ],
         "relativity": ["the near one, what shade", "the bigger one's hue", "tint of the one that dwarfs the rest"],
     },
     "shape of the largest": {
         "clear": ["what shape is the largest object", "what is the shape of the biggest object"],
-        "subjectivity": ["the main attraction is a what", "form of the most dominant one", "the hard to miss one, its outline"],
-        "relativity": ["the larger one is a what", "the closer one's form", "outline of the one that's more than the others"],
+        "subjectivity": [
+            "the main attraction is a what",
+            "form of the most dominant one",
+            "the hard to miss one, its outline",
+        ],
+        "relativity": [
+            "the larger one is a what",
+            "the closer one's form",
+            "outline of the one that's more than the others",
+        ],
     },
     "colour of the smallest": {
         "clear": ["what color is the smallest shape", "what is the color of the smallest object"],

@@ -67,7 +67,9 @@ def _vizwiz(file: Path, records: list[Record]) -> Table:
     folders = [file.with_suffix(""), file.parent.parent / file.stem, file.parent]
     images = next((folder for folder in folders if (folder / names[0]).is_file()), folders[0])
     if len(set(names)) == len(names):
-        records = [replace(r, fields={"id": Path(name).name, **r.fields}) for r, name in zip(records, names, strict=True)]
+        records = [
+            replace(r, fields={"id": Path(name).name, **r.fields}) for r, name in zip(records, names, strict=True)
+        ]
     return Table(file, [_renamed(record) for record in records], images)
 
 

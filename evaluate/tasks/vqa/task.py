@@ -66,6 +66,9 @@ class Vqa(BaseModel):
     def write_target(self, target: tuple[str, ...]) -> dict[str, Any]:
         return {"answers": list(target)}
 
+    def reference(self, sample: Sample) -> str:
+        return str(statistics.mode(sample.target))
+
     def read_prediction(self, value: Any) -> str:
         return text_of(value, "prediction")
 

@@ -1,0 +1,156 @@
+"""`method=search`: the frame, then ways to rewrite, then the teacher's advice, then how to put them together.
+
+Candidates are scored on train and validation together, each row by a stand-in that has not learned from its group.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from evaluate.data.sample import Sample
+from evaluate.results import scored
+from optimize.learning import examples
+from optimize.learning.abilities import PROBES, WithConfidence, probe
+from optimize.learning.board import Board, Candidate
+from optimize.learning.failures import improved_frames, learn_from_failures
+from optimize.learning.held_out import HeldOut, fit_screens
+from optimize.learning.paper import MIN_ROWS
+from optimize.learning.race import challenge, race
+from optimize.learning.reflection import Reflection
+from optimize.learning.study import Findings, Needs, Recipe, Study
+from optimize.strategies.empirical import Empirical
+from optimize.strategies.guarded import Combine, Guarded
+from optimize.strategies.rewriter import Example, Rewriter
+
+_CALLS_PER_ROW = 10
+_MOST_REWRITERS = 3
+_MOST_CALLS = 2 + 3 * _MOST_REWRITERS
+_SURE = 0.9
+_PER_CALL = 0.002
+"""What one more call for each request must gain. It settles near-ties in favour of the cheaper candidate."""
+
+
+class Search:
+    def needs(self, recipe: Recipe, train: Sequence[Sample], validation: Sequence[Sample]) -> Needs:
+        per_request = min(_MOST_CALLS, recipe.search.max_calls_per_request or _MOST_CALLS)
+        student = PROBES + 200 + 4 * recipe.rounds + _CALLS_PER_ROW * (len(train) + len(validation))
+        return Needs(student, recipe.teaching.most_calls(2 * recipe.rounds), per_request)
+
+    def learn(self, study: Study) -> Findings:
+        return _Search(study).run()
+
+
+class _Search:
+    def __init__(self, study: Study) -> None:
+        student = study.bench.student
+        self.can = frozenset({"images"}) if study.recipe.search.portable else probe(student)
+        if "logprob" in self.can and not student.info().always_logprob:
+            study = replace(study, bench=replace(study.bench, student=WithConfidence(student)))
+        self.study, self.recipe = study, study.recipe
+        self.board: Board = study.board(study.train + study.validation)
+        self.targets = [row for row in self.board.rows if self.board.is_target(row)]
+        self.train = [row for row in self.targets if row.split == "train"]
+        self.limit = study.recipe.search.max_calls_per_request or _MOST_CALLS
+        self.reflections: list[Reflection] = []
+        self.bank: examples.Bank = {}
+        self.screens = fit_screens(self.board.rows) if self.limit > 1 else None
+
+    def run(self) -> Findings:
+        board = self.board
+        self._choose_frame()
+        finalists: list[Candidate] = []
+        if self.limit > 1 and (rewriting := self._race_rewriters()):
+            finalists = self._finals(*self._advise(rewriting))
+        details: dict[str, Any] = {"student_can": sorted(self.can)}
+        return Findings(board, board.gate(finalists, _PER_CALL), self.reflections, details)
+
+    def _choose_frame(self) -> None:
+        board, alone = self.board, self.limit == 1
+        frames = race(board, [board.direct, *self.study.frames()], board.rows, share=0.5 if alone else 0.3)
+        board.framed = board.best([board.direct, frames[0]])
+        board.score([board.framed], board.rows, kept=int(board.calls_left() * (0.5 if alone else 0.8)))
+        if not (self.recipe.frames or alone):
+            return
+        proposed = improved_frames(self.study, board, self.train, self.recipe.rounds if alone else 1)
+        self.reflections += [candidate.reflection for candidate in proposed if candidate.reflection]
+        board.outcomes |= {candidate: {} for candidate in proposed}
+        usable = [one for one in proposed if one.strategy != board.framed.strategy]
+        board.framed = board.best(
+            [board.framed, *challenge(board, board.framed, usable, board.rows, 1 if alone else 0.15)]
+        )
+
+    def _race_rewriters(self) -> list[Candidate]:
+        self.bank = examples.bank_of([(row, row.clear) for row in self.train])
+        rewriters: dict[str, Rewriter] = {}
+        if len(self.bank) < examples.SHOWN:
+            unlabelled = [row for row in self.train if not row.clear]
+            found = examples.bootstrap(self.study, self.board.framed.strategy.prompt, unlabelled)
+            self.bank |= examples.bank_of(found)
+            rewriters["starter examples"] = examples.starter()
+        if len(self.bank) >= examples.NEAREST:
+            for seed in range(self.recipe.seed, self.recipe.seed + self.recipe.seeds):
+                rewriters[f"example set {seed}"] = Rewriter(examples=examples.draw(self.bank, seed))
+        if len(self.bank) > 2 * examples.SHOWN:
+            rewriters["nearest examples"] = Rewriter(examples=tuple(self.bank), nearest=examples.NEAREST)
+        candidates = [self._alone(name, rewriter) for name, rewriter in rewriters.items()]
+        alive = race(
+            self.board, candidates, self.targets, share=0.7, places=max(1, min(_MOST_REWRITERS, (self.limit - 1) // 2))
+        )
+        return alive if len(self.board.outcomes[alive[0]]) >= min(MIN_ROWS, len(self.targets)) else []
+
+    def _advise(self, rewriting: list[Candidate]) -> tuple[list[Candidate], list[Candidate]]:
+        """The teacher's advice is tried on top of the best examples, and alone as the paper has it."""
+        best = rewriting[0]
+        assert isinstance(best.strategy, Guarded)
+        rewriter = best.strategy.rewriters[0]
+
+        def advised(experience: str, **labels: Any) -> Candidate:
+            return self._alone(
+                f"advice, round {labels.get('round')}", rewriter.model_copy(update={"experience": experience}), **labels
+            )
+
+        rounds = learn_from_failures(self.study, self.board, best, advised, self.train)
+        self.reflections += rounds
+        candidates = [advised(one.after, seed=one.chain, round=one.round, reflection=one) for one in rounds]
+        self.board.outcomes |= {candidate: {} for candidate in candidates}
+        self.board.notes |= dict.fromkeys(candidates[:-1], "a step on the way")
+        if not any(one.status == "accepted" for one in rounds):
+            return rewriting, []
+        paper = Candidate(
+            "advice, with synthesis", "learned", Empirical(prompt=best.strategy.prompt, experience=rounds[-1].after)
+        )
+        ahead = challenge(self.board, best, [candidates[-1], paper], self.targets, share=0.5)
+        return [candidates[-1] if candidates[-1] in ahead else best, *rewriting[1:]], [paper] * (paper in ahead)
+
+    def _finals(self, rewriting: list[Candidate], paper: list[Candidate]) -> list[Candidate]:
+        """Most of their calls have been made, so the many combinations cost little."""
+        board, prompt = self.board, self.board.framed.strategy.prompt
+        rewriters = [one.strategy.rewriters[0] for one in rewriting if isinstance(one.strategy, Guarded)]
+        rules: list[tuple[int, Combine]] = [(1, "rewrite")]
+        for count in range(1, len(rewriters) + 1):
+            rules += [(count, "confidence")] if "logprob" in self.can else [(count, "majority")] * (count > 1)
+        rules += [(len(rewriters), "likelihood")]
+        finalists = list(paper)
+        for count, combine in rules:
+            sure = _SURE if combine in ("confidence", "likelihood") else None
+            screen = self.screens.whole if self.screens else None
+            strategy = Guarded(
+                prompt=prompt, rewriters=tuple(rewriters[:count]), combine=combine, screen=screen, sure=sure
+            )
+            if strategy.needs <= self.can and strategy.max_calls <= self.limit:
+                name = "the best rewrite" if combine == "rewrite" else f"original and {count}, by {combine}"
+                finalists.append(Candidate(name, "learned", strategy, stand_in=self._held_out(strategy)))
+        framed = scored(board.rows, board.outcomes[board.framed])
+        rows = [row for row in framed if row.id in board.outcomes[rewriting[0]] or not board.is_target(row)]
+        return finalists if len(board.score(finalists, rows)) >= min(MIN_ROWS, len(board.rows)) else []
+
+    def _alone(self, name: str, rewriter: Rewriter, **labels: Any) -> Candidate:
+        strategy = Guarded(prompt=self.board.framed.strategy.prompt, rewriters=(rewriter,), combine="rewrite")
+        return Candidate(name, "learned", strategy, stand_in=self._held_out(strategy), **labels)
+
+    def _held_out(self, strategy: Guarded) -> HeldOut:
+        own: dict[str, set[Example]] = {}
+        for example, groups in self.bank.items():
+            for group in groups:
+                own.setdefault(group, set()).add(example)
+        return HeldOut(strategy, {row.images[0].digest: row.group for row in self.board.rows}, own, self.screens)

@@ -1,0 +1,36 @@
+import pytest
+import torch
+
+from evaluate.models.engine import int8
+from evaluate.models.engine.int8 import Int8Product
+
+KERNELS = [("vnni", False), ("avx2", False), ("avx2", True)]
+
+
+@pytest.fixture(params=KERNELS, ids=["vnni", "fbgemm", "onednn"])
+def product(request, monkeypatch):
+    kernel, many_rows = request.param
+    if kernel == "avx2" and not int8.int8_kernel():
+        pytest.skip("this processor has no AVX2")
+    monkeypatch.setattr(int8, "int8_kernel", lambda: kernel)
+    torch.manual_seed(0)
+    return lambda weight, bias=None: Int8Product(weight, bias, many_rows)
+
+
+def test_outlying_channels_leave_the_product_close(product):
+    x, weight, bias = torch.randn(20, 256), torch.randn(48, 256), torch.randn(48)
+    x[:, 3] *= 100
+    weight[:, 3] /= 100
+    exact = x @ weight.T + bias
+    assert (product(weight, bias)(x) - exact).norm() < 0.03 * exact.norm()
+
+
+def test_the_largest_values_do_not_saturate(product):
+    x, weight = torch.ones(4, 50), torch.ones(16, 50)  # 50 channels are not rotated
+    assert product(weight)(x) == pytest.approx(torch.full((4, 16), 50.0), rel=0.02)
+
+
+def test_a_row_comes_out_the_same_beside_a_huge_one(product):
+    x, multiply = torch.randn(9, 128), product(torch.randn(16, 128))
+    x[1] *= 1e4
+    assert torch.equal(multiply(x)[0], multiply(x[:1])[0])
