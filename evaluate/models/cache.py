@@ -51,6 +51,10 @@ class ReplyStore:
         fields |= {"usage": Usage(**fields["usage"]), "cached": True}
         return Failure(**fields) if "kind" in fields else Reply(**fields | {"scores": tuple(fields["scores"])})
 
+    def has_any(self, prefix: str) -> bool:
+        with self._guarded():
+            return bool(self._db.execute("SELECT 1 FROM replies WHERE key GLOB ? LIMIT 1", [f"{prefix}*"]).fetchone())
+
     def put(self, results: dict[str, Result]) -> None:
         texts = {key: json.dumps(asdict(result)) for key, result in results.items()}
         with self._guarded(), self._db:
@@ -71,6 +75,10 @@ class CachedModel:
 
     def info(self) -> ModelInfo:
         return self._info
+
+    def is_cold(self) -> bool:
+        """Whether the store has nothing from this model, which is then sure to be needed."""
+        return not self._store.has_any(self._prefix)
 
     def complete(self, requests: Sequence[Request]) -> list[Result]:
         results: dict[str, Result] = {}

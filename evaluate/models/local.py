@@ -1,6 +1,8 @@
 """A transformers model on this machine."""
 
-from collections.abc import Sequence
+import gc
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -12,6 +14,18 @@ if TYPE_CHECKING:
     from evaluate.models.engine.engine import Engine
 
 Precision = Literal["int8", "bfloat16", "float16", "float32"]
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """torch and transformers make a million lasting objects on import, and the collector would walk them often."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 class LocalModel(BaseModel):
@@ -44,16 +58,18 @@ class LocalModel(BaseModel):
 
     def info(self) -> ModelInfo:
         if self._info is None:
-            from evaluate.models.engine.identity import describe
+            with _no_collection():
+                from evaluate.models.engine.identity import describe
 
             self._info = describe(self)
         return self._info
 
     def engine(self) -> "Engine":
         if self._engine is None:
-            from evaluate.models.engine.loading import load_engine
+            with _no_collection():
+                from evaluate.models.engine.loading import load_engine
 
-            self._engine = load_engine(self)
+                self._engine = load_engine(self)
         return self._engine
 
     def complete(self, requests: Sequence[Request]) -> list[Result]:

@@ -16,6 +16,8 @@ class Tally:
     prompt_tokens: int = 0
     completion_tokens: int = 0
     """Tokens are those of the computed calls."""
+    seconds: float = 0.0
+    """What all the calls took when they were computed."""
 
     @property
     def calls(self) -> int:
@@ -56,6 +58,7 @@ class MeteredModel:
 
     def _count(self, result: Result) -> None:
         self._tally.failed += isinstance(result, Failure)
+        self._tally.seconds += result.usage.seconds
         if result.cached:
             self._tally.cached += 1
             return

@@ -14,7 +14,7 @@ from optimize.strategies.rewriter import Example, Rewriter
 from optimize.words import words
 
 SHOWN = 8
-NEAREST = 4
+NEAREST = 3
 MOST = 200
 """The most examples that an experience keeps to pick from."""
 _MOST_SAMPLED = 64

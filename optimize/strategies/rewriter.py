@@ -55,8 +55,11 @@ class Rewriter(Frozen):
         return sorted(self.examples, key=likeness)[-self.nearest :]
 
     def text(self) -> str:
-        picked = [f"The {self.nearest} most like the request, of:"] if self.nearest else []
-        examples = [f"  {example.instruction} -> {example.clear}" for example in self.examples]
+        """For a person. Of a bank to pick from, it shows the first few."""
+        picked = [f"The {self.nearest} of {len(self.examples)} examples most like the request, such as:"] * bool(
+            self.nearest
+        )
+        examples = [f"  {example.instruction} -> {example.clear}" for example in self.examples[: self.nearest]]
         return "\n".join([self.experience, self.template, *picked, *examples]).strip()
 
 

@@ -62,17 +62,24 @@ class Replica:
     def info(self) -> ModelInfo:
         return self._model.info()
 
+    def load(self) -> None:
+        self._model.complete([])
+
     def complete(self, requests: list[Request]) -> tuple[list[Result], list[str]]:
         return self._model.complete(requests), self._warnings.take()
 
 
 class _ReplicaModel:
     def __init__(self, replica: Any) -> None:
-        self._replica = replica
+        self._replica, self._info = replica, replica.info.remote()  # it imports torch while the gateway starts
 
     def info(self) -> ModelInfo:
-        info: ModelInfo = fetch(self._replica.info.remote())
+        info: ModelInfo = fetch(self._info)
         return info
+
+    def load(self) -> None:
+        """Does not wait. If loading fails, the first call tries again and raises."""
+        self._replica.load.remote()
 
     def complete(self, requests: Sequence[Request]) -> list[Result]:
         loaded: dict[str, Picture] = {}  # its node may not have the files
@@ -88,6 +95,9 @@ class Gateway:
     def open(self, models: list[Model], roles: dict[str, int], cache_dir: Path) -> dict[str, ModelInfo]:
         self._warnings, store = _Warnings(), ReplyStore(cache_dir)
         cached = [CachedModel(model, store) for model in models]
+        for model, front in zip(models, cached, strict=True):
+            if isinstance(model, _ReplicaModel) and front.is_cold():
+                model.load()
         # Each request to an endpoint travels alone, so there is nothing to gain by waiting for others.
         shared = [model if model.info().concurrency > 1 else CoalescedModel(model) for model in cached]
         self._meters = {role: MeteredModel(shared[index]) for role, index in roles.items()}

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import secrets
 import site
 import sys
 import tempfile
@@ -48,6 +49,8 @@ def _embed(folder: Path) -> None:
     import ray
 
     (folder / "ray_bootstrap_config.yaml").write_text("{}")
+    (folder / ".ray").mkdir()
+    (folder / ".ray" / "auth_token").write_text(secrets.token_hex(32))  # Ray would make one, and print that it did
     cache = os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache")
     private = {
         "HOME": str(folder),

@@ -50,7 +50,7 @@ def _largest(rows: Tensor) -> Tensor:
 
 def _by_vnni(weight: Tensor) -> Product:
     scale = _largest(weight) / 127
-    quantized = (weight / scale).round_().to(torch.int8).T
+    quantized = weight.div_(scale).round_().to(torch.int8).T
     return lambda rows: torch._int_mm(rows.round_().to(torch.int8), quantized).float().mul_(scale.T)
 
 
@@ -59,9 +59,9 @@ def _unsaturating(weight: Tensor) -> tuple[Tensor, Tensor]:
 
     So two neighbours may come to 128 at most. Rounding adds up to 1 to the 127.
     """
-    pairs = torch.nn.functional.pad(weight, (0, weight.shape[1] % 2))
+    pairs = torch.nn.functional.pad(weight, (0, 1)) if weight.shape[1] % 2 else weight
     scale = torch.maximum(_largest(weight), _largest(pairs[:, ::2] + pairs[:, 1::2])) / 127
-    return (weight / scale).round_().to(torch.int8), scale[:, 0]
+    return weight.div_(scale).round_().to(torch.int8), scale[:, 0]
 
 
 def _by_fbgemm(weight: Tensor) -> Product:
@@ -87,12 +87,12 @@ class Int8Product:
     """`x @ weight.T + bias`. `many_rows` says that `x` will always have hundreds."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None, many_rows: bool = False) -> None:
-        weight = weight.float()
+        weight = weight.to(torch.float32, copy=True)
         self._balance = weight.square().mean(0).clamp_min(1e-16).pow(0.25)
         kernel: Callable[[Tensor], Product] = _by_vnni
         if int8_kernel() == "avx2":
             kernel = _by_onednn if many_rows else _by_fbgemm
-        self._multiply = kernel(_rotated(weight / self._balance))
+        self._multiply = kernel(_rotated(weight.div_(self._balance)))
         self._bias = None if bias is None else bias.float()
 
     def __call__(self, x: Tensor) -> Tensor:

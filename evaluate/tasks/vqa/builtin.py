@@ -9,8 +9,8 @@ from evaluate.data.scenes import COLOURS, Scene, scene
 from evaluate.files import json_lines, write_atomically
 
 VERSION = 1
-DEFAULT_ROWS = 160
-_VAGUE_PER_SCENE, _CLEAR_PER_SCENE = 3, 1
+DEFAULT_ROWS = 120
+_VAGUE_PER_SCENE, _CLEAR_PER_SCENE = 2, 1
 
 _NICKNAMES = {
     "circle": ["round guy", "ball thingy", "blob"],
