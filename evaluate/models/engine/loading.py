@@ -33,7 +33,8 @@ def load_weights(spec: LocalModel, dtype: torch.dtype | str) -> tuple[Any, Any]:
         if info.abilities.images:
             processor = transformers.AutoProcessor.from_pretrained(spec.name, backend="pil", **options)
             model = transformers.AutoModelForImageTextToText.from_pretrained(spec.name, dtype=dtype, **options)
-            _set_splitting(processor.image_processor, spec.image_splitting)
+            if hasattr(processor.image_processor, "do_image_splitting"):
+                processor.image_processor.do_image_splitting = spec.image_splitting
         else:
             processor = transformers.AutoTokenizer.from_pretrained(spec.name, **options)
             model = transformers.AutoModelForCausalLM.from_pretrained(spec.name, dtype=dtype, **options)
@@ -42,14 +43,6 @@ def load_weights(spec: LocalModel, dtype: torch.dtype | str) -> tuple[Any, Any]:
     if not processor.chat_template:
         raise UserError(f"{spec.name} has no chat template. Choose the model's instruction-tuned version.")
     return model.to(pick_device(spec.device)).eval(), processor
-
-
-def _set_splitting(image_processor: Any, splitting: bool) -> None:
-    if not hasattr(image_processor, "do_image_splitting"):
-        return
-    image_processor.do_image_splitting = splitting
-    if not splitting and hasattr(image_processor, "max_image_size"):
-        image_processor.do_resize = False  # it would be enlarged for tiling first, only to be shrunk again
 
 
 def load_engine(spec: LocalModel) -> Engine:
