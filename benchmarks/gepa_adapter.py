@@ -1,0 +1,94 @@
+"""GEPA, with its default settings, on our student, teacher and rows."""
+
+import base64
+from collections.abc import Mapping, Sequence
+from itertools import count
+from typing import Any
+
+import gepa
+from gepa.core.adapter import EvaluationBatch
+from gepa.image import Image
+
+from evaluate.data.images import Picture
+from evaluate.data.sample import Sample
+from evaluate.models import Reply, Request, Turn
+from optimize.learning.study import Study
+from optimize.prompts import placeholders
+from optimize.strategies.direct import Direct, Prompt
+
+_MINIBATCH = 3
+_REPLY_TOKENS = 96
+
+
+class _Adapter:
+    propose_new_texts = None
+
+    def __init__(self, study: Study, start: Prompt) -> None:
+        self.study, self.start = study, start
+        self.errors: list[Exception] = []
+        self.evaluations = 0
+        self._seeds = count(study.recipe.seed)
+
+    def strategy(self, candidate: Mapping[str, str]) -> Direct:
+        """A proposal that loses the placeholder would lose the question, so it goes before the starting prompt."""
+        text = candidate["prompt"]
+        template = text if "instruction" in placeholders(text) else f"{text}\n{self.start.template}"
+        return Direct(prompt=self.start.model_copy(update={"template": template}))
+
+    def evaluate(self, batch: list[Sample], candidate: dict[str, str], capture_traces: bool = False) -> Any:
+        self.evaluations += len(batch)
+        (found,) = self.study.bench.score([self.strategy(candidate)], batch)
+        outcomes = [found[row.id] for row in batch]
+        self.errors += [RuntimeError(outcome.failure) for outcome in outcomes if outcome.failure]
+        scores = [outcome.score(self.study.bench.task.metric) or 0.0 for outcome in outcomes]
+        return EvaluationBatch([outcome.prediction for outcome in outcomes], scores, batch if capture_traces else None)
+
+    def make_reflective_dataset(self, candidate: dict[str, str], batch: Any, components: Sequence[str]) -> Any:
+        records = [
+            {
+                "Image": Image(path=row.images[0].name),
+                "Input": row.instruction,
+                "Response": answer,
+                "Feedback": f"The right answer is {self.study.bench.task.reference(row)}. Score: {score:.1f}."
+                + f" The user meant: {row.clear}" * bool(row.clear),
+            }
+            for row, answer, score in zip(batch.trajectories, batch.outputs, batch.scores, strict=True)
+        ]
+        return dict.fromkeys(components, records)
+
+    def reflect(self, prompt: Any) -> str:
+        try:
+            text, *images = prompt[0]["content"]
+            pictures = tuple(Picture.of(base64.b64decode(one["image_url"]["url"].partition(",")[2])) for one in images)
+            request = Request((Turn("user", text["text"], pictures),), _REPLY_TOKENS, 0.7, next(self._seeds))
+            (reply,) = self.study.teacher.complete([request])
+            if not isinstance(reply, Reply):
+                raise RuntimeError(reply)
+        except Exception as error:  # GEPA would log it and go on
+            self.errors.append(error)
+            raise
+        return reply.text
+
+    def log(self, message: str) -> None:
+        """GEPA's running commentary is not wanted."""
+
+
+def optimise(study: Study, start: Prompt) -> Direct:
+    """GEPA counts every row that it evaluates as a call, and finishes the step that passes its budget."""
+    adapter = _Adapter(study, start)
+    last_step = 2 * _MINIBATCH + len(study.validation)
+    result = gepa.optimize(
+        {"prompt": start.template},
+        study.train,
+        study.validation,
+        adapter=adapter,
+        reflection_lm=adapter.reflect,
+        reflection_minibatch_size=_MINIBATCH,
+        max_metric_calls=study.calls_left() - last_step,
+        logger=adapter,
+        seed=study.recipe.seed,
+    )
+    if adapter.errors:
+        raise adapter.errors[0]
+    print(f"  GEPA: {adapter.evaluations} evaluations, {len(result.candidates)} candidates, {result.best_candidate}")
+    return adapter.strategy(result.best_candidate)

@@ -1,0 +1,205 @@
+"""Compares the optimisers in three outer folds by image, so that every row is tested once.
+
+pip install -e '.[benchmarks]'
+python -m benchmarks.optimizers --data ../shared/data/vqav2/vague.jsonl
+
+All get the same student, teacher and splits. GEPA may make as many student calls as `search` made in that fold.
+Replies are cached, so the same command resumes. The folds run side by side, and share their batches.
+"""
+
+import argparse
+import statistics
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from evaluate.data.dataset import DataSpec, load
+from evaluate.data.sample import Sample
+from evaluate.data.splits import shuffled_groups
+from evaluate.models import LocalModel, Model
+from evaluate.models.cache import CachedModel, ReplyStore
+from evaluate.models.coalesce import CoalescedModel
+from evaluate.models.engine.shared import SharedPrefixes
+from evaluate.models.meter import MeteredModel
+from evaluate.results import Outcomes, compare, kinds, summarise
+from evaluate.tasks.vqa import Vqa
+from optimize.experience import Freezable
+from optimize.learning.paper import Paper
+from optimize.learning.search import Search
+from optimize.learning.study import Findings, Recipe, Study
+from optimize.learning.verdict import in_points
+from optimize.scoring import Bench
+from optimize.strategies.direct import Direct, Prompt
+from pipelines.runtime.terminal import say, show_table
+
+TASK = Vqa()
+RECIPE = Recipe(prompt=Prompt(template=TASK.frames[0], max_tokens=TASK.max_tokens), frames=TASK.frames[1:])
+FOLDS = 3
+ARMS = ("search, no clear labels", "search, a quarter of the calls", "paper", "GEPA", "GEPA, from direct")
+
+
+@dataclass(frozen=True)
+class Fold:
+    train: list[Sample]
+    validation: list[Sample]
+    test: list[Sample]
+
+
+@dataclass(frozen=True)
+class Learned:
+    strategy: Freezable
+    student_calls: int = 0
+    teacher_calls: int = 0
+    seconds: float = 0.0
+
+
+def folds(rows: list[Sample], seed: int) -> list[Fold]:
+    groups, made = shuffled_groups(rows, f"folds {seed}"), []
+    for number in range(FOLDS):
+        rest = [group for index, group in enumerate(groups) if index % FOLDS != number]
+        train = [replace(row, split="train") for index, group in enumerate(rest) if index % 3 != 1 for row in group]
+        validation = [replace(row, split="validation") for group in rest[1::3] for row in group]
+        made.append(Fold(train, validation, [row for group in groups[number::FOLDS] for row in group]))
+    return made
+
+
+def learn(model: Model, fold: Fold, budget: int, method: Callable[[Study], Freezable], recipe: Recipe) -> Learned:
+    student, teacher = MeteredModel(model, budget), MeteredModel(model)
+    study = Study(
+        recipe, Bench(TASK, student), teacher, fold.train, fold.validation, lambda: budget - student.tally().calls
+    )
+    strategy, used, taught = method(study), student.tally(), teacher.tally()
+    return Learned(strategy, used.calls, taught.calls, used.seconds + taught.seconds)
+
+
+def unlabelled(fold: Fold) -> Fold:
+    return Fold(*([replace(row, clear="") for row in rows] for rows in (fold.train, fold.validation)), fold.test)
+
+
+def latency(name: str, rows: list[tuple[Sample, Freezable]]) -> None:
+    """One request at a time on a new image, as in deployment, alternating with direct."""
+    model, seconds = LocalModel(name=name), [0.0, 0.0]
+    path = model.engine().path
+    assert isinstance(path, SharedPrefixes)
+    for row, strategy in rows:
+        for side, one in enumerate((Direct(prompt=RECIPE.prompt), strategy)):
+            path.images.forget()
+            path.decoder.forget()
+            began = time.perf_counter()
+            Bench(TASK, model).score([one], [row])
+            seconds[side] += time.perf_counter() - began
+    say(f"On {len(rows)} general rows, search's experience takes {seconds[1] / seconds[0]:.2f} times direct's time.")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--data", type=Path, default=Path("../shared/data/vqav2/vague.jsonl"))
+    parser.add_argument("--model", default="HuggingFaceTB/SmolVLM-500M-Instruct")
+    parser.add_argument("--cache", type=Path, default=Path("artifacts/runs/cache"))
+    parser.add_argument("--limit", type=int)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--paper-seeds", type=int, default=3)
+    parser.add_argument("--skip", action="append", default=[], choices=[*ARMS, "latency"])
+    options = parser.parse_args()
+
+    rows = load(TASK, DataSpec(path=options.data, limit=options.limit), options.seed, options.cache).samples
+    model = CoalescedModel(
+        CachedModel(LocalModel(name=options.model, cache_dir=options.cache), ReplyStore(options.cache))
+    )
+    parts, recipe = folds(rows, options.seed), RECIPE.model_copy(update={"seed": options.seed})
+    outcomes: dict[str, Outcomes] = {}
+    costs: dict[str, list[str]] = {}
+
+    def arm(name: str, each: Callable[[int], Learned], clear: bool = False) -> list[Learned]:
+        began = time.perf_counter()
+        with ThreadPoolExecutor(FOLDS) as pool:
+            learned = list(pool.map(each, range(FOLDS)))
+        wall, outcomes[name] = time.perf_counter() - began, {}
+        for one, fold in zip(learned, parts, strict=True):
+            test = [replace(row, instruction=row.clear or row.instruction) if clear else row for row in fold.test]
+            outcomes[name] |= Bench(TASK, model).score([one.strategy], test)[0]
+        means = [
+            statistics.fmean(getattr(one, key) for one in learned)
+            for key in ("student_calls", "teacher_calls", "seconds")
+        ]
+        costs[name] = [f"{value:.0f}" for value in (*means, wall / FOLDS)]
+        scores = {
+            kind: round(100 * one["score"], 1) for kind, one in summarise(outcomes[name], rows, TASK.metric).items()
+        }
+        say(f"{name}: {scores}, {costs[name]}")
+        return learned
+
+    found: dict[int, Findings] = {}
+
+    def search(number: int, fold: Fold, budget: int | None = None) -> Learned:
+        def method(study: Study) -> Freezable:
+            findings = Search().learn(study)
+            found.setdefault(number, findings)
+            say(f"  fold {number}: {findings.selected.name}")
+            return findings.selected.strategy
+
+        return learn(model, fold, budget or Search().needs(recipe, fold.train, fold.validation).student, method, recipe)
+
+    def paper(number: int) -> Learned:
+        fold, own = parts[number], recipe.model_copy(update={"seeds": options.paper_seeds})
+        budget = Paper().needs(own, fold.train, fold.validation).student
+        return learn(model, fold, budget, lambda study: Paper().learn(study).selected.strategy, own)
+
+    def gepa(number: int, framed: bool) -> Learned:
+        from benchmarks.gepa_adapter import optimise
+
+        start = found[number].board.framed.strategy.prompt if framed else recipe.prompt
+        return learn(model, parts[number], searched[number].student_calls, partial(optimise, start=start), recipe)
+
+    arm("direct", lambda _: Learned(Direct(prompt=recipe.prompt)))
+    searched = arm("search", lambda n: search(n, parts[n]))
+    arm("best frame", lambda n: Learned(found[n].board.framed.strategy))
+    arm("clear wording", lambda n: Learned(found[n].board.framed.strategy), clear=True)
+    others: list[Callable[[int], Learned]] = [
+        lambda n: search(n, unlabelled(parts[n])),
+        lambda n: search(n, parts[n], searched[n].student_calls // 4),
+        paper,
+        partial(gepa, framed=True),
+        partial(gepa, framed=False),
+    ]
+    for name, each in zip(ARMS, others, strict=True):
+        if name not in options.skip:
+            arm(name, each)
+
+    for kind, some in kinds(rows).items():
+        table = []
+        for name, ours in outcomes.items():
+            scores, lead = (
+                summarise(ours, some, TASK.metric)[kind],
+                compare(ours, outcomes["best frame"], some, TASK.metric),
+            )
+            table.append(
+                [
+                    name,
+                    f"{100 * scores['score']:.1f}",
+                    in_points(lead) if lead else "",
+                    f"{scores['calls_per_row']:.2f}",
+                ]
+            )
+        show_table(f"{len(some)} {kind} rows, pooled", ["", "score", "against the best frame", "calls a row"], table)
+    header = ["", "student calls", "teacher calls", "model seconds, cached replies too", "wall seconds"]
+    show_table("Learning, for each fold", header, [[name, *cost] for name, cost in costs.items() if cost[0] != "0"])
+    vague = [row for row in rows if row.ambiguous] or rows
+    for name in (name for name in outcomes if name.startswith("search") and "GEPA" in outcomes):
+        lead = compare(outcomes[name], outcomes["GEPA"], vague, TASK.metric)
+        say(f"{name}, against GEPA: {in_points(lead) if lead else ''}")
+    if "latency" not in options.skip:
+        general = [
+            (row, one.strategy)
+            for one, fold in zip(searched, parts, strict=True)
+            for row in fold.test
+            if not row.ambiguous
+        ]
+        latency(options.model, general)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,94 @@
+import sqlite3
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+
+from evaluate.data.images import Picture
+from evaluate.errors import CapReached
+from evaluate.models import Failure, Request, Turn
+from evaluate.models.cache import CachedModel, ReplyStore
+from evaluate.models.coalesce import CoalescedModel
+from evaluate.models.lockstep import call, gather, run
+from evaluate.models.meter import MeteredModel
+from tests.scripted import Scripted
+
+
+def ask(text, **options):
+    return Request((Turn("user", text),), **options)
+
+
+def echo(**options):
+    return Scripted(lambda request: request.turns[0].text, **options)
+
+
+def test_a_reply_is_kept_across_runs_for_its_own_model_only(tmp_path):
+    def cached(name):
+        return CachedModel(echo(name=name), ReplyStore(tmp_path)).complete([ask("a")])[0].cached
+
+    assert [cached("one"), cached("one"), cached("two")] == [False, True, False]
+
+
+def test_whatever_can_change_a_reply_changes_the_key():
+    base = ask("a")
+    changes = [{"max_tokens": 1}, {"stop": (".",)}, {"start": "x"}, {"continuations": ("x",)}, {"logprob": True}]
+    changes += [{"temperature": 1, "seed": seed} for seed in (0, 1)]
+    changes += [{"turns": (Turn("user", "a", (Picture(b"", digest),)),)} for digest in "12"]
+    assert len({base.key, *(replace(base, **change).key for change in changes)}) == 1 + len(changes)
+    assert replace(base, seed=5).key == base.key
+
+
+def test_a_paid_failure_is_kept_and_an_outage_is_not(tmp_path):
+    model = Scripted(lambda request: Failure(request.turns[0].text, "no"))
+    cached = CachedModel(model, ReplyStore(tmp_path))
+    for _ in range(2):
+        assert [one.kind for one in cached.complete([ask("refused"), ask("unavailable")])] == ["refused", "unavailable"]
+    assert [request.turns[0].text for request in model.requests] == ["refused", "unavailable", "unavailable"]
+
+
+def test_a_damaged_entry_is_computed_again(tmp_path):
+    cached = CachedModel(echo(), ReplyStore(tmp_path))
+    cached.complete([ask("red")])
+    with sqlite3.connect(next(tmp_path.glob("*.sqlite"))) as db:
+        db.execute("UPDATE replies SET result = replace(result, 'red', 'rod')")
+    (reply,) = cached.complete([ask("red")])
+    assert (reply.text, reply.cached) == ("red", False)
+
+
+def test_threads_that_ask_the_same_pay_once(tmp_path):
+    model = Scripted(lambda _: time.sleep(0.05) or "hi")
+    cached = CachedModel(model, ReplyStore(tmp_path))
+    with ThreadPoolExecutor(4) as pool:
+        assert [r[0].text for r in pool.map(cached.complete, [[ask("a")]] * 4)] == ["hi"] * 4
+    assert len(model.requests) == 1
+
+
+def test_joined_callers_each_get_their_own_replies():
+    model = CoalescedModel(echo())
+    with ThreadPoolExecutor(6) as pool:
+        replies = pool.map(model.complete, [[ask(f"{n}a"), ask(f"{n}b")] for n in range(6)])
+    assert [[reply.text for reply in pair] for pair in replies] == [[f"{n}a", f"{n}b"] for n in range(6)]
+
+
+def test_the_cap_counts_cached_and_computed_requests_together_and_repeats_once(tmp_path):
+    CachedModel(echo(), ReplyStore(tmp_path)).complete([ask("a")])
+    model = echo()
+    meter = MeteredModel(CachedModel(model, ReplyStore(tmp_path)), cap=2)
+    meter.complete([ask("a"), ask("b"), ask("b")])
+    meter.complete([ask("b")])
+    with pytest.raises(CapReached):
+        meter.complete([ask("c")])
+    assert (meter.tally().computed, meter.tally().cached, len(model.requests)) == (1, 1, 1)
+
+
+def test_coroutines_reach_the_model_in_batches(monkeypatch):
+    model, sizes = echo(), []
+    complete = model.complete
+    monkeypatch.setattr(model, "complete", lambda requests: sizes.append(len(requests)) or complete(requests))
+
+    async def job(text):
+        return "".join([(await call(model, ask(char))).text for char in text])
+
+    assert run(gather(map(job, ["abc", "d", "ef"]))) == ["abc", "d", "ef"]
+    assert sizes == [3, 2, 1]

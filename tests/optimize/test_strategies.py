@@ -1,0 +1,126 @@
+import json
+import math
+import subprocess
+import sys
+
+import pytest
+from PIL import Image
+
+from evaluate.errors import UserError
+from evaluate.models import Abilities, Reply
+from evaluate.tasks.protocol import Question
+from optimize.experience import Experience
+from optimize.prompts import fill
+from optimize.strategies.direct import Direct, Prompt
+from optimize.strategies.empirical import Empirical
+from optimize.strategies.guarded import Guarded
+from optimize.strategies.rewriter import Example, Rewriter
+from optimize.strategies.screen import Screen
+from tests.scripted import EVERYTHING, Scripted, replying
+
+PLAIN = Prompt(template="{instruction}")
+REWRITERS = tuple(Rewriter(template=f"{name} {{instruction}}") for name in ("one", "two"))
+
+
+def experience(strategy):
+    return Experience(task="vqa", strategy=strategy, needs=tuple(strategy.needs), student={"name": "scripted"})
+
+
+def answer(strategy, student, instruction="huh"):
+    return experience(strategy).answer(student, [(Image.new("RGB", (4, 4)), instruction)])[0]
+
+
+def test_placeholders_in_a_users_text_stay_text():
+    template = 'Say {"a": 1} {other} {clear} / {instruction?}'
+    assert (
+        fill(template, clear="{instruction}", instruction=r"${HOME} \1.")
+        == r'Say {"a": 1} {other} {instruction} / ${HOME} \1?'
+    )
+
+
+def test_synthesis_has_the_clear_instruction_and_then_the_original():
+    student = replying("What colour is it?", "red")
+    assert answer(Empirical(prompt=PLAIN), student).text == "red"
+    assert student.requests[1].turns[0].text == "Clarified question: What colour is it?\nOriginal question: huh"
+
+
+def test_a_cut_off_reply_is_neither_a_rewrite_nor_an_answer():
+    student = replying(Reply("What col", "length"), Reply("red", "length"))
+    assert answer(Empirical(prompt=PLAIN), student).text == ""
+    assert "What col" not in student.requests[1].turns[0].text
+
+
+def disagreeing():
+    """The original is sure of a. Both rewrites lean to b, and the second all but rules a out."""
+    beliefs = {"huh": {"a": 0.7, "b": 0.1}, "Q1": {"a": 0.2, "b": 0.3}, "Q2": {"a": 0.001, "b": 0.3}}
+
+    def script(request):
+        text = request.turns[-1].text
+        if text not in beliefs:
+            return {"one huh": "Q1", "two huh": "Q2"}[text]
+        best = max(beliefs[text], key=beliefs[text].get)
+        scores = tuple(math.log(beliefs[text][option]) for option in request.continuations)
+        return Reply(best, logprob=math.log(beliefs[text][best]), scores=scores)
+
+    return Scripted(script, EVERYTHING)
+
+
+@pytest.mark.parametrize(
+    ("combine", "expected", "calls"),
+    [("rewrite", "b", 2), ("majority", "b", 5), ("confidence", "a", 5), ("likelihood", "b", 8)],
+)
+def test_each_rule_weighs_the_original_against_the_rewrites(combine, expected, calls):
+    strategy = Guarded(prompt=PLAIN, rewriters=REWRITERS, combine=combine)
+    found = answer(strategy, disagreeing())
+    assert (found.text, len(found.steps), strategy.max_calls) == (expected, calls, calls)
+
+
+@pytest.mark.parametrize("guard", [{"sure": 0.6}, {"screen": Screen(weights={"thingy": 1}, threshold=0)}])
+def test_a_sure_answer_or_a_clear_instruction_costs_one_call(guard):
+    found = answer(Guarded(prompt=PLAIN, rewriters=REWRITERS, combine="likelihood", **guard), disagreeing())
+    assert (found.text, len(found.steps)) == ("a", 1)
+
+
+def test_the_nearest_examples_are_real_turns_with_the_likest_last():
+    examples = tuple(
+        Example(instruction=text, clear=text.upper()) for text in ("mugs, count", "the sky", "cups, tally")
+    )
+    turns = Rewriter(examples=examples, nearest=2).request(Question("cups, count", ()), PLAIN).turns
+    assert [turn.text for turn in turns if turn.role == "assistant"] == ["CUPS, TALLY", "MUGS, COUNT"]
+
+
+@pytest.mark.parametrize(
+    "strategy",
+    [
+        Direct(prompt=Prompt(system="é {x}", template="{instruction}")),
+        Empirical(prompt=PLAIN, experience="${oc.env:HOME}"),
+        Guarded(
+            prompt=PLAIN, rewriters=REWRITERS, combine="confidence", screen=Screen(weights={"a b": 0.5}, threshold=0.1)
+        ),
+    ],
+)
+def test_an_experience_comes_back_from_its_file_unchanged(tmp_path, strategy):
+    experience(strategy).save(tmp_path / "experience.json")
+    assert Experience.load(tmp_path) == experience(strategy)
+
+
+@pytest.mark.parametrize(
+    ("content", "remedy"),
+    [({"format": 2}, "Upgrade"), ({"format": 1}, "strategy is missing"), ([], "not an experience")],
+)
+def test_a_file_that_cannot_be_used_says_why(tmp_path, content, remedy):
+    (tmp_path / "x.json").write_text(json.dumps(content))
+    with pytest.raises(UserError, match=remedy):
+        Experience.load(tmp_path / "x.json")
+
+
+def test_another_student_is_warned_of_and_an_unable_one_refused(caplog):
+    answer(Direct(prompt=PLAIN), replying("red", name="another"))
+    assert "not the experience's own student" in caplog.text
+    with pytest.raises(UserError, match="logprob"):
+        answer(Guarded(prompt=PLAIN, rewriters=REWRITERS, combine="confidence"), replying("red", abilities=Abilities()))
+
+
+def test_loading_an_experience_imports_nothing_heavy():
+    code = "import sys, optimize.experience; print({'torch', 'ray', 'mlflow', 'hydra', 'openai'} & set(sys.modules))"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "set()\n"

@@ -1,0 +1,102 @@
+"""What is refused or done before any model or cluster starts."""
+
+import json
+import logging
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from pipelines import ask, evaluate, export, optimize, preview
+from pipelines.runtime import session
+from pipelines.runtime.config import compose
+from tests.scripted import write_world
+
+
+@pytest.fixture(autouse=True)
+def workplace(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(session, "cluster", lambda _: pytest.fail("the cluster was started"))
+    monkeypatch.delenv("NO_SUCH_KEY", raising=False)
+    write_world(tmp_path, photos=8)
+    yield
+    for name in ("evaluate", "optimize", "pipelines"):
+        logging.getLogger(name).handlers, logging.getLogger(name).propagate = [], True
+
+
+@pytest.mark.parametrize(
+    ("command", "arguments", "cause"),
+    [
+        (optimize, "data.path=gone.jsonl", "gone.jsonl does not exist"),
+        (optimize, "data.path=bad.jsonl", "line 1: not valid JSON"),
+        (optimize, "data.path=text.jsonl", "rows.jsonl is unreadable"),
+        (optimize, "data.path=bare.jsonl", "answers is missing"),
+        (optimize, "rounds=0", "rounds=0"),
+        (optimize, "round=2", "Did you mean rounds"),
+        (optimize, "+typo=1", "Unknown key typo"),
+        (optimize, "+student.typo=1", "Unknown key student.typo"),
+        (optimize, "student=gpt", "smolvlm_256m"),
+        (optimize, "student=hf", "student.name is missing"),
+        (optimize, "teacher=openai teacher.name=m teacher.api_key_env=NO_SUCH_KEY", "needs a key"),
+        (optimize, "metric=f1", "token_f1"),
+        (optimize, "seeds=[", "cannot be read"),
+        (optimize, "prompt.template=rows.jsonl", "lacks {instruction}"),
+        (optimize, "data.path=rows.jsonl data.limit=3", "validation split has no"),
+        (optimize, "data.path=rows.jsonl rounds=50", "rounds=50"),
+        (optimize, "data.path=rows.jsonl budget.student_calls=5", "Give at least"),
+        (optimize, "data.path=rows.jsonl gate.slices=[sight]", "site"),
+        (evaluate, "strategies=[magic]", "direct, empirical"),
+        (evaluate, "experience=gone.json", "gone.json does not exist"),
+        (evaluate, "data.path=rows.jsonl predictions=rows.jsonl", "needs id and prediction"),
+        (export, "run=latest", "Run optimize first"),
+        (export, "format=pdf", "json"),
+        (ask, "image=0.png", "instruction is missing"),
+    ],
+)
+def test_bad_input_ends_in_one_message_before_a_model_loads(command, arguments, cause):
+    Path("bad.jsonl").write_text("{oops\n")
+    Path("text.jsonl").write_text('{"image": "rows.jsonl", "instruction": "x", "answers": ["y"]}')
+    Path("bare.jsonl").write_text('{"image": "0.png", "instruction": "x"}')
+    with pytest.raises(SystemExit) as ending:
+        command.main(arguments.split())
+    assert cause in ending.value.code
+
+
+def test_an_instruction_needs_no_inner_quotes_and_is_never_expanded():
+    text = 'the "far" one, what\'s it? é ${oc.env:HOME} a=b'
+    assert compose("ask", [f"instruction={text}"]).values["instruction"] == text
+
+
+def test_a_preview_reads_back_as_the_same_rows(capsys):
+    preview.main(["data.path=rows.jsonl"])
+    Path("again.jsonl").write_text(printed := capsys.readouterr().out)
+    preview.main(["data.path=again.jsonl"])
+    assert capsys.readouterr().out == printed
+    assert json.loads(printed.splitlines()[1]) == json.loads(Path("rows.jsonl").read_text().splitlines()[1])
+
+
+def test_predictions_need_no_photos_and_a_missing_one_is_counted(capsys):
+    for photo in Path().glob("*.png"):
+        photo.unlink()
+    lines = [{"id": f"{n}-0", "prediction": f"colour{n % 4}"} for n in range(7)]
+    Path("mine.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    arguments = ["data.path=rows.jsonl", "predictions=mine.jsonl", "output_dir=out"]
+    evaluate.main(arguments)
+    general = json.loads(Path("out/summary.json").read_text())["results"]["predictions"]["general"]
+    assert (general["n"], general["failed"], general["score"]) == (7, 1, pytest.approx(4 / 7))
+    assert "17 rows failed or have no prediction" in capsys.readouterr().out
+    with pytest.raises(SystemExit, match="metric: was None, is bleu1"):
+        evaluate.main([*arguments, "metric=bleu1"])
+
+
+def test_a_users_own_config_folder_is_searched():
+    Path("mine/student").mkdir(parents=True)
+    Path("mine/student/own.yaml").write_text("_target_: my.Model\n")
+    assert compose("optimize", ["student=own"], "mine").values["student"] == {"_target_": "my.Model"}
+
+
+def test_a_file_that_hides_one_of_our_packages_is_named():
+    Path("optimize.py").touch()
+    code = f"import sys; sys.path.append({str(Path(preview.__file__).parents[1])!r}); import pipelines"
+    assert "optimize.py hides" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
