@@ -183,7 +183,7 @@ def _show_end(
     say(f"\nFrozen prompt: {summary['selected']}", "bold")
     say(experience.text())
     tables.show_cost(summary["cost"])
-    python, uri = shlex.quote(os.path.relpath(sys.executable)), absolute(settings.mlflow.uri)
+    python, uri = shlex.quote(sys.executable.removeprefix(os.getcwd() + os.sep)), absolute(settings.mlflow.uri)
     ui = f"MLFLOW_DISABLE_TELEMETRY=true {python} -m mlflow ui --workers 1 --backend-store-uri {shlex.quote(uri)}"
     store = shlex.quote(f"mlflow.uri={uri}")
     steps = {
