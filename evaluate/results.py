@@ -79,6 +79,19 @@ def kinds(samples: Sequence[Sample]) -> dict[str, list[Sample]]:
     return {name: rows for name, rows in both.items() if rows}
 
 
+def scoreboard(
+    task: Task, samples: Sequence[Sample], outcomes: dict[str, Outcomes], baselines: dict[str, Outcomes]
+) -> dict[str, Any]:
+    """What summary.json holds from any command."""
+    return {
+        "task": task.name,
+        "metric": task.metric,
+        "results": {name: summarise(found, samples, task.metric) for name, found in outcomes.items()},
+        "baselines": {name: summarise(found, samples, task.metric) for name, found in baselines.items()},
+        "failed": {name: len(samples) - len(scored(samples, found)) for name, found in outcomes.items()},
+    }
+
+
 def summarise(outcomes: Outcomes, samples: Sequence[Sample], metric: str) -> dict[str, Any]:
     """A strategy's entry in summary.json."""
     entry = {name: _scores(outcomes, rows, metric) for name, rows in kinds(samples).items() if scored(rows, outcomes)}

@@ -19,7 +19,7 @@ from evaluate.results import (
     prediction_rows,
     score_baselines,
     score_predictions,
-    summarise,
+    scoreboard,
 )
 from evaluate.tasks.protocol import Task
 from optimize.experience import Experience
@@ -90,10 +90,7 @@ def evaluate(config: Config) -> None:
                 [o.failure for o in outcomes[name].values() if o.failure], len(rows), settings.max_failed_share
             )
         summary = {
-            "task": task.name,
-            "metric": task.metric,
-            "results": {name: summarise(found, rows, task.metric) for name, found in outcomes.items()},
-            "baselines": {name: summarise(found, rows, task.metric) for name, found in baselines.items()},
+            **scoreboard(task, rows, outcomes, baselines),
             "left_out": len(data.samples) - len(rows),
             "cost": cost(tallies, time.monotonic() - began),
             "run_id": tracker.run_id,

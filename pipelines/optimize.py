@@ -13,7 +13,7 @@ from pydantic import Field
 from evaluate.data.dataset import fingerprint, load, require_targets
 from evaluate.errors import UserError
 from evaluate.files import digest, json_lines, write_atomically
-from evaluate.results import prediction_rows, score_baselines, summarise
+from evaluate.results import prediction_rows, score_baselines, scoreboard, summarise
 from evaluate.tasks.protocol import Task
 from optimize.experience import Experience, Source
 from optimize.learning.board import Candidate
@@ -102,14 +102,14 @@ def optimize(config: Config) -> None:
             tallies = served.tallies()
 
         verdict = judge_test(outcomes | baselines, test, slices, task.metric, settings.gate.tolerance)
-        results = {name: summarise(found, test, task.metric) for name, found in outcomes.items()}
+        tested = summarise(outcomes["selected"], test, task.metric)
         seen = tuple(sorted({image.digest for row in train + validation for image in row.images}))
 
         def freeze(candidate: Candidate) -> Experience:
             scores: dict[str, Any] = {"metric": task.metric, "validation": findings.board.standing(candidate).scores()}
             if candidate is findings.selected:
                 scores |= {
-                    "test": {kind: one["score"] for kind, one in results["selected"].items()},
+                    "test": {kind: one["score"] for kind, one in tested.items()},
                     "gain": verdict.gain,
                 }
             source = Source(
@@ -122,10 +122,7 @@ def optimize(config: Config) -> None:
 
         experience = freeze(findings.selected)
         summary = {
-            "task": task.name,
-            "metric": task.metric,
-            "results": results,
-            "baselines": {name: summarise(found, test, task.metric) for name, found in baselines.items()},
+            **scoreboard(task, test, outcomes, baselines),
             "verdict": verdict.as_json(),
             **_learning(findings),
             "cost": cost(tallies, time.monotonic() - began),

@@ -4,11 +4,14 @@ from collections.abc import Sequence
 
 from evaluate.data.sample import Sample
 from evaluate.results import compare
+from evaluate.statistics import MIN_GROUPS
 from optimize.learning.board import Board, Candidate
 
 FIRST_ROWS = 24
 _CLEAR = 1.3
 """Standard errors behind the leader. A candidate as good as the leader is that far behind one time in ten."""
+_CLEAR_ON_FEW = 2.5
+"""On a few photos, the error itself is a rough guess."""
 
 
 def race(
@@ -16,7 +19,8 @@ def race(
 ) -> list[Candidate]:
     """The survivors, best first. It spends at most that share of the calls left.
 
-    With `places`, only so many go on after the first lap, and they go to the end even if one of them is left.
+    With `places`, it picks a team: at most so many go on after the first lap, and the best two always do, since a
+    weaker rewriter still makes a useful second opinion.
     """
     alive, done, kept = list(candidates), 0, int(board.calls_left() * (1 - share))
     while done < len(rows) and (len(alive) > 1 or places):
@@ -26,8 +30,9 @@ def race(
         alive = board.ordered(alive)
         if len(scored) < len(lap) or done == len(rows):
             break
-        leader = alive[0]
-        going_on = [c for c in alive if not _is_behind(board, c, leader, rows[:done], _CLEAR)][:places]
+        errors = _CLEAR if len({row.group for row in rows[:done]}) >= MIN_GROUPS else _CLEAR_ON_FEW
+        safe = alive[: 2 if places else 1]
+        going_on = [c for c in alive if c in safe or not _is_behind(board, c, alive[0], rows[:done], errors)][:places]
         _note_dropped(board, [c for c in alive if c not in going_on], done)
         alive = going_on
     return alive

@@ -12,7 +12,7 @@ def prompt(name: str) -> str:
     return resources.files(__name__).joinpath(f"{name}.txt").read_text(encoding="utf-8").strip()
 
 
-def fill(template: str, **values: str) -> str:
+def fill(template: str, /, **values: str) -> str:
     """Replace each `{name}` in one pass, so that braces in a value, or around any other word, stay text.
 
     `{name?}` makes the value end in a question mark.

@@ -49,7 +49,7 @@ def _embed(folder: Path) -> None:
     import ray
 
     (folder / "ray_bootstrap_config.yaml").write_text("{}")
-    (folder / ".ray").mkdir()
+    (folder / ".ray").mkdir(0o700)
     (token := folder / ".ray" / "auth_token").touch(0o600)
     token.write_text(secrets.token_hex(32))  # Ray would make one, and print that it did
     cache = os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache")

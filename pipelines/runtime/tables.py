@@ -37,7 +37,7 @@ def show_results(title: str, summary: dict[str, Any]) -> None:
     _show_ambiguities(summary["results"])
     _show_refusals(entries)
     for name, entry in summary["results"].items():
-        if failed := sum(scores["failed"] for scores in entry.values()):
+        if failed := summary["failed"][name]:
             say(
                 f"{name}: {failed} rows failed or have no prediction, and are left out. See predictions.jsonl.",
                 "yellow",

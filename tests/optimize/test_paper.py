@@ -61,8 +61,8 @@ def test_a_gain_that_costs_as_much_on_general_rows_is_not_frozen(rows):
 
 
 def test_a_better_frame_wins_and_every_candidate_keeps_the_system_text(rows):
-    world = world_student().script
-    student = Scripted(lambda request: world(request) if "Short answer" in request.turns[-1].text else "wrong")
+    right = {row.images: row.target[0] for row in rows}
+    student = Scripted(lambda request: right[request.images] if "Short answer" in request.turns[-1].text else "wrong")
     findings = Paper().learn(study_of(rows, student, prompt=Prompt(system="Be kind.", template="{instruction}")))
     assert findings.board.framed.name == "frame 1"
     assert {request.turns[0].text for request in student.requests} == {"Be kind."}
