@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from evaluate.data.dataset import fingerprint, load, require_targets
+from evaluate.data.dataset import Photos, fingerprint, load, require_targets
 from evaluate.data.sample import Sample
 from evaluate.errors import UserError
 from evaluate.files import digest
@@ -56,7 +56,7 @@ def evaluate(config: Config) -> None:
     strategies = _strategies(config, settings, task, experience)
     student = student_for(experience, config) if experience else settings.student
     models = make_models(settings, task, **({"student": student} if strategies else {}))
-    unseen = "unused" if settings.data.split == "all" else "if there"  # their bytes bear on the splits
+    unseen: Photos = "unused" if settings.data.split == "all" else "if there"  # their bytes bear on the splits
     data = load(task, settings.data, settings.seed, settings.cache_dir, "needed" if strategies else unseen)
     require_targets(data, task)
     rows = _unseen(data.samples, experience) if experience and not settings.keep_seen else data.samples

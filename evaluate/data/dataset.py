@@ -18,6 +18,9 @@ from evaluate.files import digest
 from evaluate.tasks.protocol import Task
 
 
+Photos = Literal["needed", "if there", "unused"]
+
+
 class DataSpec(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
@@ -37,9 +40,7 @@ class Dataset:
     """By id, before groups and splits were worked out."""
 
 
-def load(
-    task: Task, spec: DataSpec, seed: int, cache_dir: Path, photos: Literal["needed", "if there", "unused"] = "needed"
-) -> Dataset:
+def load(task: Task, spec: DataSpec, seed: int, cache_dir: Path, photos: Photos = "needed") -> Dataset:
     """`photos="if there"` allows for a layout's image folder being absent."""
     table = _table(task, spec.path or task.builtin(cache_dir / "builtin", seed, spec.limit), spec)
     if not table.records:

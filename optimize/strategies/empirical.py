@@ -11,6 +11,7 @@ from optimize.strategies.direct import Frozen, Prompt
 from optimize.strategies.protocol import Dialogue
 
 FIRST_EXPERIENCE = "Repeat the question."
+_SYNTHESIS = prompt("synthesis")
 
 
 class Empirical(Frozen):
@@ -20,7 +21,7 @@ class Empirical(Frozen):
     rewrite: str = "{experience} {instruction}"
     rewrite_tokens: int = Field(32, ge=1)
     """Room for a rewrite, beyond the length of the instruction."""
-    synthesis: str = prompt("synthesis")
+    synthesis: str = _SYNTHESIS
 
     @property
     def needs(self) -> frozenset[str]:

@@ -93,6 +93,8 @@ class Prompter:
         ids = torch.tensor([tokens])
         grids = [image.grid for image in images if image.grid is not None]
         positions: Tensor = self._rope_index(
-            ids, mm_token_type_ids=(ids == self._image_token).int(), image_grid_thw=torch.cat(grids) if grids else None
+            ids,
+            mm_token_type_ids=ids.eq(self._image_token or -1).int(),
+            image_grid_thw=torch.cat(grids) if grids else None,
         )[0]
         return positions[:, 0]

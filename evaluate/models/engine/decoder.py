@@ -76,7 +76,8 @@ class Decoder:
         tokens: dict[int, list[int]] = {}
         for slot, token in wanted:
             tokens.setdefault(slot, []).append(token)
-        slots, found = sorted(tokens), {}
+        slots = sorted(tokens)
+        found: dict[tuple[int, int], float] = {}
         for first in range(0, len(slots), _LOGIT_ROWS):
             some = slots[first : first + _LOGIT_ROWS]
             for slot, row in zip(some, self.logits(some).float().log_softmax(-1).cpu(), strict=True):

@@ -20,7 +20,9 @@ class _Joint:
     """Layers that read the same input, computed in one product."""
 
     def __init__(self, layers: Sequence[nn.Linear], make: Callable[[Tensor, Tensor | None], Product]) -> None:
-        biases = [layer.weight.new_zeros(layer.out_features) if layer.bias is None else layer.bias for layer in layers]
+        biases: list[Tensor] = [
+            layer.weight.new_zeros(layer.out_features) if layer.bias is None else layer.bias for layer in layers
+        ]
         bias = torch.cat(biases) if any(layer.bias is not None for layer in layers) else None
         self._product = make(torch.cat([layer.weight for layer in layers]), bias)
         self._widths = [layer.out_features for layer in layers]
