@@ -10,6 +10,7 @@ does not depend on how many they get, and they are timed on the first few (--bas
 
 import argparse
 import json
+import os
 import platform
 import subprocess
 import tempfile
@@ -71,7 +72,10 @@ def openvino_rates(python: str, model: str, requests: Sequence[Request]) -> dict
         json.dump([[request.images[0].name, request.turns[0].text] for request in requests], file)
         file.flush()
         script = Path(__file__).with_name("openvino_loop.py")
-        done = subprocess.run([python, "-I", script, model, file.name], stdout=subprocess.PIPE, text=True, check=True)
+        quiet = os.environ | {"CI": "true"}  # turns OpenVINO's telemetry off
+        done = subprocess.run(
+            [python, "-I", script, model, file.name], stdout=subprocess.PIPE, text=True, check=True, env=quiet
+        )
     rates: dict[str, float] = json.loads(done.stdout.splitlines()[-1])
     return rates
 

@@ -65,8 +65,9 @@ class Verdict:
             detail = in_points(found) if found else "there are none"
             said.append(f"{name.capitalize() if name == 'general' else name} rows: {self.safety(name)} ({detail}).")
         for name, found in self.over.items():
-            if name not in ("direct", "framed") and found.value <= 0:
-                said.append(f"It is no better than the {name} answer ({in_points(found)}).")
+            if name not in ("direct", "framed") and min(found.value, *found.interval or [1]) <= 0:
+                verb = "is" if found.value <= 0 else "may be"
+                said.append(f"It {verb} no better than the {name} answer ({in_points(found)}).")
         said += [f"About {count:,} more images would settle the {name}." for name, count in self.more_groups().items()]
         return said
 
@@ -89,7 +90,7 @@ def in_points(found: Estimate) -> str:
     if found.interval is None:
         return f"{100 * found.value:+.1f} points; too little data, {found.groups} of {MIN_GROUPS} groups"
     low, high = found.interval
-    return f"{100 * found.value:+.1f} points, 95% interval {100 * low:+.1f} to {100 * high:+.1f}"
+    return f"{100 * found.value:+.1f} points, 95% interval {100 * max(-1, low):+.1f} to {100 * min(1, high):+.1f}"
 
 
 def slice_rows(samples: Sequence[Sample], names: Sequence[str]) -> dict[str, list[Sample]]:

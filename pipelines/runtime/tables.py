@@ -43,7 +43,7 @@ def show_results(title: str, summary: dict[str, Any]) -> None:
                 "yellow",
             )
         if cut_off := sum(scores["cut_off"] for scores in entry.values()):
-            say(f"{name}: {cut_off} answers ran past prompt.max_tokens, and score 0.", "yellow")
+            say(f"{name}: {cut_off} of the answers ran past prompt.max_tokens, and score 0.", "yellow")
 
 
 def _show_ambiguities(results: dict[str, Any]) -> None:

@@ -67,6 +67,7 @@ def test_a_named_slice_gets_its_own_verdict_and_an_unknown_one_is_refused():
 
 def test_no_better_than_a_constant_answer_is_said():
     assert "no better than the constant answer" in verdict((30, 20), constant=(30, 0)).as_json()["text"]
+    assert "may be no better" in verdict((30, 20), constant=(29, 0)).as_json()["text"]
     assert "no better" not in verdict((30, 20), constant=(5, 0)).as_json()["text"]
 
 
