@@ -1,6 +1,6 @@
 """OpenVINO's side of engine.py. It runs in an environment of its own, since optimum-intel pins older libraries.
 
-python -m venv ENV && ENV/bin/pip install torch==2.13.0 "optimum-intel[openvino]" pillow
+python -m venv ENV && ENV/bin/pip install torch==2.13.0 "optimum-intel[openvino]" "transformers<5" pillow
 ENV/bin/pip uninstall torchvision    # where it does not import beside that torch
 """
 

@@ -61,6 +61,8 @@ class Verdict:
     def sentences(self) -> list[str]:
         lead = self.over["framed" if self.gain == "proven" else "direct"]
         said = [f"{_GAIN_WORDS[self.gain]} ({in_points(lead)})."]
+        if self.gain != "proven" and self.over["framed"].error and self.over["framed"] != self.over["direct"]:
+            said.append(f"Against the frame alone: {in_points(self.over['framed'])}.")
         for name, found in self.slices.items():
             detail = in_points(found) if found else "there are none"
             said.append(f"{name.capitalize() if name == 'general' else name} rows: {self.safety(name)} ({detail}).")
