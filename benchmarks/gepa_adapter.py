@@ -2,7 +2,6 @@
 
 import base64
 from collections.abc import Mapping, Sequence
-from itertools import count
 from typing import Any
 
 import gepa
@@ -26,8 +25,7 @@ class _Adapter:
     def __init__(self, study: Study, start: Prompt) -> None:
         self.study, self.start = study, start
         self.errors: list[Exception] = []
-        self.evaluations = 0
-        self._seeds = count(study.recipe.seed)
+        self.reflections = 0
 
     def strategy(self, candidate: Mapping[str, str]) -> Direct:
         """A proposal that loses the placeholder would lose the question, so it goes before the starting prompt."""
@@ -36,7 +34,6 @@ class _Adapter:
         return Direct(prompt=self.start.model_copy(update={"template": template}))
 
     def evaluate(self, batch: list[Sample], candidate: dict[str, str], capture_traces: bool = False) -> Any:
-        self.evaluations += len(batch)
         (found,) = self.study.bench.score([self.strategy(candidate)], batch)
         outcomes = [found[row.id] for row in batch]
         self.errors += [RuntimeError(outcome.failure) for outcome in outcomes if outcome.failure]
@@ -57,10 +54,11 @@ class _Adapter:
         return dict.fromkeys(components, records)
 
     def reflect(self, prompt: Any) -> str:
+        self.reflections += 1
         try:
             text, *images = prompt[0]["content"]
             pictures = tuple(Picture.of(base64.b64decode(one["image_url"]["url"].partition(",")[2])) for one in images)
-            request = Request((Turn("user", text["text"], pictures),), _REPLY_TOKENS, 0.7, next(self._seeds))
+            request = Request((Turn("user", text["text"], pictures),), _REPLY_TOKENS, 0.7, self.reflections)
             (reply,) = self.study.teacher.complete([request])
             if not isinstance(reply, Reply):
                 raise RuntimeError(reply)
@@ -73,8 +71,8 @@ class _Adapter:
         """GEPA's running commentary is not wanted."""
 
 
-def optimise(study: Study, start: Prompt) -> Direct:
-    """GEPA counts every row that it evaluates as a call, and finishes the step that passes its budget."""
+def optimise(study: Study, start: Prompt, teacher_calls: int) -> Direct:
+    """Calls are counted as the search's are, each distinct request once. It stops when another step might not fit."""
     adapter = _Adapter(study, start)
     last_step = 2 * _MINIBATCH + len(study.validation)
     result = gepa.optimize(
@@ -84,11 +82,11 @@ def optimise(study: Study, start: Prompt) -> Direct:
         adapter=adapter,
         reflection_lm=adapter.reflect,
         reflection_minibatch_size=_MINIBATCH,
-        max_metric_calls=study.calls_left() - last_step,
+        stop_callbacks=lambda _: study.calls_left() < last_step or adapter.reflections >= teacher_calls,
         logger=adapter,
         seed=study.recipe.seed,
     )
     if adapter.errors:
         raise adapter.errors[0]
-    print(f"  GEPA: {adapter.evaluations} evaluations, {len(result.candidates)} candidates, {result.best_candidate}")
+    print(f"  GEPA: {adapter.reflections} reflections, {len(result.candidates)} candidates, {result.best_candidate}")
     return adapter.strategy(result.best_candidate)

@@ -3,7 +3,8 @@
 pip install -e '.[benchmarks]'
 python -m benchmarks.optimizers --data ../shared/data/vqav2/vague.jsonl
 
-All get the same student, teacher and splits. GEPA may make as many student calls as `search` made in that fold.
+All get the same student, teacher and splits. GEPA may make as many student calls as `search` made in that fold,
+and as many teacher calls as `search`'s plan allows.
 Replies are cached, so the same command resumes. The folds run side by side, and share their batches.
 """
 
@@ -15,6 +16,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+
+import torch
 
 from evaluate.data.dataset import DataSpec, load
 from evaluate.data.sample import Sample
@@ -80,18 +83,28 @@ def unlabelled(fold: Fold) -> Fold:
 
 
 def latency(name: str, rows: list[tuple[Sample, Freezable]]) -> None:
-    """One request at a time on a new image, as in deployment, alternating with direct."""
-    model, seconds = LocalModel(name=name), [0.0, 0.0]
+    """One request at a time, alternating with direct, with nothing kept from the one before.
+
+    Both would encode the image alike, so that is timed once.
+    """
+    model, encoding, seconds = LocalModel(name=name), {}, [0.0, 0.0]
     path = model.engine().path
     assert isinstance(path, SharedPrefixes)
     for row, strategy in rows:
+        began = time.perf_counter()
+        with torch.inference_mode():
+            path.images(row.images[0])
+        encoding.setdefault(row.images, time.perf_counter() - began)
         for side, one in enumerate((Direct(prompt=RECIPE.prompt), strategy)):
-            path.images.forget()
             path.decoder.forget()
             began = time.perf_counter()
             Bench(TASK, model).score([one], [row])
             seconds[side] += time.perf_counter() - began
-    say(f"On {len(rows)} general rows, search's experience takes {seconds[1] / seconds[0]:.2f} times direct's time.")
+    images = sum(encoding[row.images] for row, _ in rows)
+    say(
+        f"On {len(rows)} general rows, search's experience takes {(images + seconds[1]) / (images + seconds[0]):.2f} "
+        f"times as long as direct, or {seconds[1] / seconds[0]:.2f} times where the image is already encoded."
+    )
 
 
 def main() -> None:
@@ -152,7 +165,8 @@ def main() -> None:
         from benchmarks.gepa_adapter import optimise
 
         start = found[number].board.framed.strategy.prompt if framed else recipe.prompt
-        return learn(model, parts[number], searched[number].student_calls, partial(optimise, start=start), recipe)
+        method = partial(optimise, start=start, teacher_calls=Search().needs(recipe, [], []).teacher)
+        return learn(model, parts[number], searched[number].student_calls, method, recipe)
 
     arm("direct", lambda _: Learned(Direct(prompt=recipe.prompt)))
     searched = arm("search", lambda n: search(n, parts[n]))

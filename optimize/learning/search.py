@@ -15,7 +15,7 @@ from optimize.learning.board import Board, Candidate
 from optimize.learning.failures import improved_frames, learn_from_failures
 from optimize.learning.held_out import HeldOut, fit_screens
 from optimize.learning.paper import MIN_ROWS
-from optimize.learning.race import challenge, race
+from optimize.learning.race import FIRST_ROWS, challenge, race
 from optimize.learning.reflection import Reflection
 from optimize.learning.study import Findings, Needs, Recipe, Study
 from optimize.strategies.empirical import Empirical
@@ -66,8 +66,10 @@ class _Search:
 
     def _choose_frame(self) -> None:
         board, alone = self.board, self.limit == 1
-        frames = race(board, [board.direct, *self.study.frames()], board.rows, share=0.5 if alone else 0.3)
-        board.framed = board.best([board.direct, frames[0]])
+        # Losses on general rows are against direct, so it needs those rows even if it leaves the race at once.
+        general = [row for row in board.rows if not board.is_target(row)]
+        board.score([board.direct], general, kept=int(0.9 * board.calls_left()))
+        board.framed = race(board, [board.direct, *self.study.frames()], board.rows, share=0.5 if alone else 0.3)[0]
         board.score([board.framed], board.rows, kept=int(board.calls_left() * (0.5 if alone else 0.8)))
         if not (self.recipe.frames or alone):
             return
@@ -92,10 +94,11 @@ class _Search:
                 rewriters[f"example set {seed}"] = Rewriter(examples=examples.draw(self.bank, seed))
         if len(self.bank) > 2 * examples.SHOWN:
             rewriters["nearest examples"] = Rewriter(examples=tuple(self.bank), nearest=examples.NEAREST)
-        candidates = [self._alone(name, rewriter) for name, rewriter in rewriters.items()]
-        alive = race(
-            self.board, candidates, self.targets, share=0.7, places=max(1, min(_MOST_REWRITERS, (self.limit - 1) // 2))
-        )
+        # A small budget is better spent on knowing one rewriter than on guessing among many.
+        affordable = max(1, self.board.calls_left() // (6 * min(FIRST_ROWS, len(self.targets))))
+        candidates = [self._alone(name, rewriter) for name, rewriter in rewriters.items()][:affordable]
+        places = max(1, min(_MOST_REWRITERS, (self.limit - 1) // 2))
+        alive = race(self.board, candidates, self.targets, share=0.7, places=places)
         return alive if len(self.board.outcomes[alive[0]]) >= min(MIN_ROWS, len(self.targets)) else []
 
     def _advise(self, rewriting: list[Candidate]) -> tuple[list[Candidate], list[Candidate]]:

@@ -31,13 +31,9 @@ class EncodedImage:
 class ImageEncoder:
     def __init__(self, model: Any, processor: Any, folder: Path | None, memory_bytes: int = 256 * 2**20) -> None:
         self._model, self._processor, self._folder, self._limit = model, processor, folder, memory_bytes
-        self.encoded = 0
-        self.forget()
-
-    def forget(self) -> None:
-        """Drop what is in memory."""
         self._recent: OrderedDict[str, EncodedImage] = OrderedDict()
         self._bytes = 0
+        self.encoded = 0
 
     def __call__(self, picture: Picture) -> EncodedImage:
         if picture.digest in self._recent:
