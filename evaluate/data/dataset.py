@@ -17,7 +17,6 @@ from evaluate.errors import UserError
 from evaluate.files import digest
 from evaluate.tasks.protocol import Task
 
-
 Photos = Literal["needed", "if there", "unused"]
 
 

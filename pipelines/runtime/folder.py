@@ -1,6 +1,7 @@
 """A run's output folder, which the same command resumes and any other leaves alone."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -11,19 +12,17 @@ from pipelines.runtime.config import Config, flattened
 
 FORMAT = 1
 _RUNS = Path("artifacts/runs")
-_FREE_SECTIONS = ("output_dir", "cache_dir", "mlflow", "ray", "max_failed_share")
-_FREE_KEYS = ("concurrency", "timeout", "retries", "api_key_env", "memory_gb", "path", "images")
+_FREE = re.compile(
+    r"output_dir|cache_dir|max_failed_share|(mlflow|ray)\..*|data\.(path|images)"
+    r"|\w+\.(concurrency|timeout|retries|api_key_env|memory_gb)"
+)
 """Keys that cannot change a result, or whose content is hashed instead."""
 
 
 class RunFolder:
     def __init__(self, command: str, config: Config, path: Path | None, contents: dict[str, Any]) -> None:
         """`contents` holds what the config only names, such as the hash of the data."""
-        settings = {
-            key: value
-            for key, value in flattened(config.values)
-            if key.split(".")[0] not in _FREE_SECTIONS and key.split(".")[-1] not in _FREE_KEYS
-        }
+        settings = {key: value for key, value in flattened(config.values) if not _FREE.fullmatch(key)}
         identity = json.loads(json.dumps({"command": command, **settings, **contents}))
         self.path = path or (_RUNS / f"{command}-{digest(identity)[:8]}").absolute()
         self._state: dict[str, Any] = {"format": FORMAT, "identity": identity, "run_id": None}

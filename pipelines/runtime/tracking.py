@@ -27,6 +27,10 @@ def absolute(uri: str) -> str:
     return f"{_SQLITE}{file}" if (file := database(uri)) else uri
 
 
+def _without_password(text: str) -> str:
+    return re.sub(r"//[^/@\s]+@", "//", text)
+
+
 @contextmanager
 def explaining(uri: str) -> Iterator[None]:
     """MLflow's errors as the user's to put right."""
@@ -43,7 +47,7 @@ def explaining(uri: str) -> Iterator[None]:
     try:
         yield
     except MlflowException as error:
-        shown = re.sub(r"//[^/@]+@", "//", f"mlflow.uri={uri}: {error.message.splitlines()[0]:.300}")
+        shown = _without_password(f"mlflow.uri={uri}: {error.message.splitlines()[0]:.300}")
         raise UserError(f"{shown} Check it: a store is sqlite:///FILE or a server's http(s) address.") from None
 
 
@@ -82,7 +86,7 @@ class Tracker:
                 return folder.run_id
             run_id: str = self.client.create_run(self._experiment_id, tags=tags, run_name=folder.path.name).info.run_id
             folder.claim(run_id)
-            self.log(run_id, params=params)
+            self.log(run_id, params=params | {"mlflow.uri": _without_password(self._settings.uri)})
             return run_id
 
     def _find(self, query: str) -> list[Any]:
