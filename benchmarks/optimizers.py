@@ -115,6 +115,7 @@ def main() -> None:
     parser.add_argument("--limit", type=int)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--paper-seeds", type=int, default=3)
+    parser.add_argument("--gepa-reflections", type=int, default=Search().needs(RECIPE, [], []).teacher)
     parser.add_argument("--skip", action="append", default=[], choices=[*ARMS, "latency"])
     options = parser.parse_args()
 
@@ -165,7 +166,7 @@ def main() -> None:
         from benchmarks.gepa_adapter import optimise
 
         start = found[number].board.framed.strategy.prompt if framed else recipe.prompt
-        method = partial(optimise, start=start, teacher_calls=Search().needs(recipe, [], []).teacher)
+        method = partial(optimise, start=start, teacher_calls=options.gepa_reflections)
         return learn(model, parts[number], searched[number].student_calls, method, recipe)
 
     arm("direct", lambda _: Learned(Direct(prompt=recipe.prompt)))
