@@ -71,9 +71,9 @@ class _Adapter:
         """GEPA's running commentary is not wanted."""
 
 
-def optimise(study: Study, start: Prompt, teacher_calls: int) -> Direct:
+def optimise(study: Study, start: Prompt) -> Direct:
     """Calls are counted as the search's are, each distinct request once. It stops when another step might not fit."""
-    adapter = _Adapter(study, start)
+    adapter, budget = _Adapter(study, start), study.calls_left()
     last_step = 2 * _MINIBATCH + len(study.validation)
     result = gepa.optimize(
         {"prompt": start.template},
@@ -82,7 +82,7 @@ def optimise(study: Study, start: Prompt, teacher_calls: int) -> Direct:
         adapter=adapter,
         reflection_lm=adapter.reflect,
         reflection_minibatch_size=_MINIBATCH,
-        stop_callbacks=lambda _: study.calls_left() < last_step or adapter.reflections >= teacher_calls,
+        stop_callbacks=lambda _: study.calls_left() < last_step or adapter.reflections >= budget,  # repeats are free
         logger=adapter,
         seed=study.recipe.seed,
     )

@@ -4,7 +4,7 @@ pip install -e '.[benchmarks]'
 python -m benchmarks.optimizers --data ../shared/data/vqav2/vague.jsonl
 
 All get the same student, teacher and splits. GEPA may make as many student calls as `search` made in that fold,
-and as many teacher calls as `search`'s plan allows.
+or --gepa-calls. Its reflections are not limited, and take most of the time: hours on two cores at the full budget.
 Replies are cached, so the same command resumes. The folds run side by side, and share their batches.
 """
 
@@ -41,7 +41,14 @@ from pipelines.runtime.terminal import say, show_table
 TASK = Vqa()
 RECIPE = Recipe(prompt=Prompt(template=TASK.frames[0], max_tokens=TASK.max_tokens), frames=TASK.frames[1:])
 FOLDS = 3
-ARMS = ("search, no clear labels", "search, a quarter of the calls", "paper", "GEPA", "GEPA, from direct")
+ARMS = (
+    "search, no clear labels",
+    "search, GEPA's budget",
+    "search, a quarter of that",
+    "paper",
+    "GEPA",
+    "GEPA, from direct",
+)
 
 
 @dataclass(frozen=True)
@@ -115,7 +122,7 @@ def main() -> None:
     parser.add_argument("--limit", type=int)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--paper-seeds", type=int, default=3)
-    parser.add_argument("--gepa-reflections", type=int, default=Search().needs(RECIPE, [], []).teacher)
+    parser.add_argument("--gepa-calls", type=int, help="a smaller budget for GEPA, at which search also runs")
     parser.add_argument("--skip", action="append", default=[], choices=[*ARMS, "latency"])
     options = parser.parse_args()
 
@@ -166,16 +173,17 @@ def main() -> None:
         from benchmarks.gepa_adapter import optimise
 
         start = found[number].board.framed.strategy.prompt if framed else recipe.prompt
-        method = partial(optimise, start=start, teacher_calls=options.gepa_reflections)
-        return learn(model, parts[number], searched[number].student_calls, method, recipe)
+        return learn(model, parts[number], budgets[number], partial(optimise, start=start), recipe)
 
     arm("direct", lambda _: Learned(Direct(prompt=recipe.prompt)))
     searched = arm("search", lambda n: search(n, parts[n]))
+    budgets = [options.gepa_calls or one.student_calls for one in searched]
     arm("best frame", lambda n: Learned(found[n].board.framed.strategy))
     arm("clear wording", lambda n: Learned(found[n].board.framed.strategy), clear=True)
     others: list[Callable[[int], Learned]] = [
         lambda n: search(n, unlabelled(parts[n])),
-        lambda n: search(n, parts[n], searched[n].student_calls // 4),
+        lambda n: search(n, parts[n], budgets[n]) if options.gepa_calls else searched[n],
+        lambda n: search(n, parts[n], budgets[n] // 4),
         paper,
         partial(gepa, framed=True),
         partial(gepa, framed=False),
