@@ -69,7 +69,9 @@ class _Search:
         # Losses on general rows are against direct, so it needs those rows even if it leaves the race at once.
         general = [row for row in board.rows if not board.is_target(row)]
         board.score([board.direct], general, kept=int(0.9 * board.calls_left()))
-        board.framed = race(board, [board.direct, *self.study.frames()], board.rows, share=0.5 if alone else 0.3)[0]
+        frames = [board.direct, *self.study.frames()]
+        first_lap = FIRST_ROWS * len(frames) / max(1, board.calls_left())  # the frame is the surest gain
+        board.framed = race(board, frames, board.rows, share=min(1, max(first_lap, 0.5 if alone else 0.3)))[0]
         board.score([board.framed], board.rows, kept=int(board.calls_left() * (0.5 if alone else 0.8)))
         if not (self.recipe.frames or alone):
             return
