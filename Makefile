@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install run test lint
+.PHONY: install run ui test lint
 
 install: $(INSTALLED)
 
@@ -14,8 +14,12 @@ $(INSTALLED): setup.cfg constraints.txt
 run: $(INSTALLED)
 	$(BIN)/python -m pipelines.optimize task=vqa $(ARGS)
 
+ui: $(INSTALLED)
+	MLFLOW_DISABLE_TELEMETRY=true MLFLOW_MODEL_CATALOG_URI= MLFLOW_SERVER_ENABLE_JOB_EXECUTION=false \
+		$(BIN)/python -m mlflow ui --workers 1 --backend-store-uri sqlite:///artifacts/runs/mlflow.db $(ARGS)
+
 test: $(INSTALLED)
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

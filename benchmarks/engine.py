@@ -30,6 +30,7 @@ from evaluate.models import LocalModel, Reply, Request
 from evaluate.models.engine.engine import Engine
 from evaluate.models.engine.identity import pick_device, pick_float
 from evaluate.models.engine.loading import load_weights
+from evaluate.tasks.protocol import Question
 from evaluate.tasks.vqa import Vqa
 from evaluate.tasks.vqa.metrics import accuracy
 from optimize.strategies.direct import Prompt
@@ -43,7 +44,7 @@ def workload(rows: Sequence[Sample], photos: int, each: int) -> list[Request]:
     images = list(dict.fromkeys(row.images for row in rows))[:photos]
     questions = list(dict.fromkeys(row.instruction for row in rows))
     return [
-        PROMPT.request(questions[(number * each + offset) % len(questions)], image)
+        PROMPT.request(Question(questions[(number * each + offset) % len(questions)], image))
         for number, image in enumerate(images)
         for offset in range(each)
     ]
@@ -95,8 +96,12 @@ def main() -> None:
     rows = load(Vqa(), DataSpec(path=options.data), 0, Path()).samples
     requests = workload(rows, options.photos, options.instructions)
     few, once = requests[: options.baseline_requests], requests[:: options.instructions][: options.baseline_requests]
-    questions = [] if options.no_accuracy or options.llava else [PROMPT.request(r.instruction, r.images) for r in rows]
-    warm_up = [replace(PROMPT.request("What is this?", rows[-1].images), max_tokens=2)]
+    questions = (
+        []
+        if options.no_accuracy or options.llava
+        else [PROMPT.request(Question(r.instruction, r.images)) for r in rows]
+    )
+    warm_up = [replace(PROMPT.request(Question("What is this?", rows[-1].images)), max_tokens=2)]
     device = pick_device("auto")
     float_type = pick_float(device)
     spec = LocalModel(name=options.model)

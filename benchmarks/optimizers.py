@@ -147,9 +147,7 @@ def main() -> None:
             for key in ("student_calls", "teacher_calls", "seconds")
         ]
         costs[name] = [f"{value:.0f}" for value in (*means, wall / FOLDS)]
-        scores = {
-            kind: round(100 * one["score"], 1) for kind, one in summarise(outcomes[name], rows, TASK.metric).items()
-        }
+        scores = {kind: round(100 * one["score"], 1) for kind, one in summarise(outcomes[name], rows, TASK).items()}
         say(f"{name}: {scores}, {costs[name]}")
         return learned
 
@@ -196,7 +194,7 @@ def main() -> None:
         table = []
         for name, ours in outcomes.items():
             scores, lead = (
-                summarise(ours, some, TASK.metric)[kind],
+                summarise(ours, some, TASK)[kind],
                 compare(ours, outcomes["best frame"], some, TASK.metric),
             )
             table.append(

@@ -11,3 +11,5 @@ data:
   limit: null
   split: all
   ambiguous: null
+  columns: {} # your names for ours: data.columns.image=photo
+  allow_outside: false # whether a row may name a file outside the image folder

@@ -1,8 +1,11 @@
-# python -m pipelines.export run=latest to=experience.json
+# python -m pipelines.export run=latest format=python to=experience.py
 defaults:
   - store
+  - student: smolvlm_500m # for format=mlflow: the experience's own, unless student or student.name is given
   - _self_
 
-run: latest
-format: json
-to: experience.json
+run: latest # or champion, another alias, or the id of a run or candidate
+experience: null # a file, in place of a run
+task: null # whose latest run or alias; by default that of the latest run
+format: json # or text, python, mlflow
+to: null # experience.json, .txt, .py or experience-model/

@@ -1,16 +1,15 @@
 defaults:
   - data
   - store
-  - student: smolvlm_500m
-  - judge: smolvlm_500m # only with metric=judge
   - _self_
 
-prompt:
-  system: null
-  template: null
-  frames: true
-  max_tokens: null
 max_failed_share: 0.1
+budget:
+  student_calls: null
+  teacher_calls: null
+  tokens: null
+  money: null # needs each endpoint's prices
+dry_run: false # print the plan and its cost, and call nothing
 output_dir: null # a folder under artifacts/runs, named after the settings and the data
 ray:
   address: null

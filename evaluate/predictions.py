@@ -12,6 +12,8 @@ from evaluate.errors import UserError
 from evaluate.tasks.protocol import Task
 
 log = logging.getLogger(__name__)
+_SUBMISSIONS = (("instr_id", "trajectory"), ("question_id", "answer"), ("image", "answer"))
+"""What the official files of R2R, VQAv2 and VizWiz call the id and the prediction."""
 
 
 def read_predictions(file: Path, task: Task, samples: Sequence[Sample]) -> dict[str, dict[str, Any]]:
@@ -22,6 +24,9 @@ def read_predictions(file: Path, task: Task, samples: Sequence[Sample]) -> dict[
     found: dict[str, dict[str, Any]] = {}
     problems = []
     for record in read_records(file, ("id", "prediction")):
+        for theirs in _SUBMISSIONS:
+            if "prediction" not in record.fields and set(theirs) <= set(record.fields):
+                record.fields.update(id=record.fields[theirs[0]], prediction=record.fields[theirs[1]])
         try:
             if record.problem or not {"id", "prediction"} <= set(record.fields):
                 raise ValueError(record.problem or "each row needs id and prediction.")

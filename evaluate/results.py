@@ -8,9 +8,9 @@ from typing import Any
 from evaluate.data.sample import Sample
 from evaluate.errors import UserError
 from evaluate.models.lockstep import CallFailed, gather, run
-from evaluate.models.protocol import Failure, Model, Usage
+from evaluate.models.protocol import Failure, Usage
 from evaluate.statistics import Estimate, difference, estimate, ratio
-from evaluate.tasks.protocol import Measure, Task
+from evaluate.tasks.protocol import Helpers, Measure, Task
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,22 +32,27 @@ class Outcome:
     measures: Mapping[str, Measure] = field(default_factory=dict)
     steps: tuple[Step, ...] = ()
     failure: Failure | None = None
+    unparsed: bool = False
+    """Whether a reply on the way lacked what it was asked for."""
 
     def score(self, metric: str) -> float | None:
-        return None if self.failure else ratio([self.measures[metric]])
+        return ratio([self.measures[metric]]) if self.measures else None
+
+    @property
+    def rewrite(self) -> str:
+        return "\n".join(dict.fromkeys(step.text for step in self.steps if step.name == "rewrite"))
 
 
 Outcomes = dict[str, Outcome]
 """By row id."""
 
 
-async def measured(
-    task: Task, sample: Sample, prediction: Any, judge: Model | None, steps: tuple[Step, ...] = ()
-) -> Outcome:
+async def measured(task: Task, sample: Sample, prediction: Any, helpers: Helpers) -> Outcome:
+    """A row without a target keeps its prediction, and has no measures."""
     try:
-        return Outcome(prediction, await task.measure(sample, prediction, judge), steps)
+        return Outcome(prediction, {} if sample.target is None else await task.measure(sample, prediction, helpers))
     except CallFailed as error:
-        return Outcome(prediction, {}, steps, error.failure)
+        return Outcome(prediction, failure=error.failure)
 
 
 def check_failures(failures: Sequence[Failure], rows: int, max_share: float) -> None:
@@ -62,7 +67,7 @@ def check_failures(failures: Sequence[Failure], rows: int, max_share: float) -> 
 
 def scored(samples: Sequence[Sample], *all_outcomes: Outcomes) -> list[Sample]:
     """The rows that have a score in all of the outcomes."""
-    return [s for s in samples if all(s.id in outcomes and not outcomes[s.id].failure for outcomes in all_outcomes)]
+    return [s for s in samples if all(s.id in outcomes and outcomes[s.id].measures for outcomes in all_outcomes)]
 
 
 def compare(first: Outcomes, second: Outcomes, samples: Sequence[Sample], metric: str) -> Estimate | None:
@@ -86,21 +91,27 @@ def scoreboard(
     return {
         "task": task.name,
         "metric": task.metric,
-        "results": {name: summarise(found, samples, task.metric) for name, found in outcomes.items()},
-        "baselines": {name: summarise(found, samples, task.metric) for name, found in baselines.items()},
-        "failed": {name: len(samples) - len(scored(samples, found)) for name, found in outcomes.items()},
+        "results": {name: summarise(found, samples, task) for name, found in outcomes.items()},
+        "baselines": {name: summarise(found, samples, task) for name, found in baselines.items()},
+        "warnings": task.warnings(samples) if samples[0].target is not None else [],
+        "failed": {name: sum(bool(o.failure) for o in found.values()) for name, found in outcomes.items()},
     }
 
 
-def summarise(outcomes: Outcomes, samples: Sequence[Sample], metric: str) -> dict[str, Any]:
+def summarise(outcomes: Outcomes, samples: Sequence[Sample], task: Task) -> dict[str, Any]:
     """A strategy's entry in summary.json."""
-    entry = {name: _scores(outcomes, rows, metric) for name, rows in kinds(samples).items() if scored(rows, outcomes)}
-    typed = [sample for sample in scored(samples, outcomes) if sample.ambiguous and sample.ambiguity]
-    if typed:
-        entry["ambiguous"]["by_ambiguity"] = {
-            name: _scores(outcomes, [sample for sample in typed if sample.ambiguity == name], metric)
-            for name in sorted({sample.ambiguity for sample in typed})
-        }
+    entry = {}
+    for kind, rows in kinds(samples).items():
+        slices: dict[str, dict[str, list[Sample]]] = {}
+        for row in (done := scored(rows, outcomes)):
+            for key, names in (("by_ambiguity", [row.ambiguity] * row.ambiguous), ("by_tag", task.tags(row))):
+                for name in filter(None, names):
+                    slices.setdefault(key, {}).setdefault(name, []).append(row)
+        if done:
+            entry[kind] = _scores(outcomes, rows, task.metric) | {
+                key: {name: _scores(outcomes, named[name], task.metric) for name in sorted(named)}
+                for key, named in slices.items()
+            }
     return entry
 
 
@@ -119,6 +130,7 @@ def _scores(outcomes: Outcomes, samples: Sequence[Sample], metric: str) -> dict[
         "cut_off": sum(
             bool(outcome.steps) and outcome.prediction == "" and outcome.steps[-1].cut_off for outcome in done
         ),
+        "parse_failures": sum(outcome.unparsed for outcome in done),
         "calls_per_row": sum(len(outcome.steps) for outcome in done) / len(done),
     }
 
@@ -134,8 +146,8 @@ def prediction_rows(name: str, outcomes: Outcomes, samples: Sequence[Sample], me
         outcome = outcomes[sample.id]
         row = {"id": sample.id, "strategy": name, "prediction": outcome.prediction, "score": outcome.score(metric)}
         row |= {"instruction": sample.instruction, "ambiguous": sample.ambiguous}
-        if rewrites := [step.text for step in outcome.steps if step.name == "rewrite"]:
-            row["rewrite"] = rewrites[0]
+        row |= {"rewrite": outcome.rewrite} if outcome.rewrite else {}
+        row |= {"parse_failure": True} if outcome.unparsed else {}
         row["steps"] = [
             {"name": s.name, "text": s.text, "cut_off": s.cut_off, "logprob": s.logprob} for s in outcome.steps
         ]
@@ -145,17 +157,15 @@ def prediction_rows(name: str, outcomes: Outcomes, samples: Sequence[Sample], me
     return rows
 
 
-def score_predictions(
-    task: Task, samples: Sequence[Sample], predictions: Sequence[Any], judge: Model | None
-) -> Outcomes:
-    jobs = (measured(task, sample, one, judge) for sample, one in zip(samples, predictions, strict=True))
+def score_predictions(task: Task, samples: Sequence[Sample], predictions: Sequence[Any], helpers: Helpers) -> Outcomes:
+    jobs = (measured(task, sample, one, helpers) for sample, one in zip(samples, predictions, strict=True))
     return {sample.id: outcome for sample, outcome in zip(samples, run(gather(jobs)), strict=True)}
 
 
-def score_baselines(task: Task, samples: Sequence[Sample], judge: Model | None) -> dict[str, Outcomes]:
+def score_baselines(task: Task, samples: Sequence[Sample], helpers: Helpers) -> dict[str, Outcomes]:
     """Each kind of row gets the baseline that suits it best."""
     found: dict[str, Outcomes] = {}
     for rows in kinds(samples).values():
-        for name, predictions in task.baselines(rows).items():
-            found.setdefault(name, {}).update(score_predictions(task, rows, predictions, judge))
+        for name, predictions in task.baselines(rows, helpers).items():
+            found.setdefault(name, {}).update(score_predictions(task, rows, predictions, helpers))
     return found

@@ -75,3 +75,11 @@ def _clustered(value: float, influence: NDArray[np.float64], groups: Sequence[st
     count = len(sums)
     error = math.sqrt(count / (count - 1) * float(sums @ sums)) if count > 1 else 0.0
     return Estimate(round(value, 12), round(error, 12), count)
+
+
+def holm(p_values: Sequence[float]) -> list[float]:
+    """Corrected for their number, so that the chance of any false finding is the chance stated."""
+    corrected, running = [1.0] * len(p_values), 0.0
+    for rank, index in enumerate(sorted(range(len(p_values)), key=p_values.__getitem__)):
+        corrected[index] = running = min(1.0, max(running, (len(p_values) - rank) * p_values[index]))
+    return corrected

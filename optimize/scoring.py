@@ -1,17 +1,21 @@
 """Runs strategies on rows."""
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Protocol, TypeVar
 
-from evaluate.data.sample import Sample
+from evaluate.data.sample import Sample, by_group
+from evaluate.errors import CapReached, UserError
 from evaluate.models.lockstep import CallFailed, gather, run
 from evaluate.models.protocol import Model
-from evaluate.results import Outcome, Outcomes, measured
-from evaluate.tasks.protocol import Question, Task
+from evaluate.results import Outcome, Outcomes, check_failures, measured
+from evaluate.tasks.protocol import Helpers, Task
 from optimize.strategies.protocol import Dialogue, Strategy
+from optimize.strategies.solver import StrategySolver
 
+log = logging.getLogger(__name__)
 T = TypeVar("T")
 _SHARD_ROWS = 96
 
@@ -27,34 +31,27 @@ def in_turn(jobs: Sequence[Callable[[], T]]) -> list[T]:
 
 
 @dataclass(frozen=True, slots=True)
-class _Solver:
-    strategy: Strategy
-    dialogue: Dialogue
-
-    async def answer(self, question: Question) -> str:
-        return await self.strategy.answer(question, self.dialogue)
-
-    async def clarify(self, question: Question) -> str:
-        return await self.strategy.clarify(question, self.dialogue)
-
-
-@dataclass(frozen=True, slots=True)
 class Bench:
     """A task, the models that work on it, and where the work runs."""
 
     task: Task
     student: Model
-    judge: Model | None = None
+    helpers: Helpers = field(default_factory=dict)
     spread: Spread = in_turn
     max_failed_share: float = 0.1
 
+    def most_calls(self, strategies: Sequence[Strategy]) -> int:
+        """For one row."""
+        return sum(self.task.most_calls(strategy.max_calls) for strategy in strategies)
+
     async def attempt(self, strategy: Strategy, sample: Sample) -> Outcome:
-        dialogue = Dialogue(self.student)
+        dialogue = Dialogue(self.student, self.helpers, sample.group)
         try:
-            prediction = await self.task.solve(sample, _Solver(strategy, dialogue))
+            prediction = await self.task.solve(sample, StrategySolver(strategy, dialogue))
         except CallFailed as error:
             return Outcome(steps=tuple(dialogue.steps), failure=error.failure)
-        return await measured(self.task, sample, prediction, self.judge, tuple(dialogue.steps))
+        outcome = await measured(self.task, sample, prediction, self.helpers)
+        return replace(outcome, steps=tuple(dialogue.steps), unparsed=dialogue.unparsed)
 
     def score(self, strategies: Sequence[Strategy], samples: Sequence[Sample]) -> list[Outcomes]:
         """Each strategy's outcomes. The work is cut by image, so that all requests about one travel together."""
@@ -67,6 +64,36 @@ class Bench:
 
 
 def _shards(samples: Sequence[Sample]) -> Iterator[list[Sample]]:
-    ordered = sorted(samples, key=lambda sample: sample.images[0].digest)
+    ordered = sorted(samples, key=lambda sample: [image.digest for image in sample.images])
     for first in range(0, len(ordered), _SHARD_ROWS):
         yield ordered[first : first + _SHARD_ROWS]
+
+
+def score_within(
+    entries: Sequence[tuple[Bench, Strategy]], samples: Sequence[Sample], calls_left: Callable[[], float] | None = None
+) -> tuple[list[Outcomes], list[Sample]]:
+    """Each entry's outcomes, and the rows that they are for: all, or under caps the whole groups that fit."""
+    outcomes: list[Outcomes] = [{} for _ in entries]
+    groups, worst = list(by_group(samples).values()), sum(bench.most_calls([one]) for bench, one in entries)
+    while groups and entries:
+        block, room = groups.pop(0), calls_left() if calls_left else None
+        # What a call costs is not known at first, so the blocks start small.
+        while groups and (room is None or len(block) + len(groups[0]) <= min(room / worst, len(outcomes[0]))):
+            block += groups.pop(0)
+        try:
+            found = _score_entries(entries, block)
+        except CapReached as error:
+            if not outcomes[0]:
+                raise UserError(f"No row could be scored: {error}") from None
+            log.warning("Only %d of %d rows are scored: %s", len(outcomes[0]), len(samples), error)
+            break
+        outcomes = [known | new for known, new in zip(outcomes, found, strict=True)]
+    for (bench, _), one in zip(entries, outcomes, strict=True):
+        check_failures([o.failure for o in one.values() if o.failure], len(one), bench.max_failed_share)
+    return outcomes, [sample for sample in samples if all(sample.id in one for one in outcomes)]
+
+
+def _score_entries(entries: Sequence[tuple[Bench, Strategy]], rows: Sequence[Sample]) -> list[Outcomes]:
+    benches = {id(bench): bench for bench, _ in entries}
+    found = {key: iter(b.score([one for bench, one in entries if bench is b], rows)) for key, b in benches.items()}
+    return [next(found[id(bench)]) for bench, _ in entries]

@@ -5,7 +5,9 @@ from importlib import import_module
 
 COMMANDS = {
     "optimize": "learn, select and freeze an experience",
-    "evaluate": "score strategies, an experience or a file of predictions",
+    "evaluate": "compare strategies, an experience, adapters or a file of predictions",
+    "finetune": "train a LoRA adapter, as a baseline",
+    "screen": "find and type the ambiguous instructions in a data set",
     "export": "write out a run's frozen experience",
     "ask": "put one image and one instruction through an experience",
     "preview": "print the rows as they were read",

@@ -1,46 +1,76 @@
 """The `ask` command."""
 
+import io
 import logging
+from itertools import count
 from pathlib import Path
 from typing import Any
 
+from PIL import Image
 from pydantic import Field
 
 from evaluate.errors import UserError
+from evaluate.files import write_atomically
 from evaluate.models.lockstep import CallFailed
 from optimize.experience import Experience
 from pipelines.runtime.command import command
-from pipelines.runtime.config import Config
-from pipelines.runtime.settings import Folder, Section, make_model, student_for
+from pipelines.runtime.config import Config, build, listed
+from pipelines.runtime.settings import Folder, Section, make_model, student_for, with_task_of
 from pipelines.runtime.terminal import say
+
+log = logging.getLogger("pipelines")
 
 
 class Settings(Section):
-    experience: Path
-    image: Path
+    experience: Path | None
+    image: str | None
     instruction: str = Field(pattern=r"\S")
+    to: Path | None
+    task: dict[str, Any]
     student: dict[str, Any]
     cache_dir: Folder
 
 
 def ask(config: Config) -> None:
-    """Put one image and one instruction through an experience. The answer goes to stdout, the steps to stderr.
+    """Put an image and an instruction through an experience. The answer goes to stdout, the steps to stderr.
 
+    visual-o1 ask image=photo.jpg instruction="the far one, what shade?"
     visual-o1 ask experience=experience.json image=photo.jpg instruction="the far one, what shade?"
+    visual-o1 ask task=ris image=photo.jpg instruction="the pup" to=mask.png
+    visual-o1 ask task=matching image=[a.jpg,b.jpg] instruction="pup on top | kitty on top"
     """
     settings = config.checked(Settings)
-    experience = Experience.load(settings.experience)
-    student = make_model("student", student_for(experience, config), settings.cache_dir)
+    if settings.to and settings.to.suffix.lower() not in (".png", ".jpg", ".jpeg"):
+        raise UserError(f"to={settings.to} is no picture's name. End it in .png or .jpg.")
+    file = settings.experience
+    experience = Experience.load(file) if file else Experience.shipped(build("task", settings.task).name)
+    task = build("task", with_task_of(experience, config).values["task"])
+    if task.name != experience.task:
+        raise UserError(f"{file} was learned for another task. Use task={experience.task}.")
+    student = make_model("student", student_for(experience.own_student, config), settings.cache_dir)
     try:
-        (answer,) = experience.answer(student, [(settings.image, settings.instruction.strip())])
+        answer = experience.answer(listed(settings.image), settings.instruction.strip(), student, task)
     except CallFailed as error:
-        raise UserError(f"The student gave no reply ({error}).") from None
-    if len(answer.steps) > 1 or not answer.text:
+        raise UserError(f"A model gave no reply ({error}).") from None
+    if len(answer.steps) > 1 or not answer.text or answer.picture:
         for step in answer.steps:
-            logging.getLogger("pipelines").info("%s: %s", step.name, step.text)
+            if step.text:
+                log.info("%s: %s", step.name, step.text)
     if not answer.text:
         raise UserError("The student's answer was empty or cut off. Raise max_tokens in the experience's prompt.")
     say(answer.text)
+    if answer.picture:
+        names = (Path(f"{task.name}-{number}.png") for number in count(1))
+        write_atomically(
+            path := settings.to or next(n for n in names if not n.exists()), _encoded(answer.picture, path)
+        )
+        say(f"The picture is in {path}")
+
+
+def _encoded(picture: Image.Image, path: Path) -> bytes:
+    buffer = io.BytesIO()
+    picture.save(buffer, "PNG" if path.suffix.lower() == ".png" else "JPEG")
+    return buffer.getvalue()
 
 
 main = command("ask", ask)

@@ -1,132 +1,231 @@
 """The `evaluate` command."""
 
-import logging
+import sys
 import time
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
 
+from evaluate.comparison import comparison
 from evaluate.data.dataset import Photos, fingerprint, load, require_targets
-from evaluate.data.sample import Sample
+from evaluate.data.sample import Sample, target_rows
+from evaluate.data.splits import with_training_rows
 from evaluate.errors import UserError
 from evaluate.files import digest
-from evaluate.models.protocol import Failure, Model
+from evaluate.models import LocalModel, Model
+from evaluate.models.protocol import Failure
 from evaluate.predictions import read_predictions
-from evaluate.results import (
-    Outcome,
-    Outcomes,
-    check_failures,
-    prediction_rows,
-    score_baselines,
-    score_predictions,
-    scoreboard,
-)
-from evaluate.tasks.protocol import Task
-from optimize.experience import Experience
-from optimize.strategies.protocol import Strategy, require_abilities
+from evaluate.results import Outcome, Outcomes, compare, score_baselines, score_predictions, scoreboard
+from evaluate.tasks.protocol import Helpers, Task
+from optimize.learning.arms import averaged, last_experiences, over_seeds
+from optimize.learning.study import Study
+from optimize.learning.verdict import judge_test, slice_rows
+from optimize.scoring import score_within
+from optimize.strategies.direct import Direct
+from optimize.strategies.protocol import DISAMBIGUATOR, Strategy, require_abilities
+from pipelines.report.page import Report
 from pipelines.runtime import tables
 from pipelines.runtime.command import command
-from pipelines.runtime.config import Config, build, flattened
+from pipelines.runtime.config import Config, flattened
+from pipelines.runtime.entries import EvaluateSettings, Sources, strategies_of
 from pipelines.runtime.folder import RunFolder
-from pipelines.runtime.session import cost, make_models, model_lines, serving
-from pipelines.runtime.settings import RunSettings, student_for
-from pipelines.runtime.terminal import say, show_facts
+from pipelines.runtime.outputs import publish
+from pipelines.runtime.plan import Load, show_plan
+from pipelines.runtime.session import bench_of, cost, make_models, serving, without_private
+from pipelines.runtime.settings import student_for, with_task_of
+from pipelines.runtime.terminal import say
 from pipelines.runtime.tracking import Tracker
 
-log = logging.getLogger("pipelines")
+if TYPE_CHECKING:
+    from pipelines.runtime.gateway import Served
 
 
-class Settings(RunSettings):
-    strategies: list[str]
-    experience: Path | None
-    predictions: Path | None
-    keep_seen: bool
+@dataclass(frozen=True, slots=True)
+class _Scored:
+    rows: list[Sample]
+    outcomes: dict[str, Outcomes] = field(default_factory=dict)
+    framed: Outcomes | None = None
+    """The experience's frame alone, for the verdict."""
+    seeds: dict[str, Any] = field(default_factory=dict)
 
 
 def evaluate(config: Config) -> None:
-    """Score strategies, a frozen experience or a file of predictions, all on the same rows.
+    """Score and compare strategies, a frozen experience, adapters or a file of predictions, all on the same rows.
 
-    visual-o1 evaluate experience=experience.json strategies=[direct] data.path=rows.csv data.split=test
+    visual-o1 evaluate strategies=[direct,cot,instantial] experience=experience.json data.path=rows.csv
+    visual-o1 evaluate strategies=[direct] adapter=run/adapter data.path=rows.csv
+    visual-o1 evaluate experiment=budgets data.path=rows.csv
     visual-o1 evaluate predictions=answers.jsonl data.path=rows.csv
     """
     began = time.monotonic()
-    settings = config.checked(Settings)
+    settings = config.checked(EvaluateSettings)
+    sources = Sources.read(settings)
+    if sources.experience:
+        config = with_task_of(sources.experience, config)
+        settings = config.checked(EvaluateSettings)
     task = settings.make_task()
-    experience = Experience.load(settings.experience) if settings.experience else None
-    strategies = _strategies(config, settings, task, experience)
-    student = student_for(experience, config) if experience else settings.student
-    models = make_models(settings, task, **({"student": student} if strategies else {}))
-    unseen: Photos = "unused" if settings.data.split == "all" else "if there"  # their bytes bear on the splits
+    strategies = strategies_of(config, settings, task, sources)
+    models, student = _models(config, settings, task, sources, strategies)
+
+    unseen: Photos = "if there" if task.uses_photos_to_score or settings.data.split != "all" else "unused"
     data = load(task, settings.data, settings.seed, settings.cache_dir, "needed" if strategies else unseen)
-    require_targets(data, task)
-    rows = _unseen(data.samples, experience) if experience and not settings.keep_seen else data.samples
+    if settings.predictions or settings.arms or any(row.target is not None for row in data.samples):
+        require_targets(data, task)
+    rows, train = data.samples, list[Sample]()
+    if settings.arms:
+        rows = with_training_rows(rows, settings.seed)
+        train, rows = [row for row in rows if row.split == "train"], [row for row in rows if row.split != "train"]
+    if settings.arms and sum(not r.private for r in target_rows(train)) < max(a.rounds for a in settings.arms.values()):
+        raise UserError("arms need a training row for each round. Add rows, or use data.split=all.")
+    rows = rows if settings.keep_seen else sources.unseen(rows)
+    rows = without_private(rows, {role: model for role, model in models.items() if role != "teacher"})
+    slices = slice_rows(rows, settings.gate.slices)
     given = read_predictions(settings.predictions, task, rows) if settings.predictions else {}
     given = {f"predictions: {name}" if name in strategies else name: one for name, one in given.items()}
-    contents = {"data_hash": fingerprint(rows, task), "scored_hash": digest([repr(strategies), repr(task), given])}
+    adapters = [card.run_id for _, card in sources.adapters.values()]
+    scored_hash = digest([[getattr(s, "model_dump", dict)() for s in strategies.values()], task.fingerprint(), given])
+    contents = {"data_hash": fingerprint(rows, task), "scored_hash": scored_hash, "adapter_runs": adapters}
     folder = RunFolder("evaluate", config, settings.output_dir, contents)
-    calls = len(rows) * (sum(strategy.max_calls for strategy in strategies.values()) or len(given) + 1)
-    if models:
-        show_facts("Plan", {"rows": str(len(rows)), "calls": f"at most {calls:,}", **model_lines(models)})
-    for warning in task.warnings(rows):
-        log.warning("%s", warning)
+    per_row = sum(task.most_calls(one.max_calls) for one in strategies.values())
+    calls = len(rows) * (per_row + settings.seeds * len(settings.arms) * task.most_calls(2) or len(given) + 1)
+    rounds = settings.seeds * sum(arm.rounds for arm in settings.arms.values())
+    loads = {"others": Load(calls, rows, 64), "teacher": Load(settings.reflection.most_calls(rounds), train, 300)}
+    if models or settings.dry_run:
+        show_plan(settings, task, {"rows": str(len(rows)), "output": str(folder.path)}, models, loads)
+    if settings.dry_run:
+        return
 
-    tags = {"command": "evaluate", "task": task.name, "data_hash": contents["data_hash"]}
+    tags = {"command": "evaluate", "task": task.name, "data_hash": fingerprint(rows, task)}
     with Tracker(settings.mlflow, folder, tags, dict(flattened(config.values | {"student": student}))) as tracker:
         if models:
-            with serving(settings, task, models, calls) as (bench, served):
-                for name, strategy in strategies.items():
-                    require_abilities(name, strategy, bench.student.info())
-                if experience:
-                    experience.check_student(bench.student.info())
+            with serving(settings, models, calls) as served:
                 tracker.wait()
-                outcomes = dict(zip(strategies, bench.score(list(strategies.values()), rows), strict=True))
-                outcomes |= {name: _scored(task, rows, one, bench.judge) for name, one in given.items()}
-                baselines, tallies = score_baselines(task, rows, bench.judge), served.tallies()
+                scored = _score(settings, task, served, sources, strategies, rows, train)
+                baselines = _add_given(task, scored, given, served.models)
+                tallies = served.tallies()
         else:
-            outcomes = {name: _scored(task, rows, one, None) for name, one in given.items()}
-            baselines, tallies = score_baselines(task, rows, None), {}
-        for name in strategies:
-            check_failures(
-                [o.failure for o in outcomes[name].values() if o.failure], len(rows), settings.max_failed_share
-            )
+            scored, tallies = _Scored(rows), {}
+            baselines = _add_given(task, scored, given, {})
         summary = {
-            **scoreboard(task, rows, outcomes, baselines),
-            "left_out": len(data.samples) - len(rows),
+            **scoreboard(task, scored.rows, scored.outcomes, baselines),
+            "comparison": comparison(scored.outcomes, scored.rows, task.metric),
+            **({"seeds": scored.seeds} if scored.seeds else {}),
+            "left_out": len(data.samples) - len(scored.rows),
             "cost": cost(tallies, time.monotonic() - began),
             "run_id": tracker.run_id,
         }
-        folder.write_results(
-            summary, [r for n, o in outcomes.items() for r in prediction_rows(n, o, rows, task.metric)]
-        )
-        tracker.log_results(folder, summary)
-    tables.show_results("Results", summary)
-    tables.show_cost(summary["cost"])
-    say(f"The files are in {folder.path}")
+        subject = _subject(task, scored)
+        summary |= _verdict(settings, task, scored, baselines, slices, subject, summary["comparison"])
+        text = sources.experience.text() if sources.experience else ""
+        shown = subject, settings.report.photos, text, scored.framed
+        publish(Report(summary, task, scored.rows, scored.outcomes, *shown), folder, tracker)
+    tables.show_evaluation(summary)
+    say(f"The report and the other files are in {folder.path}")
 
 
-def _strategies(config: Config, settings: Settings, task: Task, experience: Experience | None) -> dict[str, Strategy]:
-    names = settings.strategies or ([] if experience or settings.predictions else ["direct"])
-    prompt = settings.prompt.read(task)
-    strategies = {name: build(name, config.option("strategy", name), prompt=prompt) for name in names}
-    if experience and experience.task != task.name:
-        raise UserError(f"{settings.experience} was learned for another task. Add task={experience.task}.")
-    return strategies | ({"experience": experience.strategy} if experience else {})
+def _models(
+    config: Config, settings: EvaluateSettings, task: Task, sources: Sources, strategies: dict[str, Strategy]
+) -> tuple[dict[str, Model], dict[str, Any]]:
+    """By role, and the student's settings. Each adapter is a role of its own."""
+    student, judge = settings.student, settings.judge if task.needs_judge else None
+    if not strategies:
+        return make_models(settings, {}, judge=judge), student
+    if sources.experience:
+        student = student_for(sources.experience.own_student, config)
+    elif sources.adapters:
+        student = student_for(next(iter(sources.adapters.values()))[1].own_student, config)
+    roles = {"student": student if set(strategies) - set(sources.adapters) else None}
+    if sources.adapters and not isinstance(make_models(settings, {}, student=student)["student"], LocalModel):
+        raise UserError("adapter needs a local student: the one that it was trained on. Leave student out.")
+    roles |= {name: student | {"adapter": folder} for name, (folder, _) in sources.adapters.items()}
+    roles |= {"disambiguator": settings.disambiguator, "decider": settings.decider, "judge": judge}
+    roles |= {"teacher": settings.teacher if settings.arms else None}
+    return make_models(settings, task.helpers(settings.cache_dir), **roles), student
 
 
-def _unseen(samples: Sequence[Sample], experience: Experience) -> list[Sample]:
-    seen = set(experience.source.learned_from)
-    rows = [sample for sample in samples if not any(image.digest in seen for image in sample.images)]
-    if not rows:
-        raise UserError("The experience learned from all of these images. Use data.split=test, or keep_seen=true.")
-    if len(rows) < len(samples):
-        log.info("%d rows are left out, since the experience learned from their images.", len(samples) - len(rows))
-    return rows
+def _score(
+    settings: EvaluateSettings,
+    task: Task,
+    served: "Served",
+    sources: Sources,
+    strategies: dict[str, Strategy],
+    rows: list[Sample],
+    train: list[Sample],
+) -> _Scored:
+    if not strategies:
+        return _Scored(rows)
+    benches = {role: bench_of(settings, task, served, role) for role in served.models}
+    entries = {
+        name: (benches[name if name in sources.adapters else "student"], one) for name, one in strategies.items()
+    }
+    for name, (bench, strategy) in entries.items():
+        require_abilities(name, strategy.needs, bench.student.info())
+    if DISAMBIGUATOR in served.models:
+        require_abilities("Each strategy", frozenset({"images"}), served.models[DISAMBIGUATOR].info(), DISAMBIGUATOR)
+    all_entries: dict[Any, Any] = dict(entries)
+    if sources.experience:
+        sources.experience.check_student(served.models["student"].info())
+        if "direct" in strategies:
+            all_entries["framed", 0] = benches["student"], Direct(prompt=sources.experience.strategy.prompt)
+    for name, arm in settings.arms.items():
+        learner = replace(benches["student"], student=served.models.get(DISAMBIGUATOR, served.models["student"]))
+        study = Study(settings.recipe(task), learner, served.models["teacher"], train, [], lambda: sys.maxsize)
+        all_entries |= {(name, n): (benches["student"], one) for n, one in enumerate(last_experiences(study, arm), 1)}
+    capped = settings.budget.student_calls or settings.budget.tokens or settings.budget.money
+    found, rows = score_within(list(all_entries.values()), rows, served.calls_left if capped else None)
+    by_key = dict(zip(all_entries, found, strict=True))
+    chains = {
+        name: [o for key, o in by_key.items() if key[0] == name and key[1] and key not in entries]
+        for name in settings.arms
+    }
+    outcomes = {name: by_key[name] for name in entries} | {name: averaged(seeds) for name, seeds in chains.items()}
+    seeds = {name: over_seeds(one, by_key["direct"], rows, task.metric) for name, one in chains.items()}
+    return _Scored(rows, outcomes, by_key.get(("framed", 0)), seeds)
 
 
-def _scored(task: Task, rows: Sequence[Sample], predictions: dict[str, Any], judge: Model | None) -> Outcomes:
-    have = [row for row in rows if row.id in predictions]
+def _add_given(task: Task, scored: _Scored, given: dict[str, dict[str, Any]], helpers: Helpers) -> dict[str, Outcomes]:
+    """Scores the predictions from a file. Returns the baselines."""
     missing = Outcome(failure=Failure("unavailable", "the file has no prediction for this row"))
-    return {row.id: missing for row in rows} | score_predictions(task, have, [predictions[r.id] for r in have], judge)
+    for name, predictions in given.items():
+        have = [row for row in scored.rows if row.id in predictions]
+        found = score_predictions(task, have, [predictions[row.id] for row in have], helpers)
+        scored.outcomes[name] = {row.id: missing for row in scored.rows} | found
+    return score_baselines(task, scored.rows, helpers) if scored.rows[0].target is not None else {}
+
+
+def _subject(task: Task, scored: _Scored) -> str:
+    """What the verdict is about: the experience, or else whatever leads direct the most."""
+    others = [name for name in scored.outcomes if name != "direct"]
+    if "experience" in others or len(others) == len(scored.outcomes) or not others:
+        return "experience" if "experience" in others else next(iter(scored.outcomes))
+
+    def lead(name: str) -> float:
+        found = compare(scored.outcomes[name], scored.outcomes["direct"], target_rows(scored.rows), task.metric)
+        return found.value if found else 0.0
+
+    return max(others, key=lead)
+
+
+def _verdict(
+    settings: EvaluateSettings,
+    task: Task,
+    scored: _Scored,
+    baselines: dict[str, Outcomes],
+    slices: dict[str, list[Sample]],
+    subject: str,
+    table: dict[str, Any],
+) -> dict[str, Any]:
+    """None without direct. The best of several strategies is proven only by its corrected p-value."""
+    if "direct" not in scored.outcomes or subject == "direct" or scored.rows[0].target is None:
+        return {}
+    direct, framed = scored.outcomes["direct"], scored.framed if subject == "experience" else None
+    outcomes = {"selected": scored.outcomes[subject], "direct": direct, "framed": framed or direct}
+    outcomes |= {name: found for name, found in baselines.items() if name not in task.ceilings}
+    verdict = judge_test(outcomes, scored.rows, slices, task.metric, settings.gate.tolerance)
+    kind = "ambiguous" if any(row.ambiguous for row in scored.rows) else "general"
+    picked = subject != "experience" and len(scored.outcomes) > 2
+    if picked and verdict.gain == "proven" and (table[subject][kind]["p_corrected"] or 0) > 0.05:
+        verdict = replace(verdict, gain="unproven")
+    return {"verdict": verdict.as_json() | {"subject": subject}}
 
 
 main = command("evaluate", evaluate)

@@ -20,7 +20,7 @@ def preview(config: Config) -> None:
     settings = config.checked(DataSettings)
     task = settings.make_task()
     data = load(task, settings.data, settings.seed, settings.cache_dir, photos="if there")
-    if not data.samples[0].images[0].digest:
+    if any(not image.digest for image in data.samples[0].images):
         logging.getLogger("pipelines").warning("The photos are not there. Set data.images to their folder.")
     folder = (settings.data.images or data.file.parent) if settings.data.path else None
     sys.stdout.buffer.write(json_lines(to_row(data.as_read[s.id], folder, task) for s in data.samples).encode())

@@ -1,8 +1,16 @@
+import logging
+import os
+import signal
+import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 
 from tests.scripted import world_rows
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # the workers share the cores
+    os.environ["OMP_NUM_THREADS"] = "1"
 
 
 @pytest.fixture(scope="session")
@@ -16,3 +24,52 @@ def shared():
 @pytest.fixture(scope="session")
 def rows(tmp_path_factory):
     return world_rows(tmp_path_factory.mktemp("world"))
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """The folder of an Idefics3 with small random weights."""
+    from tests.tiny import build
+
+    folder = tmp_path_factory.mktemp("tiny")
+    for part in build("idefics3"):
+        part.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def store(tmp_path_factory):
+    """One for all tests that can share it, since making one takes seconds."""
+    return f"sqlite:///{tmp_path_factory.mktemp('store')}/mlflow.db"
+
+
+@pytest.fixture
+def workplace(tmp_path, monkeypatch):
+    """An empty working directory. What a command changes in its process is undone."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    handler = signal.getsignal(signal.SIGTERM)
+    yield tmp_path
+    signal.signal(signal.SIGTERM, handler)
+    for name in ("evaluate", "optimize", "pipelines"):
+        logging.getLogger(name).handlers, logging.getLogger(name).propagate = [], True
+
+
+@pytest.fixture
+def command(workplace, store, monkeypatch):
+    """Runs a command in this process, with the real gateway and no cluster. Returns out/summary.json, if any."""
+    from optimize.scoring import in_turn
+    from pipelines.runtime import gateway, remote, session
+    from tests.commands import InProcess, read
+
+    monkeypatch.setattr(session, "cluster", nullcontext)
+    monkeypatch.setattr(gateway, "Served", InProcess)
+    monkeypatch.setattr(remote, "in_tasks", in_turn)
+
+    def run(name, *arguments, out="out"):
+        places = {"ask": [], "preview": [], "export": [f"mlflow.uri={store}"]}
+        places = places.get(name, [f"mlflow.uri={store}", f"output_dir={out}"])
+        __import__(f"pipelines.{name}", fromlist=["main"]).main([*places, *map(str, arguments)])
+        return read(file) if (file := Path(out, "summary.json")).exists() else None
+
+    return run

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import sys
 import threading
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -68,7 +69,7 @@ def world_reply(texts):
     last = texts[-1]
     number = (re.findall(r"\d+", last) or ["0"])[-1]
     if "Its instruction:" in last or "Shorten the instruction" in last:
-        return ADVICE, 0.5
+        return "Reason: It stayed vague.\n" * ("Its instruction:" in last) + ADVICE, 0.5
     if "Write a better template" in last:
         return "Look closely. {instruction}", 0.5
     if "days of the week" in texts[0]:
@@ -117,13 +118,16 @@ def completion(text, finish="stop", probability=None, **message):
     return {"choices": [choice], "usage": {"prompt_tokens": 7, "completion_tokens": 2}}
 
 
+def texts_of(body):
+    return [m["content"] if isinstance(m["content"], str) else m["content"][-1]["text"] for m in body["messages"]]
+
+
 def world_endpoint(extras):
     """With `extras` it gives log-probabilities and continues a started reply. Without, it ignores both."""
 
     def respond(body):
         messages = body["messages"] if extras else [m for m in body["messages"] if m["role"] != "assistant"]
-        texts = [m["content"] if isinstance(m["content"], str) else m["content"][-1]["text"] for m in messages]
-        text, probability = world_reply(texts)
+        text, probability = world_reply(texts_of({"messages": messages}))
         return 200, completion(text, probability=probability if extras and body.get("logprobs") else None)
 
     return respond
@@ -136,9 +140,13 @@ class Endpoint(ThreadingHTTPServer):
 
     def __init__(self, respond):
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.respond, self.bodies, self.keys = respond, [], []
+        self.respond, self.bodies, self.keys, self.paths = respond, [], [], []
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
+
+    def handle_error(self, *_):
+        if not isinstance(sys.exception(), ConnectionError):  # tests kill clients, and let them time out
+            super().handle_error(*_)
 
     def __exit__(self, *_):
         self.shutdown()
@@ -147,10 +155,14 @@ class Endpoint(ThreadingHTTPServer):
 
 class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
-        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        sent = self.rfile.read(int(self.headers["Content-Length"]))
+        body = json.loads(sent) if "json" in self.headers["Content-Type"] else {"form": sent}
+        self.server.paths.append(self.path)
         self.server.bodies.append(body)
-        self.server.keys.append(self.headers["Authorization"])
+        self.server.keys.append(self.headers["api-key"] or self.headers["Authorization"])
         status, content, *headers = self.server.respond(body)
+        if status is None:  # the connection drops
+            return
         data = (content if isinstance(content, str) else json.dumps(content)).encode()
         self.send_response(status)
         for name, value in [("Content-Type", "application/json"), ("Content-Length", len(data)), *headers]:

@@ -5,3 +5,4 @@ precision: auto
 device: auto
 image_splitting: false
 memory_gb: null
+replicas: null

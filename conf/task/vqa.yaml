@@ -1,2 +1,3 @@
 _target_: evaluate.tasks.vqa.Vqa
 rubric: null # a file, for metric=judge
+unanswerable: false # allow the student to reply "Unanswerable"

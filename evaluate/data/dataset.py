@@ -1,5 +1,7 @@
 """Loads and checks a data set, so that all that is wrong with it is known before a model loads."""
 
+import logging
+import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -9,6 +11,7 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from evaluate.data.images import Picture
+from evaluate.data.paths import ImageFolder
 from evaluate.data.rows import to_sample
 from evaluate.data.sample import Sample
 from evaluate.data.splits import assign_splits, join_groups
@@ -16,6 +19,9 @@ from evaluate.data.tables import Table, refuse
 from evaluate.errors import UserError
 from evaluate.files import digest
 from evaluate.tasks.protocol import Task
+
+log = logging.getLogger(__name__)
+_PROGRESS_SECONDS = 5
 
 Photos = Literal["needed", "if there", "unused"]
 
@@ -27,13 +33,19 @@ class DataSpec(BaseModel):
     """A file, or a folder in a known layout. By default, the task's built-in set."""
     images: Path | None = None
     limit: int | None = Field(None, ge=1)
-    split: Literal["all", "train", "validation", "test"] = "all"
+    split: str = "all"
+    """Or train, validation, test, or a value of the column `subset`, such as testA."""
     ambiguous: Path | None = None
+    columns: dict[str, str | None] = Field(default_factory=dict)
+    """The user's name for each of our columns."""
+    allow_outside: bool = False
+    """Whether a row may name a file outside the image folder."""
 
 
 @dataclass(frozen=True, slots=True)
 class Dataset:
     file: Path
+    images: Path
     samples: list[Sample]
     as_read: dict[str, Sample]
     """By id, before groups and splits were worked out."""
@@ -44,24 +56,32 @@ def load(task: Task, spec: DataSpec, seed: int, cache_dir: Path, photos: Photos 
     table = _table(task, spec.path or task.builtin(cache_dir / "builtin", seed, spec.limit), spec)
     if not table.records:
         raise UserError(f"{table.file} has no rows. Add some, or check data.path.")
-    samples = _samples(table, task)
+    allow_outside = spec.allow_outside or photos == "unused"
+    samples = _samples(table, ImageFolder(table.images, cache_dir, allow_outside), task)
     places = {sample.id: record.place for sample, record in zip(samples, table.records, strict=True)}
     if spec.ambiguous:
-        samples = _with_ambiguous(samples, _table(task, spec.ambiguous, spec), task)
+        second = _table(task, spec.ambiguous, spec)
+        samples = _with_ambiguous(samples, second, ImageFolder(second.images, cache_dir, allow_outside), task)
+    private = {image.name for sample in samples if sample.private for image in sample.images}
     samples = _limited(samples, spec.limit)
     if photos == "needed" or (photos == "if there" and table.images.is_dir()):
-        samples = _with_checked_images(samples, table.file, places)
-    chosen = [s for s in assign_splits(join_groups(samples), seed) if spec.split in ("all", s.split)]
+        samples = _with_checked_images(samples, table.file, places, task)
+    chosen = [s for s in assign_splits(join_groups(_with_privacy(samples, private)), seed) if _is_in(s, spec.split)]
     if not chosen:
-        raise UserError(f"{table.file} has no rows in data.split={spec.split}. Add photos, or use data.split=all.")
-    return Dataset(table.file, chosen, {sample.id: sample for sample in samples})
+        raise UserError(f"{table.file} has no rows in data.split={spec.split}. Use all, train, validation or test.")
+    return Dataset(table.file, table.images, chosen, {sample.id: sample for sample in samples})
+
+
+def _is_in(sample: Sample, split: str) -> bool:
+    return split in ("all", sample.split, sample.extra.get("subset")) or (split, sample.split) == ("val", "validation")
 
 
 def fingerprint(samples: Sequence[Sample], task: Task) -> str:
     """A hash of the rows' content, wherever their files are."""
-    labels = [(s.id, s.instruction, s.ambiguous, s.ambiguity, s.clear, s.split, s.group) for s in samples]
+    labels = [(s.id, s.instruction, s.ambiguous, s.ambiguity, s.clear, s.split, s.group, s.private) for s in samples]
+    settings = [s.setting and s.setting.digest for s in samples]
     targets = [None if s.target is None else task.write_target(s.target) for s in samples]
-    return digest([labels, targets, [[image.digest for image in s.images] for s in samples]])
+    return digest([labels, targets, settings, [[image.digest for image in s.images] for s in samples]])
 
 
 def require_targets(data: Dataset, task: Task) -> None:
@@ -72,16 +92,16 @@ def require_targets(data: Dataset, task: Task) -> None:
 def _table(task: Task, path: Path, spec: DataSpec) -> Table:
     if spec.images and not spec.images.is_dir():
         raise UserError(f"data.images={spec.images} is not a folder. Check the path.")
-    table = task.read(path)
+    table = task.read(path, {ours: theirs for ours, theirs in spec.columns.items() if theirs})
     return replace(table, images=spec.images) if spec.images else table
 
 
-def _samples(table: Table, task: Task) -> list[Sample]:
+def _samples(table: Table, images: ImageFolder, task: Task) -> list[Sample]:
     samples, problems = [], []
     places: dict[str, str] = {}
     for number, record in enumerate(table.records, 1):
         try:
-            sample = to_sample(record, number, table.images, task)
+            sample = to_sample(record, number, images, task)
         except ValueError as error:
             problems.append(f"{record.place}: {error}")
             continue
@@ -93,7 +113,7 @@ def _samples(table: Table, task: Task) -> list[Sample]:
     return samples
 
 
-def _with_ambiguous(samples: list[Sample], second: Table, task: Task) -> list[Sample]:
+def _with_ambiguous(samples: list[Sample], second: Table, images: ImageFolder, task: Task) -> list[Sample]:
     """A row of the second file marks the row with its image and instruction, or is added. An id alone marks too."""
     rows = {sample.id: sample for sample in samples}
     marks = [record for record in second.records if "id" in record.fields and "instruction" not in record.fields]
@@ -111,10 +131,10 @@ def _with_ambiguous(samples: list[Sample], second: Table, task: Task) -> list[Sa
 
     ids = {content(sample): sample.id for sample in samples}
     marking = {record.place for record in marks}
-    for new in _samples(replace(second, records=[r for r in second.records if r.place not in marking]), task):
+    for new in _samples(replace(second, records=[r for r in second.records if r.place not in marking]), images, task):
         if old := rows.get(ids.get(content(new), "")):
             kind, clear = new.ambiguity or old.ambiguity, new.clear or old.clear
-            rows[old.id] = replace(old, ambiguous=True, ambiguity=kind, clear=clear)
+            rows[old.id] = replace(old, ambiguous=True, ambiguity=kind, clear=clear, private=old.private or new.private)
         else:
             name = f"ambiguous-{new.id}" if new.id in rows else new.id
             rows[name] = replace(new, id=name, ambiguous=True)
@@ -131,17 +151,47 @@ def _limited(samples: list[Sample], limit: int | None) -> list[Sample]:
     return first[: len(first) - share] + other[:share]
 
 
-def _with_checked_images(samples: list[Sample], file: Path, places: dict[str, str]) -> list[Sample]:
+def _with_privacy(samples: list[Sample], names: set[str]) -> list[Sample]:
+    """A photo that is private in one row is private in all, under any name."""
+    hidden = names | {i.digest for s in samples for i in s.images if i.digest and i.name in names}
+    if not hidden:
+        return samples
+    return [replace(s, private=True) if any({i.name, i.digest} & hidden for i in s.images) else s for s in samples]
+
+
+def _with_checked_images(samples: list[Sample], file: Path, places: dict[str, str], task: Task) -> list[Sample]:
     def check(picture: Picture) -> Picture | str:
         try:
-            return picture.checked()
+            return Picture.of(picture)
         except UserError as error:
             return str(error)
 
-    users = {image: sample.id for sample in reversed(samples) for image in sample.images}
-    with ThreadPoolExecutor(4) as pool:
-        results = dict(zip(users, pool.map(check, users), strict=True))
-    bad = [(users[image], result) for image, result in reversed(results.items()) if isinstance(result, str)]
-    refuse(file, [f"{places.get(name, 'data.ambiguous')} (id {name}): {problem}" for name, problem in bad])
-    checked = {image: result for image, result in results.items() if isinstance(result, Picture)}
-    return [replace(sample, images=tuple(checked[image] for image in sample.images)) for sample in samples]
+    def place(name: str) -> str:
+        return f"{places.get(name, 'data.ambiguous')} (id {name})"
+
+    users: dict[Picture, str] = {}
+    for sample in samples:
+        for image in sample.images:
+            users.setdefault(image, sample.id)
+    checked, problems, shown = {}, [], time.monotonic()
+    pool = ThreadPoolExecutor(4)
+    try:
+        for number, (image, result) in enumerate(zip(users, pool.map(check, users), strict=True)):
+            if isinstance(result, str):
+                problems.append(f"{place(users[image])}: {result}")
+            else:
+                checked[image] = result
+            if time.monotonic() - shown > _PROGRESS_SECONDS:
+                log.info("Checked %s of %s images.", f"{number:,}", f"{len(users):,}")
+                shown = time.monotonic()
+    finally:
+        pool.shutdown(cancel_futures=True)
+    refuse(file, problems)
+    samples = [replace(sample, images=tuple(checked[image] for image in sample.images)) for sample in samples]
+    for sample in samples:
+        try:
+            task.check(sample)
+        except ValueError as error:
+            problems.append(f"{place(sample.id)}: {error}")
+    refuse(file, problems)
+    return samples

@@ -1,19 +1,18 @@
 """Pictures: named by the hash of their bytes, and decoded only when a model needs the pixels."""
 
-import functools
-import io
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
+from evaluate.data.portable import as_png, opened, upright_rgb
 from evaluate.errors import UserError
 from evaluate.files import digest
 
 MAX_PIXELS = 80_000_000
 MAX_FILE_BYTES = 200_000_000
+_ORIENTATION = 0x0112
 
 ImageInput = Image.Image | bytes | str | os.PathLike[str]
 
@@ -24,6 +23,10 @@ class Picture:
 
     source: Path | bytes
     digest: str = ""
+    size: tuple[int, int] = field(default=(0, 0), compare=False)
+    """Width and height as stored, once it has been checked."""
+    orientation: int = field(default=1, compare=False)
+    """EXIF's number for the turn that makes it upright."""
 
     @classmethod
     def of(cls, image: "ImageInput | Picture") -> "Picture":
@@ -31,9 +34,7 @@ class Picture:
         if isinstance(image, Picture):
             return image if image.digest else image.checked()
         if isinstance(image, Image.Image):
-            buffer = io.BytesIO()
-            _upright_rgb(image).save(buffer, "PNG", compress_level=1)
-            return cls(buffer.getvalue(), digest(buffer.getvalue()))
+            return cls(data := as_png(image), digest(data), image.size)
         return cls(image if isinstance(image, bytes) else Path(image)).checked()
 
     @property
@@ -44,6 +45,8 @@ class Picture:
         if isinstance(self.source, bytes):
             return self.source
         try:
+            if self.source.exists() and not self.source.is_file():
+                raise UserError(f"image {self.name} is not a file. Correct the path.")
             if self.source.stat().st_size > MAX_FILE_BYTES:
                 raise UserError(f"{self.name} is over {MAX_FILE_BYTES:,} bytes. Scale it down.")
             return self.source.read_bytes()
@@ -58,9 +61,13 @@ class Picture:
         """This picture with its digest, once it is known to decode."""
         data = self.read()
         try:
-            with _open(data) as image:
+            with opened(data) as image:
                 if image.width * image.height > MAX_PIXELS:
                     raise Image.DecompressionBombError
+                size = image.size
+                orientation = (
+                    image.getexif().get(_ORIENTATION, 1) if image.format != "PNG" or "exif" in image.info else 1
+                )
                 if image.format == "PNG":
                     image.verify()
                 else:
@@ -71,44 +78,14 @@ class Picture:
         except (OSError, SyntaxError, ValueError, EOFError) as error:
             cause = "not an image format" if isinstance(error, Image.UnidentifiedImageError) else error
             raise UserError(f"image {self.name} is unreadable ({cause}). Replace it or remove its rows.") from None
-        return Picture(self.source, digest(data))
+        return Picture(self.source, digest(data), size, orientation)
 
     def embedded(self) -> "Picture":
         """The same picture, usable on a machine that does not have the file."""
-        return Picture(self.read(), self.digest)
+        return replace(self, source=self.read())
 
     def open(self) -> Image.Image:
-        """The pixels as a viewer shows them: upright, in 8-bit RGB, on white, with no metadata."""
-        with _open(self.read()) as image:
-            return _upright_rgb(image)
-
-    def jpeg(self, longest_side: int, quality: int = 90) -> bytes:
-        image = self.open()
-        image.thumbnail((longest_side, longest_side), Image.Resampling.LANCZOS)
-        buffer = io.BytesIO()
-        image.save(buffer, "JPEG", quality=quality)
-        return buffer.getvalue()
-
-
-@functools.cache
-def _register_heif() -> None:
-    import pillow_heif
-
-    pillow_heif.register_heif_opener()
-
-
-def _open(data: bytes) -> Image.Image:
-    if data[4:8] == b"ftyp":
-        _register_heif()
-    return Image.open(io.BytesIO(data))
-
-
-def _upright_rgb(image: Image.Image) -> Image.Image:
-    image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I"):  # Pillow would clip 16-bit greys to white
-        image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    image = image.convert("RGB")
-    image.info = {}
-    return image
+        """The pixels as a viewer shows them."""
+        with opened(self.read()) as image:
+            upright: Image.Image = upright_rgb(image)
+        return upright

@@ -23,6 +23,10 @@ class Sample:
     clear: str = ""
     """A training label: the instruction in clear words. It never reaches the student for its own row."""
     split: str = ""
+    private: bool = False
+    """Never sent to an endpoint, shown to a teacher or frozen into an experience."""
+    setting: Any = None
+    """What else the task needs to pose the row, such as a house. It has a `digest`."""
     extra: Mapping[str, Any] = field(default_factory=dict)
     """The row's other columns."""
 

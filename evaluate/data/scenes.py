@@ -3,6 +3,7 @@
 import io
 import math
 import random
+import re
 from dataclasses import dataclass
 
 from PIL import Image, ImageDraw
@@ -66,3 +67,36 @@ def scene(seed: int, index: int) -> Scene:
         room = 124 - 1.1 * radius
         things.append(Thing(shape, colour, x + rng.uniform(-room, room), y + rng.uniform(-room, room), radius))
     return Scene(tuple(things), (rng.randint(240, 255), rng.randint(240, 255), rng.randint(240, 255)))
+
+
+NICKNAMES = {
+    "circle": ["round guy", "ball thingy", "blob"],
+    "square": ["boxy one", "block thingy", "box"],
+    "triangle": ["wedge", "pyramid thingy", "cone-looking guy"],
+    "star": ["spiky guy", "twinkly one", "starry thing"],
+}
+_LIKENESSES = {
+    "red": ["tomato", "cherry"],
+    "green": ["grass", "frog"],
+    "blue": ["sky", "ocean"],
+    "yellow": ["lemon", "banana"],
+    "purple": ["grape", "plum"],
+    "orange": ["carrot", "pumpkin"],
+    "black": ["coal", "night"],
+    "pink": ["flamingo", "bubblegum"],
+}
+
+
+def named(thing: Thing) -> str:
+    return f"{thing.colour} {thing.shape}"
+
+
+def vaguely_named(thing: Thing, kind: str, rng: random.Random) -> str:
+    """By one of `VAGUE_KINDS`. Every such name keeps the colour, which is the thing's alone."""
+    likeness, nickname = rng.choice(_LIKENESSES[thing.colour]), rng.choice(NICKNAMES[thing.shape])
+    if kind == "other":
+        return re.sub(r"(?<=\w)[aeiou](?=\w)", "", named(thing))
+    return f"{likeness} {nickname}" if kind == "colloquialism" else f"{likeness}-ish one"
+
+
+VAGUE_KINDS = ("colloquialism", "ellipsis", "other")

@@ -25,13 +25,14 @@ def join_groups(samples: Sequence[Sample]) -> list[Sample]:
     firsts = []
     for sample in samples:
         keys = [image.digest or image.name for image in sample.images] + [f"group {sample.group}"] * bool(sample.group)
+        keys = keys or [f"row {sample.id}"]
         for key in keys[1:]:
             parent[root(key)] = root(keys[0])
         firsts.append(keys[0])
     # A group's name must not depend on the order of the rows, or on where the files are.
     names: dict[str, str] = {}
     for sample, key in zip(samples, firsts, strict=True):
-        name = sample.group or sample.images[0].digest[:16] or sample.images[0].name
+        name = sample.group or (sample.images and sample.images[0].digest[:16]) or key
         names[root(key)] = min(name, names.get(root(key), name))
     return [replace(sample, group=names[root(key)]) for sample, key in zip(samples, firsts, strict=True)]
 
@@ -67,3 +68,15 @@ def assign_splits(samples: Sequence[Sample], seed: int) -> list[Sample]:
             *(len(leaking), leaking[0][0].id),
         )
     return samples
+
+
+def with_training_rows(samples: Sequence[Sample], seed: int) -> list[Sample]:
+    """For learning on a file that holds only a benchmark's held-out splits. Its test rows stay, if it has others."""
+    given = {sample.split for sample in samples}
+    if "train" in given:
+        return list(samples)
+    both = given == {"validation", "test"}
+    log.warning("The data has no train rows, so %s.", "half of validation is taken" if both else "it is split anew")
+    groups = shuffled_groups([sample for sample in samples if not both or sample.split == "validation"], seed)
+    dealt = dict(zip((rows[0].group for rows in groups), cycle(_DEAL[:2] if both else _DEAL), strict=False))
+    return [s if both and s.split == "test" else replace(s, split=dealt[s.group]) for s in samples]

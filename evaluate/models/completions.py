@@ -7,6 +7,9 @@ from pydantic import BaseModel, ValidationError
 from evaluate.errors import UserError
 from evaluate.models.protocol import Failure, Reply, Request, Result, Usage
 
+_THINKING = re.compile(r"\A\s*<think>.*?(</think>|\Z)", re.DOTALL)
+"""Some servers leave a reasoning model's thoughts in its reply."""
+
 
 class _Message(BaseModel):
     content: str | None = None
@@ -42,16 +45,16 @@ def read_completion(body: str, request: Request) -> Result:
     try:
         completion = _Completion.model_validate_json(body)
     except ValidationError:  # a proxy's page: the model never saw the request
-        return Failure("unavailable", f"the response is not a chat completion; check base_url: {_excerpt(body)}")
+        return Failure("unavailable", f"the response is not a chat completion; check base_url: {excerpt(body)}")
     counts = completion.usage or _Usage()
     usage = Usage(counts.prompt_tokens or 0, counts.completion_tokens or 0)
     if not completion.choices:
-        said = f"the response has no choices: {_excerpt(body)}"
+        said = f"the response has no choices: {excerpt(body)}"
         return Failure("malformed" if completion.usage else "unavailable", said, usage)
     choice = completion.choices[0]
     if choice.message.refusal or choice.finish_reason == "content_filter":
-        return Failure("refused", _excerpt(choice.message.refusal or "the content filter stopped the reply"), usage)
-    text = choice.message.content
+        return Failure("refused", excerpt(choice.message.refusal or "the content filter stopped the reply"), usage)
+    text = choice.message.content and _THINKING.sub("", choice.message.content)
     if text is None or (not text.strip() and choice.finish_reason == "length"):
         return Failure("malformed", "the reply has no text; a reasoning model needs more reasoning_tokens", usage)
     tokens = choice.logprobs.content if choice.logprobs else None
@@ -66,13 +69,15 @@ def read_completion(body: str, request: Request) -> Result:
 
 def read_error(status: int, body: str, model: str) -> Failure:
     """The meaning of any other status. Raises when no request can succeed."""
-    said = f"status {status}: {_excerpt(body)}"
+    said = f"status {status}: {excerpt(body)}"
     if status in (401, 403):  # the body may quote part of the key
         raise UserError(f"{model} refused the key (status {status}). Set api_key_env to the variable that holds it.")
     if status == 402 or "insufficient_quota" in body:
         raise UserError(f"{model} has no quota left. Add credit, then run the same command to resume.")
     if status in (404, 405) or "model_not_found" in body:
         raise UserError(f"{model} was not found ({said}). Check the model's name, and that base_url ends in /v1.")
+    if status == 400 and re.search(r"[Uu]nsupported (parameter|value)\W+(max_tokens|temperature)", body):
+        raise UserError(f"{model} is a reasoning model ({said}). Set its reasoning_tokens, to 4096 for example.")
     if status in (408, 409, 429) or status >= 500:
         return Failure("unavailable", said)
     if status == 413 or re.search(r"context[ _](length|window|size)|too many tokens|too long", body, re.IGNORECASE):
@@ -80,5 +85,5 @@ def read_error(status: int, body: str, model: str) -> Failure:
     return Failure("refused" if re.search(r"content_(filter|policy)", body) else "rejected", said)
 
 
-def _excerpt(text: str) -> str:
+def excerpt(text: str) -> str:
     return " ".join(text.split())[:300]

@@ -43,6 +43,8 @@ class LocalModel(BaseModel):
     adapter: Path | None = None
     memory_gb: float | None = Field(None, gt=0)
     """Room for keys and values. By default 1.5 GB, or half of what is free on a CUDA device."""
+    replicas: int | None = Field(None, ge=1)
+    """How many copies a run serves it with. By default one, or for the student one on each free GPU."""
     cache_dir: Path | None = None
     """Where encoded images are kept between runs."""
 

@@ -1,4 +1,4 @@
-"""Counts a run's calls, and holds them under a cap."""
+"""Counts a run's calls, and holds them under its caps."""
 
 import threading
 from collections.abc import Sequence
@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from evaluate.errors import CapReached
 from evaluate.models.protocol import Failure, Model, ModelInfo, Request, Result
+from evaluate.models.purse import Purse
 
 
 @dataclass(slots=True)
@@ -15,7 +16,8 @@ class Tally:
     failed: int = 0
     prompt_tokens: int = 0
     completion_tokens: int = 0
-    """Tokens are those of the computed calls."""
+    money: float = 0.0
+    """Tokens and money are those of the computed calls."""
     seconds: float = 0.0
     """What all the calls took when they were computed."""
 
@@ -30,10 +32,13 @@ class MeteredModel:
     It goes around a `CachedModel`, which is what makes a repeated request free. Threads may share it.
     """
 
-    def __init__(self, model: Model, cap: int | None = None) -> None:
-        self._model, self.cap = model, cap
+    def __init__(self, model: Model, cap: int | None = None, purse: Purse | None = None, role: str = "student") -> None:
+        self._model, self.cap, self._purse, self._role = model, cap, purse, role
+        self._tariff = model.info().tariff
+        self._account = purse and purse.account(self._tariff)
         self._lock = threading.Lock()
         self._admitted: set[str] = set()
+        self._counted: set[str] = set()
         self._tally = Tally()
 
     def info(self) -> ModelInfo:
@@ -47,12 +52,28 @@ class MeteredModel:
         with self._lock:
             new = {request.key for request in requests} - self._admitted
             if new and self.cap is not None and len(self._admitted) + len(new) > self.cap:
-                raise CapReached("budget.student_calls is used up. Raise it to go on.")
+                raise CapReached(f"budget.{self._role}_calls is used up. Raise it to go on.")
             self._admitted |= new
+        if not (self._purse and self._account):
+            return self._counting(requests)
+        results: list[Result] = []
+        try:
+            while len(results) < len(requests):
+                with self._purse.admitted(self._account, requests[len(results) :]) as batch:
+                    results += self._counting(batch)
+                    self._purse.charge(self._account, batch, results[-len(batch) :])
+        except CapReached:
+            with self._lock:
+                self._admitted -= new - self._counted
+            raise
+        return results
+
+    def _counting(self, requests: Sequence[Request]) -> list[Result]:
         results = self._model.complete(requests)
         with self._lock:
-            for key, result in {request.key: r for request, r in zip(requests, results, strict=True)}.items():
-                if key in new:
+            for request, result in zip(requests, results, strict=True):
+                if request.key not in self._counted:
+                    self._counted.add(request.key)
                     self._count(result)
         return results
 
@@ -65,3 +86,4 @@ class MeteredModel:
         self._tally.computed += 1
         self._tally.prompt_tokens += result.usage.prompt_tokens
         self._tally.completion_tokens += result.usage.completion_tokens
+        self._tally.money += self._tariff.money(result.usage) * (not isinstance(result, Failure) or result.final)

@@ -77,15 +77,20 @@ class Reply:
 class Failure:
     """A request that gave no reply."""
 
-    kind: Literal["context", "memory", "refused", "rejected", "malformed", "unavailable", "unsupported"]
+    kind: Literal["context", "memory", "refused", "rejected", "malformed", "unavailable", "unsupported", "capped"]
     message: str
     usage: Usage = Usage()
     cached: bool = False
 
     @property
     def lasting(self) -> bool:
-        """Whether the call was paid for, or would fail alike again, and so is not to be repeated."""
+        """Whether it is the request's own fault, so that trying again at once is of no use."""
         return self.kind not in ("unavailable", "memory")
+
+    @property
+    def final(self) -> bool:
+        """Whether it is cached. A rejection is free, and may end with a change to the server."""
+        return self.lasting and self.kind != "rejected"
 
 
 Result = Reply | Failure
@@ -105,6 +110,22 @@ class Abilities:
 
 
 @dataclass(frozen=True, slots=True)
+class Tariff:
+    """What calls cost. Prices are for a million tokens."""
+
+    prompt_price: float = 0.0
+    completion_price: float = 0.0
+    call_price: float = 0.0
+    image_tokens: int = 1500
+    """The most that an image is expected to count for."""
+    reasoning_tokens: int = 0
+
+    def money(self, usage: Usage) -> float:
+        by_token = usage.prompt_tokens * self.prompt_price + usage.completion_tokens * self.completion_price
+        return self.call_price + by_token / 1e6
+
+
+@dataclass(frozen=True, slots=True)
 class ModelInfo:
     identity: dict[str, Any]
     """All that can change a reply, apart from the request. It keys the cache, and holds at least `name`."""
@@ -117,6 +138,7 @@ class ModelInfo:
     """Whether every reply has its `logprob`, so that asking for it makes no other request."""
     small: bool = False
     """Whether it is known to have too few parameters to follow a long prompt."""
+    tariff: Tariff = Tariff()
 
 
 class Model(Protocol):

@@ -49,6 +49,9 @@ class Board:
         self.outcomes: dict[Candidate, Outcomes] = {direct: {}}
         self.notes: dict[Candidate, str] = {}
         self.broken: set[Candidate] = set()
+        self.spent: dict[Candidate, int] = {}
+        """How many calls had been made when each candidate was last scored."""
+        self._allowance = calls_left()
         self._any_ambiguous = any(row.ambiguous for row in rows)
 
     @property
@@ -63,12 +66,13 @@ class Board:
         for candidate in candidates:
             self.outcomes.setdefault(candidate, {})
         strategies = [candidate.stand_in or candidate.strategy for candidate in candidates]
-        worst = sum(strategy.max_calls for strategy in strategies)
+        worst = self.bench.most_calls(strategies)
         done = 0
         # Most rows cost less than the worst case, since candidates share calls, so the count is taken anew.
         while strategies and (block := rows[done : done + max(0, self.calls_left() - kept) // worst]):
             for candidate, found in zip(candidates, self.bench.score(strategies, block), strict=True):
                 self.outcomes[candidate] |= found
+                self.spent[candidate] = self._allowance - self.calls_left()
             done += len(block)
             self._check(candidates)
         return list(rows[:done])

@@ -10,7 +10,9 @@ _DIRECTIVES = re.compile(
     r"|keep|avoid|turn|convert|expand|mak|writ|ask|stat|nam|us|includ|ensur|respond|repl|output|add|giv|guess)"
     r"(e|y|d|ing|ying)?\b"
 )
-_SUBJECTS = re.compile(r"\b(question|instruction|request|quer|phrase|prompt|word|sentence|referen|rewrit|input)")
+_SUBJECTS = re.compile(
+    r"\b(question|instruction|request|quer|phrase|prompt|caption|route|word|sentence|referen|rewrit|input)"
+)
 _CAPTION = re.compile(r"^\W*(in )?(th(e|is)|an?) (image|picture|photo|scene)\b|^\W*there (is|are)\b")
 _QUOTED_WORDS = 4
 

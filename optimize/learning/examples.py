@@ -2,13 +2,12 @@
 
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from evaluate.data.sample import Sample
-from evaluate.tasks.protocol import Question
+from evaluate.tasks.protocol import Question, Task
 from optimize.learning.study import Study
-from optimize.prompts import prompt
-from optimize.strategies.direct import Prompt
+from optimize.strategies.direct import Plain, Prompt
 from optimize.strategies.protocol import Dialogue
 from optimize.strategies.rewriter import Example, Rewriter
 from optimize.words import words
@@ -24,48 +23,49 @@ Bank = dict[Example, set[str]]
 """Each example, with the groups that it came from."""
 
 
-def starter() -> Rewriter:
-    """General examples that ship with the project."""
-    pairs = (line.split(" => ") for line in prompt("starter_examples").splitlines())
-    return Rewriter(examples=tuple(Example(instruction=vague, clear=clear) for vague, clear in pairs))
+def starter(task: Task) -> Rewriter:
+    """The task's general examples."""
+    return Rewriter(examples=tuple(Example(instruction=vague, clear=clear) for vague, clear in task.examples))
 
 
-def bank_of(pairs: Sequence[tuple[Sample, str]]) -> Bank:
+def bank_of(pairs: Sequence[tuple[str, str, str]]) -> Bank:
+    """From triples of a group, an instruction and its clear wording."""
     bank: Bank = {}
-    for row, clear in pairs:
+    for group, instruction, clear in pairs:
         clear = " ".join(clear.split())
-        if clear and words(clear) != words(row.instruction) and max(len(clear), len(row.instruction)) <= _LONGEST:
-            bank.setdefault(Example(instruction=row.instruction, clear=clear), set()).add(row.group)
+        if clear and words(clear) != words(instruction) and max(len(clear), len(instruction)) <= _LONGEST:
+            bank.setdefault(Example(instruction=instruction, clear=clear), set()).add(group)
     return dict(list(bank.items())[:MOST])
 
 
-@dataclass(frozen=True, slots=True)
-class _Sampled:
+class _Sampled(Plain):
     """Answers a rewrite that is drawn at random."""
 
-    prompt: Prompt
+    rewriter: Rewriter
     seed: int
-    needs: frozenset[str] = frozenset({"images"})
     max_calls: int = 2
 
     async def clarify(self, question: Question, dialogue: Dialogue) -> str:
-        request = replace(starter().request(question, self.prompt), temperature=0.5, seed=self.seed)
+        request = replace(self.rewriter.request(question, self.prompt), temperature=0.5, seed=self.seed)
         return await dialogue.text("rewrite", request) or question.instruction
 
     async def answer(self, question: Question, dialogue: Dialogue) -> str:
-        rewrite = await self.clarify(question, dialogue)
-        return await dialogue.text("answer", self.prompt.request(rewrite, question.images))
+        return await dialogue.text("answer", self.prompt.request(question, await self.clarify(question, dialogue)))
 
 
-def bootstrap(study: Study, framed: Prompt, rows: Sequence[Sample]) -> list[tuple[Sample, str]]:
+def bootstrap(study: Study, framed: Prompt, rows: Sequence[Sample]) -> list[tuple[str, str, str]]:
     """Rewrites of training rows that led to a right answer. It spends at most a fifth of the calls left."""
-    rows = rows[: min(_MOST_SAMPLED, study.calls_left() // 10)]
-    (outcomes,) = study.bench.score([_Sampled(framed, study.recipe.seed)], rows)
+    task = study.bench.task
+    sampled = _Sampled(prompt=framed, rewriter=starter(task), seed=study.recipe.seed)
+    rows = rows[: min(_MOST_SAMPLED, study.calls_left() // (5 * study.bench.most_calls([sampled])))]
+    (outcomes,) = study.bench.score([sampled], rows)
     return [
-        (row, step.text)
+        (row.group, instruction, step.text)
         for row in rows
-        for step in outcomes[row.id].steps[:1]
-        if (outcomes[row.id].score(study.bench.task.metric) or 0) >= 0.8 and not step.cut_off and "?" in step.text
+        for (instruction, _), step in zip(task.wordings(row), outcomes[row.id].steps, strict=False)
+        if (outcomes[row.id].score(task.metric) or 0) >= 0.8
+        and not step.cut_off
+        and ("?" in step.text) == (task.noun == "question")  # or else it answered, or asked back
     ]
 
 

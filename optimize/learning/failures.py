@@ -1,6 +1,5 @@
 """The teacher's rounds in the search: each goes to a training row that the current experience gets wrong."""
 
-import json
 from collections.abc import Callable, Sequence
 
 from evaluate.data.sample import Sample
@@ -23,25 +22,22 @@ def _failed(study: Study, outcome: Outcome | None) -> bool:
 
 def _case(study: Study, row: Sample, outcome: Outcome) -> Case:
     task = study.bench.task
-    rewrite = next((step.text for step in outcome.steps if step.name == "rewrite"), "")
-    answer = outcome.prediction if isinstance(outcome.prediction, str) else json.dumps(outcome.prediction)
-    return Case(
-        row.id, row.images, row.instruction, rewrite, answer, task.reference(row), outcome.score(task.metric) or 0
-    )
+    scored = task.in_words(row, outcome.prediction), task.reference(row), outcome.score(task.metric) or 0
+    return Case(row.id, row.images, row.instruction, outcome.rewrite, *scored, noun=task.noun)
 
 
 def learn_from_failures(
     study: Study, board: Board, start: Candidate, advised: Callable[[str], Candidate], train: Sequence[Sample]
 ) -> list[Reflection]:
     """The paper's loop, with the answer, the reference and the score before the teacher."""
-    teacher, known = study.recipe.teaching.teacher(study.teacher), board.outcomes[start]
+    teacher, known = study.recipe.teacher(study.teacher), board.outcomes[start]
     waiting = [row for row in train if _failed(study, known.get(row.id))]
     experience, rounds = FIRST_EXPERIENCE, list[Reflection]()
     while waiting and len(rounds) < study.recipe.rounds:
         outcomes = known
         if experience != FIRST_EXPERIENCE:
             current = advised(experience)
-            if study.calls_left() < _TRIES * current.strategy.max_calls:
+            if study.calls_left() < _TRIES * study.bench.most_calls([current.strategy]):
                 break
             (outcomes,) = study.bench.score([current.stand_in or current.strategy], waiting[:_TRIES])
         row = next((row for row in waiting[:_TRIES] if _failed(study, outcomes[row.id])), None)
@@ -55,7 +51,7 @@ def learn_from_failures(
 
 def improved_frames(study: Study, board: Board, train: Sequence[Sample], count: int) -> list[Candidate]:
     """The teacher's versions of the best frame, each for another row that it gets wrong."""
-    teacher, known = study.recipe.teaching.teacher(study.teacher), board.outcomes[board.framed]
+    teacher, known = study.recipe.teacher(study.teacher), board.outcomes[board.framed]
     template, keep = board.framed.strategy.prompt.template, not study.recipe.frames
     proposed = []
     for number, row in enumerate([row for row in train if _failed(study, known.get(row.id))][:count], 1):

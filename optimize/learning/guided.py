@@ -16,16 +16,16 @@ from optimize.words import content_words, opens_a_question, words
 _FAULTS = {
     "answered": (
         "It answered or described instead of rewriting.",
-        ["Do not answer. Instead, rewrite the request", "Reply only with a question that"],
+        ["Do not answer. Instead, rewrite the request", "Reply only with a {noun} that"],
     ),
     "repeated": (
         "It only repeated the request, which is still vague.",
         ["Rewrite the request so that", "Replace vague words with"],
     ),
-    "drifted": ("It changed what the request asks.", ["When you rewrite a request, keep", "The new question must"]),
+    "drifted": ("It changed what the request asks.", ["When you rewrite a request, keep", "The new {noun} must"]),
     "unspecific": (
-        "Its question could be more exact.",
-        ["Make the question more specific by", "Use the image to name"],
+        "Its {noun} could be more exact.",
+        ["Make the {noun} more specific by", "Use the image to name"],
     ),
 }
 _SENTENCE_END = (".", "\n")
@@ -34,7 +34,7 @@ _SENTENCE_END = (".", "\n")
 def diagnose(case: Case) -> str:
     if words(case.rewrite) == words(case.instruction):
         return "repeated"
-    if not (case.rewrite.endswith("?") or opens_a_question(case.rewrite)):
+    if case.noun == "question" and not (case.rewrite.endswith("?") or opens_a_question(case.rewrite)):
         return "answered"
     original = content_words(case.instruction)
     return "drifted" if 2 * len(original & content_words(case.rewrite)) < len(original) else "unspecific"
@@ -46,11 +46,12 @@ class GuidedForm:
     def reflection(self, experience: str, case: Case) -> Ask:
         """The new rule joins the others. Once a fault has had all its openings, it replaces its first rule."""
         fault, openings = _FAULTS[diagnose(case)]
+        fault, *openings = (fill(text, noun=case.noun) for text in (fault, *openings))
         opening = next((opening for opening in openings if opening not in experience), openings[0])
         kept = re.sub(rf"{re.escape(opening)}[^.]*\.", "", "" if experience == FIRST_EXPERIENCE else experience)
-        text = fill(prompt("guided_rule"), case=case.report(), fault=fault)
+        text = fill(prompt("guided_rule"), case=case.report(), fault=fault, noun=case.noun)
         request = Request((Turn("user", text, case.images),), 24, stop=_SENTENCE_END, start=opening)
-        return Ask(request, lambda rest: " ".join(f"{kept} {opening}{rest}.".split()))
+        return Ask(request, lambda rest: " ".join(f"{kept} {opening}{rest}.".split()), fault)
 
     def summary(self, experience: str, max_tokens: int) -> Ask:
         opening = "Rewrite the request"

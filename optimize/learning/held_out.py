@@ -1,12 +1,13 @@
 """Cross-validation: lets a candidate be scored on the rows that its examples and its screen came from."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from evaluate.data.sample import Sample
-from evaluate.tasks.protocol import Question
+from evaluate.tasks.protocol import Question, Task
+from optimize.strategies.direct import Prompt
 from optimize.strategies.guarded import Guarded
 from optimize.strategies.protocol import Dialogue
 from optimize.strategies.rewriter import Example
@@ -26,9 +27,11 @@ class Screens:
     """For each group, a screen that has not seen it."""
 
 
-def fit_screens(rows: Sequence[Sample]) -> Screens | None:
+def fit_screens(samples: Sequence[Sample], task: Task) -> Screens | None:
     """None without enough rows of both kinds. The threshold is set on held-out rows."""
-    fold = {group: number % _FOLDS for number, group in enumerate(dict.fromkeys(row.group for row in rows))}
+    fold = {group: number % _FOLDS for number, group in enumerate(dict.fromkeys(row.group for row in samples))}
+    # A screen keeps words of the rows that it is fitted on.
+    rows = [replace(s, instruction=text) for s in samples if not s.private for text, _ in task.wordings(s)]
     parts = [[row for row in rows if fold[row.group] != number] for number in range(_FOLDS)]
     if any(sum(row.ambiguous == kind for row in part) < _MIN_OF_EACH for part in parts for kind in (True, False)):
         return None
@@ -56,11 +59,14 @@ class HeldOut:
     """The strategy as it would be had it never seen the group of the row at hand."""
 
     strategy: Guarded
-    groups: dict[str, str]
-    """By image hash."""
     examples: dict[str, set[Example]]
     """By the group that they came from."""
     screens: Screens | None
+    rewrites: bool = True
+
+    @property
+    def prompt(self) -> Prompt:
+        return self.strategy.prompt
 
     @property
     def needs(self) -> frozenset[str]:
@@ -70,8 +76,7 @@ class HeldOut:
     def max_calls(self) -> int:
         return self.strategy.max_calls
 
-    def _for(self, question: Question) -> Guarded:
-        group = self.groups[question.images[0].digest]
+    def _for(self, group: str) -> Guarded:
         own = self.examples.get(group, set())
         rewriters = tuple(
             one.model_copy(update={"examples": tuple(example for example in one.examples if example not in own)})
@@ -81,7 +86,7 @@ class HeldOut:
         return self.strategy.model_copy(update={"rewriters": rewriters, "screen": screen})
 
     async def clarify(self, question: Question, dialogue: Dialogue) -> str:
-        return await self._for(question).clarify(question, dialogue)
+        return await self._for(dialogue.group).clarify(question, dialogue)
 
     async def answer(self, question: Question, dialogue: Dialogue) -> str:
-        return await self._for(question).answer(question, dialogue)
+        return await self._for(dialogue.group).answer(question, dialogue)

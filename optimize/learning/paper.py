@@ -15,7 +15,7 @@ from evaluate.statistics import estimate
 from evaluate.tasks.protocol import Measure, Question
 from optimize.learning.board import Board, Candidate
 from optimize.learning.reflection import Case, Reflection, Teacher
-from optimize.learning.study import Findings, Needs, Recipe, Study
+from optimize.learning.study import Findings, Needs, Recipe, Study, until_capped
 from optimize.strategies.empirical import Empirical
 
 MIN_ROWS = 12
@@ -34,23 +34,24 @@ def chain(first: Empirical, student: Model, teacher: Teacher, samples: Sequence[
             same, reason = strategy.experience, f"the student's call failed ({error})"
             rounds.append(Reflection(seed, number, sample.id, "", same, same, "rejected", ((reason, ""),)))
             continue
-        case = Case(sample.id, sample.images, sample.instruction, reply.text)
+        case = Case(sample.id, sample.images, sample.instruction, reply.text, noun=first.prompt.noun)
         reflection = run(teacher.reflect(strategy.experience, case, seed, number))  # equation 4
         strategy = strategy.model_copy(update={"experience": reflection.after})  # equation 6
         rounds.append(reflection)
     return rounds
 
 
-def run_chains(study: Study, first: Empirical, rows: Sequence[Sample], seeds: int) -> list[Candidate]:
-    """Every round's experience, from independent chains that each draw distinct samples from `rows`."""
-    recipe, teacher = study.recipe, study.recipe.teaching.teacher(study.teacher)
-    rounds = min(recipe.rounds, len(rows), study.calls_left() // seeds)
-    chains = study.bench.spread(
-        [
-            partial(chain, first, study.bench.student, teacher, random.Random(seed).sample(list(rows), rounds), seed)
-            for seed in range(recipe.seed, recipe.seed + seeds)
-        ]
-    )
+def run_chains(study: Study, first: Empirical) -> list[Candidate]:
+    """Every round's experience, from independent chains that each draw distinct training rows."""
+    recipe, rows = study.recipe, [row for row in target_rows(study.train) if not row.private]
+    rounds = min(recipe.rounds, len(rows), study.calls_left() // recipe.seeds) * (not recipe.ablation.no_reflection)
+
+    def drawn(seed: int) -> list[Sample]:
+        samples = random.Random(seed).sample(rows, rounds)
+        return samples[:1] * rounds if recipe.ablation.one_sample else samples
+
+    seeds, teacher = range(recipe.seed, recipe.seed + recipe.seeds), recipe.teacher(study.teacher)
+    chains = study.bench.spread([partial(chain, first, study.bench.student, teacher, drawn(one), one) for one in seeds])
     return [
         Candidate(
             f"seed {one.chain} round {one.round}",
@@ -71,18 +72,23 @@ class Paper:
 
     def learn(self, study: Study) -> Findings:
         board = study.board(study.validation)
-        frames = [board.direct, *study.frames()]
-        rows = board.score(frames, board.rows)
-        board.framed = board.best(frames)
+        rounds: list[Candidate] = []
+        finalists: list[Candidate] = []
 
-        first = Empirical(prompt=board.framed.strategy.prompt)
-        rounds = run_chains(study, first, target_rows(study.train), study.recipe.seeds)
-        learned = [Candidate("round 0", "learned", first, round=0), *rounds]
-        enough = len(board.score(learned, rows)) >= min(MIN_ROWS, len(board.rows))
+        def steps() -> None:
+            frames = [board.direct, *study.frames()]
+            rows = board.score(frames, board.rows)
+            board.framed = board.best(frames)
+            first = study.recipe.empirical(board.framed.strategy.prompt)
+            rounds.extend(run_chains(study, first))
+            learned = [Candidate("round 0", "learned", first, round=0), *rounds]
+            if len(board.score(learned, rows)) >= min(MIN_ROWS, len(board.rows)):
+                finalists.extend(learned)
 
+        details: dict[str, Any] = {**until_capped(steps)}
         reflections = [candidate.reflection for candidate in rounds if candidate.reflection]
         last = list({candidate.seed: candidate for candidate in rounds}.values())
-        return Findings(board, board.gate(learned if enough else []), reflections, {"seeds": over_seeds(board, last)})
+        return Findings(board, board.gate(finalists), reflections, details | {"seeds": over_seeds(board, last)})
 
 
 def over_seeds(board: Board, last: Sequence[Candidate]) -> dict[str, Any]:
@@ -93,16 +99,21 @@ def over_seeds(board: Board, last: Sequence[Candidate]) -> dict[str, Any]:
         scores = [score for candidate in last if (score := board.mean(candidate, rows)) is not None]
         if not scores:
             continue
-        table[kind] = {
-            "scores": scores,
-            "mean": statistics.fmean(scores),
-            "max": max(scores),
-            "min": min(scores),
-            "variance": statistics.variance(scores) if len(scores) > 1 else None,
-            "t_test": "variation over seeds only",
-        }
-        for name, other in (("direct", board.direct), ("framed", board.framed)):
-            base = board.mean(other, rows) or 0.0
-            lead = estimate([Measure(score - base) for score in scores], [str(n) for n in range(len(scores))])
-            table[kind] |= {name: base, f"p_against_{name}": lead.p_value if lead.error else None}
+        others = {"direct": board.direct, "framed": board.framed}
+        table[kind] = seed_figures(scores, {name: board.mean(one, rows) or 0.0 for name, one in others.items()})
     return table
+
+
+def seed_figures(scores: Sequence[float], others: dict[str, float]) -> dict[str, Any]:
+    figures = {
+        "scores": list(scores),
+        "mean": statistics.fmean(scores),
+        "max": max(scores),
+        "min": min(scores),
+        "variance": statistics.variance(scores) if len(scores) > 1 else None,
+        "t_test": "variation over seeds only",
+    }
+    for name, base in others.items():
+        lead = estimate([Measure(score - base) for score in scores], [str(n) for n in range(len(scores))])
+        figures |= {name: base, f"p_against_{name}": lead.p_value if lead.error else None}
+    return figures

@@ -2,19 +2,20 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, Protocol
 
 from evaluate.data.images import Picture
-from evaluate.errors import UserError
+from evaluate.errors import CapReached, UserError
 from evaluate.files import digest
 from evaluate.models.lockstep import CallFailed, call, gather
-from evaluate.models.protocol import Model, Reply, Request, Turn
+from evaluate.models.protocol import Failure, Model, ModelInfo, Reply, Request, Result, Turn
 from optimize.learning.checks import objection, quotes, token_count
 from optimize.prompts import fill, placeholders, prompt
 
 SUMMARISE_AFTER_ROUND = 3
+_REASON = re.compile(r"\A\W*reason\W*?:\**\s*([^\n]*)\n+", re.IGNORECASE)
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +31,7 @@ class Case:
     reference: str = ""
     score: float = 0.0
     """The last three are shown to the teacher only where the answer was scored."""
+    noun: str = "question"
 
     def report(self) -> str:
         facts = {"Original request": self.instruction} | ({"Its rewrite": self.rewrite} if self.rewrite else {})
@@ -53,6 +55,9 @@ class Reflection:
     rejected: tuple[tuple[str, str], ...] = ()
     """Each reason, with the text that it was given for."""
     before_summary: str | None = None
+    instruction: str = ""
+    why: str = ""
+    """What went wrong in the case: in the teacher's words, or in the guided form as the code named it."""
 
     @property
     def reasons(self) -> list[str]:
@@ -65,6 +70,7 @@ class Ask:
 
     request: Request
     finish: Callable[[str], str]
+    why: str = ""
 
 
 class Form(Protocol):
@@ -102,6 +108,7 @@ class FreeForm:
 
 def _unwrapped(reply: str) -> str:
     """The text without the fence, label or quotes that chat models put around it."""
+    reply = _REASON.sub("", reply)
     text = fenced[1] if (fenced := re.search(r"```\w*\n(.*?)```", reply, re.DOTALL)) else reply
     text = re.sub(
         r"^\W*(here is[^:\n]*|(new |revised |updated )?(instruction|template)s?)\W*:\**", "", text, flags=re.I
@@ -110,11 +117,29 @@ def _unwrapped(reply: str) -> str:
 
 
 @dataclass(frozen=True, slots=True)
+class UpToCap:
+    """A teacher that has run into a cap fails its calls, so that its rounds are rejected and the run goes on."""
+
+    model: Model
+
+    def info(self) -> ModelInfo:
+        return self.model.info()
+
+    def complete(self, requests: Sequence[Request]) -> list[Result]:
+        try:
+            return self.model.complete(requests)
+        except CapReached as error:
+            return [Failure("capped", str(error))] * len(requests)
+
+
+@dataclass(frozen=True, slots=True)
 class Teacher:
     model: Model
     form: Form
     attempts: int
     max_tokens: int
+    sees: bool = True
+    summarises: bool = True
 
     async def reflect(self, experience: str, case: Case, chain: int, round_: int) -> Reflection:
         """A rejected reflection leaves the experience as it was."""
@@ -125,19 +150,20 @@ class Teacher:
         def unfit(text: str) -> str | None:
             return objection(text, sample_texts, experience + prompt("reflection"))
 
-        after = await self._ask(self.form.reflection(experience, case), unfit, [chain, round_], rejected)
+        after, why = await self._ask(self.form.reflection(experience, case), unfit, [chain, round_], rejected)
         logged = Reflection(chain, round_, case.sample_id, case.rewrite, experience, experience, "rejected")
+        logged = replace(logged, instruction=case.instruction, why=why)
         if after is None:
             return replace(logged, rejected=tuple(rejected))
-        too_long = token_count(after) > self.max_tokens
+        too_long = self.summarises and token_count(after) > self.max_tokens
 
         def unfit_summary(text: str) -> str | None:
             fits = len(text) < len(after) and token_count(text) <= self.max_tokens
             return f"summary: {reason}" if (reason := unfit(text) or (None if fits else "not short enough")) else None
 
         summary = None
-        if round_ > SUMMARISE_AFTER_ROUND or too_long:
-            summary = await self._ask(
+        if (self.summarises and round_ > SUMMARISE_AFTER_ROUND) or too_long:
+            summary, _ = await self._ask(
                 self.form.summary(after, self.max_tokens), unfit_summary, [chain, round_], rejected
             )
         if too_long and summary is None:
@@ -166,17 +192,18 @@ class Teacher:
                 return "quotes the sample"
             return "unchanged" if text == template else None
 
-        after = await self._ask(self.form.frame(template, case), unfit, seed, rejected)
+        after, why = await self._ask(self.form.frame(template, case), unfit, seed, rejected)
         logged = Reflection(seed[0], 0, case.sample_id, "", template, template, "rejected", tuple(rejected))
+        logged = replace(logged, instruction=case.instruction, why=why)
         return replace(logged, after=after, status="accepted") if after else logged
 
     def _visible(self, case: Case) -> Case:
-        return case if self.model.info().abilities.images else replace(case, images=())
+        return case if self.sees and self.model.info().abilities.images else replace(case, images=())
 
     async def _ask(
         self, ask: Ask, unfit: Callable[[str], str | None], seed: list[int], rejected: list[tuple[str, str]]
-    ) -> str | None:
-        """The first attempt's text that passes. The others are added to `rejected`."""
+    ) -> tuple[str | None, str]:
+        """The first attempt's text that passes, with its reason. The others are added to `rejected`."""
         for attempt in range(self.attempts):
             seeds = [int(digest([*seed, attempt, draft])[:7], 16) for draft in range(self.form.drafts)]
             replies = await gather(self._draft(replace(ask.request, temperature=0.7, seed=one)) for one in seeds)
@@ -186,16 +213,16 @@ class Teacher:
                     continue
                 text = ask.finish(reply.text) if reply.text.strip() else ""
                 if not (reason := "cut off" if reply.finish == "length" else unfit(text)):
-                    return text
+                    return text, given[1] if (given := _REASON.match(reply.text)) else ask.why
                 rejected.append((reason, text))
-        return None
+        return None, ask.why
 
     async def _draft(self, request: Request) -> Reply | str:
         """A reply, or why there is none."""
         try:
             return await call(self.model, request)
         except CallFailed as error:
-            if error.failure.kind in ("refused", "malformed", "context"):
+            if error.failure.kind in ("refused", "malformed", "context", "capped"):
                 return f"the call failed ({error})"
             raise UserError(
                 f"The teacher gives no reply ({error}). Put that right; the same command resumes."

@@ -17,8 +17,7 @@ from optimize.learning.held_out import HeldOut, fit_screens
 from optimize.learning.paper import MIN_ROWS
 from optimize.learning.race import FIRST_ROWS, challenge, race
 from optimize.learning.reflection import Reflection
-from optimize.learning.study import Findings, Needs, Recipe, Study
-from optimize.strategies.empirical import Empirical
+from optimize.learning.study import Findings, Needs, Recipe, Study, until_capped
 from optimize.strategies.guarded import Combine, Guarded
 from optimize.strategies.rewriter import Example, Rewriter
 
@@ -49,20 +48,22 @@ class _Search:
         self.study, self.recipe = study, study.recipe
         self.board: Board = study.board(study.train + study.validation)
         self.targets = [row for row in self.board.rows if self.board.is_target(row)]
-        self.train = [row for row in self.targets if row.split == "train"]
+        self.train = [row for row in self.targets if row.split == "train" and not row.private]
         self.limit = study.recipe.search.max_calls_per_request or _MOST_CALLS
         self.reflections: list[Reflection] = []
         self.bank: examples.Bank = {}
-        self.screens = fit_screens(self.board.rows) if self.limit > 1 else None
+        self.screens = fit_screens(self.board.rows, study.bench.task) if self.limit > 1 else None
 
     def run(self) -> Findings:
-        board = self.board
-        self._choose_frame()
         finalists: list[Candidate] = []
-        if self.limit > 1 and (rewriting := self._race_rewriters()):
-            finalists = self._finals(*self._advise(rewriting))
-        details: dict[str, Any] = {"student_can": sorted(self.can)}
-        return Findings(board, board.gate(finalists, _PER_CALL), self.reflections, details)
+
+        def steps() -> None:
+            self._choose_frame()
+            if self.limit > 1 and (rewriting := self._race_rewriters()):
+                finalists.extend(self._finals(*self._advise(rewriting)))
+
+        details: dict[str, Any] = {**until_capped(steps), "student_can": sorted(self.can)}
+        return Findings(self.board, self.board.gate(finalists, _PER_CALL), self.reflections, details)
 
     def _choose_frame(self) -> None:
         board, alone = self.board, self.limit == 1
@@ -70,10 +71,12 @@ class _Search:
         general = [row for row in board.rows if not board.is_target(row)]
         board.score([board.direct], general, kept=int(0.9 * board.calls_left()))
         frames = [board.direct, *self.study.frames()]
-        first_lap = FIRST_ROWS * len(frames) / max(1, board.calls_left())  # the frame is the surest gain
+        first_lap = (
+            FIRST_ROWS * len(frames) * self.study.bench.task.most_calls(1) / max(1, board.calls_left())
+        )  # the frame is the surest gain
         board.framed = race(board, frames, board.rows, share=min(1, max(first_lap, 0.5 if alone else 0.3)))[0]
         board.score([board.framed], board.rows, kept=int(board.calls_left() * (0.5 if alone else 0.8)))
-        if not (self.recipe.frames or alone):
+        if not (self.recipe.frames or alone) or self.recipe.ablation.no_reflection:
             return
         proposed = improved_frames(self.study, board, self.train, self.recipe.rounds if alone else 1)
         self.reflections += [candidate.reflection for candidate in proposed if candidate.reflection]
@@ -84,27 +87,30 @@ class _Search:
         )
 
     def _race_rewriters(self) -> list[Candidate]:
-        self.bank = examples.bank_of([(row, row.clear) for row in self.train])
+        task = self.study.bench.task
+        self.bank = examples.bank_of([(row.group, *pair) for row in self.train for pair in task.wordings(row)])
         rewriters: dict[str, Rewriter] = {}
         if len(self.bank) < examples.SHOWN:
             unlabelled = [row for row in self.train if not row.clear]
             found = examples.bootstrap(self.study, self.board.framed.strategy.prompt, unlabelled)
             self.bank |= examples.bank_of(found)
-            rewriters["starter examples"] = examples.starter()
+            rewriters["starter examples"] = examples.starter(task)
         if len(self.bank) >= examples.NEAREST:
             for seed in range(self.recipe.seed, self.recipe.seed + self.recipe.seeds):
                 rewriters[f"example set {seed}"] = Rewriter(examples=examples.draw(self.bank, seed))
         if len(self.bank) > 2 * examples.SHOWN:
             rewriters["nearest examples"] = Rewriter(examples=tuple(self.bank), nearest=examples.NEAREST)
         # A small budget is better spent on knowing one rewriter than on guessing among many.
-        affordable = max(1, self.board.calls_left() // (6 * min(FIRST_ROWS, len(self.targets))))
+        affordable = max(1, self.board.calls_left() // (3 * task.most_calls(2) * min(FIRST_ROWS, len(self.targets))))
         candidates = [self._alone(name, rewriter) for name, rewriter in rewriters.items()][:affordable]
-        places = max(1, min(_MOST_REWRITERS, (self.limit - 1) // 2))
+        places = max(1, min(_MOST_REWRITERS, (self.limit - 1) // 2)) if task.asks_once else 1
         alive = race(self.board, candidates, self.targets, share=0.7, places=places)
         return alive if len(self.board.outcomes[alive[0]]) >= min(MIN_ROWS, len(self.targets)) else []
 
     def _advise(self, rewriting: list[Candidate]) -> tuple[list[Candidate], list[Candidate]]:
         """The teacher's advice is tried on top of the best examples, and alone as the paper has it."""
+        if self.recipe.ablation.no_reflection:
+            return rewriting, []
         best = rewriting[0]
         assert isinstance(best.strategy, Guarded)
         rewriter = best.strategy.rewriters[0]
@@ -122,7 +128,7 @@ class _Search:
         if not any(one.status == "accepted" for one in rounds):
             return rewriting, []
         paper = Candidate(
-            "advice, with synthesis", "learned", Empirical(prompt=best.strategy.prompt, experience=rounds[-1].after)
+            "advice, with synthesis", "learned", self.recipe.empirical(best.strategy.prompt, rounds[-1].after)
         )
         ahead = challenge(self.board, best, [candidates[-1], paper], self.targets, share=0.5)
         return [candidates[-1] if candidates[-1] in ahead else best, *rewriting[1:]], [paper] * (paper in ahead)
@@ -135,6 +141,7 @@ class _Search:
         for count in range(1, len(rewriters) + 1):
             rules += [(count, "confidence")] if "logprob" in self.can else [(count, "majority")] * (count > 1)
         rules += [(len(rewriters), "likelihood")]
+        rules = rules if self.study.bench.task.asks_once else rules[:1]
         finalists = list(paper)
         for count, combine in rules:
             sure = _SURE if combine in ("confidence", "likelihood") else None
@@ -158,4 +165,4 @@ class _Search:
         for example, groups in self.bank.items():
             for group in groups:
                 own.setdefault(group, set()).add(example)
-        return HeldOut(strategy, {row.images[0].digest: row.group for row in self.board.rows}, own, self.screens)
+        return HeldOut(strategy, own, self.screens)

@@ -1,19 +1,21 @@
 """What a method is given, and what it finds."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Protocol
 
 from pydantic import Field
 
 from evaluate.data.sample import Sample, by_group
+from evaluate.errors import CapReached
 from evaluate.files import digest
 from evaluate.models.protocol import Model
 from optimize.learning.board import Board, Candidate
 from optimize.learning.guided import GuidedForm
-from optimize.learning.reflection import FreeForm, Reflection, Teacher
+from optimize.learning.reflection import FreeForm, Reflection, Teacher, UpToCap
 from optimize.scoring import Bench
 from optimize.strategies.direct import Direct, Frozen, Prompt
+from optimize.strategies.empirical import FIRST_EXPERIENCE, Empirical
 
 
 class Teaching(Frozen):
@@ -25,11 +27,21 @@ class Teaching(Frozen):
     def teacher(self, model: Model) -> Teacher:
         info = model.info()
         guided = self.form == "guided" or (self.form == "auto" and info.small and info.abilities.start)
-        return Teacher(model, GuidedForm() if guided else FreeForm(), self.attempts, self.max_tokens)
+        return Teacher(UpToCap(model), GuidedForm() if guided else FreeForm(), self.attempts, self.max_tokens)
 
     def most_calls(self, rounds: int) -> int:
         """A reflection and a summary in each round, from as many drafts as either form takes."""
         return rounds * 2 * self.attempts * (1 if self.form == "free" else GuidedForm.drafts)
+
+
+class Ablation(Frozen):
+    """The paper's ablations (Tables 5, I and J)."""
+
+    no_synthesis: bool = False
+    no_reflection: bool = False
+    one_sample: bool = False
+    no_teacher_image: bool = False
+    no_summary: bool = False
 
 
 class SearchLimits(Frozen):
@@ -48,6 +60,15 @@ class Recipe(Frozen):
     seed: int = 0
     teaching: Teaching = Teaching()
     search: SearchLimits = SearchLimits()
+    ablation: Ablation = Ablation()
+
+    def teacher(self, model: Model) -> Teacher:
+        sees, summarises = not self.ablation.no_teacher_image, not self.ablation.no_summary
+        return replace(self.teaching.teacher(model), sees=sees, summarises=summarises)
+
+    def empirical(self, prompt: Prompt, experience: str = FIRST_EXPERIENCE) -> Empirical:
+        strategy = Empirical(prompt=prompt, experience=experience)
+        return strategy.model_copy(update={"synthesis": None}) if self.ablation.no_synthesis else strategy
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,9 +105,18 @@ class Findings:
     """More for summary.json."""
 
 
+def until_capped(learn: Callable[[], object]) -> dict[str, str]:
+    """Runs `learn`. `calls_left` is only an estimate under a cap on tokens or money, so it may meet one."""
+    try:
+        learn()
+    except CapReached as error:
+        return {"stopped": str(error)}
+    return {}
+
+
 @dataclass(frozen=True, slots=True)
 class Needs:
-    """The most calls that a method makes."""
+    """The most calls that a method makes, were each row one question."""
 
     student: int
     teacher: int

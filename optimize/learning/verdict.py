@@ -18,6 +18,12 @@ _GAIN_WORDS = {
     "unproven": "There is a gain over the direct prompt, but it is unproven",
     "none": "There is no gain over the direct prompt",
 }
+_ADVICE = {
+    "proven": "Deploy the experience.",
+    "frame only": "Deploy the answer frame. Whatever the experience adds to it costs calls, and is not proven.",
+    "unproven": "Keep your prompt for now, and run again with more photos.",
+    "none": "Keep your prompt. A stronger teacher, clear labels or more rows may help.",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +44,14 @@ class Verdict:
     @property
     def champion(self) -> bool:
         return self.gain in ("proven", "frame only") and all(self.safety(name) != "harmed" for name in self.slices)
+
+    def advice(self) -> str:
+        """What to do about it."""
+        if harmed := [name for name in self.slices if self.safety(name) == "harmed"]:
+            return f"Do not deploy it: it harms the {harmed[0]} rows. Add more such rows, and learn again."
+        if any(found.value <= 0 for name, found in self.over.items() if name not in ("direct", "framed")):
+            return "Do not deploy it: a baseline that takes no model does as well. Try a stronger student."
+        return _ADVICE[self.gain]
 
     def more_groups(self) -> dict[str, int]:
         """For each open question that the data leans the right way on, about how many more groups would settle it.
@@ -69,7 +83,8 @@ class Verdict:
         for name, found in self.over.items():
             if name not in ("direct", "framed") and min(found.value, *found.interval or [1]) <= 0:
                 verb = "is" if found.value <= 0 else "may be"
-                said.append(f"It {verb} no better than the {name} answer ({in_points(found)}).")
+                rival = "the constant answer" if name == "constant" else f'the baseline "{name}"'
+                said.append(f"It {verb} no better than {rival} ({in_points(found)}).")
         said += [f"About {count:,} more images would settle the {name}." for name, count in self.more_groups().items()]
         return said
 
@@ -85,6 +100,8 @@ class Verdict:
             },
             "more_images": self.more_groups(),
             "text": " ".join(self.sentences()),
+            "sentences": self.sentences(),
+            "advice": self.advice(),
         }
 
 

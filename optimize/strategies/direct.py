@@ -1,10 +1,9 @@
 """The plain prompt, which every other strategy ends in."""
 
-from typing import Literal
+from typing import ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from evaluate.data.images import Picture
 from evaluate.models.protocol import Request, Turn
 from evaluate.tasks.protocol import Question
 from optimize.prompts import fill
@@ -22,25 +21,37 @@ class Prompt(Frozen):
     template: str
     """The answer frame, with `{instruction}`."""
     max_tokens: int = Field(24, ge=1)
+    noun: str = "question"
+    """What the other prompts call an instruction."""
 
     def turns(self, *turns: Turn) -> tuple[Turn, ...]:
         return (Turn("system", self.system), *turns) if self.system else turns
 
-    def request(self, instruction: str, images: tuple[Picture, ...], logprob: bool = False) -> Request:
-        turn = Turn("user", fill(self.template, instruction=instruction), images)
+    def framed(self, question: Question, wording: str | None = None) -> str:
+        return fill(self.template, instruction=question.posed(wording))
+
+    def request(self, question: Question, wording: str | None = None, logprob: bool = False) -> Request:
+        turn = Turn("user", self.framed(question, wording), question.images)
         return Request(self.turns(turn), self.max_tokens, logprob=logprob)
 
     def sections(self) -> dict[str, str]:
         return ({"system": self.system} if self.system else {}) | {"answer": self.template}
 
 
-class Direct(Frozen):
-    name: Literal["direct"] = "direct"
+class Plain(Frozen):
+    """A strategy that needs no more of a model than chat with images."""
+
+    rewrites: ClassVar[bool] = True
+
     prompt: Prompt
 
     @property
     def needs(self) -> frozenset[str]:
         return frozenset({"images"})
+
+
+class Direct(Plain):
+    name: Literal["direct"] = "direct"
 
     @property
     def max_calls(self) -> int:
@@ -54,4 +65,4 @@ class Direct(Frozen):
         return question.instruction
 
     async def answer(self, question: Question, dialogue: Dialogue) -> str:
-        return await dialogue.text("answer", self.prompt.request(question.instruction, question.images))
+        return await dialogue.text("answer", self.prompt.request(question))

@@ -12,8 +12,8 @@ from pydantic import Field
 from evaluate.models.lockstep import gather
 from evaluate.models.protocol import Reply, Request
 from evaluate.tasks.protocol import Question
-from optimize.strategies.direct import Frozen, Prompt
-from optimize.strategies.protocol import Dialogue
+from optimize.strategies.direct import Plain
+from optimize.strategies.protocol import DISAMBIGUATOR, Dialogue
 from optimize.strategies.rewriter import Example, Rewriter
 from optimize.strategies.screen import Screen
 from optimize.words import words
@@ -21,9 +21,8 @@ from optimize.words import words
 Combine = Literal["rewrite", "majority", "confidence", "likelihood"]
 
 
-class Guarded(Frozen):
+class Guarded(Plain):
     name: Literal["guarded"] = "guarded"
-    prompt: Prompt
     rewriters: tuple[Rewriter, ...] = Field(min_length=1)
     combine: Combine
     """How the answer follows from the original and the rewrites:
@@ -58,11 +57,13 @@ class Guarded(Frozen):
             return 2 + (self.sure is not None)
         return 1 + 2 * count + (1 + count) * (self.combine == "likelihood")
 
-    def sections(self) -> dict[str, str]:
+    def sections(self, whole: bool = False) -> dict[str, str]:
         when = ["its words look vague"] * bool(self.screen)
         when += [f"its own answer is less than {self.sure:.0%} probable"] if self.sure else []
         rule = f"Rewrite the instruction {'if ' + ' and '.join(when) if when else 'always'}. Choose by: {self.combine}."
-        rewrites = {f"rewrite {number}": one.text() for number, one in enumerate(self.rewriters, 1)}
+        rewrites = {
+            f"rewrite {number}": one.text(self.prompt.noun, whole) for number, one in enumerate(self.rewriters, 1)
+        }
         return {"rule": rule, **rewrites, **self.prompt.sections()}
 
     async def clarify(self, question: Question, dialogue: Dialogue) -> str:
@@ -72,7 +73,7 @@ class Guarded(Frozen):
 
     async def answer(self, question: Question, dialogue: Dialogue) -> str:
         async def ask(wording: str) -> Reply:
-            return await dialogue.ask("answer", self.prompt.request(wording, question.images, self._weighs))
+            return await dialogue.ask("answer", self.prompt.request(question, wording, self._weighs))
 
         original = question.instruction
         if self.screen and not self.screen.is_vague(original):
@@ -98,7 +99,8 @@ class Guarded(Frozen):
         return max(votes, key=votes.__getitem__, default="")
 
     async def _rewrite(self, rewriter: Rewriter, question: Question, dialogue: Dialogue) -> str:
-        return await dialogue.text("rewrite", rewriter.request(question, self.prompt)) or question.instruction
+        request = rewriter.request(question, self.prompt)
+        return await dialogue.text("rewrite", request, DISAMBIGUATOR) or question.instruction
 
     async def _likeliest(
         self, answers: dict[str, str], wordings: Counter[str], question: Question, dialogue: Dialogue
@@ -106,7 +108,7 @@ class Guarded(Frozen):
         options = tuple(answers.values())
 
         async def scores(wording: str) -> list[float]:
-            request = Request(self.prompt.request(wording, question.images).turns, continuations=options)
+            request = Request(self.prompt.request(question, wording).turns, continuations=options)
             return [wordings[wording] * score for score in (await dialogue.ask("weigh", request)).scores]
 
         totals = [sum(column) for column in zip(*await gather(map(scores, wordings)), strict=True)]

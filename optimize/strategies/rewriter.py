@@ -33,10 +33,11 @@ class Rewriter(Frozen):
         turns = []
         for example in self._shown(question.instruction):
             turns += [
-                Turn("user", fill(self.template, instruction=example.instruction)),
+                Turn("user", fill(self.template, instruction=example.instruction, noun=base.noun)),
                 Turn("assistant", example.clear),
             ]
-        turns.append(Turn("user", fill(self.template, instruction=question.instruction)))
+        asked = fill(self.template, instruction=question.instruction, noun=base.noun)
+        turns.append(Turn("user", question.with_view(asked)))
         turns[0] = replace(turns[0], text=f"{self.experience}\n{turns[0].text}".lstrip())
         # What more requests share goes first, to be computed once: fixed examples, or else the image.
         seeing = 0 if self.nearest else -1
@@ -54,13 +55,14 @@ class Rewriter(Frozen):
 
         return sorted(self.examples, key=likeness)[-self.nearest :]
 
-    def text(self) -> str:
-        """For a person. Of a bank to pick from, it shows the first few."""
-        picked = [f"The {self.nearest} of {len(self.examples)} examples most like the request, such as:"] * bool(
-            self.nearest
-        )
-        examples = [f"  {example.instruction} -> {example.clear}" for example in self.examples[: self.nearest]]
-        return "\n".join([self.experience, self.template, *picked, *examples]).strip()
+    def text(self, noun: str, whole: bool) -> str:
+        """For a person."""
+        lead = "Examples, as earlier chat turns:" if self.examples else ""
+        if self.nearest:
+            lead = f"As earlier chat turns, the {self.nearest} of {len(self.examples)} examples most like the request:"
+        shown = self.examples[: None if whole else self.nearest]
+        examples = [f"  {one.instruction} -> {one.clear}" for one in shown] + ["  ..."] * (shown != self.examples)
+        return "\n".join([self.experience, fill(self.template, noun=noun), lead, *examples]).strip()
 
 
 @functools.lru_cache(maxsize=4096)

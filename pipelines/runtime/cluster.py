@@ -4,6 +4,7 @@ import logging
 import os
 import secrets
 import site
+import socket
 import sys
 import tempfile
 import warnings
@@ -20,7 +21,9 @@ def cluster(address: str | None) -> Iterator[None]:
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"
     os.environ["RAY_DISABLE_IMPORT_WARNING"] = "1"
-    if not address:
+    if address:
+        _check_reachable(address)
+    if not address or address.startswith(("127.", "localhost:")):
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # on Linux too, this keeps to 127.0.0.1
     import ray
 
@@ -35,12 +38,27 @@ def cluster(address: str | None) -> Iterator[None]:
             ray.shutdown()
 
 
+def _check_reachable(address: str) -> None:
+    """Ray would keep trying for minutes."""
+    host, _, port = address.rpartition(":")
+    if "://" in address:
+        raise UserError(
+            f"ray.address={address}: the command has to run on one of the cluster's nodes. Start it there with "
+            "ray.address=auto, for example through `ray job submit`."
+        )
+    try:
+        if address != "auto":
+            socket.create_connection((host, int(port)), timeout=10).close()
+    except (OSError, ValueError, OverflowError) as error:
+        raise UserError(f"ray.address={address} cannot be reached ({error}). Give auto, or HOST:PORT.") from None
+
+
 def _join(address: str) -> None:
     import ray
 
     try:
         ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
-    except (ConnectionError, ValueError) as error:
+    except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
         raise UserError(f"ray.address={address} cannot be reached ({error}). Check it, or leave it out.") from None
 
 

@@ -1,6 +1,8 @@
 """Composes a command's configuration with Hydra, and turns what is wrong with it into one message."""
 
 import difflib
+import functools
+import operator
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -20,10 +22,13 @@ from evaluate.errors import UserError, explained
 S = TypeVar("S", bound=BaseModel)
 
 _LITERAL = re.compile(
-    r"instruction|image|experience|predictions|run|to|output_dir|cache_dir|mlflow\.\w+|task\.rubric"
-    r"|data\.(path|images|ambiguous)|prompt\.(system|template)|(student|teacher|judge)\.(name|revision|base_url)"
+    r"instruction|image|experience|adapter|predictions|run|to|output_dir|cache_dir|mlflow\.\w+|ray\.address"
+    r"|task\.(rubric|regions|tag_file|connectivity|views)|data\.(path|images|ambiguous|columns\.\w+)"
+    r"|prompt\.(system|template)|(\w+|task\.generator)\.(name|revision|base_url|api_version|api_key_env)"
 )
 """Keys whose values are text or paths. They bypass Hydra, which would trip on a comma and expand `${...}`."""
+_ROLES = ("judge", "disambiguator", "decider")
+"""They choose from the student's options."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +37,8 @@ class Config:
     given: frozenset[str]
     """The keys that the user set."""
     folder: str | None
+    command: str
+    overrides: tuple[str, ...]
 
     def checked(self, settings: type[S]) -> S:
         try:
@@ -41,6 +48,10 @@ class Config:
 
     def yaml(self) -> str:
         return yaml.safe_dump(self.values, sort_keys=False, allow_unicode=True)
+
+    def choosing(self, group: str, name: str) -> "Config":
+        """As if the user had chosen that option too."""
+        return compose(self.command, [f"{group}={name}", *self.overrides], self.folder)
 
     def option(self, group: str, name: str) -> dict[str, Any]:
         """One file of a config group."""
@@ -56,8 +67,17 @@ def compose(command: str, overrides: Sequence[str], folder: str | None = None) -
     if odd := [override for override in overrides if "=" not in override]:
         raise UserError(f"{odd[0]!r} is not key=value. Put quotes around a value that has spaces.")
     pairs = [(key, value) for key, _, value in (override.partition("=") for override in overrides)]
+    # The plus that Hydra wants before a new key is allowed, and not needed, for these.
+    pairs = [
+        (re.sub(r"^\++(?=experiment$|data\.columns|task\.segmenter\.|(disambiguator|decider)$)", "", k), v)
+        for k, v in pairs
+    ]
+    pairs = [
+        (f"++{key}" if re.match(r"data\.columns$|arms\.|task\.segmenter\.", key) else key, value)
+        for key, value in pairs
+    ]
     literal = {key: _unquoted(value) for key, value in pairs if _LITERAL.fullmatch(key)}
-    parsed = [f"{key}={value}" for key, value in pairs if key not in literal]
+    parsed = [f"{'student@' * (key in _ROLES)}{key}={value}" for key, value in pairs if key not in literal]
     with _hydra():
         try:
             values = _composed(command, [*_search_path(folder), *parsed])
@@ -69,16 +89,27 @@ def compose(command: str, overrides: Sequence[str], folder: str | None = None) -
                 raise _unknown_key(unknown[1], _composed(command, [])) from None
             raise UserError(f"{' '.join(parsed)} cannot be read: {str(error).splitlines()[0]}") from None
     for key, value in literal.items():
-        if key not in _keys(values):
+        if key not in _keys(values) and not (key.startswith("data.columns.") and "data" in values):
             raise _unknown_key(key, values)
-        section, _, last = key.rpartition(".")
-        (values[section] if section else values)[last] = value
-    return Config(values, frozenset(key.lstrip("+") for key, _ in pairs), folder)
+        *sections, last = key.split(".")
+        functools.reduce(operator.getitem, sections, values)[last] = value
+    return Config(values, frozenset(key.lstrip("+") for key, _ in pairs), folder, command, tuple(overrides))
+
+
+def listed(value: str | list[str] | None) -> list[str]:
+    """One path, or [several,paths]."""
+    if isinstance(value, str) and value.startswith("[") and value.endswith("]") and not Path(value).exists():
+        return [one.strip().strip("'\"") for one in value[1:-1].split(",") if one.strip()]
+    return [value] if isinstance(value, str) else list(value or [])
 
 
 def build(key: str, values: dict[str, Any], **more: Any) -> Any:
-    """The object that a section's `_target_` names."""
-    arguments = {name: value for name, value in values.items() if name != "_target_"} | more
+    """The object that a section's `_target_` names, with those of the sections inside it."""
+    arguments = {
+        name: build(f"{key}.{name}", value) if isinstance(value, dict) and value.get("_target_") else value
+        for name, value in values.items()
+        if name != "_target_"
+    } | more
     try:
         target = hydra.utils.get_object(values["_target_"])
     except (KeyError, ImportError, ValueError, InstantiationException) as error:
@@ -129,5 +160,7 @@ def _keys(values: dict[str, Any]) -> list[str]:
 
 
 def _unknown_key(key: str, values: dict[str, Any]) -> UserError:
+    if key.startswith("task."):
+        return UserError(f"Unknown key {key}. Name its task too, such as task=ris; with that, --help lists the keys.")
     close = difflib.get_close_matches(key, [*_keys(values), *values], 1)
     return UserError(f"Unknown key {key}. {f'Did you mean {close[0]}? ' if close else ''}--help lists the keys.")

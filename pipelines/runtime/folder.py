@@ -2,8 +2,11 @@
 
 import json
 import re
+import uuid
 from pathlib import Path
 from typing import Any
+
+from filelock import FileLock, Timeout
 
 from evaluate.data.tables import read_json
 from evaluate.errors import UserError
@@ -12,9 +15,13 @@ from pipelines.runtime.config import Config, flattened
 
 FORMAT = 1
 _RUNS = Path("artifacts/runs")
+OUTPUTS = (
+    *("summary.json", "predictions.jsonl", "report.html", "experience.json", "reflections.jsonl"),
+    *("submission.json", "screened.jsonl", "screened.csv"),
+)
 _FREE = re.compile(
-    r"output_dir|cache_dir|max_failed_share|(mlflow|ray)\..*|data\.(path|images)"
-    r"|\w+\.(concurrency|timeout|retries|api_key_env|memory_gb)"
+    r"output_dir|cache_dir|max_failed_share|dry_run|(mlflow|ray|report)\..*|data\.(path|images|allow_outside)"
+    r"|[\w.]+\.(concurrency|timeout|retries|api_key_env|memory_gb|replicas|save_every)"
 )
 """Keys that cannot change a result, or whose content is hashed instead."""
 
@@ -25,12 +32,10 @@ class RunFolder:
         settings = {key: value for key, value in flattened(config.values) if not _FREE.fullmatch(key)}
         identity = json.loads(json.dumps({"command": command, **settings, **contents}))
         self.path = path or (_RUNS / f"{command}-{digest(identity)[:8]}").absolute()
-        self._state: dict[str, Any] = {"format": FORMAT, "identity": identity, "run_id": None}
+        self._state: dict[str, Any] = {"format": FORMAT, "identity": identity, "token": uuid.uuid4().hex}
         if (self.path / "run.json").exists():
             self._resume(read_json(self.path / "run.json"))
-        elif taken := [
-            name for name in ("experience.json", "summary.json", "predictions.jsonl") if (self.path / name).exists()
-        ]:
+        elif taken := [name for name in (*OUTPUTS, "adapter") if (self.path / name).exists()]:
             raise UserError(f"{self.path} holds a {taken[0]} that this run would overwrite. Choose another output_dir.")
 
     def _resume(self, state: Any) -> None:
@@ -43,14 +48,28 @@ class RunFolder:
         self._state = state
 
     @property
-    def run_id(self) -> str | None:
-        run_id: str | None = self._state["run_id"]
-        return run_id
+    def token(self) -> str:
+        """Tags the MLflow run, which is found by it again, however the process ended."""
+        return str(self._state["token"])
 
-    def claim(self, run_id: str | None) -> None:
-        self._state["run_id"] = run_id
+    def lock(self) -> FileLock:
+        """Release it at the end. The system does so for a process that is killed."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(self.path / ".lock", blocking=False)
+        try:
+            lock.acquire()
+        except Timeout:
+            raise UserError(f"Another run is using {self.path}. Wait for it, or choose another output_dir.") from None
+        for partial in self.path.glob(".*.partial"):
+            partial.unlink()
+        return lock
+
+    def claim(self) -> None:
         write_json(self.path / "run.json", self._state)
 
     def write_results(self, summary: dict[str, Any], predictions: list[dict[str, Any]]) -> None:
         write_atomically(self.path / "predictions.jsonl", json_lines(predictions))
+        self.write_summary(summary)
+
+    def write_summary(self, summary: dict[str, Any]) -> None:
         write_json(self.path / "summary.json", {"format": FORMAT, **summary})

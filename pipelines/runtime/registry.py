@@ -41,42 +41,46 @@ def log_candidates(tracker: Tracker, findings: Findings, freeze: Callable[[Candi
 
 def register(tracker: Tracker, experience: Experience, verdict: str, champion: bool) -> str:
     """A version in the prompt registry, once for each run. A resumed run does not take the alias back."""
-    client = tracker.client
+    client, name = tracker.client, f"visual-o1-{experience.task}"
     known: str | None = client.get_run(tracker.run_id).data.tags.get("prompt")
     if known:
         return known
     # The registry would read {{ and {% in a user's text as its own syntax. experience.json has the exact text.
     template = re.sub(r"\{(?=[{%])", "{\u200b", experience.text())[:100_000]
-    name = f"visual-o1-{experience.task}"
-    version = client.register_prompt(name, template, commit_message=verdict, tags={"run_id": tracker.run_id}).version
-    if champion:
-        client.set_prompt_alias(name, CHAMPION, version)
-    client.set_tag(tracker.run_id, "verdict", verdict)
-    client.set_tag(tracker.run_id, "prompt", f"prompts:/{name}/{version}")
-    return f"prompts:/{name}/{version}"
+    with tracker.alone():
+        versions = client.search_prompt_versions(name) if client.get_prompt(name) else []
+        left = next((one for one in versions if one.tags.get("run_id") == tracker.run_id), None)  # by a killed run
+        version = left or client.register_prompt(
+            name, template, commit_message=verdict, tags={"run_id": tracker.run_id}
+        )
+        if champion:
+            client.set_prompt_alias(name, CHAMPION, version.version)
+    client.set_tag(tracker.run_id, "prompt", f"prompts:/{name}/{version.version}")
+    return f"prompts:/{name}/{version.version}"
 
 
-def find_run(client: Any, experiment_name: str, wanted: str) -> str:
-    """The id of the run that `latest`, `champion` or an id stands for."""
+def find_run(client: Any, experiment_name: str, wanted: str, task: str | None) -> str:
+    """The id of the run that `latest`, an alias or an id stands for."""
     from mlflow.exceptions import MlflowException
 
-    if wanted not in ("latest", CHAMPION):
+    if re.fullmatch(r"[0-9a-f]{32}", wanted):
         try:
             return str(client.get_run(wanted).info.run_id)
         except MlflowException as error:
             if error.error_code not in ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE"):
                 raise
-            raise UserError(f"There is no run {wanted}. Give a run's whole id, latest or champion.") from None
+            raise UserError(f"There is no run {wanted}. Check the id, and mlflow.uri.") from None
     experiment = client.get_experiment_by_name(experiment_name)
-    query = "tags.command = 'optimize' and attributes.status = 'FINISHED'"
+    query = "tags.command = 'optimize' and attributes.status = 'FINISHED'" + f" and tags.task = '{task}'" * bool(task)
     runs = experiment and client.search_runs(
         [experiment.experiment_id], query, max_results=1, order_by=["end_time DESC"]
     )
     if not runs:
-        raise UserError(f"No optimize run has finished in the experiment {experiment_name}. Run optimize first.")
+        raise UserError(f"No such run has finished in the experiment {experiment_name}. Run optimize first.")
     if wanted == "latest":
         return str(runs[0].info.run_id)
     name = f"visual-o1-{runs[0].data.tags['task']}"
-    if not (version := client.load_prompt(f"prompts:/{name}@{CHAMPION}", allow_missing=True, cache_ttl_seconds=0)):
-        raise UserError(f"{name} has no champion, since no run has proven a gain. Use run=latest or a run's id.")
+    if not (version := client.load_prompt(f"prompts:/{name}@{wanted}", allow_missing=True, cache_ttl_seconds=0)):
+        why = ", since no run has proven a gain" * (wanted == CHAMPION)
+        raise UserError(f"{name} has no alias {wanted}{why}. Use run=latest, or a run's whole id.")
     return str(version.tags["run_id"])

@@ -1,11 +1,14 @@
-"""Brings up the cluster and the models for a run, and shows its progress."""
+"""A run's models: makes them, keeps private rows from the remote ones, and serves them on the cluster."""
 
-from collections.abc import Iterator
+import logging
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
-from urllib.parse import urlsplit
 
-from evaluate.models import HostedModel, Model
+from evaluate.data.sample import Sample
+from evaluate.errors import UserError
+from evaluate.models import Model
+from evaluate.models.endpoint import Endpoint
 from evaluate.models.meter import Tally
 from evaluate.tasks.protocol import Task
 from optimize.scoring import Bench
@@ -14,50 +17,70 @@ from pipelines.runtime.settings import RunSettings, make_model
 from pipelines.runtime.terminal import progress
 
 if TYPE_CHECKING:
-    from pipelines.runtime.actors import Served
+    from pipelines.runtime.gateway import Served
+
+log = logging.getLogger("pipelines")
 
 
-def make_models(settings: RunSettings, task: Task, **roles: dict[str, Any]) -> dict[str, Model]:
-    roles |= {"judge": settings.judge} if task.needs_judge else {}
-    return {role: make_model(role, values, settings.cache_dir) for role, values in roles.items()}
-
-
-def model_lines(models: dict[str, Model]) -> dict[str, str]:
-    """For the plan: what each model is, and where it runs."""
-    lines = {}
+def make_models(settings: RunSettings, own: dict[str, Model], **roles: dict[str, Any] | None) -> dict[str, Model]:
+    """The roles that are not None, and then the task's `own` models."""
+    models = {role: make_model(role, values, settings.cache_dir) for role, values in roles.items() if values} | own
     for role, model in models.items():
-        lines[role] = getattr(model, "name", type(model).__name__)
-        if isinstance(model, HostedModel):
-            lines[role] += f", at {urlsplit(model.url).netloc}, which is sent text{' and photos' * model.images}"
-    return lines
+        if isinstance(model, Endpoint):
+            if settings.budget.money and not model.priced:
+                raise UserError(f"budget.money needs prices. Set the {role}'s {' and '.join(model.price_keys)}.")
+            if not settings.dry_run:
+                model.key()
+    return models
+
+
+def without_private(samples: Sequence[Sample], models: dict[str, Model]) -> list[Sample]:
+    """The rows that these models may see."""
+    remote = [role for role, model in models.items() if isinstance(model, Endpoint)]
+    rows = [sample for sample in samples if not (remote and sample.private)]
+    if not rows:
+        raise UserError(f"Every row is private, and the {remote[0]} is remote. Choose a local one.")
+    if len(rows) < len(samples):
+        log.warning("%d private rows are left out, since the %s is remote.", len(samples) - len(rows), remote[0])
+    return rows
 
 
 @contextmanager
-def serving(
-    settings: RunSettings, task: Task, models: dict[str, Model], calls: int
-) -> Iterator[tuple[Bench, "Served"]]:
-    """`calls` is the most that the run will make."""
-    with cluster(settings.ray.address):
-        from pipelines.runtime.actors import Served, in_tasks
+def serving(settings: RunSettings, models: dict[str, Model], calls: int) -> Iterator["Served"]:
+    """`calls` is the most that the first model will get."""
+    with cluster(settings.ray.address), served_here(settings, models, calls) as served:
+        yield served
 
-        served = Served(models, settings.cache_dir)
-        student, judge = served.models.get("student") or served.models["judge"], served.models.get("judge")
-        counted = "student" if "student" in models else "judge"
-        with progress(lambda: served.tallies()[counted].calls, calls):
-            yield Bench(task, student, judge, in_tasks, settings.max_failed_share), served
+
+@contextmanager
+def served_here(settings: RunSettings, models: dict[str, Model], calls: int) -> Iterator["Served"]:
+    """The same, on a cluster that is up."""
+    from pipelines.runtime.gateway import Served
+
+    served = Served(models, settings.cache_dir, settings.budget)
+    with progress(lambda: next(iter(served.tallies().values())).calls, calls):
+        yield served
+    served.close()
+
+
+def bench_of(settings: RunSettings, task: Task, served: "Served", student: str = "student") -> Bench:
+    from pipelines.runtime.remote import in_tasks
+
+    return Bench(task, served.models[student], served.models, in_tasks, settings.max_failed_share)
 
 
 def cost(tallies: dict[str, Tally], seconds: float) -> dict[str, Any]:
-    """The `cost` of summary.json."""
-    student, teacher, judge = (tallies.get(role, Tally()) for role in ("student", "teacher", "judge"))
+    """The `cost` of summary.json. The student with an adapter counts as the student."""
+    students = [tally for role, tally in tallies.items() if role.startswith(("student", "adapter"))]
+    others = {role: tally for role, tally in tallies.items() if not role.startswith(("student", "adapter"))}
     return {
-        "student_calls": student.computed,
-        "cached_calls": student.cached,
-        "teacher_calls": teacher.computed,
-        "cached_teacher_calls": teacher.cached,
-        "judge_calls": judge.computed,
+        "student_calls": sum(tally.computed for tally in students),
+        "cached_calls": sum(tally.cached for tally in students),
+        **{f"{role}_calls": tally.computed for role, tally in ({"teacher": Tally()} | others).items()},
+        **{f"cached_{role}_calls": tally.cached for role, tally in others.items()},
         "failed_calls": sum(tally.failed for tally in tallies.values()),
         "prompt_tokens": sum(tally.prompt_tokens for tally in tallies.values()),
         "completion_tokens": sum(tally.completion_tokens for tally in tallies.values()),
+        "money": sum(tally.money for tally in tallies.values()),
         "seconds": round(seconds, 1),
     }

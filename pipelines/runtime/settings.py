@@ -1,5 +1,7 @@
 """The keys that several commands share, checked, and the objects that they stand for."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,9 +10,10 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 from evaluate.data.dataset import DataSpec
 from evaluate.data.tables import read_text
 from evaluate.errors import UserError
-from evaluate.models import HostedModel, LocalModel, Model
+from evaluate.models import LocalModel, Model
 from evaluate.tasks.protocol import Task
 from optimize.experience import Experience
+from optimize.learning.study import Ablation, Recipe, Teaching
 from optimize.prompts import placeholders
 from optimize.strategies.direct import Prompt
 from pipelines.runtime.config import Config, build
@@ -38,7 +41,7 @@ class PromptFiles(Section):
                 f"prompt.template: {self.template} lacks {{instruction}}. Put it where the user's words go."
             )
         system = read_text(self.system).strip() if self.system else ""
-        return Prompt(system=system, template=template, max_tokens=self.max_tokens or task.max_tokens)
+        return Prompt(system=system, template=template, max_tokens=self.max_tokens or task.max_tokens, noun=task.noun)
 
 
 class MlflowSettings(Section):
@@ -58,18 +61,56 @@ class DataSettings(Section):
     data: DataSpec
 
     def make_task(self) -> Task:
-        task: Task = build("task", self.task, **({"metric": self.metric} if self.metric else {}))
+        task = build("task", self.task, **({"metric": self.metric} if self.metric else {}))
+        if not isinstance(task, Task):
+            raise UserError("task._target_ must name a subclass of evaluate.tasks.protocol.Task.")
         return task
 
 
+class Budget(Section):
+    student_calls: int | None = Field(ge=1)
+    teacher_calls: int | None = Field(ge=0)
+    tokens: int | None = Field(ge=1)
+    money: float | None = Field(gt=0)
+
+
 class RunSettings(DataSettings):
-    student: dict[str, Any]
-    judge: dict[str, Any]
-    prompt: PromptFiles
     max_failed_share: float = Field(ge=0, lt=1)
+    budget: Budget
+    dry_run: bool
     output_dir: Folder | None
     mlflow: MlflowSettings
     ray: RaySettings
+
+
+class AnsweringSettings(RunSettings):
+    student: dict[str, Any]
+    prompt: PromptFiles
+
+
+class Gate(Section):
+    tolerance: float = Field(ge=0, le=1)
+    slices: list[str]
+
+
+class ReportSettings(Section):
+    photos: bool
+
+
+class ScoringSettings(AnsweringSettings):
+    teacher: dict[str, Any]
+    judge: dict[str, Any]
+    seeds: int = Field(ge=1)
+    reflection: Teaching
+    ablation: Ablation
+    gate: Gate
+    report: ReportSettings
+
+    def recipe(self, task: Task, **more: Any) -> Recipe:
+        prompt = self.prompt.read(task)
+        frames = tuple(frame for frame in task.frames if self.prompt.frames and frame != prompt.template)
+        shared = self.model_dump(include={"seeds", "seed", "ablation"})
+        return Recipe(prompt=prompt, frames=frames, teaching=self.reflection, **shared, **more)
 
 
 def make_model(role: str, values: dict[str, Any], cache_dir: Path) -> Model:
@@ -77,17 +118,22 @@ def make_model(role: str, values: dict[str, Any], cache_dir: Path) -> Model:
     model: Model = build(role, values)
     if isinstance(model, LocalModel):
         model.cache_dir = cache_dir
-    if isinstance(model, HostedModel):
-        model.key()
     return model
 
 
-def student_for(experience: Experience, config: Config) -> dict[str, Any]:
-    """The student that the user chose, or else the experience's own."""
+def student_for(own: Callable[[], LocalModel], config: Config) -> dict[str, Any]:
+    """The student that the user chose, or else the one that an experience or an adapter was made with."""
     chosen: dict[str, Any] = config.values["student"]
     if config.given & {"student", "student.name"}:
         return chosen
-    own = experience.own_student().model_dump(exclude_unset=True)
-    if "student.device" in config.given and own["precision"] == "int8":
-        own["precision"] = "auto"
-    return chosen | {key: value for key, value in own.items() if f"student.{key}" not in config.given}
+    kept = own().model_dump(exclude_unset=True)
+    return chosen | {key: value for key, value in kept.items() if f"student.{key}" not in config.given}
+
+
+def with_task_of(experience: Experience, config: Config) -> Config:
+    """The config with the experience's task and its settings, wherever the user gave none."""
+    if "task" not in config.given:
+        config = config.choosing("task", experience.task)
+    task = config.values["task"]
+    kept = {key: v for key, v in experience.task_settings.items() if key in task and f"task.{key}" not in config.given}
+    return replace(config, values=config.values | {"task": task | kept})

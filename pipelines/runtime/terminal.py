@@ -12,6 +12,8 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 
+from evaluate.errors import UserError
+
 _out = Console(markup=False, highlight=False, emoji=False)
 _err = Console(markup=False, highlight=False, emoji=False, stderr=True)
 _PLAIN_EVERY_SECONDS = 30
@@ -57,10 +59,10 @@ def show_logs() -> None:
 
 
 @contextmanager
-def progress(count: Callable[[], int], total: int) -> Iterator[None]:
+def progress(count: Callable[[], int], total: int, unit: str = "calls") -> Iterator[None]:
     """A bar on a terminal, and else a line now and then."""
     finished, began = threading.Event(), time.monotonic()
-    columns = TextColumn("calls"), BarColumn(), MofNCompleteColumn(), TextColumn("at most"), TimeRemainingColumn()
+    columns = TextColumn(unit), BarColumn(), MofNCompleteColumn(), TextColumn("at most"), TimeRemainingColumn()
     bar = Progress(
         *columns, TextColumn("left"), console=_err, transient=True, speed_estimate_period=600, refresh_per_second=1
     )
@@ -68,11 +70,14 @@ def progress(count: Callable[[], int], total: int) -> Iterator[None]:
 
     def follow() -> None:
         while not finished.wait(1 if _err.is_terminal else _PLAIN_EVERY_SECONDS):
-            done = count()
+            try:
+                done = count()
+            except UserError:  # a worker has died, which the run itself reports
+                return
             bar.update(task, completed=done)
             if done and not _err.is_terminal:
                 left = round((time.monotonic() - began) * max(0, total - done) / done)
-                _err.print(f"{done:,} of at most {total:,} calls, up to {left // 60}:{left % 60:02} left")
+                _err.print(f"{done:,} of at most {total:,} {unit}, up to {left // 60}:{left % 60:02} left")
 
     follower = threading.Thread(target=follow, daemon=True)
     if _err.is_terminal:
@@ -82,6 +87,6 @@ def progress(count: Callable[[], int], total: int) -> Iterator[None]:
         yield
     finally:
         finished.set()
-        follower.join()
+        follower.join(5)
         if _err.is_terminal:
             bar.stop()

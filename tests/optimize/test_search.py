@@ -13,9 +13,7 @@ from tests.scripted import EVERYTHING, Endpoint, Scripted, replying, study_of, w
 
 def on_test(findings, rows, student=None):
     test = [row for row in rows if row.split == "test"]
-    return summarise(
-        Bench(Vqa(), student or world_student()).score([findings.selected.strategy], test)[0], test, "accuracy"
-    )
+    return summarise(Bench(Vqa(), student or world_student()).score([findings.selected.strategy], test)[0], test, Vqa())
 
 
 def test_vague_rows_are_put_right_and_clear_ones_cost_one_call(rows):

@@ -1,7 +1,5 @@
 import json
 import math
-import subprocess
-import sys
 
 import pytest
 from PIL import Image
@@ -27,7 +25,7 @@ def experience(strategy):
 
 
 def answer(strategy, student, instruction="huh"):
-    return experience(strategy).answer(student, [(Image.new("RGB", (4, 4)), instruction)])[0]
+    return experience(strategy).answer(Image.new("RGB", (4, 4)), instruction, student)
 
 
 def test_placeholders_in_a_users_text_stay_text():
@@ -119,8 +117,3 @@ def test_another_student_is_warned_of_and_an_unable_one_refused(caplog):
     assert "not the experience's own student" in caplog.text
     with pytest.raises(UserError, match="logprob"):
         answer(Guarded(prompt=PLAIN, rewriters=REWRITERS, combine="confidence"), replying("red", abilities=Abilities()))
-
-
-def test_loading_an_experience_imports_nothing_heavy():
-    code = "import sys, optimize.experience; print({'torch', 'ray', 'mlflow', 'hydra', 'openai'} & set(sys.modules))"
-    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "set()\n"

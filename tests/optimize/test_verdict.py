@@ -5,6 +5,7 @@ from evaluate.errors import UserError
 from evaluate.models import Failure
 from evaluate.results import Outcome, summarise
 from evaluate.tasks.protocol import Measure
+from evaluate.tasks.vqa import Vqa
 from optimize.learning.verdict import judge_test, slice_rows
 
 
@@ -73,5 +74,7 @@ def test_no_better_than_a_constant_answer_is_said():
 
 def test_a_failed_row_is_counted_and_not_scored_as_wrong():
     rows = rows_of(4)
-    scores = summarise(right_on(rows, 4, 4) | {"a0": Outcome(failure=Failure("refused", "no"))}, rows, "m")["ambiguous"]
+    scores = summarise(
+        right_on(rows, 4, 4) | {"a0": Outcome(failure=Failure("refused", "no"))}, rows, Vqa.model_construct(metric="m")
+    )["ambiguous"]
     assert (scores["n"], scores["failed"], scores["score"]) == (3, 1, 1)

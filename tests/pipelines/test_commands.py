@@ -1,28 +1,28 @@
 """What is refused or done before any model or cluster starts."""
 
+import importlib
 import json
-import logging
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from pipelines import ask, evaluate, export, optimize, preview
+from pipelines import ask, evaluate, export, finetune, optimize, preview, screen
+from pipelines.__main__ import COMMANDS
 from pipelines.runtime import session
 from pipelines.runtime.config import compose
+from tests.commands import ROOT
 from tests.scripted import write_world
 
 
 @pytest.fixture(autouse=True)
-def workplace(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(session, "cluster", lambda _: pytest.fail("the cluster was started"))
+def no_cluster(workplace, monkeypatch):
+    for module in (session, finetune):
+        monkeypatch.setattr(module, "cluster", lambda _: pytest.fail("the cluster was started"))
     monkeypatch.delenv("NO_SUCH_KEY", raising=False)
-    write_world(tmp_path, photos=8)
-    yield
-    for name in ("evaluate", "optimize", "pipelines"):
-        logging.getLogger(name).handlers, logging.getLogger(name).propagate = [], True
+    write_world(workplace, photos=8)
 
 
 @pytest.mark.parametrize(
@@ -46,7 +46,18 @@ def workplace(tmp_path, monkeypatch):
         (optimize, "data.path=rows.jsonl rounds=50", "rounds=50"),
         (optimize, "data.path=rows.jsonl budget.student_calls=5", "Give at least"),
         (optimize, "data.path=rows.jsonl gate.slices=[sight]", "site"),
-        (evaluate, "strategies=[magic]", "direct, empirical"),
+        (evaluate, "strategies=[magic]", "describe_then_text_qa, direct, empirical"),
+        (evaluate, "adapter=.", "no adapter_config.json"),
+        (evaluate, "experiment=none", "budgets"),
+        (evaluate, "task=synthesis", "task.generator.name"),
+        (evaluate, "task=ris task.segmenter._target_=builtins.object", "segment(image, phrase)"),
+        (evaluate, "student=azure student.name=m", "Azure needs base_url"),
+        (evaluate, "student=vllm student.name=m budget.money=1", "prompt_price"),
+        (evaluate, "data.path=rows.jsonl data.columns.image=photo", "no column 'photo'"),
+        (finetune, "student=ollama student.name=m", "needs the student's weights"),
+        (finetune, "augmentation=more", "noised"),
+        (finetune, "task=ris", "task=vqa"),
+        (screen, "task=ris draft_answers=true", "written answers"),
         (evaluate, "experience=gone.json", "gone.json does not exist"),
         (evaluate, "data.path=rows.jsonl predictions=rows.jsonl", "needs id and prediction"),
         (export, "run=latest", "Run optimize first"),
@@ -76,12 +87,34 @@ def test_a_preview_reads_back_as_the_same_rows(capsys):
     assert json.loads(printed.splitlines()[1]) == json.loads(Path("rows.jsonl").read_text().splitlines()[1])
 
 
-def test_predictions_need_no_photos_and_a_missing_one_is_counted(capsys):
+@pytest.mark.parametrize("name", [file.stem for file in (ROOT / "conf/experiment").glob("*.yaml")])
+def test_each_experiment_has_a_plan(name, capsys):
+    (finetune if name == "lora" else evaluate).main([f"+experiment={name}", "dry_run=true"])
+    assert "at most" in capsys.readouterr().out
+
+
+def test_a_dry_run_names_the_photos_the_host_and_the_price_and_leaves_nothing(capsys):
+    student = ["student=openai", "student.name=m", "student.prompt_price=2", "student.completion_price=8"]
+    optimize.main(["data.path=rows.jsonl", *student, "student.api_key_env=NO_SUCH_KEY", "dry_run=true", "output_dir=o"])
+    printed = capsys.readouterr().out
+    assert "up to 8 photos go to api.openai.com" in printed
+    assert float(re.search(r"([\d.]+) at your prices", printed)[1]) > 0
+    assert not Path("o").exists()
+    assert not Path("artifacts/runs/mlflow.db").exists()
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_help_shows_examples_and_keys(name, capsys):
+    importlib.import_module(f"pipelines.{name}").main(["--help"])
+    assert re.search(rf"(?s)\nvisual-o1 {name} .*Keys.*\w+: ", capsys.readouterr().out)
+
+
+def test_predictions_need_no_photos_and_a_missing_one_is_counted(capsys, store):
     for photo in Path().glob("*.png"):
         photo.unlink()
     lines = [{"id": f"{n}-0", "prediction": f"colour{n % 4}"} for n in range(7)]
     Path("mine.jsonl").write_text("\n".join(map(json.dumps, lines)))
-    arguments = ["data.path=rows.jsonl", "predictions=mine.jsonl", "output_dir=out"]
+    arguments = ["data.path=rows.jsonl", "predictions=mine.jsonl", "output_dir=out", f"mlflow.uri={store}"]
     evaluate.main(arguments)
     general = json.loads(Path("out/summary.json").read_text())["results"]["predictions"]["general"]
     assert (general["n"], general["failed"], general["score"]) == (7, 1, pytest.approx(4 / 7))

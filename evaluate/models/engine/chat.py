@@ -19,15 +19,15 @@ class ChatTemplate:
         control = {*self.tokenizer.all_special_tokens, *(text for text in added if re.fullmatch(r"[<\[].+[>\]]", text))}
         self._control = re.compile("|".join(map(re.escape, sorted(control, key=len, reverse=True))))
 
-    def render(self, request: Request, reply: str = "") -> str:
-        """The prompt, ending in the given beginning of the reply."""
+    def render(self, request: Request, reply: str = "", ended: bool = False) -> str:
+        """The prompt, ending in the given beginning of the reply, or in the whole reply and its end token."""
         messages = [self._message(turn.role, turn.text, len(turn.images)) for turn in request.turns]
         if reply:
             messages.append(self._message("assistant", reply, 0))
         text: str = self.processor.apply_chat_template(
-            messages, tokenize=False, add_generation_prompt=not reply, continue_final_message=bool(reply)
+            messages, tokenize=False, add_generation_prompt=not reply, continue_final_message=bool(reply) and not ended
         )
-        return text
+        return text.rstrip() if ended else text
 
     def needs_special_tokens(self, text: str) -> bool:
         """Whether the tokenizer is to add its own, as `apply_chat_template` decides it."""

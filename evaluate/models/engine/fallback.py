@@ -40,9 +40,9 @@ class BatchedGenerate:
     def shrink(self) -> None:
         """Nothing is held between batches."""
 
-    def inputs(self, requests: Sequence[Request], replies: Sequence[str]) -> Any:
+    def inputs(self, requests: Sequence[Request], replies: Sequence[str], ended: bool = False) -> Any:
         """What the model's own processor makes of the requests."""
-        texts = [self._template.render(request, reply) for request, reply in zip(requests, replies, strict=True)]
+        texts = [self._template.render(request, reply, ended) for request, reply in zip(requests, replies, strict=True)]
         images = [[image.open() for image in request.images] for request in requests]
         batch = self._template.processor(
             text=texts,

@@ -54,7 +54,13 @@ def load_engine(spec: LocalModel) -> Engine:
     if spec.adapter:
         from peft import PeftModel
 
-        model = PeftModel.from_pretrained(model, str(spec.adapter)).merge_and_unload()
+        try:
+            model = PeftModel.from_pretrained(model, str(spec.adapter)).merge_and_unload()
+        except (RuntimeError, ValueError, OSError) as error:
+            cause = str(error).strip().splitlines()[0]
+            raise UserError(
+                f"The adapter does not fit {spec.name} ({cause}). Use the student it was trained on."
+            ) from None
     if model.device.type == "cpu":
         speed_up(model, precision)
     memory = 1.5 * 2**30

@@ -5,19 +5,13 @@ import random
 from pathlib import Path
 from typing import Any
 
-from evaluate.data.scenes import COLOURS, Scene, scene
+from evaluate.data.scenes import COLOURS, NICKNAMES, Scene, scene
 from evaluate.files import json_lines, write_atomically
 
 VERSION = 1
 DEFAULT_ROWS = 120
 _VAGUE_PER_SCENE, _CLEAR_PER_SCENE = 2, 1
 
-_NICKNAMES = {
-    "circle": ["round guy", "ball thingy", "blob"],
-    "square": ["boxy one", "block thingy", "box"],
-    "triangle": ["wedge", "pyramid thingy", "cone-looking guy"],
-    "star": ["spiky guy", "twinkly one", "starry thing"],
-}
 _WORDINGS: dict[str, dict[str, list[str]]] = {
     "colour of a shape": {
         "clear": ["what color is the {shape}", "what is the color of the {shape}", "which color does the {shape} have"],
@@ -109,7 +103,7 @@ def _questions(made: Scene, rng: random.Random) -> list[dict[str, Any]]:
         words = {
             "shape": thing.shape,
             "colour": thing.colour,
-            "nickname": rng.choice(_NICKNAMES[thing.shape]),
+            "nickname": rng.choice(NICKNAMES[thing.shape]),
             "any": thing.colour if present else rng.choice(absent),
         }
         answer = {

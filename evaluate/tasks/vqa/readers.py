@@ -6,20 +6,30 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from evaluate.data.rows import text_of
-from evaluate.data.tables import SUFFIXES, Record, Table, item_records, read_json, read_records, read_text
+from evaluate.data.rows import renamed, text_of
+from evaluate.data.tables import (
+    SUFFIXES,
+    Columns,
+    Record,
+    Table,
+    data_file,
+    item_records,
+    read_json,
+    read_records,
+    read_text,
+)
 from evaluate.errors import UserError
 
 
-def read(path: Path) -> Table:
+def read(path: Path, columns: Columns) -> Table:
     file = _file_in(path) if path.is_dir() else path
     if file.suffix == ".json" and (text := read_text(file).lstrip()).startswith("{") and '"questions"' in text:
         return _vqav2(file)
-    records = read_records(file, ("image", "instruction", "answers", "id"))
+    records = read_records(file, ("image", "instruction", "question", "answers", "id"), columns)
     first = records[0].fields if records else {}
     if file.suffix == ".json" and "question" in first and not {"instruction", "id"} & set(first):
         return _vizwiz(file, records)
-    return Table(file, [_renamed(record) for record in records], file.parent)
+    return Table(file, [renamed(record, instruction="question") for record in records], file.parent)
 
 
 def read_answers(fields: dict[str, Any]) -> tuple[str, ...] | None:
@@ -37,28 +47,18 @@ def read_answers(fields: dict[str, Any]) -> tuple[str, ...] | None:
 def _list_in(cell: str) -> Any:
     try:
         return json.loads(cell)
-    except json.JSONDecodeError:
+    except (ValueError, RecursionError):
         try:
             return ast.literal_eval(cell)  # as pandas writes a list
-        except (ValueError, SyntaxError):
+        except (ValueError, SyntaxError, TypeError, RecursionError):
             raise ValueError(f'answers is {cell[:60]!r}. Write a list as ["red", "pink"] or red|pink.') from None
-
-
-def _renamed(record: Record) -> Record:
-    if "instruction" in record.fields or "question" not in record.fields:
-        return record
-    return replace(record, fields={"instruction" if k == "question" else k: v for k, v in record.fields.items()})
 
 
 def _file_in(folder: Path) -> Path:
     files = sorted(file for file in folder.iterdir() if file.suffix.lower() in SUFFIXES)
     vqav2 = [file for file in files if file.name.endswith("questions.json")]
     vizwiz = [file for file in files if file.suffix == ".json" and file.with_suffix("").is_dir()]
-    found = vqav2 or vizwiz or files
-    if len(found) != 1:
-        names = ", ".join(file.name for file in found) or "no data file"
-        raise UserError(f"{folder} holds {names}. Set data.path to the one file to use.")
-    return found[0]
+    return data_file(folder, vqav2 or vizwiz)
 
 
 def _vizwiz(file: Path, records: list[Record]) -> Table:
@@ -70,7 +70,7 @@ def _vizwiz(file: Path, records: list[Record]) -> Table:
         records = [
             replace(r, fields={"id": Path(name).name, **r.fields}) for r, name in zip(records, names, strict=True)
         ]
-    return Table(file, [_renamed(record) for record in records], images)
+    return Table(file, [renamed(record, instruction="question") for record in records], images)
 
 
 def _vqav2(file: Path) -> Table:

@@ -1,13 +1,17 @@
 import base64
+import email.utils
 import io
 import pickle
+import threading
+import time
+from types import SimpleNamespace
 
 import pytest
 from PIL import Image
 
 from evaluate.data.images import Picture
 from evaluate.errors import UserError
-from evaluate.models import HostedModel, Request, Turn
+from evaluate.models import HostedModel, Request, Turn, endpoint
 from tests.scripted import Endpoint, completion
 
 HELLO = Request((Turn("user", "hello"),))
@@ -87,3 +91,39 @@ def test_a_reasoning_model_gets_no_temperature_and_room_to_think():
     body = asked((200, completion("hi")), reasoning_tokens=100)[1].bodies[0]
     assert body["max_completion_tokens"] == 132
     assert not {"temperature", "max_tokens"} & set(body)
+
+
+def test_a_dropped_connection_and_a_time_out_are_retried(monkeypatch):
+    waits, arrived = [], threading.Event()
+    monkeypatch.setattr(
+        endpoint, "time", SimpleNamespace(sleep=waits.append, perf_counter=time.perf_counter, time=time.time)
+    )
+    later = email.utils.formatdate(time.time() + 100)
+    turns = [lambda: (None, None), lambda: (arrived.wait(3) or None, None), lambda: (429, {}, ("Retry-After", later))]
+    with Endpoint(lambda _: turns.pop(0)() if turns else (200, completion("hi"))) as server:
+        (reply,) = HostedModel(name="m", base_url=server.url, timeout=1).complete([HELLO])
+    assert (reply.text, len(waits)) == ("hi", 3)
+    assert waits[0] < 1
+    assert 60 < waits[2] <= 100
+
+
+def test_azure_gets_the_deployment_the_version_and_its_own_header(monkeypatch):
+    monkeypatch.setenv("AZURE_KEY", "sk-secret")
+    with Endpoint(lambda _: (200, completion("hi"))) as server:
+        address = server.url.removesuffix("/v1")
+        HostedModel(name="mine", base_url=address, api_version="2024-10-21", api_key_env="AZURE_KEY").complete([HELLO])
+    assert server.paths == ["/openai/deployments/mine/chat/completions?api-version=2024-10-21"]
+    assert server.keys == ["sk-secret"]
+
+
+def test_a_key_that_a_server_quotes_is_not_repeated(monkeypatch):
+    monkeypatch.setenv("MY_KEY", "sk-very-secret")
+    for response in ((400, {"error": "bad sk-very-secret"}), (200, "<html>sk-very-secret</html>")):
+        assert "[key]" in asked(response, api_key_env="MY_KEY")[0].message
+
+
+def test_reasoning_models_are_known_by_name_or_named_in_the_error_and_their_thoughts_dropped():
+    assert [HostedModel(name=name).thinking > 0 for name in ("o4-mini", "gpt-5", "gpt-4o")] == [True, True, False]
+    assert asked((200, completion("<think>Blue?</think>\nred")))[0].text == "red"
+    with pytest.raises(UserError, match="reasoning_tokens"):
+        asked((400, {"error": {"message": "Unsupported parameter: 'max_tokens' is not supported with this model."}}))

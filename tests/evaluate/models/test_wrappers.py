@@ -7,11 +7,13 @@ import pytest
 
 from evaluate.data.images import Picture
 from evaluate.errors import CapReached
-from evaluate.models import Failure, Request, Turn
+from evaluate.models import Failure, Reply, Request, Turn
 from evaluate.models.cache import CachedModel, ReplyStore
 from evaluate.models.coalesce import CoalescedModel
 from evaluate.models.lockstep import call, gather, run
 from evaluate.models.meter import MeteredModel
+from evaluate.models.protocol import Usage
+from evaluate.models.purse import Purse
 from tests.scripted import Scripted
 
 
@@ -92,3 +94,32 @@ def test_coroutines_reach_the_model_in_batches(monkeypatch):
 
     assert run(gather(map(job, ["abc", "d", "ef"]))) == ["abc", "d", "ef"]
     assert sizes == [3, 2, 1]
+
+
+def test_a_damaged_file_is_moved_aside_and_the_run_goes_on(tmp_path):
+    (tmp_path / "replies-v1.sqlite").write_bytes(b"not a database" * 100)
+    assert CachedModel(echo(), ReplyStore(tmp_path)).complete([ask("red")])[0].text == "red"
+    assert len(list(tmp_path.glob("*.damaged-*"))) == 1
+
+
+@pytest.mark.parametrize("usage", [Usage(30, 5), Usage()], ids=["with usage", "without"])
+def test_threads_and_models_that_share_a_purse_never_pass_it(usage):
+    purse, model = Purse(tokens=2000, money=None), Scripted(lambda _: time.sleep(0.002) or Reply("hi", usage=usage))
+    meters = [MeteredModel(model, purse=purse) for _ in range(2)]
+
+    def spend(thread):
+        with pytest.raises(CapReached, match=r"budget\.tokens"):
+            meters[thread % 2].complete([ask(f"{thread} {n:03}", max_tokens=5) for n in range(100)])
+
+    with ThreadPoolExecutor(6) as pool:
+        list(pool.map(spend, range(6)))
+    each = 35 if usage.prompt_tokens else 5 + 2 * 16 + 5
+    assert 2000 - 2 * each < each * len(model.requests) <= 2000
+
+
+def test_the_first_image_tells_what_the_others_will_cost():
+    model = Scripted(lambda _: Reply("hi", usage=Usage(25_000, 1)))
+    requests = [Request((Turn("user", "a", (Picture(b"", str(n)),)),)) for n in range(9)]
+    with pytest.raises(CapReached):
+        MeteredModel(model, purse=Purse(tokens=80_000, money=None)).complete(requests)
+    assert len(model.requests) == 3

@@ -59,14 +59,14 @@ def row(*answers, name="1"):
 def test_the_judge_gets_the_rubric_and_an_unclear_verdict_is_a_failure(tmp_path):
     (tmp_path / "rubric.txt").write_text("Only {colours} count.")
     task, judge = Vqa(metric="judge", rubric=tmp_path / "rubric.txt"), replying("Yes.", "no", "Perhaps")
-    outcomes = score_predictions(task, [row("red", name=name) for name in "abc"], ["x", "y", "z"], judge)
+    outcomes = score_predictions(task, [row("red", name=name) for name in "abc"], ["x", "y", "z"], {"judge": judge})
     assert [outcome.score("judge") for outcome in outcomes.values()] == [1, 0, None]
     assert judge.requests[0].turns[0].text.startswith("Only {colours} count.")
 
 
 def test_a_local_judge_decides_by_likelihood():
     judge = Scripted(lambda _: Reply(scores=(-2, -1)), Abilities(continuations=True))
-    assert score_predictions(Vqa(metric="judge"), [row("red")], ["red"], judge)["1"].score("judge") == 0
+    assert score_predictions(Vqa(metric="judge"), [row("red")], ["red"], {"judge": judge})["1"].score("judge") == 0
 
 
 def test_sentences_under_exact_match_are_warned_of():
@@ -78,7 +78,7 @@ def test_sentences_under_exact_match_are_warned_of():
 def test_guesses_and_refusals_are_reported_apart():
     rows = [row(answer, name=str(n)) for n, answer in enumerate(["unanswerable"] * 4 + ["red"] * 2)]
     outcomes = score_predictions(Vqa(), rows, ["red", *["Unanswerable"] * 4, "red"], None)
-    metrics = summarise(outcomes, rows, "accuracy")["general"]["metrics"]
+    metrics = summarise(outcomes, rows, Vqa())["general"]["metrics"]
     assert (metrics["answers_unanswerable"], metrics["refuses_answerable"]) == (0.25, 0.5)
 
 
@@ -86,7 +86,7 @@ def test_the_best_constant_on_vizwiz_is_unanswerable(shared, tmp_path):
     rows = load(Vqa(), DataSpec(path=shared / "vizwiz/val_full_no_photos.json"), 0, tmp_path, "unused").samples
     constant = score_baselines(Vqa(), rows, None)["constant"]
     assert constant["VizWiz_val_00000000.jpg"].prediction == "unanswerable"
-    assert summarise(constant, rows, "accuracy")["general"]["score"] == pytest.approx(0.521, abs=5e-4)
+    assert summarise(constant, rows, Vqa())["general"]["score"] == pytest.approx(0.521, abs=5e-4)
 
 
 def test_the_built_in_set_has_every_type_and_no_tell_in_case_or_punctuation(tmp_path):

@@ -1,2 +1,0 @@
-defaults:
-  - /student/hf@_here_

@@ -1,2 +1,0 @@
-defaults:
-  - /student/openai@_here_

@@ -1,2 +1,0 @@
-defaults:
-  - /student/smolvlm_256m@_here_

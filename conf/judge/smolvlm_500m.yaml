@@ -1,2 +1,0 @@
-defaults:
-  - /student/smolvlm_500m@_here_

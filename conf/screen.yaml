@@ -1,0 +1,7 @@
+# python -m pipelines.screen data.path=rows.csv teacher=openai teacher.name=gpt-4o
+defaults:
+  - run
+  - teacher: smolvlm_500m
+  - _self_
+
+draft_answers: false # have the teacher answer the rows that have no answer

@@ -1,0 +1,2 @@
+_target_: optimize.strategies.reasoning.ChainOfThought
+wording: Think it step by step.

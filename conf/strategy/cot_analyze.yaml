@@ -1,0 +1,2 @@
+_target_: optimize.strategies.reasoning.ChainOfThought
+wording: Analyze the question based on the image.

@@ -1,0 +1,3 @@
+_target_: optimize.strategies.describe.DescribeThen
+analyse: false
+image: false

@@ -1,0 +1,2 @@
+_target_: optimize.strategies.instantial.Instantial
+explicit: true

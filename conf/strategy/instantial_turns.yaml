@@ -1,0 +1,1 @@
+_target_: optimize.strategies.instantial.InstantialTurns

@@ -1,0 +1,2 @@
+_target_: evaluate.tasks.matching.Matching
+tag_file: null # JSON: {"ID": ["tag", ...]}

@@ -1,0 +1,2 @@
+defaults:
+  - /student/azure@_here_

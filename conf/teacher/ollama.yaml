@@ -1,0 +1,2 @@
+defaults:
+  - /student/ollama@_here_

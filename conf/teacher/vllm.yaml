@@ -1,0 +1,2 @@
+defaults:
+  - /student/vllm@_here_

@@ -1,0 +1,98 @@
+"""An image as it is sent to an endpoint.
+
+The Python export carries this file's code along, so that both send the same bytes. It may import only the standard
+library, and Pillow where an image has to be decoded.
+"""
+
+import base64
+import io
+import re
+import struct
+from typing import Any
+
+_JPEG_MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")
+_TURNED = re.compile(
+    rb"\x12\x01\x03\x00\x01\x00{3}[\x02-\x08]|\x01\x12\x00\x03\x00{3}\x01\x00[\x02-\x08]|tiff:Orientation"
+)
+_PNG = b"\x89PNG\r\n\x1a\n"
+
+
+def data_url(data: bytes, longest_side: int) -> str:
+    """Upright, no larger than that, and without metadata, which can hold the place where a photo was taken."""
+    bare = bare_image(data)
+    if bare is None or bare[1] > longest_side:
+        bare = scaled_jpeg(data, longest_side), longest_side
+    return f"data:image/{'png' if bare[0].startswith(_PNG) else 'jpeg'};base64,{base64.b64encode(bare[0]).decode()}"
+
+
+def bare_image(data: bytes) -> tuple[bytes, int] | None:
+    """A plain JPEG or PNG less its metadata, and its longer side. None if it needs decoding to look right."""
+    return _bare_png(data) if data.startswith(_PNG) else _bare_jpeg(data) if data.startswith(b"\xff\xd8") else None
+
+
+def _bare_jpeg(data: bytes) -> tuple[bytes, int] | None:
+    kept, at, side = [data[:2]], 2, 0
+    while (found := _JPEG_MARKER.search(data, at)) and (kind := found[0][1]) != 0xD9:
+        end = found.end() + int.from_bytes(data[found.end() : found.end() + 2], "big")
+        segment, kept = data[found.start() : end], [*kept, data[at : found.start()]]
+        if kind in (0xC0, 0xC1, 0xC2) and segment[9:10] in (b"\x01", b"\x03"):
+            side = max(struct.unpack(">HH", segment[5:9]))
+        if kind == 0xE1 and _TURNED.search(segment):
+            return None
+        if kind < 0xE0 or kind == 0xEE:  # the last says how the colours are coded
+            kept.append(segment)
+        at = end
+    return (b"".join([*kept, data[at : found.end()]]), side) if found and side else None
+
+
+def _bare_png(data: bytes) -> tuple[bytes, int] | None:
+    chunks, at = list[bytes](), len(_PNG)
+    while at < len(data) and not (chunks and chunks[-1][4:8] == b"IEND"):
+        chunks.append(data[at : at + 12 + int.from_bytes(data[at : at + 4], "big")])
+        at += len(chunks[-1])
+    if len(data) < 33 or data[24] > 8 or data[25] > 3 or any(chunk[4:8] in (b"tRNS", b"eXIf") for chunk in chunks):
+        return None
+    kept = [chunk for chunk in chunks if chunk[4:8] in (b"IHDR", b"PLTE", b"IDAT", b"IEND")]
+    return b"".join([_PNG, *kept]), max(struct.unpack(">II", data[16:24]))
+
+
+def scaled_jpeg(data: bytes, longest_side: int, quality: int = 90) -> bytes:
+    from PIL import Image
+
+    with opened(data) as stored:
+        image = upright_rgb(stored)
+    image.thumbnail((longest_side, longest_side), Image.Resampling.LANCZOS)
+    buffer = io.BytesIO()
+    image.save(buffer, "JPEG", quality=quality)
+    return buffer.getvalue()
+
+
+def opened(data: bytes) -> Any:
+    from PIL import Image
+
+    if data[4:8] == b"ftyp":
+        import pillow_heif
+
+        pillow_heif.register_heif_opener()
+    return Image.open(io.BytesIO(data))
+
+
+def upright_rgb(image: Any) -> Any:
+    """The pixels as a viewer shows them: upright, in 8-bit RGB, on white, with no metadata."""
+    from PIL import Image, ImageOps
+
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I"):  # Pillow would clip 16-bit greys to white
+        image = image.convert("I").point(lambda grey: grey / 256).convert("L")
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    image = image.convert("RGB")
+    image.info = {}
+    return image
+
+
+def as_png(image: Any) -> bytes:
+    """The bytes that stand for a Pillow image."""
+    buffer = io.BytesIO()
+    upright_rgb(image).save(buffer, "PNG", compress_level=1)
+    return buffer.getvalue()

@@ -1,0 +1,47 @@
+"""Poses choices under letters, and reads which one a reply means."""
+
+import re
+from collections.abc import Sequence
+from string import ascii_uppercase as LETTERS
+
+_ORDINALS = "first second third fourth fifth sixth seventh eighth ninth tenth".split()
+_VERDICT = re.compile(r"\b(?:answer|choice|choose|pick|select)\b(?:\s+(?:is|would be))?\W*?(?=[(\w])", re.IGNORECASE)
+
+
+def listed(options: Sequence[str]) -> str:
+    return "Choices:\n" + "\n".join(f"{letter}. {option}" for letter, option in zip(LETTERS, options, strict=False))
+
+
+def chosen(reply: str, options: Sequence[str]) -> int | None:
+    """The index of the one option that the reply names, or None if it names none or several."""
+    verdicts = [reply[found.end() :].split("\n")[0] for found in _VERDICT.finditer(reply)]
+    for text in [*reversed(verdicts), reply]:
+        if named := _named(text.strip(), options):
+            return named.pop() if len(named) == 1 else None
+    return None
+
+
+def _named(text: str, options: Sequence[str]) -> set[int]:
+    plain, rest = f" {_plain(text)} ", text
+    quoted = {index for index, option in enumerate(options) if _plain(option) and f" {_plain(option)} " in plain}
+    longest = max((_plain(options[index]) for index in quoted), key=len, default="")
+    quoted -= {index for index in quoted if _plain(options[index]) in longest and _plain(options[index]) != longest}
+    for option in options:  # a letter or an ordinal inside an option's own words is no choice
+        rest = re.sub(re.escape(option.rstrip(".")), " ", rest, flags=re.IGNORECASE) if len(option) > 2 else rest
+    if re.search(r"\b(neither|both|none|either)\b", rest, re.IGNORECASE) and not re.match(r"\W*[A-Z][.):]", rest):
+        return set(range(len(options)))
+    letters = re.findall(r"(?<![\w'])([A-Z])(?![\w'])", re.sub(r"\b[AI] (?!or\b|and\b|is\b)(?=[a-z])", "", rest))
+    letters += ["".join(found).upper() for found in re.findall(r"^\W*([a-z])\W*$|\(([a-z])\)", rest)]
+    by_letter = {LETTERS.index(letter) for letter in letters} & set(range(len(options)))
+    words = _plain(rest).split()
+    return by_letter or quoted or {index for index, word in enumerate(_ORDINALS[: len(options)]) if word in words}
+
+
+def _plain(text: str) -> str:
+    return " ".join(re.findall(r"\w+", text.lower()))
+
+
+def affirmed(reply: str) -> bool | None:
+    """Whether the reply opens with yes or with no."""
+    found = re.match(r"\W*(?:answer\W*)?(yes|no)\b", reply.lower())
+    return found[1] == "yes" if found else None

@@ -1,0 +1,172 @@
+"""The matching task: which caption fits each image, and which image fits each caption."""
+
+import random
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+from PIL import Image, ImageOps
+
+from evaluate.data.images import Picture
+from evaluate.data.paths import ImageFolder
+from evaluate.data.sample import Sample
+from evaluate.data.tables import Columns, Record, Table, cell_value
+from evaluate.errors import UserError
+from evaluate.files import digest
+from evaluate.models.lockstep import gather
+from evaluate.tasks.choices import chosen, listed
+from evaluate.tasks.drawing import RIGHT, WRONG, label
+from evaluate.tasks.matching import builtin, readers
+from evaluate.tasks.protocol import Helpers, Measure, Question, Response, Solver, Task
+
+Prediction = dict[str, list[int | None]]
+"""The caption chosen for each image under "captions", and the image for each caption under "images"."""
+
+_PAIRED = [0, 1]
+_IMAGES = ("the first image", "the second image")
+_PANEL = 320
+
+
+class Matching(Task):
+    name: ClassVar[str] = "matching"
+    noun: ClassVar[str] = "caption"
+    target_columns: ClassVar[tuple[str, ...]] = ("caption_0",)
+    legend: ClassVar[str] = "Image 1 is on the left. Right choices are green, and wrong ones orange."
+    examples: ClassVar[tuple[tuple[str, str], ...]] = (
+        ("pup on top, kitty under", "a dog above a cat"),
+        ("big fella hugging the little one", "a man hugging a child"),
+        ("more of the white stuff than joe", "more milk than coffee"),
+        ("rd car, bl bike", "a red car and a blue bicycle"),
+        ("the old one's driving", "an old woman driving a car"),
+    )
+
+    metric: Literal["group", "text", "image"] = "group"
+    tag_file: Path | None = None
+
+    @property
+    def frames(self) -> tuple[str, ...]:
+        return (
+            "{instruction}\nYou must choose one. Answer with its letter.",
+            "Question: {instruction}\nAnswer with the letter.",
+        )
+
+    @property
+    def asks_once(self) -> bool:
+        return False
+
+    def fingerprint(self) -> str:
+        return digest(readers.tags_in(self.tag_file)) if self.tag_file else ""
+
+    def most_calls(self, per_question: int) -> int:
+        return 4 * per_question
+
+    def builtin(self, folder: Path, seed: int, rows: int | None) -> Path:
+        return builtin.write(folder, seed, rows)
+
+    def read(self, path: Path, columns: Columns) -> Table:
+        return readers.read(path, columns)
+
+    def read_target(self, fields: dict[str, Any]) -> Prediction:
+        return {"captions": list(_PAIRED), "images": list(_PAIRED)}
+
+    def write_target(self, target: Prediction) -> dict[str, Any]:
+        return {}
+
+    def read_setting(self, record: Record, images: ImageFolder) -> Any:
+        return record.setting
+
+    def read_prediction(self, value: Any) -> Prediction:
+        value = cell_value(value, "prediction")
+        sides = [value.get(key) if isinstance(value, dict) else None for key in ("captions", "images")]
+        if not all(
+            isinstance(side, list) and len(side) == 2 and all(n in (0, 1, None) for n in side) for side in sides
+        ):
+            raise ValueError('write the prediction as {"captions": [0, 1], "images": [0, 1]}, with null for undecided.')
+        return {key: [None if n is None else int(n) for n in value[key]] for key in ("captions", "images")}
+
+    def check(self, sample: Sample) -> None:
+        if len(sample.images) != 2:
+            raise ValueError("an item needs two images. Fill in image_0 and image_1.")
+
+    def wordings(self, sample: Sample) -> list[tuple[str, str]]:
+        clear = sample.clear.split("\n")
+        return list(zip(sample.instruction.split("\n"), clear if len(clear) == 2 else ["", ""], strict=True))
+
+    def tags(self, sample: Sample) -> list[str]:
+        own = ",".join(str(sample.extra.get(column, "")) for column in ("collapsed_tag", "tag", "secondary_tag"))
+        more = readers.tags_in(self.tag_file).get(sample.id, []) if self.tag_file else []
+        return list(dict.fromkeys(tag.strip() for tag in [*own.split(","), *more]))
+
+    async def solve(self, sample: Sample, solver: Solver) -> Prediction:
+        return await _matched(sample.images, sample.instruction.split("\n"), sample.setting.swapped, solver)
+
+    async def measure(self, sample: Sample, prediction: Prediction, helpers: Helpers) -> dict[str, Measure]:
+        """Without position bias, half of the decided choices go to the first option."""
+        text, image = (prediction[key] == _PAIRED for key in ("captions", "images"))
+        measures = {
+            "text": Measure(float(text)),
+            "image": Measure(float(image)),
+            "group": Measure(float(text and image)),
+        }
+        for key, name in (("captions", "picks_first_caption"), ("images", "picks_first_image")):
+            measures[name] = Measure(
+                prediction[key].count(int(sample.setting.swapped)), 2 - prediction[key].count(None)
+            )
+        return measures | {"undecided": Measure(sum(side.count(None) for side in prediction.values()), 4)}
+
+    def baselines(self, samples: Sequence[Sample], helpers: Helpers) -> dict[str, list[Any]]:
+        def guess(rng: random.Random) -> Prediction:
+            return {key: [rng.randrange(2), rng.randrange(2)] for key in ("captions", "images")}
+
+        return {"random": [guess(random.Random(sample.id)) for sample in samples]}
+
+    def reference(self, sample: Sample) -> str:
+        return self.in_words(sample, sample.target)
+
+    def in_words(self, sample: Sample, prediction: Prediction) -> str:
+        return "; ".join(
+            f"{subject} {number} goes with {'neither' if choice is None else f'{other} {choice + 1}'}"
+            for key, subject, other in (("captions", "image", "caption"), ("images", "caption", "image"))
+            for number, choice in enumerate(prediction[key], 1)
+        )
+
+    def illustrate(self, sample: Sample, prediction: Prediction) -> Image.Image:
+        """Each image under the caption that it chose, and over whether its own caption chose it."""
+        sheet = Image.new("RGB", (2 * _PANEL + 8, _PANEL), "white")
+        for side, photo in enumerate(sample.images):
+            sheet.paste(ImageOps.pad(photo.open(), (_PANEL, _PANEL), color="white"), (side * (_PANEL + 8), 0))
+            for key, y, words in (
+                ("captions", 0, "image {} picks caption {}"),
+                ("images", _PANEL, "caption {} picks image {}"),
+            ):
+                choice = prediction[key][side]
+                text = words.format(side + 1, "?" if choice is None else choice + 1)
+                label(sheet, ((side + 0.5) * (_PANEL + 4), y), text, RIGHT if choice == side else WRONG)
+        return sheet
+
+    async def respond(self, sample: Sample, solver: Solver) -> Response:
+        captions = [caption.strip() for caption in re.split(r"\n| \| ", sample.instruction)]
+        if sorted([len(sample.images), len(captions)]) not in ([1, 2], [2, 2]):
+            raise UserError('Matching needs two images, as image=[a.jpg,b.jpg], or two captions, as "one | another".')
+        prediction = await _matched(sample.images, captions, False, solver)
+        return Response(self.in_words(sample, prediction), prediction)
+
+
+async def _matched(images: Sequence[Picture], captions: Sequence[str], swapped: bool, solver: Solver) -> Prediction:
+    """A caption is clarified without the images, which would give the answer away."""
+    captions = await gather(solver.reword(Question(caption, ())) for caption in captions)
+    step = -1 if swapped else 1
+
+    async def choice(text: str, shown: Sequence[Picture], options: Sequence[str]) -> int | None:
+        question = Question(text, tuple(shown), after=f"\n{listed(options)}", options=tuple(options))
+        if (index := chosen(await solver.decide(question), options)) is None:
+            solver.note_unparsed()
+        return None if index is None else _PAIRED[::step][index]
+
+    by_image = [
+        choice("Which caption fits the image?", [one], captions[::step]) for one in images if len(captions) == 2
+    ]
+    by_caption = [choice(f'Which image fits "{one}"?', images[::step], _IMAGES) for one in captions if len(images) == 2]
+    choices = await gather([*by_image, *by_caption])
+    return {"captions": choices[: len(by_image)], "images": choices[len(by_image) :]}

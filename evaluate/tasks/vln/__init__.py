@@ -1,0 +1,5 @@
+"""Vision-and-language navigation."""
+
+from evaluate.tasks.vln.task import Vln
+
+__all__ = ["Vln"]

@@ -1,0 +1,67 @@
+"""The two ways in which the student takes a step. Each returns the next viewpoint, or None to stop."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from evaluate.data.images import Picture
+from evaluate.models.lockstep import gather
+from evaluate.tasks.choices import chosen, listed
+from evaluate.tasks.protocol import Question, Solver
+from evaluate.tasks.vln.house import Episode, View
+
+MOST_WAYS = 16
+"""Of more neighbours than this, the nearest are offered. Matterport's viewpoints have at most 13."""
+_TURNS = ("ahead", "to the right", "behind", "to the left")
+
+
+@functools.lru_cache(maxsize=65536)
+def checked(picture: Picture) -> Picture:
+    return Picture.of(picture)
+
+
+def about(instruction: str, view: View) -> Question:
+    return Question(instruction, (), view=view) if isinstance(view, str) else Question(instruction, (checked(view),))
+
+
+def _ways(episode: Episode, here: str) -> list[str]:
+    nearest = sorted(episode.house.neighbours(here), key=lambda there: episode.house.length([here, there]))
+    return sorted(nearest[:MOST_WAYS])
+
+
+async def by_landmarks(instruction: str, episode: Episode, path: Sequence[str], solver: Solver) -> str | None:
+    """Goes to the new neighbour whose view best fits the route. A place without a view is never entered."""
+    views = {way: episode.house.view(path[-1], way) for way in _ways(episode, path[-1]) if way not in path}
+    ways = [way for way, view in views.items() if view]
+    scores = await gather(fits(instruction, views[way], solver) for way in ways)
+    return ways[scores.index(max(scores))] if ways and max(scores) > 0.5 else None
+
+
+async def fits(instruction: str, view: View, solver: Solver) -> float:
+    words = {"before": 'Route: "', "after": '"\nDoes the route mention what is in view here?'}
+    return await solver.affirm(replace(about(instruction, view), before=words["before"], after=words["after"]))
+
+
+async def by_choice(instruction: str, episode: Episode, path: Sequence[str], solver: Solver) -> str | None:
+    """One question with every way, and the moves so far. A reply that names no option stops the walk."""
+    ways, images = _ways(episode, path[-1]), list[Picture]()
+
+    def told(before: Sequence[str], way: str, shown: bool) -> str:
+        facing = episode.house.heading(*before[-2:]) if len(before) > 1 else episode.heading
+        turn = _TURNS[round((episode.house.heading(before[-1], way) - facing) / math.tau * 4) % 4]
+        seen = episode.house.view(before[-1], way)
+        if isinstance(seen, Picture):
+            images.extend([checked(seen)] * shown)
+            seen = f"image {len(images)}" if shown else ""
+        return f"{episode.house.length([before[-1], way]):.0f} m {turn}" + f", to {seen}" * bool(seen)
+
+    history = "; ".join(told(path[:n], path[n], shown=n == len(path) - 1) for n in range(1, len(path))) or "none"
+    options = [*(f"go {told(path, way, True)}" + " (visited)" * (way in path) for way in ways), "stop here"]
+    after = f'"\nMoves so far: {history}.\nWhat is next?\n{listed(options)}'
+    index = chosen(
+        await solver.decide(Question(instruction, tuple(images), 'Route: "', after, tuple(options))), options
+    )
+    if index is None:
+        solver.note_unparsed()
+    return ways[index] if index is not None and index < len(ways) else None

@@ -1,0 +1,2 @@
+_target_: counting.Plain
+name: HuggingFaceTB/SmolVLM-256M-Instruct

@@ -1,0 +1,1 @@
+"""The fine-tuning baselines: augmentation and LoRA."""

@@ -1,0 +1,97 @@
+"""Training data for LoRA: the three augmentations of section 4.4.3, or the rows as they are."""
+
+import logging
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from evaluate.data.images import Picture
+from evaluate.data.sample import Sample
+from evaluate.errors import UserError
+from evaluate.models.lockstep import CallFailed, gather, run
+from evaluate.models.protocol import Failure, Request, Turn
+from evaluate.results import check_failures
+from evaluate.tasks.protocol import Question, Task
+from optimize.prompts import fill, prompt
+from optimize.scoring import Bench
+from optimize.strategies.direct import Prompt
+from optimize.strategies.protocol import Dialogue
+from optimize.words import words
+
+log = logging.getLogger(__name__)
+Augmentation = Literal["none", "extra", "ambiguous", "noised"]
+CALLS = {"none": 0, "noised": 0, "ambiguous": 1, "extra": 3}
+"""Student calls for each sample."""
+_NOISE = 0.25
+"""The chance that a word is deleted or changed."""
+
+
+@dataclass(frozen=True, slots=True)
+class Lesson:
+    images: tuple[Picture, ...]
+    instruction: str
+    answer: str
+
+    def as_row(self) -> dict[str, Any]:
+        return {"image": [one.name for one in self.images], "instruction": self.instruction, "answers": [self.answer]}
+
+
+def drawn(rows: Sequence[Sample], count: int, seed: int) -> list[Sample]:
+    """Whole shuffled passes over the rows."""
+    rng = random.Random(seed)
+    return [row for _ in range(-(-count // len(rows))) for row in rng.sample(list(rows), len(rows))][:count]
+
+
+def as_they_are(task: Task, rows: Sequence[Sample]) -> list[Lesson]:
+    return [Lesson(row.images, row.instruction, task.reference(row)) for row in rows]
+
+
+def noised(task: Task, rows: Sequence[Sample], seed: int) -> list[Lesson]:
+    rng = random.Random(seed)
+    vocabulary = sorted({word for row in rows for word in row.instruction.split()})
+
+    def spoiled(instruction: str) -> str:
+        own = instruction.split()
+        hit = {rng.randrange(len(own)), *(index for index in range(len(own)) if rng.random() < _NOISE)}
+        others = [word for word in rng.sample(vocabulary, min(8, len(vocabulary))) if word not in own] or ["thing"]
+        kept = [rng.choice(["", rng.choice(others)]) if index in hit else word for index, word in enumerate(own)]
+        return " ".join(filter(None, kept)) or others[0]
+
+    return [Lesson(row.images, spoiled(row.instruction), task.reference(row)) for row in rows]
+
+
+def by_the_student(bench: Bench, base: Prompt, rows: Sequence[Sample], seed: int, extra: bool) -> list[Lesson]:
+    """Each row's instruction made vague. With `extra`, the student first makes up a question and its answer."""
+    task = bench.task
+
+    async def lesson(number: int, row: Sample) -> Lesson | Failure | None:
+        dialogue, own_seed = Dialogue(bench.student), seed * len(rows) + number
+        clear, answer = row.instruction, task.reference(row)
+        try:
+            if extra:
+                turns = (Turn("user", prompt("invent"), row.images),)
+                clear = await dialogue.text("invent", Request(turns, 32, 1.0, own_seed, stop=("\n",)))
+                if not clear.endswith("?"):
+                    return None
+                answer = (await dialogue.text("answer", base.request(Question(clear, row.images)))).rstrip(".").lower()
+            vague = await dialogue.text("blur", _blurring(task, clear, own_seed))
+        except CallFailed as error:
+            return error.failure
+        return Lesson(row.images, vague, answer) if words(vague) and answer else None
+
+    made = run(gather(lesson(number, row) for number, row in enumerate(rows)))
+    check_failures([one for one in made if isinstance(one, Failure)], len(rows), bench.max_failed_share)
+    if not (lessons := [one for one in made if isinstance(one, Lesson)]):
+        raise UserError("The student made no usable sample. Raise samples, or choose another augmentation.")
+    if len(lessons) < len(rows):
+        log.info("%d of %d samples failed, were cut off or were no question.", len(rows) - len(lessons), len(rows))
+    return lessons
+
+
+def _blurring(task: Task, instruction: str, seed: int) -> Request:
+    turns = []
+    for vague, clear in task.examples:
+        turns += [Turn("user", fill(prompt("blur"), instruction=clear)), Turn("assistant", vague)]
+    turns.append(Turn("user", fill(prompt("blur"), instruction=instruction)))
+    return Request(tuple(turns), 16 + len(instruction) // 4, 0.7, seed, stop=("\n",))

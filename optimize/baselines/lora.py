@@ -1,0 +1,190 @@
+"""Trains a LoRA adapter, a stretch of steps at a time. Each stretch takes and returns all of the state."""
+
+import functools
+import math
+import re
+import resource
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field
+
+from evaluate.errors import UserError
+from evaluate.models import LocalModel, Request
+from optimize.strategies.direct import Frozen
+
+_WARM_UP = 0.05
+_KEPT_IMAGES = 256
+
+Batch = Sequence[tuple[Request, str]]
+"""Prompts, each with its answer."""
+
+
+class Lora(Frozen):
+    rank: int = Field(16, ge=1)
+    alpha: float = Field(32, gt=0)
+    dropout: float = Field(0.05, ge=0, lt=1)
+    learning_rate: float = Field(2e-4, gt=0)
+    batch_size: int = Field(1, ge=1)
+    accumulation: int = Field(4, ge=1)
+    checkpointing: bool | None = None
+    """Whether activations are computed again in the backward pass, to save memory. By default, on a GPU."""
+    save_every: int = Field(20, ge=1)
+
+    @property
+    def per_step(self) -> int:
+        return self.batch_size * self.accumulation
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    losses: tuple[float, ...] = ()
+    """One for each step so far."""
+    seconds: float = 0.0
+    peak_bytes: int = 0
+    """Of the GPU, or else of the process."""
+    tensors: bytes = b""
+    """The adapter's and the optimiser's, as safetensors."""
+    files: dict[str, bytes] = field(default_factory=dict)
+    """The adapter folder as peft writes it."""
+
+
+def train(student: LocalModel, lora: Lora, seed: int, total: int, before: Progress, steps: Sequence[Batch]) -> Progress:
+    """The same losses and weights, wherever the stretches were cut."""
+    import torch
+
+    trainer = _trainer(student.model_dump_json(), lora, seed)
+    trainer.restore(before)
+    began, losses = time.monotonic(), list(before.losses)
+    for batch in steps:
+        torch.manual_seed(seed * 1_000_003 + len(losses))  # for dropout
+        rate = min((len(losses) + 1) / max(1, _WARM_UP * total), 1 - len(losses) / total)
+        try:
+            losses.append(trainer.step(batch, lora.learning_rate * rate))
+        except torch.OutOfMemoryError:
+            raise UserError("Training ran out of memory. Lower lora.batch_size, and raise lora.accumulation.") from None
+        if not math.isfinite(losses[-1]):
+            raise UserError(f"The loss is {losses[-1]} at step {len(losses)}. Lower lora.learning_rate.")
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    peak = torch.cuda.max_memory_allocated() if trainer.model.device.type == "cuda" else peak
+    seconds = before.seconds + time.monotonic() - began
+    return Progress(tuple(losses), seconds, max(peak, before.peak_bytes), trainer.tensors(), trainer.files())
+
+
+@functools.lru_cache(maxsize=1)
+def _trainer(student: str, lora: Lora, seed: int) -> "Trainer":
+    """A worker keeps the model for the next stretch."""
+    from evaluate.models.engine.identity import pick_device, pick_float
+    from evaluate.models.engine.loading import load_weights
+
+    spec = LocalModel.model_validate_json(student)
+    if not spec.info().abilities.images:
+        raise UserError(f"finetune needs a student that takes images, and {spec.name} does not. Choose another.")
+    precision = pick_float(pick_device(spec.device)) if spec.precision in ("auto", "int8") else spec.precision
+    return Trainer(*load_weights(spec, "float32" if precision == "float16" else precision), lora, seed)
+
+
+class Trainer:
+    """Adapts the language model's linear layers. The vision tower stays frozen."""
+
+    def __init__(self, model: Any, processor: Any, lora: Lora, seed: int) -> None:
+        import torch
+        from peft import LoraConfig, get_peft_model
+
+        from evaluate.models.engine.chat import ChatTemplate
+        from evaluate.models.engine.fallback import BatchedGenerate
+
+        self._lora, self._template, decoder = lora, ChatTemplate(processor), model.get_decoder()
+        self._inputs = BatchedGenerate(model, self._template).inputs
+        prefix = next(name for name, module in model.named_modules() if module is decoder)
+        linear = {name.rpartition(".")[2] for name, one in decoder.named_modules() if isinstance(one, torch.nn.Linear)}
+        targets = rf"{re.escape(prefix)}\..*\.({'|'.join(sorted(linear))})"
+        if lora.checkpointing or (lora.checkpointing is None and model.device.type == "cuda"):
+            decoder.gradient_checkpointing_enable({"use_reentrant": False})
+        self._images: tuple[str, ...] = ()
+        if model.device.type == "cpu" and hasattr(model.base_model, "get_image_features"):
+            self._remember_images(model.base_model)
+        torch.manual_seed(seed)
+        config = LoraConfig(r=lora.rank, lora_alpha=lora.alpha, lora_dropout=lora.dropout, target_modules=targets)
+        self.model = get_peft_model(model, config)
+        decoder.train()
+        self._weights = {name: one for name, one in self.model.named_parameters() if one.requires_grad}
+        self._optimiser = torch.optim.AdamW(self._weights.values(), weight_decay=0)
+        self._first = self.tensors()
+
+    def _remember_images(self, model: Any) -> None:
+        """On a CPU the vision tower costs more than the rest of a step, and the same photos come again."""
+        encode, known = model.get_image_features, dict[tuple[str, ...], Any]()
+
+        def remembered(*arguments: Any, **options: Any) -> Any:
+            features = known.get(self._images) or encode(*arguments, **options)
+            if len(known) < _KEPT_IMAGES:
+                known[self._images] = features
+            return features
+
+        model.get_image_features = remembered
+
+    def step(self, batch: Batch, rate: float) -> float:
+        """The mean loss of the batch's answer tokens, before the update."""
+        import torch
+
+        lengths = [self._answer_tokens(request, answer) for request, answer in batch]
+        total, size = 0.0, self._lora.batch_size
+        for first in range(0, len(batch), size):
+            loss = self.loss(batch[first : first + size], lengths[first : first + size]) / sum(lengths)
+            loss.backward()
+            total += loss.item()
+        torch.nn.utils.clip_grad_norm_(self._weights.values(), 1.0)
+        self._optimiser.param_groups[0]["lr"] = rate
+        self._optimiser.step()
+        self._optimiser.zero_grad()
+        return total
+
+    def _answer_tokens(self, request: Request, answer: str) -> int:
+        from evaluate.models.engine.drafts import shared_length
+
+        prompt, whole = (self._template.tokens(self._template.render(request, text, True)) for text in ("", answer))
+        return len(whole) - shared_length(prompt, whole)
+
+    def loss(self, batch: Batch, lengths: Sequence[int]) -> Any:
+        """Summed over the answers' tokens. Padding is on the left, so those are the last of each row."""
+        import torch
+
+        requests, answers = zip(*batch, strict=True)
+        self._images = tuple(image.digest for request in requests for image in request.images)
+        inputs, longest = self._inputs(requests, answers, ended=True), max(lengths)
+        logits = self.model(**inputs, logits_to_keep=longest + 1, use_cache=False).logits[:, -longest - 1 : -1]
+        labels = inputs["input_ids"][:, -longest:].clone()
+        for row, length in enumerate(lengths):
+            labels[row, : longest - length] = -100
+        return torch.nn.functional.cross_entropy(logits.float().transpose(1, 2), labels, reduction="sum")
+
+    def tensors(self) -> bytes:
+        from safetensors.torch import save
+
+        named = {f"weight/{name}": weight for name, weight in self._weights.items()}
+        for name, weight in self._weights.items():
+            named |= {f"{kind}/{name}": value for kind, value in self._optimiser.state.get(weight, {}).items()}
+        return bytes(save({name: tensor.detach().cpu() for name, tensor in named.items()}))
+
+    def restore(self, progress: Progress) -> None:
+        from safetensors.torch import load
+
+        self._optimiser.state.clear()
+        for key, tensor in load(progress.tensors or self._first).items():
+            kind, _, name = key.partition("/")
+            weight = self._weights[name]
+            if kind == "weight":
+                weight.data.copy_(tensor)
+            else:
+                self._optimiser.state[weight][kind] = tensor.clone().to("cpu" if kind == "step" else weight.device)
+
+    def files(self) -> dict[str, bytes]:
+        with tempfile.TemporaryDirectory() as folder:
+            self.model.save_pretrained(folder, save_embedding_layers=False)
+            return {file.name: file.read_bytes() for file in Path(folder).glob("adapter_*")}

@@ -1,0 +1,1 @@
+"""An experience in forms that run without this package."""

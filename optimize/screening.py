@@ -1,0 +1,137 @@
+"""The first step of the paper's data set construction (appendix B): a teacher finds and types the ambiguous rows."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from evaluate.data.sample import Sample
+from evaluate.models.lockstep import CallFailed, call, gather, run
+from evaluate.models.protocol import Failure, Model, Request, Turn
+from evaluate.tasks.choices import affirmed
+from evaluate.tasks.protocol import Question, Task
+from optimize.learning.examples import starter
+from optimize.prompts import fill, prompt
+from optimize.strategies.direct import Prompt
+from optimize.strategies.protocol import Dialogue
+
+TYPES = ("ellipsis", "colloquialism", "subjectivity", "relativity", "other")
+MOST_CALLS = 5
+_ATTEMPTS = 2
+_TYPED = (
+    ("and the keys", "ellipsis"),
+    ("what's that contraption", "colloquialism"),
+    ("the prettiest one", "subjectivity"),
+    ("the farther one", "relativity"),
+    ("wher is teh dgo", "other"),
+    ("the lighter one, how big", "relativity"),
+    ("how many pups we looking at", "colloquialism"),
+    ("in her hand", "ellipsis"),
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Label:
+    ambiguous: bool
+    ambiguity: str = ""
+    reason: str = ""
+    clear: str = ""
+    answer: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Screener:
+    teacher: Model
+    task: Task
+    draft_answers: bool
+
+    def labels(self, rows: Sequence[Sample]) -> list[Label | Failure]:
+        return run(gather(map(self._label, rows)))
+
+    async def _label(self, row: Sample) -> Label | Failure:
+        """The teacher sees the image and the instruction, and none of the row's labels."""
+        info = self.teacher.info()
+        question = Question(row.instruction, row.images if info.abilities.images else ())
+        try:
+            label = await (self._in_steps if info.small and info.abilities.continuations else self._at_once)(question)
+            if self.draft_answers and row.target is None:
+                request = self._prompt().request(question, label.clear or None)
+                return replace(label, answer=(await Dialogue(self.teacher).text("answer", request)).rstrip("."))
+        except CallFailed as error:
+            return error.failure
+        return label
+
+    def _prompt(self) -> Prompt:
+        return Prompt(template=self.task.frames[0], max_tokens=self.task.max_tokens, noun=self.task.noun)
+
+    async def _at_once(self, question: Question) -> Label:
+        quoted = json.dumps(question.instruction, ensure_ascii=False)
+        turns = (Turn("user", fill(prompt("screen"), instruction=quoted, noun=self.task.noun), question.images),)
+        for attempt in range(_ATTEMPTS):
+            reply = await call(self.teacher, Request(turns, 200 + len(quoted) // 2, 0.7 * attempt, attempt))
+            if label := read_label(reply.text):
+                return label
+        raise CallFailed(Failure("malformed", f"the teacher's reply is no label: {reply.text[:200]!r}"))
+
+    async def _in_steps(self, question: Question) -> Label:
+        """For a teacher that cannot fill in a form: each part after examples, and the choices by their likelihood."""
+        shown = [pair for vague, clear in self.task.examples for pair in ((vague, "vague"), (clear, "clear"))]
+        shown = [shown[number * 7 % len(shown)] for number in range(len(shown))] if len(shown) % 7 else shown
+        if await self._likeliest("screen_vague", shown, question, ("vague", "clear")) == "clear":
+            return Label(False)
+        kind = await self._likeliest("screen_type", _TYPED, question, TYPES)
+        opening = f"The {self.task.noun} does not say"
+        turn = Turn("user", fill(prompt("screen_reason"), instruction=question.instruction, noun=self.task.noun))
+        reason, clear = await gather(
+            Dialogue(self.teacher).text("screen", request)
+            for request in (
+                Request((turn,), 24, stop=(".", "\n"), start=opening),
+                starter(self.task).request(question, self._prompt()),
+            )
+        )
+        return Label(True, kind, reason and f"{opening}{reason}.", clear)
+
+    async def _likeliest(
+        self, name: str, shown: Sequence[tuple[str, str]], question: Question, options: tuple[str, ...]
+    ) -> str:
+        turns = []
+        for text, answer in [*shown, (question.instruction, "")]:
+            turns += [Turn("user", fill(prompt(name), instruction=text)), Turn("assistant", answer)]
+        scores = (await call(self.teacher, Request(tuple(turns[:-1]), continuations=options))).scores
+        return options[scores.index(max(scores))]
+
+
+def read_label(reply: str) -> Label | None:
+    """From the first JSON object in the reply that says whether the row is ambiguous."""
+    for start in (found.start() for found in re.finditer(r"\{", reply)):
+        try:
+            fields = json.JSONDecoder().raw_decode(reply, start)[0]
+        except (ValueError, RecursionError):
+            continue
+        said = str(fields.get("ambiguous")).lower()
+        if (ambiguous := {"true": True, "false": False}.get(said, affirmed(said))) is not None:
+            kind, reason, clear = (str(fields.get(key) or "").strip() for key in ("type", "reason", "clear"))
+            kind = kind.lower() if kind.lower() in TYPES else "other"
+            return Label(True, kind, reason, clear) if ambiguous else Label(False, reason=reason)
+    return None
+
+
+def agreement(pairs: Sequence[tuple[Sample, Label]]) -> dict[str, Any]:
+    """With the labels that the rows came with. Kappa is 0 for a teacher that guesses, or always says the same."""
+    counts = Counter((row.ambiguous, label.ambiguous) for row, label in pairs)
+    both, given, found = (
+        counts[True, True],
+        *(counts[True, True] + counts[one] for one in ((True, False), (False, True))),
+    )
+    agreed = (both + counts[False, False]) / len(pairs)
+    chance = (given * found + (len(pairs) - given) * (len(pairs) - found)) / len(pairs) ** 2
+    types = [row.ambiguity == label.ambiguity for row, label in pairs if row.ambiguity and label.ambiguous]
+    return {
+        "ambiguous": agreed,
+        "kappa": (agreed - chance) / (1 - chance) if chance < 1 else None,
+        "precision": both / found if found else None,
+        "recall": both / given if given else None,
+        "type": sum(types) / len(types) if types else None,
+    }

@@ -1,0 +1,54 @@
+"""Follow-up differential descriptions (Esfandiarpoor and Bach), as Visual-O1 adapts them."""
+
+import re
+from dataclasses import replace
+from itertools import combinations
+
+from pydantic import Field
+
+from evaluate.models.lockstep import gather
+from evaluate.models.protocol import Request, Turn
+from evaluate.tasks.protocol import Question
+from optimize.prompts import fill, prompt
+from optimize.strategies.protocol import DISAMBIGUATOR, Dialogue
+from optimize.strategies.reasoning import Reasoning, Thought
+
+_NAME_WORDS = 5
+
+
+def named_objects(reply: str, cut_off: bool) -> list[str]:
+    """The distinct items of a list, whether it has commas, numbers or bullets."""
+    items = re.split(r"[,;\n]|\band\b|\b\d+[.)]\s", re.sub(r"^[^,\n]*?(:|\bare\b)", "", reply))
+    names = [
+        re.split(r":| - ", item.strip(" -*"))[0].strip(" *.\"'").lower() for item in items[: -1 if cut_off else None]
+    ]
+    return list(dict.fromkeys(name for name in names if 0 < len(name.split()) <= _NAME_WORDS))
+
+
+class Fudd(Reasoning):
+    max_tokens: int = Field(48, ge=1)
+    objects: int = Field(5, ge=2)
+
+    @property
+    def max_calls(self) -> int:
+        return 2 + self.objects * (self.objects - 1) // 2
+
+    async def think(self, question: Question, dialogue: Dialogue) -> Thought:
+        """The reply in it is what tells the pairs apart."""
+        opening = self._opening(prompt("fudd_objects"), question, count=str(self.objects))
+        found = await self._go_on(Thought(), opening, "objects", dialogue)
+        names = named_objects(found.text, found.cut_off)[: self.objects]
+        dialogue.unparsed |= len(names) < 2
+
+        async def difference(first: str, second: str) -> str:
+            turn = Turn("user", fill(prompt("fudd_pair"), first=first, second=second), question.images)
+            request = Request(self.prompt.turns(turn), self.max_tokens, stop=("\n",))
+            return await dialogue.text("difference", request, DISAMBIGUATOR)
+
+        notes = await gather(difference(*pair) for pair in combinations(names, 2))
+        return Thought((opening, Turn("assistant", " ".join(dict.fromkeys(filter(None, notes))) or found.text)))
+
+    async def answer(self, question: Question, dialogue: Dialogue) -> str:
+        notes = (await self.think(question, dialogue)).text
+        informed = replace(question, before=f"Notes on the image: {notes}\n{question.before}")
+        return await dialogue.text("answer", self.prompt.request(informed))

@@ -1,0 +1,99 @@
+"""Visual-O1 with instantial experience: the model reasons about each instruction, and reflects as it goes."""
+
+from pydantic import Field
+
+from evaluate.models.protocol import Turn
+from evaluate.tasks.protocol import Question
+from optimize.prompts import fill, prompt
+from optimize.strategies.protocol import DISAMBIGUATOR, Dialogue
+from optimize.strategies.reasoning import Reasoning, Thought
+from optimize.strategies.replies import final_answer, last_sentence, reward, tagged
+from optimize.words import words
+
+_SURE = 0.95
+
+
+class Instantial(Reasoning):
+    """Reasoning, reflection, reward and synthesis in one reply, as the paper runs it.
+
+    The synthesis is a second call where that reply has no answer, or is another model's.
+    """
+
+    max_tokens: int = Field(768, ge=1)
+    budget: int = Field(10, ge=1)
+    explicit: bool = False
+    """Appendix G.1: the reply states the clear instruction before its answer."""
+    synthesis: bool = True
+    """Without it, the last sentence of the reasoning is the answer."""
+    reflection: bool = True
+    """Without reasoning and reflection, only the synthesis is asked for."""
+
+    @property
+    def max_calls(self) -> int:
+        return 2
+
+    async def think(self, question: Question, dialogue: Dialogue) -> Thought:
+        parts = {"steps": self.reflection, "clear": self.explicit, "answer": self.synthesis}
+        rules = [prompt(f"instantial_{name}") for name, used in parts.items() if used]
+        opening = self._opening("\n".join([*rules, "", "{framed}"]), question, budget=str(self.budget))
+        return await self._go_on(Thought(), opening, "reasoning", dialogue)
+
+    async def clarify(self, question: Question, dialogue: Dialogue) -> str:
+        if self.explicit:
+            return await self._explicit(await self.think(question, dialogue), question, dialogue)
+        return await super().clarify(question, dialogue)
+
+    async def _explicit(self, thought: Thought, question: Question, dialogue: Dialogue) -> str:
+        if clear := tagged(thought.text, "clear_instruction", thought.cut_off):
+            return clear
+        dialogue.unparsed = True
+        return await self._restate(thought, question, dialogue)
+
+    async def answer(self, question: Question, dialogue: Dialogue) -> str:
+        thought = await self.think(question, dialogue)
+        found = final_answer(thought.text, thought.cut_off)
+        if not self.synthesis:
+            return found or ("" if thought.cut_off else last_sentence(thought.text))
+        if found and DISAMBIGUATOR not in dialogue.helpers:
+            return found
+        dialogue.unparsed |= not found
+        return await self._conclude(thought, question, dialogue)
+
+
+class InstantialTurns(Reasoning):
+    """The same as separate calls. The conversation is the experience, which grows by equation 5."""
+
+    max_tokens: int = Field(96, ge=1)
+    budget: int = Field(10, ge=1)
+    synthesis: bool = True
+    reflection: bool = True
+
+    @property
+    def max_calls(self) -> int:
+        return 2 * self.budget + 1
+
+    async def think(self, question: Question, dialogue: Dialogue) -> Thought:
+        """It ends early on a full reward, or on a step that only repeats an earlier one."""
+        thought, turn = Thought(), self._opening(prompt("turns_first"), question, budget=str(self.budget))
+        steps = []
+        for left in reversed(range(self.budget)):
+            thought = await self._go_on(thought, turn, "reasoning", dialogue)  # equation 3
+            if words(thought.text) in steps or not self.reflection:
+                break
+            steps.append(words(thought.text))
+            thought = await self._go_on(thought, Turn("user", prompt("turns_reflect")), "reflection", dialogue)  # 4
+            score = reward(thought.text)
+            dialogue.unparsed |= score is None
+            if (score or 0) >= _SURE:
+                break
+            turn = Turn("user", fill(prompt("turns_next"), budget=str(left)))
+        return thought
+
+    async def answer(self, question: Question, dialogue: Dialogue) -> str:
+        if not self.reflection:
+            return await dialogue.text("answer", self.prompt.request(question))
+        thought = await self.think(question, dialogue)
+        if self.synthesis:
+            return await self._conclude(thought, question, dialogue)  # equation 7
+        last = thought.turns[1::4][-1].text
+        return final_answer(last) or last_sentence(last)

@@ -1,0 +1,165 @@
+"""The `finetune` command."""
+
+import math
+import os
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from pydantic import Field
+
+from evaluate.data.dataset import fingerprint, load, require_targets
+from evaluate.data.images import Picture
+from evaluate.data.sample import Sample
+from evaluate.errors import UserError
+from evaluate.files import digest, json_lines, write_atomically
+from evaluate.models import LocalModel
+from evaluate.models.meter import Tally
+from evaluate.tasks.protocol import Question, Task
+from optimize.baselines import augment, checkpoint
+from optimize.baselines.adapter import CARD, AdapterCard
+from optimize.baselines.augment import Augmentation, Lesson
+from optimize.baselines.lora import Lora, Progress, train
+from optimize.strategies.direct import Prompt
+from pipelines.runtime.cluster import cluster
+from pipelines.runtime.command import command
+from pipelines.runtime.config import Config, flattened
+from pipelines.runtime.folder import RunFolder
+from pipelines.runtime.placement import place
+from pipelines.runtime.plan import Load, show_plan
+from pipelines.runtime.session import bench_of, cost, served_here
+from pipelines.runtime.settings import AnsweringSettings, make_model
+from pipelines.runtime.terminal import progress, show_facts
+from pipelines.runtime.tracking import Tracker
+
+
+class Settings(AnsweringSettings):
+    augmentation: Augmentation
+    samples: int = Field(ge=1)
+    steps: int | None = Field(ge=1)
+    lora: Lora
+
+
+def finetune(config: Config) -> None:
+    """Train a LoRA adapter for the student on the training split, as a baseline for an experience.
+
+    visual-o1 finetune data.path=rows.csv output_dir=lora
+    visual-o1 finetune data.path=rows.csv augmentation=ambiguous samples=10000 student=hf student.name=NAME
+    """
+    began = time.monotonic()
+    settings = config.checked(Settings)
+    task, student = settings.make_task(), make_model("student", settings.student, settings.cache_dir)
+    if not isinstance(student, LocalModel):
+        raise UserError("finetune needs the student's weights. Choose a local one, such as student=hf.")
+    if not task.answers_in_text:
+        raise UserError(f"finetune trains on written answers, which task={task.name} does not have. Use task=vqa.")
+    prompt = settings.prompt.read(task)
+    data = load(task, settings.data, settings.seed, settings.cache_dir)
+    require_targets(data, task)
+    if not (rows := [row for row in data.samples if row.split == "train" and not row.private]):
+        raise UserError("The train split has no rows that are not private. Add rows, or use data.split=all.")
+    count = len(rows) if settings.augmentation == "none" else settings.samples
+    steps = settings.steps or math.ceil(count / settings.lora.per_step)
+    count = min(count, steps * settings.lora.per_step)
+    contents = {"data_hash": fingerprint(rows, task), "prompt_hash": digest(prompt.model_dump())}
+    folder = RunFolder("finetune", config, settings.output_dir, contents)
+    facts = {"train": f"{len(rows)} rows", "steps": f"{steps:,}, on {count:,} samples", "output": str(folder.path)}
+    calls = count * augment.CALLS[settings.augmentation]
+    show_plan(settings, task, facts, {"student": student}, {"student": Load(calls, rows)})
+    if settings.dry_run:
+        return
+
+    tags = {"command": "finetune", "task": task.name, "data_hash": contents["data_hash"]}
+    with Tracker(settings.mlflow, folder, tags, dict(flattened(config.values))) as tracker:
+        with cluster(settings.ray.address):
+            tracker.wait()
+            lessons, tallies = _lessons(settings, task, student, prompt, rows, count)
+            write_atomically(folder.path / "samples.jsonl", json_lines(lesson.as_row() for lesson in lessons))
+            done = _train(settings, student, prompt, lessons, steps, folder, tracker)
+        card = AdapterCard(
+            student=student.model_dump(include={"name", "revision", "image_splitting"}),
+            prompt=prompt,
+            augmentation=settings.augmentation,
+            run_id=tracker.run_id,
+            learned_from=tuple(sorted({image.digest for row in rows for image in row.images})),
+        )
+        for name, content in {CARD: card.model_dump_json(indent=1).encode(), **done.files}.items():
+            write_atomically(folder.path / "adapter" / name, content)
+        figures = {"train_seconds": round(done.seconds, 1), "peak_memory_mb": round(done.peak_bytes / 2**20)}
+        summary = {"task": task.name, "augmentation": settings.augmentation, "samples": len(lessons), "steps": steps}
+        summary |= {"losses": done.losses, **figures, "cost": cost(tallies, time.monotonic() - began)}
+        folder.write_summary(summary | {"run_id": tracker.run_id})
+        tracker.log_results(summary, metrics=figures)
+    tenth = math.ceil(steps / 10)
+    first, last = (sum(part) / tenth for part in (done.losses[:tenth], done.losses[-tenth:]))
+    facts = {
+        "loss": f"{first:.3f} in the first tenth of the steps, {last:.3f} in the last",
+        "cost": f"{done.seconds:.0f} s of training, {figures['peak_memory_mb']:,} MB at the peak",
+        "score it": f"visual-o1 evaluate strategies=[direct] adapter={folder.path / 'adapter'} data.path=...",
+    }
+    show_facts("Done", facts)
+
+
+def _lessons(
+    settings: Settings, task: Task, student: LocalModel, prompt: Prompt, rows: list[Sample], count: int
+) -> tuple[list[Lesson], dict[str, Tally]]:
+    if settings.augmentation == "none":
+        return augment.as_they_are(task, augment.drawn(rows, count, settings.seed)), {}
+    if settings.augmentation == "noised":
+        return augment.noised(task, augment.drawn(rows, count, settings.seed), settings.seed), {}
+    clear = augment.drawn([row for row in rows if not row.ambiguous] or rows, count, settings.seed)
+    with served_here(settings, {"student": student}, count * augment.CALLS[settings.augmentation]) as served:
+        bench, extra = bench_of(settings, task, served), settings.augmentation == "extra"
+        return augment.by_the_student(bench, prompt, clear, settings.seed, extra), served.tallies()
+
+
+def _train(
+    settings: Settings,
+    student: LocalModel,
+    prompt: Prompt,
+    lessons: Sequence[Lesson],
+    steps: int,
+    folder: RunFolder,
+    tracker: Tracker,
+) -> Progress:
+    """Each stretch of steps is a Ray task, and the driver saves what it returns."""
+    from pipelines.runtime.remote import call, fetch, nodes, on_node
+
+    lora, file = settings.lora, folder.path / "checkpoint.zip"
+    spec = student.model_copy(update={"replicas": 1, "cache_dir": None})
+    (where,) = place({"student": spec}, nodes())["student"]
+    options: dict[str, Any] = {"num_gpus": where.gpus}
+    options |= {"scheduling_strategy": on_node(where.node, soft=True)} if where.node else {}
+    threads = os.environ.get("OMP_NUM_THREADS") or str(where.threads)
+    done = checkpoint.load(file)
+    with progress(lambda: len(done.losses), steps, "steps"):
+        while (first := len(done.losses)) < steps:
+            loaded: dict[str, Picture] = {}
+            batches = []
+            for step in range(first, min(steps, first + lora.save_every)):
+                batch = [lessons[n % len(lessons)] for n in range(step * lora.per_step, (step + 1) * lora.per_step)]
+                requests = [prompt.request(Question(one.instruction, one.images)) for one in batch]
+                batches.append(
+                    [(r.with_embedded_images(loaded), x.answer) for r, x in zip(requests, batch, strict=True)]
+                )
+            job = partial(train, spec, lora, settings.seed, steps, done, batches)
+            done = fetch(call.options(**options).remote(partial(_with_threads, threads, job)))
+            checkpoint.save(done, file)
+            tracker.log_curve("loss", done.losses)
+    tracker.log_curve("loss", done.losses)
+    return done
+
+
+def _with_threads(threads: str, job: Callable[[], Progress]) -> Progress:
+    """Ray gives a task one thread."""
+    os.environ["OMP_NUM_THREADS"] = threads
+    import torch
+
+    torch.set_num_threads(int(threads))
+    return job()
+
+
+main = command("finetune", finetune)
+if __name__ == "__main__":
+    main()

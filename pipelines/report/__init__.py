@@ -1,0 +1,1 @@
+"""report.html: one page that a person can judge a run by."""

@@ -1,0 +1,42 @@
+"""Saves an experience as an MLflow model that carries our code with it."""
+
+import shutil
+import tempfile
+from importlib.metadata import version
+from pathlib import Path
+
+from evaluate.errors import UserError
+from evaluate.models import HostedModel, LocalModel
+from optimize.experience import Experience
+
+_NEEDED = ("mlflow", "numpy", "openai", "pillow", "pillow-heif", "pydantic", "sacrebleu")
+_FOR_WEIGHTS = ("accelerate", "torch", "transformers")
+_FOR_TASK = {"ris": ("pycocotools", "scipy", *_FOR_WEIGHTS), "vln": ("networkx",)}
+
+
+def save_model(experience: Experience, student: HostedModel | LocalModel, folder: Path) -> None:
+    """Call this inside `explaining`. It replaces an earlier model in that folder, and nothing else."""
+    from mlflow.models import ModelSignature
+    from mlflow.pyfunc import save_model as save
+    from mlflow.types import ColSpec, Schema
+
+    if folder.exists() and not (folder.is_dir() and ((folder / "MLmodel").is_file() or not any(folder.iterdir()))):
+        raise UserError(f"to={folder} exists and is no MLflow model. Choose a new folder.")
+    needed = {*_NEEDED, *_FOR_TASK.get(experience.task, ()), *(_FOR_WEIGHTS * isinstance(student, LocalModel))}
+    folder.absolute().parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.absolute().parent) as scratch:
+        experience.save(file := Path(scratch, "experience.json"))
+        save(
+            Path(scratch, "model"),
+            python_model=str(Path(__file__).with_name("pyfunc.py")),
+            artifacts={"experience": str(file)},
+            model_config={"student": student.model_dump(mode="json", exclude={"cache_dir"})},
+            code_paths=[str(Path(__file__).parents[2] / package) for package in ("evaluate", "optimize")],
+            signature=ModelSignature(
+                Schema([ColSpec("string", "image", required=False), ColSpec("string", "instruction")])
+            ),
+            pip_requirements=[f"{name}=={version(name).partition('+')[0]}" for name in sorted(needed)],
+        )
+        if folder.exists():
+            shutil.move(folder, Path(scratch, "earlier"))
+        Path(scratch, "model").rename(folder)

@@ -1,0 +1,56 @@
+"""What a run will call, where the photos go, and what that costs, before any of it happens."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from evaluate.data.sample import Sample
+from evaluate.models import Model
+from evaluate.models.endpoint import Endpoint
+from evaluate.models.protocol import Usage
+from evaluate.tasks.protocol import Task
+from pipelines.runtime.settings import RunSettings
+from pipelines.runtime.terminal import say, show_facts
+
+_TEXT_TOKENS = 200
+"""A guess for a prompt, between a bare question and one after examples."""
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    """The most that one role is asked."""
+
+    calls: int
+    rows: Sequence[Sample]
+    reply_tokens: int = 32
+
+
+def show_plan(
+    settings: RunSettings, task: Task, facts: dict[str, str], models: dict[str, Model], loads: dict[str, Load]
+) -> None:
+    """A role without a load of its own has that under "others"."""
+    lines, tokens, money, unpriced = {}, 0, 0.0, []
+    for role, model in models.items():
+        load = loads.get(role) or loads["others"]
+        lines[role] = f"{getattr(model, 'name', type(model).__name__)}, at most {load.calls:,} calls"
+        if not isinstance(model, Endpoint):
+            continue
+        info = model.info()
+        photos = len({image.name for row in load.rows for image in task.pictures(row)}) * info.abilities.images
+        per_call = max(len(row.images) for row in load.rows) * info.abilities.images
+        photos = min(photos, load.calls * max(1, per_call))
+        lines[role] += f"; text and {f'up to {photos:,}' if photos else 'no'} photos go to {model.host}"
+        prompt = _TEXT_TOKENS + per_call * info.tariff.image_tokens
+        usage = Usage(prompt, load.reply_tokens + info.tariff.reasoning_tokens)
+        tokens += load.calls * (usage.prompt_tokens + usage.completion_tokens)
+        money += load.calls * info.tariff.money(usage)
+        unpriced += [] if model.priced else [f"{role}.{key}" for key in model.price_keys]
+    priced = f"for a price, set {', '.join(unpriced)}" if unpriced else f"{money:,.2f} at your prices"
+    estimate = f"about {tokens:,} tokens if every call is made; {priced}" if tokens else "nothing: no endpoint is used"
+    caps = ", ".join(f"{name} {cap:,}" for name, cap in settings.budget if cap is not None)
+    show_facts("Plan", facts | lines | {"estimated cost": estimate} | ({"caps": caps} if caps else {}))
+    labelled = [row for row in max((load.rows for load in loads.values()), key=len) if row.target is not None]
+    for warning in task.warnings(labelled) if labelled else ():
+        logging.getLogger("pipelines").warning("%s", warning)
+    if settings.dry_run:
+        say("\nThis is a dry run: nothing is called.")

@@ -1,0 +1,45 @@
+"""The code of an exported MLflow model. It is copied into the model's folder, beside `evaluate` and `optimize`."""
+
+import base64
+import json
+import re
+from typing import Any
+
+import pandas
+from mlflow.exceptions import MlflowException
+from mlflow.models import set_model
+from mlflow.pyfunc import PythonModel
+
+from evaluate.errors import UserError
+from evaluate.models import HostedModel, LocalModel
+from optimize.experience import Experience
+
+
+class ExperienceModel(PythonModel):
+    """Takes rows of `instruction` and `image`, in base64, with spaces between several. It never reads a path."""
+
+    def load_context(self, context: Any) -> None:
+        self._experience = Experience.load(context.artifacts["experience"])
+        settings = dict(context.model_config["student"])
+        self._student = (HostedModel if "base_url" in settings else LocalModel)(**settings)
+
+    def predict(self, context: Any, model_input: pandas.DataFrame, params: Any = None) -> pandas.DataFrame:
+        try:
+            requests = [(_images(row.get("image")), row["instruction"]) for row in model_input.to_dict("records")]
+            if self._experience.task == "synthesis":  # the generator is the caller's
+                return pandas.DataFrame({"answer": [self._experience.clarify(*one, self._student) for one in requests]})
+            answers = self._experience.answer_all(requests, self._student)
+        except (UserError, ValueError) as error:
+            raise MlflowException.invalid_parameter_value(str(error)) from None
+        return pandas.DataFrame([{"answer": one.text, "prediction": json.dumps(one.prediction)} for one in answers])
+
+
+def _images(cell: Any) -> list[bytes]:
+    texts = re.sub(r"data:[^,]*,|[\r\n]", "", cell).split() if isinstance(cell, str) else []
+    try:
+        return [base64.b64decode(text, validate=True) for text in texts]
+    except ValueError:
+        raise UserError("image is not base64. Send the file's bytes, encoded.") from None
+
+
+set_model(ExperienceModel())

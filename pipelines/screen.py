@@ -1,0 +1,124 @@
+"""The `screen` command."""
+
+import shlex
+import time
+from collections import Counter
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from evaluate.data.dataset import fingerprint, load
+from evaluate.data.images import Picture
+from evaluate.data.rows import to_row
+from evaluate.data.sample import Sample
+from evaluate.data.tables import csv_text
+from evaluate.errors import UserError
+from evaluate.files import json_lines, write_atomically
+from evaluate.models.protocol import Failure
+from evaluate.results import check_failures
+from evaluate.tasks.protocol import Task
+from optimize.screening import MOST_CALLS, Label, Screener, agreement
+from optimize.strategies.protocol import require_abilities
+from pipelines.runtime import tables
+from pipelines.runtime.command import command
+from pipelines.runtime.config import Config, flattened
+from pipelines.runtime.folder import RunFolder
+from pipelines.runtime.plan import Load, show_plan
+from pipelines.runtime.session import cost, make_models, serving, without_private
+from pipelines.runtime.settings import RunSettings
+from pipelines.runtime.terminal import show_facts
+from pipelines.runtime.tracking import Tracker
+
+_ROWS_PER_TASK = 96
+
+
+class Settings(RunSettings):
+    teacher: dict[str, Any]
+    draft_answers: bool
+
+
+def screen(config: Config) -> None:
+    """Have the teacher mark each row as ambiguous or not, with a type, a reason and a clear wording.
+
+    visual-o1 screen data.path=rows.csv teacher=openai teacher.name=gpt-4o output_dir=screened
+    visual-o1 screen data.path=questions.csv draft_answers=true
+    """
+    began = time.monotonic()
+    settings = config.checked(Settings)
+    task, models = settings.make_task(), make_models(settings, {}, teacher=settings.teacher)
+    if settings.draft_answers and not task.answers_in_text:
+        raise UserError(f"draft_answers needs written answers, which task={task.name} does not have. Leave it out.")
+    data = load(task, settings.data, settings.seed, settings.cache_dir)
+    rows = without_private(data.samples, models)
+    folder = RunFolder("screen", config, settings.output_dir, {"data_hash": fingerprint(data.samples, task)})
+    facts, calls = {"rows": str(len(rows)), "output": str(folder.path)}, MOST_CALLS * len(rows)
+    show_plan(settings, task, facts, models, {"teacher": Load(calls, rows, 100)})
+    if settings.dry_run:
+        return
+
+    with Tracker(settings.mlflow, folder, {"command": "screen"}, dict(flattened(config.values))) as tracker:
+        with serving(settings, models, calls) as served:
+            from pipelines.runtime.remote import in_tasks
+
+            tracker.wait()
+            teacher = served.models["teacher"]
+            require_abilities(
+                "draft_answers", frozenset(["images"] * settings.draft_answers), teacher.info(), "teacher"
+            )
+            screener = Screener(teacher, task, settings.draft_answers)
+            parts = [rows[first : first + _ROWS_PER_TASK] for first in range(0, len(rows), _ROWS_PER_TASK)]
+            found = [label for part in in_tasks([partial(screener.labels, part) for part in parts]) for label in part]
+            tallies = served.tallies()
+        failures = [one for one in found if isinstance(one, Failure)]
+        check_failures(failures, len(rows), settings.max_failed_share)
+        labels, model = dict(zip((row.id for row in rows), found, strict=True)), teacher.info().identity["name"]
+        lines = [_line(data.as_read[s.id], labels.get(s.id), model, task, folder.path) for s in data.samples]
+        write_atomically(folder.path / "screened.jsonl", json_lines(lines))
+        write_atomically(folder.path / "screened.csv", csv_text(lines))
+        pairs = [(row, label) for row, label in zip(rows, found, strict=True) if isinstance(label, Label)]
+        types = Counter(label.ambiguity for _, label in pairs if label.ambiguous)
+        agreed = agreement(pairs) if any(row.ambiguous for row in rows) else {}
+        summary: dict[str, Any] = {
+            "task": task.name,
+            "rows": len(pairs),
+            "failed": len(failures),
+            "ambiguous": types.total(),
+        }
+        summary |= {"types": dict(types), "agreement": agreed, "cost": cost(tallies, time.monotonic() - began)}
+        folder.write_summary(summary | {"run_id": tracker.run_id})
+        figures = {name: value for name, value in agreed.items() if value is not None}
+        tracker.log_results(summary, metrics={f"agreement/{name}": value for name, value in figures.items()})
+    facts = {
+        "ambiguous": f"{types.total()} of {len(pairs)} rows"
+        + "".join(f", {n} {name}" for name, n in types.most_common()),
+        "failed": f"{len(failures)} rows, which keep the labels that they had",
+        "agreement": ", ".join(f"{name} {value:.2f}" for name, value in figures.items()) or "the rows had no labels",
+        "next": f"correct the CSV, then: visual-o1 optimize {shlex.quote(f'data.path={folder.path}/screened.csv')}",
+    }
+    show_facts("Model-labelled", facts)
+    tables.show_cost(summary["cost"])
+
+
+def _line(row: Sample, label: Label | Failure | None, model: str, task: Task, folder: Path) -> dict[str, Any]:
+    """The images are copied, so that the folder can be handed to whoever corrects the labels."""
+    images = []
+    for image in row.images:
+        if not (file := folder / "images" / image.digest[:8] / Path(image.name).name).exists():
+            write_atomically(file, image.read())
+        images.append(Picture(file))
+    row = replace(row, images=tuple(images))
+    if not isinstance(label, Label):
+        why = f"not screened: {label.message}" if label else "not screened: private"
+        return to_row(row, folder, task) | {"reason": why}
+    line = to_row(replace(row, ambiguous=label.ambiguous), folder, task)
+    line |= {"ambiguity": label.ambiguity, "clear": label.clear, "reason": label.reason}
+    line |= {"labels": f"model-labelled by {model}"}
+    if label.answer:
+        line |= task.write_target((label.answer,)) | {"labels": f"{line['labels']}, with a draft answer"}
+    return line
+
+
+main = command("screen", screen)
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,92 @@
+"""Ways for a test to run a command, and to look at what it left."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from pipelines.runtime.tracking import connect, explaining
+
+ROOT = Path(__file__).parents[1]
+KEY = "sk-very-secret-key"
+
+
+def hosted(server, *roles):
+    keys = ("=openai", ".name=m", f".base_url={server.url}")
+    return [f"{role}{key}" for role in roles or ("student", "teacher") for key in keys]
+
+
+def start(folder, name, *arguments, before=(), **environment):
+    """In a new process, through real Ray."""
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "MY_KEY": KEY} | environment
+    command = [*before, sys.executable, "-m", f"pipelines.{name}", *map(str, arguments)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen(command, cwd=folder, env=environment, start_new_session=True, **pipes)
+
+
+def finish(process, code=0):
+    try:
+        stdout, stderr = process.communicate(timeout=420)
+    finally:
+        process.kill()
+    assert process.returncode == code, stderr
+    return subprocess.CompletedProcess(process.args, code, stdout, stderr)
+
+
+def run(folder, name, *arguments, **environment):
+    return finish(start(folder, name, *arguments, **environment))
+
+
+def read(file):
+    text = Path(file).read_text()
+    return [json.loads(line) for line in text.splitlines()] if Path(file).suffix == ".jsonl" else json.loads(text)
+
+
+def client_of(uri):
+    with explaining("the test's store"):
+        return connect(uri)
+
+
+def children(client, run_id):
+    return client.search_runs([client.get_run(run_id).info.experiment_id], f"tags.`mlflow.parentRunId` = '{run_id}'")
+
+
+def free_port():
+    with socket.socket() as one:
+        one.bind(("127.0.0.1", 0))
+        return one.getsockname()[1]
+
+
+def wait_until(condition, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.05)
+
+
+def listens(port):
+    with socket.socket() as one:
+        return one.connect_ex(("127.0.0.1", port)) == 0
+
+
+class InProcess:
+    """Stands in for `Served`."""
+
+    def __init__(self, models, cache_dir, budget):
+        from pipelines.runtime.gateway import Gateway
+
+        self._gateway, held = Gateway(), list(models.values())
+        self._gateway.open(held, {role: held.index(model) for role, model in models.items()}, cache_dir, budget, {})
+        self.models, self.calls_left = self._gateway._meters, self._gateway.calls_left
+
+    def tallies(self):
+        return self._gateway.status()[0]
+
+    def limit_student(self, calls, kept=0):
+        self._gateway.limit_student(calls, kept)
+
+    def close(self):
+        pass

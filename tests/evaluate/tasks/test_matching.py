@@ -1,0 +1,68 @@
+import json
+
+import pytest
+
+from evaluate.data.dataset import DataSpec, load
+from evaluate.results import score_predictions, summarise
+from evaluate.tasks.matching import Matching
+from optimize.scoring import Bench
+from optimize.strategies.direct import Direct, Prompt
+from optimize.strategies.empirical import Empirical
+from tests.scripted import Scripted, replying
+
+PLAIN = Prompt(template="{instruction}")
+
+
+@pytest.fixture(scope="module")
+def items(tmp_path_factory):
+    return load(Matching(), DataSpec(limit=12), 0, tmp_path_factory.mktemp("matching")).samples
+
+
+def general(student, items, strategy=None):
+    (outcomes,) = Bench(Matching(), student).score([strategy or Direct(prompt=PLAIN)], items)
+    return summarise(outcomes, items, Matching())["general"]
+
+
+@pytest.mark.parametrize("reply", ["A", "The first."])
+def test_always_the_first_scores_nothing_and_shows_as_bias(items, reply):
+    metrics = general(replying(reply), items)["metrics"]
+    assert [metrics[name] for name in ("text", "image", "group", "picks_first_caption", "picks_first_image")] == [
+        0,
+        0,
+        0,
+        1,
+        1,
+    ]
+    assert sum(item.setting.swapped for item in items) == len(items) / 2
+
+
+def test_a_student_that_knows_the_pairs_scores_one_in_either_order(items):
+    pairs = {pair for item in items for pair in zip(item.images, item.instruction.split("\n"), strict=True)}
+
+    def script(request):
+        text = request.turns[0].text
+        caption = text.split('"')[1] if len(request.images) == 2 else text.split("A. ")[1].split("\n")[0]
+        return "A" if (request.images[0], caption) in pairs else "B"
+
+    metrics = general(Scripted(script), items)["metrics"]
+    assert (metrics["group"], metrics["picks_first_image"]) == (1, 0.5)
+
+
+def test_an_undecided_reply_is_wrong_and_counted(items):
+    scores = general(replying("Both fit."), items)
+    assert (scores["score"], scores["metrics"]["undecided"], scores["parse_failures"]) == (0, 1, 4)
+
+
+def test_a_caption_is_clarified_once_and_without_the_images(items):
+    student = replying("one", "two", "A")
+    general(student, items[:1], Empirical(prompt=PLAIN))
+    assert [len(request.images) for request in student.requests] == [0, 0, 1, 1, 2, 2]
+
+
+def test_the_real_ground_truth_scores_one_by_each_tag_of_a_tag_file(shared, tmp_path):
+    (tmp_path / "tags.json").write_text(json.dumps({"0": ["Zoo"], "1": ["Zoo", "Sport"]}))
+    task = Matching(tag_file=tmp_path / "tags.json")
+    rows = load(task, DataSpec(path=shared / "matching"), 0, tmp_path).samples
+    truth = task.read_prediction({"captions": [0, 1], "images": [0, 1]})
+    scores = summarise(score_predictions(task, rows, [truth] * len(rows), {}), rows, task)["general"]
+    assert (scores["n"], scores["score"], scores["by_tag"]["Zoo"]["n"], scores["by_tag"]["real"]["n"]) == (42, 1, 2, 12)

@@ -1,0 +1,89 @@
+import os
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import pytest
+
+from evaluate.errors import UserError
+from evaluate.models import LocalModel
+from pipelines.runtime.cluster import cluster
+from pipelines.runtime.placement import Node, place
+from tests.cluster import kill, seen, two_nodes
+from tests.commands import children, client_of, finish, free_port, listens, read, start, wait_until
+from tests.scripted import write_world
+
+
+def gpus_given(gpus, **roles):
+    models = {role: LocalModel(name=role, **options) for role, options in roles.items()}
+    return {role: [one.gpus for one in places] for role, places in place(models, [Node("a", 8, gpus)]).items()}
+
+
+def test_every_gpu_is_used_and_one_is_shared():
+    assert gpus_given(4, student={}) == {"student": [1, 1, 1, 1]}
+    assert gpus_given(3, student={}, teacher={}) == {"student": [1, 1], "teacher": [1]}
+    assert gpus_given(1, student={}, teacher={}, judge={"device": "cpu"}) == {
+        "student": [0.51],
+        "teacher": [0.49],
+        "judge": [0],
+    }
+
+
+@pytest.mark.parametrize(("gpus", "options"), [(2, {"replicas": 3}), (0, {"device": "cuda"}), (0, {"replicas": 9})])
+def test_what_a_cluster_can_never_give_is_an_error(gpus, options):
+    with pytest.raises(UserError, match="the cluster has"):
+        gpus_given(gpus, student=options)
+
+
+def test_an_address_where_nothing_listens_is_an_error():
+    with pytest.raises(UserError, match="cannot be reached"), cluster(f"127.0.0.1:{free_port()}"):
+        pass
+
+
+@contextmanager
+def mlflow_server(folder):
+    port = free_port()
+    quiet = {
+        "MLFLOW_DISABLE_TELEMETRY": "true",
+        "MLFLOW_MODEL_CATALOG_URI": "",
+        "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
+    }
+    options = ["--workers=1", "--host=127.0.0.1", f"--port={port}", "--backend-store-uri=sqlite:///server.db"]
+    command = [sys.executable, "-m", "mlflow", "server", *options]
+    server = subprocess.Popen(command, cwd=folder, env=os.environ | quiet, stderr=subprocess.DEVNULL)
+    try:
+        wait_until(lambda: listens(port))
+        yield f"http://127.0.0.1:{port}"
+    finally:
+        kill(server)
+
+
+def test_two_nodes_and_a_remote_store_give_the_local_result_though_a_node_is_killed(workplace, command):
+    write_world(workplace)
+    for role in ("student", "teacher"):
+        (workplace / "own" / role).mkdir(parents=True)
+        (workplace / f"own/{role}/local.yaml").write_text("_target_: tests.scripted.world_student\n")
+        traced = f"_target_: tests.cluster.Traced\nfolder: {workplace}\nreplicas: 2\n"
+        (workplace / f"own/{role}/traced.yaml").write_text(traced)
+    job = ["--config-dir=own", "data.path=rows.jsonl", "rounds=1", "seeds=1"]
+    local = command("optimize", *job, "student=local", "teacher=local", "cache_dir=local")
+
+    (workplace / "hold").touch()
+    with mlflow_server(workplace) as uri, two_nodes() as (address, environment, worker):
+        places = [f"ray.address={address}", f"mlflow.uri={uri}", "output_dir=far"]
+        process = start(workplace, "optimize", *job, "student=traced", "teacher=traced", *places, **environment)
+        wait_until(lambda: (workplace / "held").exists() or process.poll() is not None)
+        before = [set(seen(workplace, node)) for node in ("head", "worker") if process.poll() is None]
+        kill(worker)
+        assert "A replica died" in finish(process).stderr
+        assert all(before)
+        assert not before[0] & before[1], "an image goes to one replica"
+
+        far, client = read(workplace / "far/summary.json"), client_of(uri)
+        assert (far["results"], far["candidates"]) == (local["results"], local["candidates"])
+        assert (
+            read(workplace / "far/experience.json")["strategy"] == read(workplace / "out/experience.json")["strategy"]
+        )
+        assert len(children(client, far["run_id"])) == len(far["candidates"])
+        command("export", f"mlflow.uri={uri}", "run=champion", "to=fetched.json")
+    assert read("fetched.json") == read("far/experience.json")
