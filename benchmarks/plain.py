@@ -38,7 +38,8 @@ def random_llava(layers: int, dtype: str, device: str) -> tuple[Any, Any]:
         patch_size=14,
         vision_feature_select_strategy="default",
         num_additional_image_tokens=1,
-        chat_template="USER: <image>\n{{ messages[0].content[-1].text }} ASSISTANT:",
+        chat_template="USER: <image>\n{{ messages[0].content[-1].text }} ASSISTANT:"
+        "{% if messages[1] %} {{ messages[1].content[-1].text }}{% endif %}",
     )
     config = transformers.LlavaConfig(
         text_config={"model_type": "llama", "num_hidden_layers": layers, "vocab_size": len(tokenizer)},

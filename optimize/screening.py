@@ -16,6 +16,8 @@ from optimize.learning.examples import starter
 from optimize.prompts import fill, prompt
 from optimize.strategies.direct import Prompt
 from optimize.strategies.protocol import Dialogue
+from optimize.strategies.rewriter import Example, Rewriter
+from optimize.words import words
 
 TYPES = ("ellipsis", "colloquialism", "subjectivity", "relativity", "other")
 MOST_CALLS = 5
@@ -76,31 +78,26 @@ class Screener:
         raise CallFailed(Failure("malformed", f"the teacher's reply is no label: {reply.text[:200]!r}"))
 
     async def _in_steps(self, question: Question) -> Label:
-        """For a teacher that cannot fill in a form: each part after examples, and the choices by their likelihood."""
-        shown = [pair for vague, clear in self.task.examples for pair in ((vague, "vague"), (clear, "clear"))]
-        shown = [shown[number * 7 % len(shown)] for number in range(len(shown))] if len(shown) % 7 else shown
-        if await self._likeliest("screen_vague", shown, question, ("vague", "clear")) == "clear":
-            return Label(False)
-        kind = await self._likeliest("screen_type", _TYPED, question, TYPES)
-        opening = f"The {self.task.noun} does not say"
-        turn = Turn("user", fill(prompt("screen_reason"), instruction=question.instruction, noun=self.task.noun))
-        reason, clear = await gather(
-            Dialogue(self.teacher).text("screen", request)
-            for request in (
-                Request((turn,), 24, stop=(".", "\n"), start=opening),
-                starter(self.task).request(question, self._prompt()),
-            )
-        )
-        return Label(True, kind, reason and f"{opening}{reason}.", clear)
+        """For a teacher that cannot fill in a form, or say reliably what is vague.
 
-    async def _likeliest(
-        self, name: str, shown: Sequence[tuple[str, str]], question: Question, options: tuple[str, ...]
-    ) -> str:
+        After examples of which some are clear already, it changes a vague instruction and repeats a clear one.
+        """
+        shown = [Example(instruction=vague, clear=clear) for vague, clear in self.task.examples]
+        for number, example in enumerate(shown[::2]):
+            shown.insert((3 * number + 5) % len(shown), Example(instruction=example.clear, clear=example.clear))
+        dialogue, noun = Dialogue(self.teacher), self.task.noun
+        request = Rewriter(examples=tuple(shown)).request(replace(question, images=()), self._prompt())
+        if words(await dialogue.text("repeat", request)) == words(question.instruction):
+            return Label(False)
         turns = []
-        for text, answer in [*shown, (question.instruction, "")]:
-            turns += [Turn("user", fill(prompt(name), instruction=text)), Turn("assistant", answer)]
-        scores = (await call(self.teacher, Request(tuple(turns[:-1]), continuations=options))).scores
-        return options[scores.index(max(scores))]
+        for text, kind in [*_TYPED, (question.instruction, "")]:
+            turns += [Turn("user", fill(prompt("screen_type"), instruction=text)), Turn("assistant", kind)]
+        scores = (await dialogue.ask("type", Request(tuple(turns[:-1]), continuations=TYPES))).scores
+        opening = f"The {noun} does not say"
+        turn = Turn("user", fill(prompt("screen_reason"), instruction=question.instruction, noun=noun))
+        reason = await dialogue.text("reason", Request((turn,), 24, stop=(".", "\n"), start=opening))
+        clear = await dialogue.text("rewrite", starter(self.task).request(question, self._prompt()))
+        return Label(True, TYPES[scores.index(max(scores))], reason and f"{opening}{reason}.", clear)
 
 
 def read_label(reply: str) -> Label | None:

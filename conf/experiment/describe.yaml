@@ -4,5 +4,7 @@
 defaults:
   - override /task: matching
 
+task:
+  letters: true
 strategies:
   [direct, describe_decide, describe_then_qa, describe_then_cot, describe_then_text_qa, describe_then_text_cot]

@@ -29,7 +29,7 @@ class Question:
     after: str = ""
     """The task's own words around them."""
     options: tuple[str, ...] = ()
-    """The choices that those words offer as A, B and so on, if any."""
+    """The choices that those words offer, if any."""
     view: str = ""
     """What is to be seen, in words, where there is no image of it."""
 

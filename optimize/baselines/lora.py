@@ -105,7 +105,7 @@ class Trainer:
         linear = {name.rpartition(".")[2] for name, one in decoder.named_modules() if isinstance(one, torch.nn.Linear)}
         targets = rf"{re.escape(prefix)}\..*\.({'|'.join(sorted(linear))})"
         if lora.checkpointing or (lora.checkpointing is None and model.device.type == "cuda"):
-            decoder.gradient_checkpointing_enable({"use_reentrant": False})
+            decoder.activation_checkpointing_enable({"use_reentrant": False})
         self._images: tuple[str, ...] = ()
         if model.device.type == "cpu" and hasattr(model.base_model, "get_image_features"):
             self._remember_images(model.base_model)

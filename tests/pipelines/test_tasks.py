@@ -18,6 +18,7 @@ TASKS = {
     "marks": ["task=ris", "task.pick=marks"],
     "segmenter": ["task=ris", "task.segmenter._target_=tests.pipelines.test_tasks.LeftHalf"],
     "matching": ["task=matching"],
+    "letters": ["task=matching", "task.letters=true"],
     "landmarks": ["task=vln"],
     "choice": ["task=vln", "task.agent=choice", "task.max_steps=2"],
     "synthesis": ["task=synthesis"],
@@ -36,7 +37,13 @@ def respond(body):
         Image.new("RGB", (16, 16), ("red", "blue")[luck]).save(file := io.BytesIO(), "PNG")
         return 200, {"data": [{"b64_json": base64.b64encode(file.getvalue()).decode()}]}
     text = texts_of(body)[-1]
-    forms = {"Its instruction": [ADVICE] * 2, "Rewrite": ["the red one"] * 2, "Choices": "AB", "numbers": "12"}
+    forms = {
+        "Its instruction": [ADVICE] * 2,
+        "Rewrite": ["the red one"] * 2,
+        "Choices": "AB",
+        "that it shows": "AB",
+        "numbers": "12",
+    }
     return 200, completion(next((said for sign, said in forms.items() if sign in text), ["Yes", "No"])[luck])
 
 

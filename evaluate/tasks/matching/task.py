@@ -32,6 +32,7 @@ class Matching(Task):
     name: ClassVar[str] = "matching"
     noun: ClassVar[str] = "caption"
     target_columns: ClassVar[tuple[str, ...]] = ("caption_0",)
+    frozen_keys: ClassVar[frozenset[str]] = frozenset({"letters"})
     legend: ClassVar[str] = "Image 1 is on the left. Right choices are green, and wrong ones orange."
     examples: ClassVar[tuple[tuple[str, str], ...]] = (
         ("pup on top, kitty under", "a dog above a cat"),
@@ -41,15 +42,20 @@ class Matching(Task):
         ("the old one's driving", "an old woman driving a car"),
     )
 
-    metric: Literal["group", "text", "image"] = "group"
+    metric: Literal["text", "image", "group"] = "text"
+    letters: bool = False
+    """Whether the options are listed under A and B, as in the paper. A small student then favours one letter."""
     tag_file: Path | None = None
 
     @property
     def frames(self) -> tuple[str, ...]:
-        return (
-            "{instruction}\nYou must choose one. Answer with its letter.",
-            "Question: {instruction}\nAnswer with the letter.",
-        )
+        if self.letters:
+            return "{instruction}\nYou must choose. Answer with the letter.", "Question: {instruction}\nAnswer briefly."
+        return "{instruction}\nReply with the one that it shows.", "{instruction}\nGive a very brief answer."
+
+    @property
+    def max_tokens(self) -> int:
+        return 64
 
     @property
     def asks_once(self) -> bool:
@@ -99,7 +105,7 @@ class Matching(Task):
         return list(dict.fromkeys(tag.strip() for tag in [*own.split(","), *more]))
 
     async def solve(self, sample: Sample, solver: Solver) -> Prediction:
-        return await _matched(sample.images, sample.instruction.split("\n"), sample.setting.swapped, solver)
+        return await self._matched(sample.images, sample.instruction.split("\n"), sample.setting.swapped, solver)
 
     async def measure(self, sample: Sample, prediction: Prediction, helpers: Helpers) -> dict[str, Measure]:
         """Without position bias, half of the decided choices go to the first option."""
@@ -149,24 +155,31 @@ class Matching(Task):
         captions = [caption.strip() for caption in re.split(r"\n| \| ", sample.instruction)]
         if sorted([len(sample.images), len(captions)]) not in ([1, 2], [2, 2]):
             raise UserError('Matching needs two images, as image=[a.jpg,b.jpg], or two captions, as "one | another".')
-        prediction = await _matched(sample.images, captions, False, solver)
+        prediction = await self._matched(sample.images, captions, False, solver)
         return Response(self.in_words(sample, prediction), prediction)
 
+    async def _matched(
+        self, images: Sequence[Picture], captions: Sequence[str], swapped: bool, solver: Solver
+    ) -> Prediction:
+        """A caption is clarified without the images, which would give the answer away."""
+        captions = await gather(solver.reword(Question(caption, ())) for caption in captions)
+        step = -1 if swapped else 1
 
-async def _matched(images: Sequence[Picture], captions: Sequence[str], swapped: bool, solver: Solver) -> Prediction:
-    """A caption is clarified without the images, which would give the answer away."""
-    captions = await gather(solver.reword(Question(caption, ())) for caption in captions)
-    step = -1 if swapped else 1
+        async def choice(lettered: str, plain: str, shown: Sequence[Picture], options: Sequence[str]) -> int | None:
+            text = f"{lettered}\n{listed(options)}" if self.letters else plain
+            index = chosen(await solver.decide(Question(text, tuple(shown), options=tuple(options))), options)
+            if index is None:
+                solver.note_unparsed()
+            return None if index is None else _PAIRED[::step][index]
 
-    async def choice(text: str, shown: Sequence[Picture], options: Sequence[str]) -> int | None:
-        question = Question(text, tuple(shown), after=f"\n{listed(options)}", options=tuple(options))
-        if (index := chosen(await solver.decide(question), options)) is None:
-            solver.note_unparsed()
-        return None if index is None else _PAIRED[::step][index]
-
-    by_image = [
-        choice("Which caption fits the image?", [one], captions[::step]) for one in images if len(captions) == 2
-    ]
-    by_caption = [choice(f'Which image fits "{one}"?', images[::step], _IMAGES) for one in captions if len(images) == 2]
-    choices = await gather([*by_image, *by_caption])
-    return {"captions": choices[: len(by_image)], "images": choices[len(by_image) :]}
+        offered = captions[::step]
+        either = "Does this image show " + " or ".join(f'"{one}"' for one in offered) + "?"
+        by_image = [
+            choice("Which caption fits the image?", either, [one], offered) for one in images if len(captions) == 2
+        ]
+        by_caption = [
+            choice(f"{asked}?", f"{asked}, the first or the second?", images[::step], _IMAGES)
+            for asked in (f'Which image shows "{one}"' for one in captions if len(images) == 2)
+        ]
+        choices = await gather([*by_image, *by_caption])
+        return {"captions": choices[: len(by_image)], "images": choices[len(by_image) :]}

@@ -1,7 +1,8 @@
-"""The two ways in which the student takes a step. Each returns the next viewpoint, or None to stop."""
+"""The two ways in which the student walks a route."""
 
 import functools
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -30,20 +31,42 @@ def _ways(episode: Episode, here: str) -> list[str]:
     return sorted(nearest[:MOST_WAYS])
 
 
-async def by_landmarks(instruction: str, episode: Episode, path: Sequence[str], solver: Solver) -> str | None:
-    """Goes to the new neighbour whose view best fits the route. A place without a view is never entered."""
-    views = {way: episode.house.view(path[-1], way) for way in _ways(episode, path[-1]) if way not in path}
-    ways = [way for way, view in views.items() if view]
-    scores = await gather(fits(instruction, views[way], solver) for way in ways)
-    return ways[scores.index(max(scores))] if ways and max(scores) > 0.5 else None
+async def by_landmarks(instruction: str, episode: Episode, solver: Solver, max_steps: int) -> list[str]:
+    """For each leg of the route in turn, goes to the new neighbour whose view fits it best, if any does.
+
+    A place without a view is never entered.
+    """
+    path = [episode.start]
+    for leg in legs(instruction)[:max_steps]:
+        views = {way: episode.house.view(path[-1], way) for way in _ways(episode, path[-1]) if way not in path}
+        ways = [way for way, view in views.items() if view]
+        if (best := await best_fit(leg, [views[way] for way in ways], solver)) is not None:
+            path.append(ways[best])
+    return path
 
 
-async def fits(instruction: str, view: View, solver: Solver) -> float:
-    words = {"before": 'Route: "', "after": '"\nDoes the route mention what is in view here?'}
-    return await solver.affirm(replace(about(instruction, view), before=words["before"], after=words["after"]))
+def legs(instruction: str) -> list[str]:
+    """Its clauses, less those that only say to stop."""
+    clauses = (clause.strip() for clause in re.split(r"[,.;()\n]|\bthen\b", instruction))
+    return [one for one in clauses if not re.fullmatch(r"(and\b\s*)?((stop|wait)( there| here)?)?", one.lower())]
 
 
-async def by_choice(instruction: str, episode: Episode, path: Sequence[str], solver: Solver) -> str | None:
+async def best_fit(leg: str, views: Sequence[View], solver: Solver) -> int | None:
+    asked = (
+        replace(about(leg, view), before='Does this image show the place meant by "', after='"?') for view in views
+    )
+    scores = await gather(map(solver.affirm, asked))
+    return scores.index(max(scores)) if max(scores, default=0) > 0.5 else None
+
+
+async def by_choice(instruction: str, episode: Episode, solver: Solver, max_steps: int) -> list[str]:
+    path = [episode.start]
+    while len(path) <= max_steps and (viewpoint := await _choice(instruction, episode, path, solver)):
+        path.append(viewpoint)
+    return path
+
+
+async def _choice(instruction: str, episode: Episode, path: Sequence[str], solver: Solver) -> str | None:
     """One question with every way, and the moves so far. A reply that names no option stops the walk."""
     ways, images = _ways(episode, path[-1]), list[Picture]()
 

@@ -16,7 +16,6 @@ from evaluate.data.rows import text_of
 from evaluate.data.sample import Sample
 from evaluate.data.tables import Columns, Record, Table
 from evaluate.errors import UserError
-from evaluate.models.lockstep import gather
 from evaluate.tasks.protocol import Helpers, Measure, Question, Response, Solver, Task
 from evaluate.tasks.vln import agents, builtin, readers
 from evaluate.tasks.vln.house import Episode
@@ -113,11 +112,8 @@ class Vln(Task):
         instruction = await solver.clarify(
             agents.about(sample.instruction, episode.house.view(episode.start, episode.start))
         )
-        step = agents.by_choice if self.agent == "choice" else agents.by_landmarks
-        path = [episode.start]
-        while len(path) <= self.max_steps and (viewpoint := await step(instruction, episode, path, solver)):
-            path.append(viewpoint)
-        return path
+        walk = agents.by_choice if self.agent == "choice" else agents.by_landmarks
+        return await walk(instruction, episode, solver, self.max_steps)
 
     async def measure(self, sample: Sample, prediction: list[str], helpers: Helpers) -> dict[str, Measure]:
         """A move to a non-neighbour ends the episode before it, as a failure."""
@@ -163,10 +159,10 @@ class Vln(Task):
     async def respond(self, sample: Sample, solver: Solver) -> Response:
         """The first image is the view at the start. Any others are ways to go, and the student picks one or stops."""
         instruction = await solver.clarify(Question(sample.instruction, sample.images[:1]))
-        if not (scores := await gather(agents.fits(instruction, view, solver) for view in sample.images[1:])):
+        if len(sample.images) < 2:
             return Response(instruction, instruction)
-        way = scores.index(max(scores)) + 2 if max(scores) > 0.5 else None
-        return Response(f"{instruction}\n" + (f"Go towards image {way}." if way else "Stop."), way)
+        way = await agents.best_fit([*agents.legs(instruction), instruction][0], sample.images[1:], solver)
+        return Response(f"{instruction}\n" + ("Stop." if way is None else f"Go towards image {way + 2}."), way)
 
     def submission(self, samples: Sequence[Sample], predictions: Sequence[Any]) -> list[dict[str, Any]]:
         rows = []

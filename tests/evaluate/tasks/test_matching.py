@@ -40,9 +40,9 @@ def test_a_student_that_knows_the_pairs_scores_one_in_either_order(items):
     pairs = {pair for item in items for pair in zip(item.images, item.instruction.split("\n"), strict=True)}
 
     def script(request):
-        text = request.turns[0].text
-        caption = text.split('"')[1] if len(request.images) == 2 else text.split("A. ")[1].split("\n")[0]
-        return "A" if (request.images[0], caption) in pairs else "B"
+        quoted = request.turns[0].text.split('"')[1::2]
+        options = ["The first.", "The second."] if len(request.images) == 2 else quoted
+        return options[(request.images[0], quoted[0]) not in pairs]
 
     metrics = general(Scripted(script), items)["metrics"]
     assert (metrics["group"], metrics["picks_first_image"]) == (1, 0.5)

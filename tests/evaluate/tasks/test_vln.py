@@ -1,5 +1,7 @@
 import json
 import math
+import re
+from dataclasses import replace
 
 import pytest
 
@@ -31,7 +33,14 @@ def episode(folder, views=None, path="abc"):
         "connectivity/s_connectivity.json": viewpoints,
         "views/s.json": {name: f"room {name}" for name in PLACES} if views is None else views,
         "R2R_val.json": [
-            {"distance": 99, "scan": "s", "path_id": 5, "path": list(path), "heading": 0, "instructions": ["go"]}
+            {
+                "distance": 99,
+                "scan": "s",
+                "path_id": 5,
+                "path": list(path),
+                "heading": 0,
+                "instructions": ["go, then go on"],
+            }
         ],
     }
     for name, content in files.items():
@@ -75,6 +84,14 @@ def test_the_instruction_is_clarified_once_from_the_first_view_and_the_steps_are
     assert ["room a" in texts[0], *("walk on" in text for text in texts)] == [True, False, True, True, True]
     assert "go 4 m to the right, to room c" in texts[2]
     assert Vln().submission(rows, [list("abc")])[0]["trajectory"][2] == ["c", pytest.approx(math.pi / 2), 0]
+
+
+def test_the_landmark_agent_takes_the_legs_in_order_and_skips_one_that_fits_nothing(tmp_path):
+    (row,) = episode(tmp_path)
+    student = Scripted(lambda r: "Yes" if len(set(re.findall(r"room \w+", r.turns[0].text))) == 1 else "No")
+    route = replace(row, instruction="Find room b, room d; then room c, and stop there.")
+    assert Bench(Vln(), student).score([Direct(prompt=PLAIN)], [route])[0]["5_0"].prediction == list("abc")
+    assert len(student.requests) == 4
 
 
 def test_a_reply_that_names_no_option_stops_the_walk_and_is_counted(tmp_path):
