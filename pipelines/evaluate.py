@@ -78,7 +78,7 @@ def evaluate(config: Config) -> None:
         raise UserError("arms need a training row for each round. Add rows, or use data.split=all.")
     rows = rows if settings.keep_seen else sources.unseen(rows)
     rows = without_private(rows, {role: model for role, model in models.items() if role != "teacher"})
-    slices = slice_rows(rows, settings.gate.slices)
+    task, slices = task.fitted(rows + train), slice_rows(rows, settings.gate.slices)
     given = read_predictions(settings.predictions, task, rows) if settings.predictions else {}
     given = {f"predictions: {name}" if name in strategies else name: one for name, one in given.items()}
     adapters = [card.run_id for _, card in sources.adapters.values()]

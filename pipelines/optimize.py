@@ -66,7 +66,7 @@ def optimize(config: Config) -> None:
     data = load(task, settings.data, settings.seed, settings.cache_dir)
     require_targets(data, task)
     rows = without_private(with_training_rows(data.samples, settings.seed), scorers)
-    slices = slice_rows(rows, settings.gate.slices)
+    task, slices = task.fitted(rows), slice_rows(rows, settings.gate.slices)
     plan = make_plan(method, recipe, task, rows, settings.budget.student_calls)
     data_hash = fingerprint(rows, task)
     contents = {"data_hash": data_hash, "prompt_hash": digest([recipe.prompt.model_dump(), task.fingerprint()])}

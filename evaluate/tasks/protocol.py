@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, Self
 
 from PIL.Image import Image
 from pydantic import BaseModel, ConfigDict
@@ -138,6 +138,10 @@ class Task(BaseModel):
     def fingerprint(self) -> str:
         """What the config only names, such as the text of a rubric, so that a run notices a change in it."""
         return ""
+
+    def fitted(self, samples: Sequence[Sample]) -> Self:
+        """The task with `most_calls` as tight as these rows allow."""
+        return self
 
     def most_calls(self, per_question: int) -> int:
         """The most student calls for a row, given a strategy's most for one question."""

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from datetime import timedelta
 
 from rich import box
 from rich.console import Console
@@ -77,7 +78,7 @@ def progress(count: Callable[[], int], total: int, unit: str = "calls") -> Itera
             bar.update(task, completed=done)
             if done and not _err.is_terminal:
                 left = round((time.monotonic() - began) * max(0, total - done) / done)
-                _err.print(f"{done:,} of at most {total:,} {unit}, up to {left // 60}:{left % 60:02} left")
+                _err.print(f"{done:,} of at most {total:,} {unit}, up to {timedelta(seconds=left)} left")
 
     follower = threading.Thread(target=follow, daemon=True)
     if _err.is_terminal:

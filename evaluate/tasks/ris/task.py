@@ -5,11 +5,11 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 from PIL.Image import Image
-from pydantic import Field, field_validator
+from pydantic import Field, PrivateAttr, field_validator
 
 from evaluate.data.paths import ImageFolder
 from evaluate.data.sample import Sample
@@ -67,6 +67,8 @@ class Ris(Task):
     masks_on: Literal["upright", "stored"] = "upright"
     """For a photo with an EXIF turn, where the mask's own size does not tell."""
 
+    _most_given: int = PrivateAttr(0)
+
     @field_validator("segmenter")
     @classmethod
     def _segments(cls, segmenter: Any) -> Any:
@@ -85,8 +87,15 @@ class Ris(Task):
     def helpers(self, cache_dir: Path | None) -> dict[str, Model]:
         return {"segmenter": SegmenterModel(self.segmenter)} if self.segmenter else {"proposer": self.proposer}
 
+    def fitted(self, samples: Sequence[Sample]) -> Self:
+        task = self.model_copy()
+        task._most_given = max(len(one.setting.regions) if one.setting else self.max_regions for one in samples)
+        return task
+
     def most_calls(self, per_question: int) -> int:
-        return per_question + self.max_regions * (self.pick == "crops" and not self.segmenter)
+        return per_question + min(self.max_regions, self._most_given or self.max_regions) * (
+            self.pick == "crops" and not self.segmenter
+        )
 
     def builtin(self, folder: Path, seed: int, rows: int | None) -> Path:
         return builtin.write(folder, seed, rows)

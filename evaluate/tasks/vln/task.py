@@ -4,11 +4,11 @@ import random
 from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 import networkx as nx
 from PIL.Image import Image
-from pydantic import Field
+from pydantic import Field, PrivateAttr
 
 from evaluate.data.images import Picture
 from evaluate.data.paths import ImageFolder
@@ -21,7 +21,8 @@ from evaluate.tasks.vln import agents, builtin, readers
 from evaluate.tasks.vln.house import Episode
 
 SUCCESS_METRES = 3.0
-_RANDOM_MOVES = 5
+_RANDOM_MOVES = (4, 6)
+"""As many as R2R's paths have. A fixed number could never end on half of a grid's rooms."""
 _FRAMES = {
     "landmarks": ("{instruction}\nAnswer yes or no.", "Question: {instruction} Short answer:"),
     "choice": ("{instruction}\nAnswer with the letter.", "Question: {instruction}\nAnswer with the letter alone."),
@@ -49,6 +50,8 @@ class Vln(Task):
     connectivity: Path | None = None
     views: Path | None = None
 
+    _most_ways: int = PrivateAttr(agents.MOST_WAYS)
+
     @property
     def frames(self) -> tuple[str, ...]:
         return _FRAMES[self.agent]
@@ -57,8 +60,13 @@ class Vln(Task):
     def asks_once(self) -> bool:
         return False
 
+    def fitted(self, samples: Sequence[Sample]) -> Self:
+        task, houses = self.model_copy(), {sample.setting.house for sample in samples}
+        task._most_ways = min(agents.MOST_WAYS, max(ways for house in houses for _, ways in house.graph.degree))
+        return task
+
     def most_calls(self, per_question: int) -> int:
-        return per_question + self.max_steps * (per_question if self.agent == "choice" else agents.MOST_WAYS)
+        return per_question + self.max_steps * (per_question if self.agent == "choice" else self._most_ways)
 
     def builtin(self, folder: Path, seed: int, rows: int | None) -> Path:
         return builtin.write(folder, seed, rows)
@@ -132,7 +140,7 @@ class Vln(Task):
     def baselines(self, samples: Sequence[Sample], helpers: Helpers) -> dict[str, list[Any]]:
         def wander(sample: Sample) -> list[str]:
             rng, path = random.Random(sample.id), [sample.setting.start]
-            for _ in range(_RANDOM_MOVES):
+            for _ in range(rng.randint(*_RANDOM_MOVES)):
                 path.append(rng.choice(sample.setting.house.neighbours(path[-1]) or path[-1:]))
             return path
 
