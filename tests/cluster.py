@@ -1,6 +1,7 @@
 """A model that tells where it ran, and a Ray cluster of two nodes on loopback."""
 
 import os
+import secrets
 import subprocess
 import sys
 import tempfile
@@ -26,7 +27,9 @@ class Traced:
         return replace(world_student().info(), batch_size=16)
 
     def complete(self, requests):
-        node = os.environ.get("TEST_NODE", "embedded")
+        import ray
+
+        node = "worker" if "worker" in ray.get_runtime_context().get_node_labels().values() else "head"
         assert all(isinstance(image.source, bytes) for request in requests for image in request.images)
         with Path(self.folder, f"{node}.images").open("a") as file:
             file.writelines(f"{image.digest}\n" for request in requests for image in request.images)
@@ -46,7 +49,6 @@ def kill(process):
         for one in [*psutil.Process(process.pid).children(recursive=True), psutil.Process(process.pid)]:
             with suppress(psutil.NoSuchProcess):
                 one.kill()
-    process.wait()
 
 
 @contextmanager
@@ -54,25 +56,26 @@ def two_nodes():
     """Yields the address, the driver's environment and the worker's process. See `pipelines.runtime.cluster`."""
     with tempfile.TemporaryDirectory(prefix="vo1", dir="/tmp", ignore_cleanup_errors=True) as home:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-        quiet = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_AUTH_MODE": "disabled"}
-        quick = {"RAY_health_check_period_ms": "1000", "RAY_health_check_failure_threshold": "3"}
-        port, nodes = free_port(), []
-        head = ["--head", f"--port={port}", "--include-dashboard=false", f"--temp-dir={home}"]
+        quiet = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+        quiet |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(16), "RAY_TMPDIR": home}
+        quiet["RAY_USAGE_STATS_REPORT_URL"] = "none"  # a cluster like this would report that reporting is off
+        environment = os.environ | quiet | {"HOME": home, "PYTHONPATH": str(ROOT)}
+        command = [sys.executable, "-m", "tests.cluster"]
+        nodes = subprocess.Popen(command, cwd=home, env=environment, stdout=subprocess.PIPE, text=True)
         try:
-            for name, options in (("head", head), ("worker", [f"--address=127.0.0.1:{port}"])):
-                command = [Path(sys.executable).with_name("ray"), "start", "--block", "--node-ip-address=127.0.0.1"]
-                command += ["--num-cpus=1", "--object-store-memory=100000000", "--dashboard-agent-listen-port=0"]
-                command += ["--min-worker-port=0", "--max-worker-port=0", "--disable-usage-stats", *options]
-                own = {"HOME": home, "PYTHONPATH": str(ROOT), "TEST_NODE": name, "PYTHONUNBUFFERED": "1"}
-                pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-                nodes.append(subprocess.Popen(command, cwd=home, env=os.environ | quiet | quick | own, **pipes))
-                lines = []
-                for line in nodes[-1].stdout:
-                    lines.append(line)
-                    if "Ray runtime started" in line:
-                        break
-                assert "Ray runtime started" in lines[-1], "".join(lines)
-            yield f"127.0.0.1:{port}", quiet, nodes[1]
+            address, worker = nodes.stdout.readline().split()
+            yield address, quiet, psutil.Process(int(worker))
         finally:
-            for node in nodes:
-                kill(node)
+            kill(nodes)
+
+
+if __name__ == "__main__":  # `ray start` refuses a second node while it is kept to loopback
+    from ray.cluster_utils import Cluster
+
+    cluster = Cluster()
+    head = {"include_dashboard": False, "gcs_server_port": free_port()}
+    head["_system_config"] = {"health_check_period_ms": 1000, "health_check_failure_threshold": 3}
+    for name, options in (("head", head), ("worker", {})):
+        node = cluster.add_node(num_cpus=1, object_store_memory=10**8, labels={"role": name}, **options)
+    print(cluster.address, node.all_processes["raylet"][0].process.pid, flush=True)
+    time.sleep(600)
