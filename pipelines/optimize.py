@@ -37,7 +37,7 @@ from pipelines.runtime.registry import log_candidates, register
 from pipelines.runtime.session import bench_of, cost, make_models, serving, without_private
 from pipelines.runtime.settings import ScoringSettings
 from pipelines.runtime.terminal import say, show_facts
-from pipelines.runtime.tracking import Tracker, absolute, explaining
+from pipelines.runtime.tracking import Tracker, absolute, explaining, without_password
 
 if TYPE_CHECKING:
     from pipelines.runtime.gateway import Served
@@ -163,7 +163,7 @@ def _show_plan(settings: Settings, task: Task, plan: Plan, models: dict[str, Mod
     facts["test"] += f"; {plan.test_calls:,} student calls are kept for them"
     rows = [row for split in plan.splits.values() for row in split]
     taught = [row for row in target_rows(plan.splits["train"]) if not row.private]
-    teacher_calls = min(plan.teacher_calls, settings.budget.teacher_calls or plan.teacher_calls)
+    teacher_calls = min(n for n in (plan.teacher_calls, settings.budget.teacher_calls) if n is not None)
     loads = {"teacher": Load(teacher_calls, taught, 300), "others": Load(plan.student_calls, rows)}
     show_plan(settings, task, facts | {"output": str(folder.path)}, models, loads)
 
@@ -185,7 +185,10 @@ def _show_end(
     say(f"\nFrozen prompt: {summary['selected']}", "bold")
     say(experience.text())
     tables.show_cost(summary["cost"])
-    python, uri = shlex.quote(sys.executable.removeprefix(os.getcwd() + os.sep)), absolute(settings.mlflow.uri)
+    python, uri = (
+        shlex.quote(sys.executable.removeprefix(os.getcwd() + os.sep)),
+        without_password(absolute(settings.mlflow.uri)),
+    )
     ui = f"MLFLOW_DISABLE_TELEMETRY=true {python} -m mlflow ui --workers 1 --backend-store-uri {shlex.quote(uri)}"
     store = shlex.quote(f"mlflow.uri={uri}")
     steps = {

@@ -8,6 +8,8 @@ import sys
 import time
 from pathlib import Path
 
+import psutil
+
 from pipelines.runtime.tracking import connect, explaining
 
 ROOT = Path(__file__).parents[1]
@@ -34,6 +36,23 @@ def finish(process, code=0):
         process.kill()
     assert process.returncode == code, stderr
     return subprocess.CompletedProcess(process.args, code, stdout, stderr)
+
+
+def running(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def sigkill(process):
+    """Kills the driver alone, and sees its workers follow. Ray's two idle agents would take a minute to."""
+    family = psutil.Process(process.pid).children(recursive=True)
+    process.kill()
+    wait_until(lambda: sum(map(running, family)) <= 2, 30)
+    for one in filter(running, family):
+        one.kill()
+    return finish(process, -9)
 
 
 def run(folder, name, *arguments, **environment):
@@ -76,7 +95,9 @@ class InProcess:
     """Stands in for `Served`."""
 
     def __init__(self, models, cache_dir, budget):
-        from pipelines.runtime.gateway import Gateway
+        import psutil
+
+from pipelines.runtime.gateway import Gateway
 
         self._gateway, held = Gateway(), list(models.values())
         self._gateway.open(held, {role: held.index(model) for role, model in models.items()}, cache_dir, budget, {})

@@ -32,7 +32,9 @@ def show_plan(
     lines, tokens, money, unpriced = {}, 0, 0.0, []
     for role, model in models.items():
         load = loads.get(role) or loads["others"]
-        lines[role] = f"{getattr(model, 'name', type(model).__name__)}, at most {load.calls:,} calls"
+        lines[role] = getattr(model, "name", type(model).__name__)
+        if role in (*loads, "student") or isinstance(model, Endpoint):
+            lines[role] += f", at most {load.calls:,} calls"
         if not isinstance(model, Endpoint):
             continue
         info = model.info()

@@ -31,7 +31,7 @@ def absolute(uri: str) -> str:
     return f"{_SQLITE}{file}" if (file := database(uri)) else uri
 
 
-def _without_password(text: str) -> str:
+def without_password(text: str) -> str:
     return re.sub(r"//[^/@\s]+@", "//", text)
 
 
@@ -52,10 +52,10 @@ def explaining(uri: str) -> Iterator[None]:
     try:
         yield
     except MlflowException as error:
-        shown = _without_password(f"mlflow.uri={uri}: {error.message.splitlines()[0]:.300}")
+        shown = without_password(f"mlflow.uri={uri}: {error.message.splitlines()[0]:.300}")
         raise UserError(f"{shown} Check it: a store is sqlite:///FILE or a server's http(s) address.") from None
     except SQLAlchemyError as error:
-        shown = _without_password(f"mlflow.uri={uri}: {str(error).splitlines()[0]:.300}")
+        shown = without_password(f"mlflow.uri={uri}: {str(error).splitlines()[0]:.300}")
         raise UserError(f"{shown} Check the store, and that its disk has room. The same command resumes.") from None
 
 
@@ -87,7 +87,7 @@ class Tracker:
             name = self._folder.path.name
             run = found[0] if found else self.client.create_run(self._experiment_id, tags=tags, run_name=name)
             self.client.update_run(run.info.run_id, "RUNNING")
-            params = params | {"mlflow.uri": _without_password(self._settings.uri)}
+            params = params | {"mlflow.uri": without_password(self._settings.uri)}
             self.log(run.info.run_id, {key: value for key, value in params.items() if key not in run.data.params})
             return str(run.info.run_id)
 

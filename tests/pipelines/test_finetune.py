@@ -1,6 +1,6 @@
 from pathlib import Path
 
-from tests.commands import client_of, finish, read, run, start, wait_until
+from tests.commands import client_of, read, run, sigkill, start, wait_until
 from tests.scripted import write_world
 
 
@@ -10,8 +10,7 @@ def test_a_killed_training_resumes_and_its_adapter_is_scored_on_unseen_rows(comm
     job += ["augmentation=noised", "steps=60", "lora.save_every=3", "lora.accumulation=2", "lora.learning_rate=0.01"]
     process = start(workplace, "finetune", *job)
     wait_until(lambda: Path("lora/checkpoint.zip").exists() or process.poll() is not None)
-    process.kill()
-    finish(process, -9)
+    sigkill(process)
     assert not Path("lora/adapter").exists()
     run(workplace, "finetune", *job)
 

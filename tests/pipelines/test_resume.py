@@ -10,7 +10,7 @@ from collections import Counter
 import psutil
 import pytest
 
-from tests.commands import KEY, children, client_of, finish, hosted, read, run, start, wait_until
+from tests.commands import KEY, children, client_of, finish, hosted, read, run, running, sigkill, start, wait_until
 from tests.scripted import ADVICE, Endpoint, world_endpoint, write_world
 
 PAPER = ["method=paper", "rounds=2", "seeds=2", "data.path=rows.jsonl", "gate.slices=[site]"]
@@ -61,6 +61,14 @@ def test_the_key_is_in_no_file_and_no_message(unbroken):
     assert not any(KEY in one.stdout + one.stderr for one in ended)
 
 
+def ctrl_c(process):
+    family = psutil.Process(process.pid).children(recursive=True)
+    os.killpg(process.pid, signal.SIGINT)
+    process.wait(60)
+    wait_until(lambda: not any(map(running, family)), 10)
+    return finish(process, 130)
+
+
 def test_a_killed_run_ends_as_an_unbroken_one_and_repeats_no_answered_call(unbroken, tmp_path):
     write_world(tmp_path)
     world, state, released = world_endpoint(extras=False), {"allowed": 0}, threading.Event()
@@ -76,13 +84,10 @@ def test_a_killed_run_ends_as_an_unbroken_one_and_repeats_no_answered_call(unbro
 
     with Endpoint(respond) as server:
         arguments = [*PAPER, *hosted(server), *KEYS, "output_dir=out", "student.concurrency=1", "teacher.concurrency=1"]
-        for allowed, kill, code in ((60, signal.SIGKILL, -9), (200, signal.SIGINT, 130)):
+        for allowed, stop in ((60, sigkill), (200, ctrl_c)):
             state["allowed"], process = allowed, start(tmp_path, "optimize", *arguments)
             wait_until(lambda: unanswered)
-            family = psutil.Process(process.pid).children(recursive=True)
-            os.killpg(process.pid, kill) if kill == signal.SIGINT else process.kill()
-            assert "Traceback" not in finish(process, code).stderr
-            wait_until(lambda: not any(map(running, family)), 10 if kill == signal.SIGINT else 90)  # noqa: B023
+            assert "Traceback" not in stop(process).stderr
             released.set(), released.clear(), unanswered.clear()
         state["allowed"] = 10**6
         run(tmp_path, "optimize", *arguments)
@@ -91,13 +96,6 @@ def test_a_killed_run_ends_as_an_unbroken_one_and_repeats_no_answered_call(unbro
     client = client_of(f"sqlite:///{tmp_path}/artifacts/runs/mlflow.db")
     (parent,) = client.search_runs(["1"], "tags.command = 'optimize'")
     assert (parent.info.run_id, parent.info.status) == (read(tmp_path / "out/summary.json")["run_id"], "FINISHED")
-
-
-def running(process):
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 def test_a_full_disk_stops_the_run_with_the_remedy_and_it_resumes(unbroken, tmp_path):

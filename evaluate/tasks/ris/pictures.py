@@ -30,8 +30,9 @@ def _regions(photo: Picture, regions: str) -> tuple[Image.Image, list[Mask]]:
 
 
 def _edge(mask: Mask, width: int) -> Mask:
-    inside: Mask = ndimage.binary_erosion(mask, iterations=width)
-    return mask & ~inside
+    """Around the mask, so that a small one stays visible."""
+    grown: Mask = ndimage.binary_dilation(mask, iterations=width)
+    return grown & ~mask
 
 
 def _picture(image: Image.Image) -> Picture:
