@@ -27,7 +27,7 @@ class Dialogue:
 
     async def ask(self, step: str, request: Request, role: str = "student") -> Reply:
         """Raises `CallFailed`, which ends the row as a counted failure."""
-        model = self.helpers.get(role, self.student)
+        model = self.student if role == "student" else self.helpers.get(role, self.student)
         if request.logprob and model.info().always_logprob:
             request = replace(request, logprob=False)  # the same call as that of a strategy without the need
         reply = await call(model, request)

@@ -55,6 +55,7 @@ def register(tracker: Tracker, experience: Experience, verdict: str, champion: b
         )
         if champion:
             client.set_prompt_alias(name, CHAMPION, version.version)
+    client.link_prompt_version_to_run(tracker.run_id, f"prompts:/{name}/{version.version}")
     client.set_tag(tracker.run_id, "prompt", f"prompts:/{name}/{version.version}")
     return f"prompts:/{name}/{version.version}"
 

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote, urlencode
 
 from filelock import FileLock
 
@@ -21,6 +22,8 @@ from pipelines.runtime.settings import MlflowSettings
 
 _SQLITE = "sqlite:///"
 _PARAM_LENGTH = 6000
+_OPENS_ON_RUNS = {"mlflow.experimentKind": "custom_model_development"}
+"""Otherwise the UI opens on traces, of which there are none."""
 
 
 def database(uri: str) -> Path | None:
@@ -96,7 +99,7 @@ class Tracker:
 
         if not self.client.get_experiment_by_name(self._settings.experiment):
             try:
-                self.client.create_experiment(self._settings.experiment, location)
+                self.client.create_experiment(self._settings.experiment, location, _OPENS_ON_RUNS)
             except MlflowException as error:
                 if error.error_code != "RESOURCE_ALREADY_EXISTS":  # another run was faster
                     raise
@@ -153,6 +156,15 @@ class Tracker:
             points = [_metric(name, value, step) for step, value in enumerate(values, 1) if step not in known]
             self.client.log_batch(self.run_id, points)
 
+    def ranking(self) -> str:
+        """The address, inside the UI, of this run's candidates from the best down."""
+        view = {
+            "searchFilter": f"tags.`mlflow.parentRunId` = '{self.run_id}'",
+            "orderByKey": "metrics.`val_rank`",
+            "selectedColumns": "metrics.`val_rank`,metrics.`val_rows`,metrics.`val_calls`,tags.`selected`",
+        }
+        return f"#/experiments/{self._experiment_id}/runs?{urlencode(view, quote_via=quote)}"
+
     def children(self) -> dict[str, str]:
         """The ids of the finished child runs, by name. Those that a killed run left half written are deleted."""
         finished = {}
@@ -165,7 +177,7 @@ class Tracker:
 
     @contextmanager
     def child(self, name: str, tags: dict[str, str]) -> Iterator[str]:
-        tags = {**tags, "mlflow.parentRunId": self.run_id}
+        tags = {**tags, "mlflow.parentRunId": self.run_id, "run": self._folder.path.name}
         run_id = self.client.create_run(self._experiment_id, tags=tags, run_name=name).info.run_id
         yield run_id
         self.client.set_terminated(run_id)
@@ -184,7 +196,9 @@ class Tracker:
             self.log(self.run_id, metrics=metrics)
             if verdict := summary.get("verdict"):
                 self.client.set_tag(self.run_id, "gain", verdict["gain"])
-                self.client.set_tag(self.run_id, "mlflow.note.content", f"{verdict['text']} {verdict['advice']}"[:5000])
+                link = f"\n\n[The candidates, best first]({self.ranking()})" * ("candidates" in summary)
+                note = f"{verdict['text']} {verdict['advice']}"[:4000] + link
+                self.client.set_tag(self.run_id, "mlflow.note.content", note)
             for file in [*(self._folder.path / name for name in OUTPUTS), *self._folder.path.glob("submission-*")]:
                 if file.exists():
                     self.client.log_artifact(self.run_id, str(file))
