@@ -223,8 +223,9 @@ def _verdict(
     verdict = judge_test(outcomes, scored.rows, slices, task.metric, settings.gate.tolerance)
     kind = "ambiguous" if any(row.ambiguous for row in scored.rows) else "general"
     picked = subject != "experience" and len(scored.outcomes) > 2
-    if picked and verdict.gain == "proven" and (table[subject][kind]["p_corrected"] or 0) > 0.05:
-        verdict = replace(verdict, gain="unproven")
+    if picked and verdict.gain == "proven" and (p := table[subject][kind]["p_corrected"] or 0) > 0.05:
+        doubt = f"It is the best of {len(scored.outcomes) - 1} entries, and corrected for that, p is {p:.2f}."
+        verdict = replace(verdict, gain="unproven", doubt=doubt)
     return {"verdict": verdict.as_json() | {"subject": subject}}
 
 

@@ -34,6 +34,8 @@ class Verdict:
     slices: dict[str, Estimate | None]
     """Its lead over direct on the general rows and on each named slice."""
     tolerance: float
+    doubt: str = ""
+    """Why a gain is unproven although its interval lies above 0."""
 
     def safety(self, name: str) -> Safety:
         interval = found.interval if (found := self.slices[name]) else None
@@ -63,7 +65,7 @@ class Verdict:
             for name, found in self.slices.items()
             if self.safety(name) == "undetermined"
         }
-        if self.gain in ("unproven", "frame only"):
+        if self.gain in ("unproven", "frame only") and not self.doubt:
             name = "direct" if self.gain == "unproven" else "framed"
             open_questions = {f"gain over {name}": (self.over[name], 0.0), **open_questions}
         return {
@@ -74,7 +76,7 @@ class Verdict:
 
     def sentences(self) -> list[str]:
         lead = self.over["framed" if self.gain == "proven" else "direct"]
-        said = [f"{_GAIN_WORDS[self.gain]} ({in_points(lead)})."]
+        said = [f"{_GAIN_WORDS[self.gain]} ({in_points(lead)}).", *[self.doubt] * bool(self.doubt)]
         if self.gain != "proven" and self.over["framed"].error and self.over["framed"] != self.over["direct"]:
             said.append(f"Against the frame alone: {in_points(self.over['framed'])}.")
         for name, found in self.slices.items():
