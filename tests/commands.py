@@ -95,9 +95,7 @@ class InProcess:
     """Stands in for `Served`."""
 
     def __init__(self, models, cache_dir, budget):
-        import psutil
-
-from pipelines.runtime.gateway import Gateway
+        from pipelines.runtime.gateway import Gateway
 
         self._gateway, held = Gateway(), list(models.values())
         self._gateway.open(held, {role: held.index(model) for role, model in models.items()}, cache_dir, budget, {})

@@ -104,14 +104,15 @@ class Trainer:
         prefix = next(name for name, module in model.named_modules() if module is decoder)
         linear = {name.rpartition(".")[2] for name, one in decoder.named_modules() if isinstance(one, torch.nn.Linear)}
         targets = rf"{re.escape(prefix)}\..*\.({'|'.join(sorted(linear))})"
-        if lora.checkpointing or (lora.checkpointing is None and model.device.type == "cuda"):
-            decoder.activation_checkpointing_enable({"use_reentrant": False})
         self._images: tuple[str, ...] = ()
         if model.device.type == "cpu" and hasattr(model.base_model, "get_image_features"):
             self._remember_images(model.base_model)
         torch.manual_seed(seed)
         config = LoraConfig(r=lora.rank, lora_alpha=lora.alpha, lora_dropout=lora.dropout, target_modules=targets)
         self.model = get_peft_model(model, config)
+        # After peft, which would otherwise have gradients flow through the vision tower too.
+        if lora.checkpointing or (lora.checkpointing is None and model.device.type == "cuda"):
+            decoder.activation_checkpointing_enable({"use_reentrant": False})
         decoder.train()
         self._weights = {name: one for name, one in self.model.named_parameters() if one.requires_grad}
         self._optimiser = torch.optim.AdamW(self._weights.values(), weight_decay=0)
@@ -148,7 +149,9 @@ class Trainer:
     def _answer_tokens(self, request: Request, answer: str) -> int:
         from evaluate.models.engine.drafts import shared_length
 
-        prompt, whole = (self._template.tokens(self._template.render(request, text, True)) for text in ("", answer))
+        prompt, whole = (
+            self._template.tokens(self._template.render(request, text, bool(text))) for text in ("", answer)
+        )
         return len(whole) - shared_length(prompt, whole)
 
     def loss(self, batch: Batch, lengths: Sequence[int]) -> Any:
