@@ -56,6 +56,7 @@ class HostedModel(Endpoint):
         )
 
     def _body(self, request: Request) -> dict[str, Any]:
+        """Without `stop`, on which some servers fail. The reply is cut here instead."""
         body: dict[str, Any] = {"model": self.name, "messages": [self._message(turn) for turn in request.turns]}
         newer = self.thinking or self.url == OPENAI  # some servers ignore the newer name
         body["max_completion_tokens" if newer else "max_tokens"] = request.max_tokens + self.thinking
@@ -63,8 +64,6 @@ class HostedModel(Endpoint):
             body["temperature"] = request.temperature
         if request.temperature:
             body["seed"] = request.seed
-        if request.stop and not self.thinking:
-            body["stop"] = list(request.stop)
         if request.logprob:
             body["logprobs"] = True
         if request.start:

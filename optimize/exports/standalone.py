@@ -133,7 +133,7 @@ class Experience:
             max_tokens + self._thinking
         )
         if not self._thinking:
-            body |= {"temperature": 0.0} | ({"stop": [stop]} if stop else {})
+            body["temperature"] = 0.0
         body |= {"logprobs": True} if weighs else {}
         response = self._client.chat.completions.create(**body)
         choice = (getattr(response, "choices", None) or [None])[0]

@@ -37,8 +37,8 @@ def make_plan(method: Method, recipe: Recipe, task: Task, samples: Sequence[Samp
             )
     if recipe.rounds > (available := sum(row.split == "train" and not row.private for row in targets)):
         raise UserError(
-            f"rounds={recipe.rounds} needs as many distinct training rows that are not private, and there are "
-            f"{available}. Lower it."
+            f"rounds={recipe.rounds} needs as many training rows for the teacher, and there are {available}. "
+            f"Add rows, or set rounds={max(1, available)}."
         )
     needs = method.needs(recipe, splits["train"], splits["validation"])
     plain = task.most_calls(1)

@@ -107,6 +107,11 @@ def test_a_dropped_connection_and_a_time_out_are_retried(monkeypatch):
     assert 60 < waits[2] <= 100
 
 
+def test_a_reply_is_cut_at_its_stop_without_the_servers_help():
+    reply, server = asked((200, completion("one\ntwo", "length")), request=Request(HELLO.turns, stop=("\n",)))
+    assert (reply.text, reply.finish, "stop" in server.bodies[0]) == ("one", "stop", False)
+
+
 def test_azure_gets_the_deployment_the_version_and_its_own_header(monkeypatch):
     monkeypatch.setenv("AZURE_KEY", "sk-secret")
     with Endpoint(lambda _: (200, completion("hi"))) as server:
