@@ -129,11 +129,9 @@ def main() -> None:
         def plain(batch: int, model: Any = model, processor: Any = processor) -> Answers:
             return lambda some: generate(model, processor, some, batch)
 
-        plain(1)(few if device == "cuda" else warm_up)
+        plain(1)(warm_up)
         rates[f"loop {kind}"] = rate(f"loop, {kind}", plain(1), few)
         if kind == float_type:
-            if device == "cuda":  # its kernels are planned for each new shape
-                plain(16)(few), plain(16)(once)
             rates["batched"] = rate(f"batched generate, {kind}", plain(16), few)
             rates["batched once"] = rate("batched generate, each image once", plain(16), once)
         if kind == "float32":

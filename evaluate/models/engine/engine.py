@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from PIL import Image
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from evaluate.data.images import Picture
 from evaluate.models.engine.chat import ChatTemplate
@@ -22,9 +21,6 @@ log = logging.getLogger(__name__)
 
 _TESTED = {("idefics3", "llama"), ("llava", "llama"), ("llama", "llama"), ("qwen2_vl", "qwen2_vl_text")}
 """Model and decoder types that the tests hold to `generate`. Others are compared with their own forward pass."""
-
-_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-"""All but cuDNN's, which plans anew for each shape. Shapes seldom recur here."""
 
 
 class Engine:
@@ -84,8 +80,7 @@ class Engine:
         """The results, or None when the batch size had to be halved."""
         began = time.perf_counter()
         try:
-            with sdpa_kernel(_ATTENTION):
-                results = self.path.complete(batch)
+            results = self.path.complete(batch)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
