@@ -1,6 +1,5 @@
 import logging
 import os
-import signal
 import sys
 from contextlib import nullcontext
 from pathlib import Path
@@ -48,9 +47,7 @@ def workplace(tmp_path, monkeypatch):
     """An empty working directory. What a command changes in its process is undone."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
-    handler = signal.getsignal(signal.SIGTERM)
     yield tmp_path
-    signal.signal(signal.SIGTERM, handler)
     for name in ("evaluate", "optimize", "pipelines"):
         logging.getLogger(name).handlers, logging.getLogger(name).propagate = [], True
 

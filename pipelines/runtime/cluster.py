@@ -3,6 +3,7 @@
 import logging
 import os
 import secrets
+import signal
 import site
 import socket
 import sys
@@ -33,6 +34,7 @@ def cluster(address: str | None) -> Iterator[None]:
         try:
             with warnings.catch_warnings(action="ignore", category=FutureWarning):
                 _join(address) if address else _embed(Path(folder))
+            signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's stop is a Ctrl-C, not a crash
             yield
         finally:
             ray.shutdown()

@@ -5,7 +5,6 @@ import errno
 import inspect
 import logging
 import os
-import signal
 import sys
 from collections.abc import Callable, Sequence
 
@@ -24,7 +23,6 @@ def command(name: str, job: Callable[[Config], None]) -> Callable[..., None]:
         parser.add_argument("--help", "-h", action="store_true")
         options = parser.parse_intermixed_args(arguments)
         show_logs()
-        signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's stop is a Ctrl-C
         sys.path += [os.getcwd(), os.path.abspath(options.config_dir or ".")]  # a user's own `_target_` lives there
         try:
             config = compose(name, options.overrides, options.config_dir)
