@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from string import ascii_uppercase as LETTERS
 
 _ORDINALS = "first second third fourth fifth sixth seventh eighth ninth tenth".split()
+_FILLERS = frozenset("a an the is are that".split())
 _VERDICT = re.compile(r"\b(?:answer|choice|choose|pick|select)\b(?:\s+(?:is|would be))?\W*?(?=[(\w])", re.IGNORECASE)
 
 
@@ -38,7 +39,8 @@ def _named(text: str, options: Sequence[str]) -> set[int]:
 
 
 def _plain(text: str) -> str:
-    return " ".join(re.findall(r"\w+", text.lower()))
+    """Without the words that a reply drops or changes when it repeats an option."""
+    return " ".join(word for word in re.findall(r"\w+", text.lower()) if word not in _FILLERS)
 
 
 def affirmed(reply: str) -> bool | None:

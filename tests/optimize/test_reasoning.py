@@ -75,6 +75,7 @@ def test_no_reply_breaks_a_parser_and_the_last_closed_answer_wins(noise, word):
         ("Answer: A", 0),
         ("B. A dog on a cat", 1),
         ("A cat on a dog.", 0),
+        ("It shows that the dog is on the cat.", 1),
         ("A dog is there, so I choose (B).", 1),
         ("Option A is wrong.\nThe answer is B", 1),
         ("The second one.", 1),
