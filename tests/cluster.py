@@ -31,8 +31,9 @@ class Traced:
 
         node = "worker" if "worker" in ray.get_runtime_context().get_node_labels().values() else "head"
         assert all(isinstance(image.source, bytes) for request in requests for image in request.images)
-        with Path(self.folder, f"{node}.images").open("a") as file:
-            file.writelines(f"{image.digest}\n" for request in requests for image in request.images)
+        if digests := [image.digest for request in requests for image in request.images]:
+            with Path(self.folder, f"{node}.images").open("a") as file:
+                file.writelines(f"{digest}\n" for digest in digests)
         while node == "worker" and Path(self.folder, "hold").exists() and len(seen(self.folder, node)) > 60:
             Path(self.folder, "held").touch()
             time.sleep(0.1)
@@ -40,7 +41,7 @@ class Traced:
 
 
 def seen(folder, node):
-    return Path(folder, f"{node}.images").read_text().split()
+    return file.read_text().split() if (file := Path(folder, f"{node}.images")).exists() else []
 
 
 def kill(process):

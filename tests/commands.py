@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -26,6 +27,7 @@ def start(folder, name, *arguments, before=(), **environment):
     environment = os.environ | {"PYTHONPATH": str(ROOT), "MY_KEY": KEY} | environment
     command = [*before, sys.executable, "-m", f"pipelines.{name}", *map(str, arguments)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it, and would pass that on
     return subprocess.Popen(command, cwd=folder, env=environment, start_new_session=True, **pipes)
 
 

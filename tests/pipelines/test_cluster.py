@@ -72,7 +72,7 @@ def test_two_nodes_and_a_remote_store_give_the_local_result_though_a_node_is_kil
     with mlflow_server(workplace) as uri, two_nodes() as (address, environment, worker):
         places = [f"ray.address={address}", f"mlflow.uri={uri}", "output_dir=far"]
         process = start(workplace, "optimize", *job, "student=traced", "teacher=traced", *places, **environment)
-        wait_until(lambda: (workplace / "held").exists() or process.poll() is not None)
+        wait_until(lambda: (os.path.exists("held") and seen(workplace, "head")) or process.poll() is not None)
         before = [set(seen(workplace, node)) for node in ("head", "worker") if process.poll() is None]
         kill(worker)
         assert "A replica died" in finish(process).stderr
