@@ -130,7 +130,7 @@ def _train(
     spec = student.model_copy(update={"replicas": 1, "cache_dir": None})
     (where,) = place({"student": spec}, nodes())["student"]
     options: dict[str, Any] = {"num_gpus": where.gpus}
-    options |= {"scheduling_strategy": on_node(where.node, soft=True)} if where.node else {}
+    options |= {"scheduling_strategy": on_node(where.node)} if where.node else {}
     threads = os.environ.get("OMP_NUM_THREADS") or str(where.threads)
     done = checkpoint.load(file)
     with progress(lambda: len(done.losses), steps, "steps"):

@@ -6,7 +6,7 @@ from logging.handlers import BufferingHandler
 from typing import Any, TypeVar
 
 import ray
-from ray.exceptions import OutOfMemoryError, RayActorError, RayTaskError, WorkerCrashedError
+from ray.exceptions import ActorUnschedulableError, OutOfMemoryError, RayActorError, RayTaskError, WorkerCrashedError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from evaluate.errors import UserError
@@ -31,7 +31,7 @@ def fetch(reference: Any) -> Any:
         if isinstance(error.cause, ModuleNotFoundError):
             raise UserError(f"A worker lacks a package ({error.cause}). Install the same ones on every node.") from None
         raise
-    except (RayActorError, WorkerCrashedError, OutOfMemoryError) as error:
+    except (ActorUnschedulableError, RayActorError, WorkerCrashedError, OutOfMemoryError) as error:
         raise WorkerDied(
             f"A worker died ({str(error).strip().splitlines()[-1][:300]}). If memory ran out, free some or choose a "
             "smaller model. The same command resumes the run."
@@ -59,8 +59,9 @@ def this_node() -> str:
     return str(ray.get_runtime_context().get_node_id())
 
 
-def on_node(node: str, soft: bool = False) -> Any:
-    return NodeAffinitySchedulingStrategy(node, soft=soft)
+def on_node(node: str) -> Any:
+    """Never soft, which Ray does not always honour for work that asks for no CPU."""
+    return NodeAffinitySchedulingStrategy(node, soft=False)
 
 
 @ray.remote(num_cpus=0, max_calls=0)  # a worker is kept even after GPU work, with the model that it has loaded

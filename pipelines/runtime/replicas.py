@@ -58,7 +58,7 @@ class Replicas:
         self._info: ModelInfo | None = None
 
     def _started(self, place: Place) -> Any:
-        where = on_node(place.node, soft=True) if place.node else "DEFAULT"
+        where = on_node(place.node) if place.node else "DEFAULT"
         actor = ray.remote(Replica).options(num_cpus=0, num_gpus=place.gpus, scheduling_strategy=where)
         return actor.remote(self._model, self._threads or str(place.threads), self._adapter, self._driver)
 
@@ -120,6 +120,7 @@ class Replicas:
             if not self._restarts or (self._place.gpus and not any(node.gpus for node in nodes())):
                 raise error
             self._restarts -= 1
-            self._actors[number] = self._started(self._place)
+            node = self._place.node and self._driver  # the one node that is sure to be alive
+            self._actors[number] = self._started(replace(self._place, node=node))
             self._agreed([self._actors[number].info.remote()])
         log.warning("A replica died. Its requests go to another, of which there are %d.", len(self._actors))
