@@ -161,7 +161,6 @@ class Tracker:
         view = {
             "searchFilter": f"tags.`mlflow.parentRunId` = '{self.run_id}'",
             "orderByKey": "metrics.`val_rank`",
-            "selectedColumns": "metrics.`val_rank`,metrics.`val_rows`,metrics.`val_calls`,tags.`selected`",
         }
         return f"#/experiments/{self._experiment_id}/runs?{urlencode(view, quote_via=quote)}"
 
