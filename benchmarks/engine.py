@@ -34,7 +34,7 @@ from evaluate.tasks.protocol import Question
 from evaluate.tasks.vqa import Vqa
 from evaluate.tasks.vqa.metrics import accuracy
 from optimize.strategies.direct import Prompt
-from pipelines.runtime.terminal import say, show_table
+from pipelines.report.terminal import say, show_table
 
 PROMPT = Prompt(template="Question: {instruction?} Short answer:", max_tokens=16)
 Answers = Callable[[Sequence[Request]], list[str]]

@@ -11,7 +11,7 @@ from gepa.image import Image
 from evaluate.data.images import Picture
 from evaluate.data.sample import Sample
 from evaluate.models import Reply, Request, Turn
-from optimize.learning.study import Study
+from optimize.learning.protocol import Problem
 from optimize.prompts import placeholders
 from optimize.strategies.direct import Direct, Prompt
 
@@ -22,8 +22,8 @@ _REPLY_TOKENS = 96
 class _Adapter:
     propose_new_texts = None
 
-    def __init__(self, study: Study, start: Prompt) -> None:
-        self.study, self.start = study, start
+    def __init__(self, problem: Problem, start: Prompt) -> None:
+        self.problem, self.start = problem, start
         self.errors: list[Exception] = []
         self.reflections = 0
 
@@ -34,10 +34,10 @@ class _Adapter:
         return Direct(prompt=self.start.model_copy(update={"template": template}))
 
     def evaluate(self, batch: list[Sample], candidate: dict[str, str], capture_traces: bool = False) -> Any:
-        (found,) = self.study.bench.score([self.strategy(candidate)], batch)
+        (found,) = self.problem.evaluator.score([self.strategy(candidate)], batch)
         outcomes = [found[row.id] for row in batch]
         self.errors += [RuntimeError(outcome.failure) for outcome in outcomes if outcome.failure]
-        scores = [outcome.score(self.study.bench.task.metric) or 0.0 for outcome in outcomes]
+        scores = [outcome.score(self.problem.evaluator.task.metric) or 0.0 for outcome in outcomes]
         return EvaluationBatch([outcome.prediction for outcome in outcomes], scores, batch if capture_traces else None)
 
     def make_reflective_dataset(self, candidate: dict[str, str], batch: Any, components: Sequence[str]) -> Any:
@@ -46,7 +46,7 @@ class _Adapter:
                 "Image": Image(path=row.images[0].name),
                 "Input": row.instruction,
                 "Response": answer,
-                "Feedback": f"The right answer is {self.study.bench.task.reference(row)}. Score: {score:.1f}."
+                "Feedback": f"The right answer is {self.problem.evaluator.task.reference(row)}. Score: {score:.1f}."
                 + f" The user meant: {row.clear}" * bool(row.clear),
             }
             for row, answer, score in zip(batch.trajectories, batch.outputs, batch.scores, strict=True)
@@ -59,7 +59,7 @@ class _Adapter:
             text, *images = prompt[0]["content"]
             pictures = tuple(Picture.of(base64.b64decode(one["image_url"]["url"].partition(",")[2])) for one in images)
             request = Request((Turn("user", text["text"], pictures),), _REPLY_TOKENS, 0.7, self.reflections)
-            (reply,) = self.study.teacher.complete([request])
+            (reply,) = self.problem.teacher.complete([request])
             if not isinstance(reply, Reply):
                 raise RuntimeError(reply)
         except Exception as error:  # GEPA would log it and go on
@@ -71,20 +71,20 @@ class _Adapter:
         """GEPA's running commentary is not wanted."""
 
 
-def optimise(study: Study, start: Prompt) -> Direct:
+def optimise(problem: Problem, start: Prompt) -> Direct:
     """Calls are counted as the search's are, each distinct request once. It stops when another step might not fit."""
-    adapter, budget = _Adapter(study, start), study.calls_left()
-    last_step = 2 * _MINIBATCH + len(study.validation)
+    adapter, budget = _Adapter(problem, start), problem.calls_left()
+    last_step = 2 * _MINIBATCH + len(problem.validation)
     result = gepa.optimize(
         {"prompt": start.template},
-        study.train,
-        study.validation,
+        problem.train,
+        problem.validation,
         adapter=adapter,
         reflection_lm=adapter.reflect,
         reflection_minibatch_size=_MINIBATCH,
-        stop_callbacks=lambda _: study.calls_left() < last_step or adapter.reflections >= budget,  # repeats are free
+        stop_callbacks=lambda _: problem.calls_left() < last_step or adapter.reflections >= budget,  # repeats are free
         logger=adapter,
-        seed=study.recipe.seed,
+        seed=problem.params.seed,
     )
     if adapter.errors:
         raise adapter.errors[0]

@@ -16,11 +16,11 @@ from evaluate.data.dataset import DataSpec, load
 from evaluate.models.engine.shared import SharedPrefixes
 from evaluate.tasks.vqa import Vqa
 from optimize.experience import Experience
-from optimize.scoring import Bench
+from optimize.scoring import Evaluator
 from optimize.strategies.direct import Direct, Prompt
 from optimize.strategies.empirical import Empirical
 from optimize.strategies.instantial import Instantial
-from pipelines.runtime.terminal import show_table
+from pipelines.report.terminal import show_table
 
 
 def main() -> None:
@@ -49,7 +49,7 @@ def main() -> None:
         for name, strategy in strategies.items():
             path.decoder.forget()
             began = time.perf_counter()
-            Bench(task, model).score([strategy], [row])
+            Evaluator(task, model).score([strategy], [row])
             seconds[name] += time.perf_counter() - began + encoding[row.images]
     table = [[name, f"{total / len(rows):.2f}", f"{total / seconds['direct']:.2f}"] for name, total in seconds.items()]
     show_table(f"{len(rows)} ambiguous rows, one at a time", ["", "seconds", "against direct"], table)

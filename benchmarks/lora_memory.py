@@ -12,7 +12,7 @@ from benchmarks.plain import random_llava
 from evaluate.data.images import Picture
 from evaluate.models import Request, Turn
 from optimize.baselines.lora import Lora, Trainer
-from pipelines.runtime.terminal import show_table
+from pipelines.report.terminal import show_table
 
 STEPS, SAMPLES = 5, 16
 

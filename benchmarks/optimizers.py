@@ -31,15 +31,15 @@ from evaluate.results import Outcomes, compare, kinds, summarise
 from evaluate.tasks.vqa import Vqa
 from optimize.experience import Freezable
 from optimize.learning.paper import Paper
+from optimize.learning.protocol import Findings, Hyperparameters, Problem
 from optimize.learning.search import Search
-from optimize.learning.study import Findings, Recipe, Study
-from optimize.learning.verdict import in_points
-from optimize.scoring import Bench
+from optimize.scoring import Evaluator
+from optimize.selection.verdict import in_points
 from optimize.strategies.direct import Direct, Prompt
-from pipelines.runtime.terminal import say, show_table
+from pipelines.report.terminal import say, show_table
 
 TASK = Vqa()
-RECIPE = Recipe(prompt=Prompt(template=TASK.frames[0], max_tokens=TASK.max_tokens), frames=TASK.frames[1:])
+RECIPE = Hyperparameters(prompt=Prompt(template=TASK.frames[0], max_tokens=TASK.max_tokens), frames=TASK.frames[1:])
 FOLDS = 3
 ARMS = (
     "search, no clear labels",
@@ -76,12 +76,14 @@ def folds(rows: list[Sample], seed: int) -> list[Fold]:
     return made
 
 
-def learn(model: Model, fold: Fold, budget: int, method: Callable[[Study], Freezable], recipe: Recipe) -> Learned:
+def learn(
+    model: Model, fold: Fold, budget: int, method: Callable[[Problem], Freezable], params: Hyperparameters
+) -> Learned:
     student, teacher = MeteredModel(model, budget), MeteredModel(model)
-    study = Study(
-        recipe, Bench(TASK, student), teacher, fold.train, fold.validation, lambda: budget - student.tally().calls
+    problem = Problem(
+        params, Evaluator(TASK, student), teacher, fold.train, fold.validation, lambda: budget - student.tally().calls
     )
-    strategy, used, taught = method(study), student.tally(), teacher.tally()
+    strategy, used, taught = method(problem), student.tally(), teacher.tally()
     return Learned(strategy, used.calls, taught.calls, used.seconds + taught.seconds)
 
 
@@ -105,7 +107,7 @@ def latency(name: str, rows: list[tuple[Sample, Freezable]]) -> None:
         for side, one in enumerate((Direct(prompt=RECIPE.prompt), strategy)):
             path.decoder.forget()
             began = time.perf_counter()
-            Bench(TASK, model).score([one], [row])
+            Evaluator(TASK, model).score([one], [row])
             seconds[side] += time.perf_counter() - began
     images = sum(encoding[row.images] for row, _ in rows)
     say(
@@ -130,7 +132,7 @@ def main() -> None:
     model = CoalescedModel(
         CachedModel(LocalModel(name=options.model, cache_dir=options.cache), ReplyStore(options.cache))
     )
-    parts, recipe = folds(rows, options.seed), RECIPE.model_copy(update={"seed": options.seed})
+    parts, params = folds(rows, options.seed), RECIPE.model_copy(update={"seed": options.seed})
     outcomes: dict[str, Outcomes] = {}
     costs: dict[str, list[str]] = {}
 
@@ -141,7 +143,7 @@ def main() -> None:
         wall, outcomes[name] = time.perf_counter() - began, {}
         for one, fold in zip(learned, parts, strict=True):
             test = [replace(row, instruction=row.clear or row.instruction) if clear else row for row in fold.test]
-            outcomes[name] |= Bench(TASK, model).score([one.strategy], test)[0]
+            outcomes[name] |= Evaluator(TASK, model).score([one.strategy], test)[0]
         means = [
             statistics.fmean(getattr(one, key) for one in learned)
             for key in ("student_calls", "teacher_calls", "seconds")
@@ -154,30 +156,30 @@ def main() -> None:
     found: dict[int, Findings] = {}
 
     def search(number: int, fold: Fold, budget: int | None = None) -> Learned:
-        def method(study: Study) -> Freezable:
-            findings = Search().learn(study)
+        def method(problem: Problem) -> Freezable:
+            findings = Search().learn(problem)
             found.setdefault(number, findings)
             say(f"  fold {number}: {findings.selected.name}")
             return findings.selected.strategy
 
-        return learn(model, fold, budget or Search().needs(recipe, fold.train, fold.validation).student, method, recipe)
+        return learn(model, fold, budget or Search().needs(params, fold.train, fold.validation).student, method, params)
 
     def paper(number: int) -> Learned:
-        fold, own = parts[number], recipe.model_copy(update={"seeds": options.paper_seeds})
+        fold, own = parts[number], params.model_copy(update={"seeds": options.paper_seeds})
         budget = Paper().needs(own, fold.train, fold.validation).student
-        return learn(model, fold, budget, lambda study: Paper().learn(study).selected.strategy, own)
+        return learn(model, fold, budget, lambda problem: Paper().learn(problem).selected.strategy, own)
 
     def gepa(number: int, framed: bool) -> Learned:
         from benchmarks.gepa_adapter import optimise
 
-        start = found[number].board.framed.strategy.prompt if framed else recipe.prompt
-        return learn(model, parts[number], budgets[number], partial(optimise, start=start), recipe)
+        start = found[number].leaderboard.framed.strategy.prompt if framed else params.prompt
+        return learn(model, parts[number], budgets[number], partial(optimise, start=start), params)
 
-    arm("direct", lambda _: Learned(Direct(prompt=recipe.prompt)))
+    arm("direct", lambda _: Learned(Direct(prompt=params.prompt)))
     searched = arm("search", lambda n: search(n, parts[n]))
     budgets = [options.gepa_calls or one.student_calls for one in searched]
-    arm("best frame", lambda n: Learned(found[n].board.framed.strategy))
-    arm("clear wording", lambda n: Learned(found[n].board.framed.strategy), clear=True)
+    arm("best frame", lambda n: Learned(found[n].leaderboard.framed.strategy))
+    arm("clear wording", lambda n: Learned(found[n].leaderboard.framed.strategy), clear=True)
     others: list[Callable[[int], Learned]] = [
         lambda n: search(n, unlabelled(parts[n])),
         lambda n: search(n, parts[n], budgets[n]) if options.gepa_calls else searched[n],

@@ -14,7 +14,7 @@ import psutil
 from PIL import Image
 
 from evaluate.files import json_lines
-from pipelines.runtime.terminal import show_table
+from pipelines.report.terminal import show_table
 from tests.commands import ROOT, hosted, read
 from tests.scripted import Endpoint, world_endpoint
 

@@ -31,7 +31,7 @@ def in_turn(jobs: Sequence[Callable[[], T]]) -> list[T]:
 
 
 @dataclass(frozen=True, slots=True)
-class Bench:
+class Evaluator:
     """A task, the models that work on it, and where the work runs."""
 
     task: Task
@@ -70,11 +70,13 @@ def _shards(samples: Sequence[Sample]) -> Iterator[list[Sample]]:
 
 
 def score_within(
-    entries: Sequence[tuple[Bench, Strategy]], samples: Sequence[Sample], calls_left: Callable[[], float] | None = None
+    entries: Sequence[tuple[Evaluator, Strategy]],
+    samples: Sequence[Sample],
+    calls_left: Callable[[], float] | None = None,
 ) -> tuple[list[Outcomes], list[Sample]]:
     """Each entry's outcomes, and the rows that they are for: all, or under caps the whole groups that fit."""
     outcomes: list[Outcomes] = [{} for _ in entries]
-    groups, worst = list(by_group(samples).values()), sum(bench.most_calls([one]) for bench, one in entries)
+    groups, worst = list(by_group(samples).values()), sum(evaluator.most_calls([one]) for evaluator, one in entries)
     while groups and entries:
         block, room = groups.pop(0), calls_left() if calls_left else None
         # What a call costs is not known at first, so the blocks start small.
@@ -88,12 +90,14 @@ def score_within(
             log.warning("Only %d of %d rows are scored: %s", len(outcomes[0]), len(samples), error)
             break
         outcomes = [known | new for known, new in zip(outcomes, found, strict=True)]
-    for (bench, _), one in zip(entries, outcomes, strict=True):
-        check_failures([o.failure for o in one.values() if o.failure], len(one), bench.max_failed_share)
+    for (evaluator, _), one in zip(entries, outcomes, strict=True):
+        check_failures([o.failure for o in one.values() if o.failure], len(one), evaluator.max_failed_share)
     return outcomes, [sample for sample in samples if all(sample.id in one for one in outcomes)]
 
 
-def _score_entries(entries: Sequence[tuple[Bench, Strategy]], rows: Sequence[Sample]) -> list[Outcomes]:
-    benches = {id(bench): bench for bench, _ in entries}
-    found = {key: iter(b.score([one for bench, one in entries if bench is b], rows)) for key, b in benches.items()}
-    return [next(found[id(bench)]) for bench, _ in entries]
+def _score_entries(entries: Sequence[tuple[Evaluator, Strategy]], rows: Sequence[Sample]) -> list[Outcomes]:
+    evaluators = {id(evaluator): evaluator for evaluator, _ in entries}
+    found = {
+        key: iter(b.score([one for evaluator, one in entries if evaluator is b], rows)) for key, b in evaluators.items()
+    }
+    return [next(found[id(evaluator)]) for evaluator, _ in entries]

@@ -13,10 +13,10 @@ from evaluate.errors import UserError
 from evaluate.files import write_atomically
 from evaluate.models.lockstep import CallFailed
 from optimize.experience import Experience
-from pipelines.runtime.command import command
-from pipelines.runtime.config import Config, build, listed
-from pipelines.runtime.settings import Folder, Section, make_model, student_for, with_task_of
-from pipelines.runtime.terminal import say
+from pipelines.config.command import command
+from pipelines.config.compose import Config, build, listed
+from pipelines.config.settings import Folder, Section, make_model, student_for, with_task_of
+from pipelines.report.terminal import say
 
 log = logging.getLogger("pipelines")
 

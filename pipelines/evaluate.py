@@ -17,26 +17,26 @@ from evaluate.predictions import read_predictions
 from evaluate.results import Outcome, Outcomes, compare, score_baselines, score_predictions, scoreboard
 from evaluate.tasks.protocol import Helpers, Task
 from optimize.learning.arms import averaged, last_experiences, over_seeds
-from optimize.learning.study import Study
-from optimize.learning.verdict import judge_test, slice_rows
+from optimize.learning.protocol import Problem
 from optimize.scoring import score_within
+from optimize.selection.verdict import judge_test, slice_rows
 from optimize.strategies.direct import Direct
 from optimize.strategies.protocol import DISAMBIGUATOR, Strategy, require_abilities
+from pipelines.cluster.session import cost, evaluator_of, make_models, serving, without_private
+from pipelines.config.command import command
+from pipelines.config.compose import Config, flattened
+from pipelines.config.entries import EvaluateSettings, Sources, strategies_of
+from pipelines.config.settings import student_for, with_task_of
+from pipelines.report import tables
 from pipelines.report.page import Report
-from pipelines.runtime import tables
-from pipelines.runtime.command import command
-from pipelines.runtime.config import Config, flattened
-from pipelines.runtime.entries import EvaluateSettings, Sources, strategies_of
-from pipelines.runtime.folder import RunFolder
-from pipelines.runtime.outputs import publish
-from pipelines.runtime.plan import Load, show_plan
-from pipelines.runtime.session import bench_of, cost, make_models, serving, without_private
-from pipelines.runtime.settings import student_for, with_task_of
-from pipelines.runtime.terminal import say
-from pipelines.runtime.tracking import Tracker
+from pipelines.report.plan import Load, show_plan
+from pipelines.report.terminal import say
+from pipelines.tracking.folder import RunFolder
+from pipelines.tracking.outputs import publish
+from pipelines.tracking.store import Tracker
 
 if TYPE_CHECKING:
-    from pipelines.runtime.gateway import Served
+    from pipelines.cluster.gateway import Served
 
 
 @dataclass(frozen=True, slots=True)
@@ -153,23 +153,25 @@ def _score(
 ) -> _Scored:
     if not strategies:
         return _Scored(rows)
-    benches = {role: bench_of(settings, task, served, role) for role in served.models}
+    evaluators = {role: evaluator_of(settings, task, served, role) for role in served.models}
     entries = {
-        name: (benches[name if name in sources.adapters else "student"], one) for name, one in strategies.items()
+        name: (evaluators[name if name in sources.adapters else "student"], one) for name, one in strategies.items()
     }
-    for name, (bench, strategy) in entries.items():
-        require_abilities(name, strategy.needs, bench.student.info())
+    for name, (evaluator, strategy) in entries.items():
+        require_abilities(name, strategy.needs, evaluator.student.info())
     if DISAMBIGUATOR in served.models:
         require_abilities("Each strategy", frozenset({"images"}), served.models[DISAMBIGUATOR].info(), DISAMBIGUATOR)
     all_entries: dict[Any, Any] = dict(entries)
     if sources.experience:
         sources.experience.check_student(served.models["student"].info())
         if "direct" in strategies:
-            all_entries["framed", 0] = benches["student"], Direct(prompt=sources.experience.strategy.prompt)
+            all_entries["framed", 0] = evaluators["student"], Direct(prompt=sources.experience.strategy.prompt)
     for name, arm in settings.arms.items():
-        learner = replace(benches["student"], student=served.models.get(DISAMBIGUATOR, served.models["student"]))
-        study = Study(settings.recipe(task), learner, served.models["teacher"], train, [], lambda: sys.maxsize)
-        all_entries |= {(name, n): (benches["student"], one) for n, one in enumerate(last_experiences(study, arm), 1)}
+        learner = replace(evaluators["student"], student=served.models.get(DISAMBIGUATOR, served.models["student"]))
+        problem = Problem(settings.params(task), learner, served.models["teacher"], train, [], lambda: sys.maxsize)
+        all_entries |= {
+            (name, n): (evaluators["student"], one) for n, one in enumerate(last_experiences(problem, arm), 1)
+        }
     capped = settings.budget.student_calls or settings.budget.tokens or settings.budget.money
     found, rows = score_within(list(all_entries.values()), rows, served.calls_left if capped else None)
     by_key = dict(zip(all_entries, found, strict=True))

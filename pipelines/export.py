@@ -13,13 +13,13 @@ from evaluate.models import HostedModel, LocalModel
 from evaluate.tasks import BUILTIN
 from optimize.experience import Experience
 from optimize.exports.python import as_python
-from pipelines.runtime.command import command
-from pipelines.runtime.config import Config, build
-from pipelines.runtime.mlflow_model import save_model
-from pipelines.runtime.registry import find_run
-from pipelines.runtime.settings import MlflowSettings, Section, student_for
-from pipelines.runtime.terminal import say
-from pipelines.runtime.tracking import connect, database, explaining
+from pipelines.config.command import command
+from pipelines.config.compose import Config, build
+from pipelines.config.settings import MlflowSettings, Section, student_for
+from pipelines.report.terminal import say
+from pipelines.tracking.mlflow_model import save_model
+from pipelines.tracking.registry import find_run
+from pipelines.tracking.store import connect, database, explaining
 
 log = logging.getLogger("pipelines")
 _NAMES = {"json": "experience.json", "text": "experience.txt", "python": "experience.py", "mlflow": "experience-model"}

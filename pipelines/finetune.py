@@ -22,16 +22,16 @@ from optimize.baselines.adapter import CARD, AdapterCard
 from optimize.baselines.augment import Augmentation, Lesson
 from optimize.baselines.lora import Lora, Progress, train
 from optimize.strategies.direct import Prompt
-from pipelines.runtime.cluster import cluster
-from pipelines.runtime.command import command
-from pipelines.runtime.config import Config, flattened
-from pipelines.runtime.folder import RunFolder
-from pipelines.runtime.placement import place
-from pipelines.runtime.plan import Load, show_plan
-from pipelines.runtime.session import bench_of, cost, served_here
-from pipelines.runtime.settings import AnsweringSettings, make_model
-from pipelines.runtime.terminal import progress, show_facts
-from pipelines.runtime.tracking import Tracker
+from pipelines.cluster.placement import place
+from pipelines.cluster.session import cost, evaluator_of, served_here
+from pipelines.cluster.start import cluster
+from pipelines.config.command import command
+from pipelines.config.compose import Config, flattened
+from pipelines.config.settings import AnsweringSettings, make_model
+from pipelines.report.plan import Load, show_plan
+from pipelines.report.terminal import progress, show_facts
+from pipelines.tracking.folder import RunFolder
+from pipelines.tracking.store import Tracker
 
 
 class Settings(AnsweringSettings):
@@ -110,8 +110,8 @@ def _lessons(
         return augment.noised(task, augment.drawn(rows, count, settings.seed), settings.seed), {}
     clear = augment.drawn([row for row in rows if not row.ambiguous] or rows, count, settings.seed)
     with served_here(settings, {"student": student}, count * augment.CALLS[settings.augmentation]) as served:
-        bench, extra = bench_of(settings, task, served), settings.augmentation == "extra"
-        return augment.by_the_student(bench, prompt, clear, settings.seed, extra), served.tallies()
+        evaluator, extra = evaluator_of(settings, task, served), settings.augmentation == "extra"
+        return augment.by_the_student(evaluator, prompt, clear, settings.seed, extra), served.tallies()
 
 
 def _train(
@@ -124,7 +124,7 @@ def _train(
     tracker: Tracker,
 ) -> Progress:
     """Each stretch of steps is a Ray task, and the driver saves what it returns."""
-    from pipelines.runtime.remote import call, fetch, nodes, on_node
+    from pipelines.cluster.remote import call, fetch, nodes, on_node
 
     lora, file = settings.lora, folder.path / "checkpoint.zip"
     spec = student.model_copy(update={"replicas": 1, "cache_dir": None})

@@ -19,28 +19,28 @@ from evaluate.models import Model
 from evaluate.results import score_baselines, scoreboard, summarise
 from evaluate.tasks.protocol import Task
 from optimize.experience import Experience, Source
-from optimize.learning.board import Candidate
-from optimize.learning.study import Findings, Method, Recipe, SearchLimits, Study
-from optimize.learning.trial import Plan, make_plan, score_test
-from optimize.learning.verdict import Verdict, judge_test, slice_rows
-from optimize.scoring import Bench
+from optimize.learning.protocol import Findings, Hyperparameters, Method, Problem, SearchLimits
+from optimize.scoring import Evaluator
+from optimize.selection.leaderboard import Candidate
+from optimize.selection.plan import Plan, make_plan, score_test
+from optimize.selection.verdict import Verdict, judge_test, slice_rows
 from optimize.strategies.direct import Direct
 from optimize.strategies.protocol import require_abilities
+from pipelines.cluster.session import cost, evaluator_of, make_models, serving, without_private
+from pipelines.config.command import command
+from pipelines.config.compose import Config, build, flattened
+from pipelines.config.settings import ScoringSettings
+from pipelines.report import tables
 from pipelines.report.page import Report
-from pipelines.runtime import tables
-from pipelines.runtime.command import command
-from pipelines.runtime.config import Config, build, flattened
-from pipelines.runtime.folder import RunFolder
-from pipelines.runtime.outputs import publish
-from pipelines.runtime.plan import Load, show_plan
-from pipelines.runtime.registry import log_candidates, register
-from pipelines.runtime.session import bench_of, cost, make_models, serving, without_private
-from pipelines.runtime.settings import ScoringSettings
-from pipelines.runtime.terminal import say, show_facts
-from pipelines.runtime.tracking import Tracker, absolute, explaining, without_password
+from pipelines.report.plan import Load, show_plan
+from pipelines.report.terminal import say, show_facts
+from pipelines.tracking.folder import RunFolder
+from pipelines.tracking.outputs import publish
+from pipelines.tracking.registry import log_candidates, register
+from pipelines.tracking.store import Tracker, absolute, explaining, without_password
 
 if TYPE_CHECKING:
-    from pipelines.runtime.gateway import Served
+    from pipelines.cluster.gateway import Served
 
 
 class Settings(ScoringSettings):
@@ -59,7 +59,7 @@ def optimize(config: Config) -> None:
     began = time.monotonic()
     settings = config.checked(Settings)
     task, method = settings.make_task(), build("method", settings.method)
-    recipe = settings.recipe(task, rounds=settings.rounds, search=settings.search)
+    params = settings.params(task, rounds=settings.rounds, search=settings.search)
     judge = settings.judge if task.needs_judge else None
     scorers = make_models(settings, task.helpers(settings.cache_dir), student=settings.student, judge=judge)
     models = scorers | make_models(settings, {}, teacher=settings.teacher)
@@ -67,9 +67,9 @@ def optimize(config: Config) -> None:
     require_targets(data, task)
     rows = without_private(with_training_rows(data.samples, settings.seed), scorers)
     task, slices = task.fitted(rows), slice_rows(rows, settings.gate.slices)
-    plan = make_plan(method, recipe, task, rows, settings.budget.student_calls)
+    plan = make_plan(method, params, task, rows, settings.budget.student_calls)
     data_hash = fingerprint(rows, task)
-    contents = {"data_hash": data_hash, "prompt_hash": digest([recipe.prompt.model_dump(), task.fingerprint()])}
+    contents = {"data_hash": data_hash, "prompt_hash": digest([params.prompt.model_dump(), task.fingerprint()])}
     folder = RunFolder("optimize", config, settings.output_dir, contents)
     _show_plan(settings, task, plan, models, folder)
     if settings.dry_run:
@@ -79,13 +79,13 @@ def optimize(config: Config) -> None:
     with Tracker(settings.mlflow, folder, tags, dict(flattened(config.values)) | contents) as tracker:
         with serving(settings, models, plan.student_calls) as served:
             tracker.wait()
-            bench = bench_of(settings, task, served)
+            evaluator = evaluator_of(settings, task, served)
             capped = bool(settings.budget.tokens or settings.budget.money)
-            findings = _learn(method, recipe, plan, bench, served, capped)
+            findings = _learn(method, params, plan, evaluator, served, capped)
             served.limit_student(plan.student_calls)
-            outcomes, test = score_test(bench, findings, plan.splits["test"], served.calls_left if capped else None)
-            baselines = score_baselines(task, test, bench.helpers)
-            tallies, student = served.tallies(), bench.student.info().identity
+            outcomes, test = score_test(evaluator, findings, plan.splits["test"], served.calls_left if capped else None)
+            baselines = score_baselines(task, test, evaluator.helpers)
+            tallies, student = served.tallies(), evaluator.student.info().identity
 
         rivals = {name: found for name, found in baselines.items() if name not in task.ceilings}
         verdict = judge_test(outcomes | rivals, test, slices, task.metric, settings.gate.tolerance)
@@ -93,7 +93,10 @@ def optimize(config: Config) -> None:
         seen = tuple(sorted({image.digest for row in rows if row.split != "test" for image in row.images}))
 
         def freeze(candidate: Candidate) -> Experience:
-            scores: dict[str, Any] = {"metric": task.metric, "validation": findings.board.standing(candidate).scores()}
+            scores: dict[str, Any] = {
+                "metric": task.metric,
+                "validation": findings.leaderboard.standing(candidate).scores(),
+            }
             scores |= {"test": tested, "gain": verdict.gain} if candidate is findings.selected else {}
             source = Source(
                 run_id=tracker.run_id, candidate=candidate.name, data_hash=data_hash, scores=scores, learned_from=seen
@@ -126,24 +129,32 @@ def optimize(config: Config) -> None:
     _show_end(summary, verdict, experience, prompt_uri, folder, settings)
 
 
-def _learn(method: Method, recipe: Recipe, plan: Plan, bench: Bench, served: "Served", capped: bool) -> Findings:
-    teacher, direct = served.models["teacher"], Direct(prompt=recipe.prompt)
-    require_abilities(f"task={bench.task.name}", direct.needs, bench.student.info())
-    if recipe.teaching.form == "guided" and not teacher.info().abilities.start:
+def _learn(
+    method: Method, params: Hyperparameters, plan: Plan, evaluator: Evaluator, served: "Served", capped: bool
+) -> Findings:
+    teacher, direct = served.models["teacher"], Direct(prompt=params.prompt)
+    require_abilities(f"task={evaluator.task.name}", direct.needs, evaluator.student.info())
+    if params.teaching.form == "guided" and not teacher.info().abilities.start:
         raise UserError("reflection.form=guided needs a teacher whose reply can be started. Use form=free.")
     served.limit_student(plan.learning_calls, kept=plan.test_calls)
     train, validation = plan.splits["train"], plan.splits["validation"]
     if capped:  # one row tells what a call costs
-        bench.score([direct], validation[:1])
-    return method.learn(Study(recipe, bench, teacher, train, validation, lambda: int(served.calls_left())))
+        evaluator.score([direct], validation[:1])
+    return method.learn(Problem(params, evaluator, teacher, train, validation, lambda: int(served.calls_left())))
 
 
 def _learning(findings: Findings) -> dict[str, Any]:
-    standings = {candidate: findings.board.standing(candidate) for candidate in findings.board.candidates}
+    standings = {candidate: findings.leaderboard.standing(candidate) for candidate in findings.leaderboard.candidates}
     return {
         "selected": findings.selected.name,
         "candidates": [
-            {"name": c.name, "kind": c.kind, **s.scores(), "calls_spent": findings.board.spent.get(c), "note": s.note}
+            {
+                "name": c.name,
+                "kind": c.kind,
+                **s.scores(),
+                "calls_spent": findings.leaderboard.spent.get(c),
+                "note": s.note,
+            }
             for c, s in standings.items()
         ],
         "reflections": {

@@ -6,9 +6,9 @@ import sys
 from evaluate.data.dataset import load
 from evaluate.data.rows import to_row
 from evaluate.files import json_lines
-from pipelines.runtime.command import command
-from pipelines.runtime.config import Config
-from pipelines.runtime.settings import DataSettings
+from pipelines.config.command import command
+from pipelines.config.compose import Config
+from pipelines.config.settings import DataSettings
 
 
 def preview(config: Config) -> None:

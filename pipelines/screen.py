@@ -20,15 +20,15 @@ from evaluate.results import check_failures
 from evaluate.tasks.protocol import Task
 from optimize.screening import MOST_CALLS, Label, Screener, agreement
 from optimize.strategies.protocol import require_abilities
-from pipelines.runtime import tables
-from pipelines.runtime.command import command
-from pipelines.runtime.config import Config, flattened
-from pipelines.runtime.folder import RunFolder
-from pipelines.runtime.plan import Load, show_plan
-from pipelines.runtime.session import cost, make_models, serving, without_private
-from pipelines.runtime.settings import RunSettings
-from pipelines.runtime.terminal import show_facts
-from pipelines.runtime.tracking import Tracker
+from pipelines.cluster.session import cost, make_models, serving, without_private
+from pipelines.config.command import command
+from pipelines.config.compose import Config, flattened
+from pipelines.config.settings import RunSettings
+from pipelines.report import tables
+from pipelines.report.plan import Load, show_plan
+from pipelines.report.terminal import show_facts
+from pipelines.tracking.folder import RunFolder
+from pipelines.tracking.store import Tracker
 
 _ROWS_PER_TASK = 96
 
@@ -59,7 +59,7 @@ def screen(config: Config) -> None:
 
     with Tracker(settings.mlflow, folder, {"command": "screen"}, dict(flattened(config.values))) as tracker:
         with serving(settings, models, calls) as served:
-            from pipelines.runtime.remote import in_tasks
+            from pipelines.cluster.remote import in_tasks
 
             tracker.wait()
             teacher = served.models["teacher"]

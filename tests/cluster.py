@@ -54,7 +54,7 @@ def kill(process):
 
 @contextmanager
 def two_nodes():
-    """Yields the address, the driver's environment and the worker's process. See `pipelines.runtime.cluster`."""
+    """Yields the address, the driver's environment and the worker's process. See `pipelines.cluster.start`."""
     with tempfile.TemporaryDirectory(prefix="vo1", dir="/tmp", ignore_cleanup_errors=True) as home:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         quiet = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from pipelines.runtime.tracking import connect, explaining
+from pipelines.tracking.store import connect, explaining
 
 ROOT = Path(__file__).parents[1]
 KEY = "sk-very-secret-key"
@@ -97,7 +97,7 @@ class InProcess:
     """Stands in for `Served`."""
 
     def __init__(self, models, cache_dir, budget):
-        from pipelines.runtime.gateway import Gateway
+        from pipelines.cluster.gateway import Gateway
 
         self._gateway, held = Gateway(), list(models.values())
         self._gateway.open(held, {role: held.index(model) for role, model in models.items()}, cache_dir, budget, {})

@@ -56,7 +56,7 @@ def workplace(tmp_path, monkeypatch):
 def command(workplace, store, monkeypatch):
     """Runs a command in this process, with the real gateway and no cluster. Returns out/summary.json, if any."""
     from optimize.scoring import in_turn
-    from pipelines.runtime import gateway, remote, session
+    from pipelines.cluster import gateway, remote, session
     from tests.commands import InProcess, read
 
     monkeypatch.setattr(session, "cluster", nullcontext)

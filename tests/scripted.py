@@ -14,8 +14,8 @@ from evaluate.data.dataset import DataSpec, load
 from evaluate.models import Abilities, ModelInfo, Reply
 from evaluate.models.meter import MeteredModel
 from evaluate.tasks.vqa import Vqa
-from optimize.learning.study import Recipe, Study
-from optimize.scoring import Bench
+from optimize.learning.protocol import Hyperparameters, Problem
+from optimize.scoring import Evaluator
 from optimize.strategies.direct import Prompt
 
 EVERYTHING = Abilities(True, True, True, True)
@@ -94,13 +94,13 @@ def world_rows(folder, **options):
     return load(Vqa(), DataSpec(path=write_world(folder, **options)), 0, folder).samples
 
 
-def study_of(rows, student, teacher=None, budget=10**6, **recipe):
+def problem_of(rows, student, teacher=None, budget=10**6, **params):
     task, metered = Vqa(), MeteredModel(student, budget)
-    recipe = Recipe(**{"prompt": Prompt(template=task.frames[0]), "frames": task.frames[1:], **recipe})
+    params = Hyperparameters(**{"prompt": Prompt(template=task.frames[0]), "frames": task.frames[1:], **params})
     train, validation = ([row for row in rows if row.split == name] for name in ("train", "validation"))
-    return Study(
-        recipe,
-        Bench(task, metered),
+    return Problem(
+        params,
+        Evaluator(task, metered),
         teacher or world_student(),
         train,
         validation,

@@ -93,7 +93,7 @@ class Endpoint(BaseModel):
                 asked_wait = _asked_wait(error.response.headers)
             except openai.APIConnectionError as error:
                 result = Failure("unavailable", f"{self.url}: {error}")
-            if not isinstance(result, Failure) or result.lasting or attempt == self.retries:
+            if not isinstance(result, Failure) or not result.retryable or attempt == self.retries:
                 return replace(result, usage=replace(result.usage, seconds=time.perf_counter() - began))
             time.sleep(min(30, 2**attempt) * random.uniform(0.25, 0.75) if asked_wait is None else asked_wait)
             attempt += 1

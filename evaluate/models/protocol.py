@@ -71,6 +71,8 @@ class Reply:
     """The log-probability of the generated tokens together: the reply's confidence."""
     scores: tuple[float, ...] = ()
     cached: bool = False
+    served_by: str = ""
+    """What an endpoint's response says of the model behind it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,14 +85,19 @@ class Failure:
     cached: bool = False
 
     @property
+    def retryable(self) -> bool:
+        """Whether the same request may succeed a moment later."""
+        return self.kind in ("unavailable", "memory")
+
+    @property
     def lasting(self) -> bool:
-        """Whether it is the request's own fault, so that trying again at once is of no use."""
-        return self.kind not in ("unavailable", "memory")
+        """The released name for the opposite of `retryable`."""
+        return not self.retryable
 
     @property
     def final(self) -> bool:
         """Whether it is cached. A rejection is free, and may end with a change to the server."""
-        return self.lasting and self.kind != "rejected"
+        return not self.retryable and self.kind != "rejected"
 
 
 Result = Reply | Failure

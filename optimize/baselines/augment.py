@@ -14,7 +14,7 @@ from evaluate.models.protocol import Failure, Request, Turn
 from evaluate.results import check_failures
 from evaluate.tasks.protocol import Question, Task
 from optimize.prompts import fill, prompt
-from optimize.scoring import Bench
+from optimize.scoring import Evaluator
 from optimize.strategies.direct import Prompt
 from optimize.strategies.protocol import Dialogue
 from optimize.words import words
@@ -61,12 +61,12 @@ def noised(task: Task, rows: Sequence[Sample], seed: int) -> list[Lesson]:
     return [Lesson(row.images, spoiled(row.instruction), task.reference(row)) for row in rows]
 
 
-def by_the_student(bench: Bench, base: Prompt, rows: Sequence[Sample], seed: int, extra: bool) -> list[Lesson]:
+def by_the_student(evaluator: Evaluator, base: Prompt, rows: Sequence[Sample], seed: int, extra: bool) -> list[Lesson]:
     """Each row's instruction made vague. With `extra`, the student first makes up a question and its answer."""
-    task = bench.task
+    task = evaluator.task
 
     async def lesson(number: int, row: Sample) -> Lesson | Failure | None:
-        dialogue, own_seed = Dialogue(bench.student), seed * len(rows) + number
+        dialogue, own_seed = Dialogue(evaluator.student), seed * len(rows) + number
         clear, answer = row.instruction, task.reference(row)
         try:
             if extra:
@@ -81,7 +81,7 @@ def by_the_student(bench: Bench, base: Prompt, rows: Sequence[Sample], seed: int
         return Lesson(row.images, vague, answer) if words(vague) and answer else None
 
     made = run(gather(lesson(number, row) for number, row in enumerate(rows)))
-    check_failures([one for one in made if isinstance(one, Failure)], len(rows), bench.max_failed_share)
+    check_failures([one for one in made if isinstance(one, Failure)], len(rows), evaluator.max_failed_share)
     if not (lessons := [one for one in made if isinstance(one, Lesson)]):
         raise UserError("The student made no usable sample. Raise samples, or choose another augmentation.")
     if len(lessons) < len(rows):

@@ -1,1 +1,1 @@
-"""How an experience is learned and selected."""
+"""The methods: the paper's loop, and the search."""

@@ -20,7 +20,7 @@ def probe(student: Model) -> frozenset[str]:
     requests = {name: request for name, request in requests.items() if name in claimed}
     found = set(claimed) - set(requests)
     for name, result in zip(requests, student.complete(list(requests.values())), strict=True):
-        if isinstance(result, Failure) and not result.lasting:
+        if isinstance(result, Failure) and result.retryable:
             raise UserError(f"The student gives no reply ({result.message}). Put that right; the same command resumes.")
         if isinstance(result, Reply) and (name == "logprob" or words(result.text)[:1] == ["wednesday"]):
             found.add(name)

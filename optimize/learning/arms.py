@@ -12,7 +12,7 @@ from evaluate.results import Outcome, Outcomes, kinds, scored
 from evaluate.statistics import ratio
 from evaluate.tasks.protocol import Measure
 from optimize.learning.paper import run_chains, seed_figures
-from optimize.learning.study import Ablation, Study
+from optimize.learning.protocol import Ablation, Problem
 from optimize.strategies.empirical import Empirical
 
 
@@ -22,12 +22,12 @@ class Arm(Ablation):
     rounds: int = Field(3, ge=1)
 
 
-def last_experiences(study: Study, arm: Arm) -> list[Empirical]:
+def last_experiences(problem: Problem, arm: Arm) -> list[Empirical]:
     """One for each seed. An arm has the run's ablations, and its own on top."""
-    ablation = study.recipe.ablation.model_copy(update=arm.model_dump(exclude={"rounds"}, exclude_unset=True))
-    recipe = study.recipe.model_copy(update={"rounds": arm.rounds, "ablation": ablation})
-    first = recipe.empirical(recipe.prompt)
-    last = {one.seed: one.strategy for one in run_chains(replace(study, recipe=recipe), first)}
+    ablation = problem.params.ablation.model_copy(update=arm.model_dump(exclude={"rounds"}, exclude_unset=True))
+    params = problem.params.model_copy(update={"rounds": arm.rounds, "ablation": ablation})
+    first = params.empirical(params.prompt)
+    last = {one.seed: one.strategy for one in run_chains(replace(problem, params=params), first)}
     return [strategy for strategy in last.values() if isinstance(strategy, Empirical)] or [first]
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from evaluate.data.sample import Sample
 from evaluate.tasks.protocol import Question, Task
-from optimize.learning.study import Study
+from optimize.learning.protocol import Problem
 from optimize.strategies.direct import Plain, Prompt
 from optimize.strategies.protocol import Dialogue
 from optimize.strategies.rewriter import Example, Rewriter
@@ -53,12 +53,12 @@ class _Sampled(Plain):
         return await dialogue.text("answer", self.prompt.request(question, await self.clarify(question, dialogue)))
 
 
-def bootstrap(study: Study, framed: Prompt, rows: Sequence[Sample]) -> list[tuple[str, str, str]]:
+def bootstrap(problem: Problem, framed: Prompt, rows: Sequence[Sample]) -> list[tuple[str, str, str]]:
     """Rewrites of training rows that led to a right answer. It spends at most a fifth of the calls left."""
-    task = study.bench.task
-    sampled = _Sampled(prompt=framed, rewriter=starter(task), seed=study.recipe.seed)
-    rows = rows[: min(_MOST_SAMPLED, study.calls_left() // (5 * study.bench.most_calls([sampled])))]
-    (outcomes,) = study.bench.score([sampled], rows)
+    task = problem.evaluator.task
+    sampled = _Sampled(prompt=framed, rewriter=starter(task), seed=problem.params.seed)
+    rows = rows[: min(_MOST_SAMPLED, problem.calls_left() // (5 * problem.evaluator.most_calls([sampled])))]
+    (outcomes,) = problem.evaluator.score([sampled], rows)
     return [
         (row.group, instruction, step.text)
         for row in rows

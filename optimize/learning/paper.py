@@ -13,10 +13,10 @@ from evaluate.models.protocol import Model
 from evaluate.results import kinds
 from evaluate.statistics import estimate
 from evaluate.tasks.protocol import Measure, Question
-from optimize.learning.board import Board, Candidate
-from optimize.learning.reflection import Case, Reflection, Teacher
-from optimize.learning.study import Findings, Needs, Recipe, Study, until_capped
+from optimize.learning.protocol import Findings, Hyperparameters, Needs, Problem, until_capped
+from optimize.selection.leaderboard import Candidate, Leaderboard
 from optimize.strategies.empirical import Empirical
+from optimize.teacher.reflection import Case, Reflection, Teacher
 
 MIN_ROWS = 12
 """When the budget leaves fewer rows than this to compare on, a win would be luck."""
@@ -29,7 +29,7 @@ def chain(first: Empirical, student: Model, teacher: Teacher, samples: Sequence[
         try:  # equation 3: the student reasons under the current experience
             reply = run(call(student, strategy.rewrite_request(Question(sample.instruction, sample.images))))
         except CallFailed as error:
-            if not error.failure.lasting:
+            if error.failure.retryable:
                 raise UserError(f"The student gives no reply ({error}). The same command resumes the run.") from None
             same, reason = strategy.experience, f"the student's call failed ({error})"
             rounds.append(Reflection(seed, number, sample.id, "", same, same, "rejected", ((reason, ""),)))
@@ -41,17 +41,19 @@ def chain(first: Empirical, student: Model, teacher: Teacher, samples: Sequence[
     return rounds
 
 
-def run_chains(study: Study, first: Empirical) -> list[Candidate]:
+def run_chains(problem: Problem, first: Empirical) -> list[Candidate]:
     """Every round's experience, from independent chains that each draw distinct training rows."""
-    recipe, rows = study.recipe, [row for row in target_rows(study.train) if not row.private]
-    rounds = min(recipe.rounds, len(rows), study.calls_left() // recipe.seeds) * (not recipe.ablation.no_reflection)
+    params, rows = problem.params, [row for row in target_rows(problem.train) if not row.private]
+    rounds = min(params.rounds, len(rows), problem.calls_left() // params.seeds) * (not params.ablation.no_reflection)
 
     def drawn(seed: int) -> list[Sample]:
         samples = random.Random(seed).sample(rows, rounds)
-        return samples[:1] * rounds if recipe.ablation.one_sample else samples
+        return samples[:1] * rounds if params.ablation.one_sample else samples
 
-    seeds, teacher = range(recipe.seed, recipe.seed + recipe.seeds), recipe.teacher(study.teacher)
-    chains = study.bench.spread([partial(chain, first, study.bench.student, teacher, drawn(one), one) for one in seeds])
+    seeds, teacher = range(params.seed, params.seed + params.seeds), params.teacher(problem.teacher)
+    chains = problem.evaluator.spread(
+        [partial(chain, first, problem.evaluator.student, teacher, drawn(one), one) for one in seeds]
+    )
     return [
         Candidate(
             f"seed {one.chain} round {one.round}",
@@ -65,42 +67,44 @@ def run_chains(study: Study, first: Empirical) -> list[Candidate]:
 
 
 class Paper:
-    def needs(self, recipe: Recipe, train: Sequence[Sample], validation: Sequence[Sample]) -> Needs:
-        rounds = recipe.seeds * recipe.rounds
-        per_row = 1 + len(recipe.frames) + 2 * (1 + rounds)
-        return Needs(rounds + per_row * len(validation), recipe.teaching.most_calls(rounds), per_request=2)
+    def needs(self, params: Hyperparameters, train: Sequence[Sample], validation: Sequence[Sample]) -> Needs:
+        rounds = params.seeds * params.rounds
+        per_row = 1 + len(params.frames) + 2 * (1 + rounds)
+        return Needs(rounds + per_row * len(validation), params.teaching.most_calls(rounds), per_request=2)
 
-    def learn(self, study: Study) -> Findings:
-        board = study.board(study.validation)
+    def learn(self, problem: Problem) -> Findings:
+        leaderboard = problem.leaderboard(problem.validation)
         rounds: list[Candidate] = []
         finalists: list[Candidate] = []
 
         def steps() -> None:
-            frames = [board.direct, *study.frames()]
-            rows = board.score(frames, board.rows)
-            board.framed = board.best(frames)
-            first = study.recipe.empirical(board.framed.strategy.prompt)
-            rounds.extend(run_chains(study, first))
+            frames = [leaderboard.direct, *problem.frames()]
+            rows = leaderboard.score(frames, leaderboard.rows)
+            leaderboard.framed = leaderboard.best(frames)
+            first = problem.params.empirical(leaderboard.framed.strategy.prompt)
+            rounds.extend(run_chains(problem, first))
             learned = [Candidate("round 0", "learned", first, round=0), *rounds]
-            if len(board.score(learned, rows)) >= min(MIN_ROWS, len(board.rows)):
+            if len(leaderboard.score(learned, rows)) >= min(MIN_ROWS, len(leaderboard.rows)):
                 finalists.extend(learned)
 
         details: dict[str, Any] = {**until_capped(steps)}
         reflections = [candidate.reflection for candidate in rounds if candidate.reflection]
         last = list({candidate.seed: candidate for candidate in rounds}.values())
-        return Findings(board, board.gate(finalists), reflections, details | {"seeds": over_seeds(board, last)})
+        return Findings(
+            leaderboard, leaderboard.gate(finalists), reflections, details | {"seeds": over_seeds(leaderboard, last)}
+        )
 
 
-def over_seeds(board: Board, last: Sequence[Candidate]) -> dict[str, Any]:
+def over_seeds(leaderboard: Leaderboard, last: Sequence[Candidate]) -> dict[str, Any]:
     """The paper's table, of each chain's last experience. Its t-test knows nothing of variation over rows."""
     table: dict[str, Any] = {}
-    for kind, rows in kinds(board.rows).items():
-        rows = [row for row in rows if all(row.id in board.outcomes[candidate] for candidate in last)]
-        scores = [score for candidate in last if (score := board.mean(candidate, rows)) is not None]
+    for kind, rows in kinds(leaderboard.rows).items():
+        rows = [row for row in rows if all(row.id in leaderboard.outcomes[candidate] for candidate in last)]
+        scores = [score for candidate in last if (score := leaderboard.mean(candidate, rows)) is not None]
         if not scores:
             continue
-        others = {"direct": board.direct, "framed": board.framed}
-        table[kind] = seed_figures(scores, {name: board.mean(one, rows) or 0.0 for name, one in others.items()})
+        others = {"direct": leaderboard.direct, "framed": leaderboard.framed}
+        table[kind] = seed_figures(scores, {name: leaderboard.mean(one, rows) or 0.0 for name, one in others.items()})
     return table
 
 

@@ -1,1 +1,1 @@
-"""report.html: one page that a person can judge a run by."""
+"""What a person reads: the plan, the progress, the terminal's tables, and report.html."""

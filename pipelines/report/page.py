@@ -9,7 +9,7 @@ from typing import Any
 from evaluate.data.sample import Sample
 from evaluate.results import Outcomes, compare, described, kinds
 from evaluate.tasks.protocol import Task
-from optimize.learning.reflection import Reflection
+from optimize.teacher.reflection import Reflection
 from pipelines.report import charts, figures, gallery
 
 

@@ -11,7 +11,7 @@ from evaluate.models.engine.loading import load_weights
 from evaluate.tasks.vqa import Vqa
 from optimize.baselines import augment, checkpoint, lora
 from optimize.baselines.lora import Lora, Progress, Trainer, train
-from optimize.scoring import Bench
+from optimize.scoring import Evaluator
 from optimize.strategies.direct import Prompt
 from tests.scripted import Scripted, replying
 from tests.tiny import build
@@ -84,7 +84,9 @@ def test_noise_changes_every_instruction_and_no_answer(rows):
 
 def test_the_student_blurs_the_rows_or_makes_up_its_own(rows):
     def made(student, extra):
-        lessons = augment.by_the_student(Bench(Vqa(), student), Prompt(template="{instruction}"), rows[:1], 0, extra)
+        lessons = augment.by_the_student(
+            Evaluator(Vqa(), student), Prompt(template="{instruction}"), rows[:1], 0, extra
+        )
         return [(one.instruction, one.answer) for one in lessons]
 
     assert made(replying("that thing"), extra=False) == [("that thing", "colour0")]

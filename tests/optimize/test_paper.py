@@ -3,10 +3,10 @@ import pytest
 from evaluate.errors import UserError
 from evaluate.models import Failure
 from optimize.learning.paper import Paper, chain
-from optimize.learning.study import Teaching
+from optimize.learning.protocol import Teaching
 from optimize.strategies.direct import Prompt
 from optimize.strategies.empirical import Empirical
-from tests.scripted import ADVICE, Scripted, replying, study_of, world_student
+from tests.scripted import ADVICE, Scripted, problem_of, replying, world_student
 
 
 def test_each_round_rewrites_under_the_last_experience_and_replaces_it(rows):
@@ -26,26 +26,29 @@ def test_each_round_rewrites_under_the_last_experience_and_replaces_it(rows):
 
 
 def test_a_useful_experience_is_selected_and_each_seed_is_in_the_table(rows):
-    study = study_of(rows, world_student(), seeds=2)
-    findings = Paper().learn(study)
+    problem = problem_of(rows, world_student(), seeds=2)
+    findings = Paper().learn(problem)
     assert findings.selected.strategy.experience == ADVICE
-    assert len(findings.board.candidates) == 4 + 1 + 2 * 3
+    assert len(findings.leaderboard.candidates) == 4 + 1 + 2 * 3
     assert all(len({one.sample_id for one in findings.reflections if one.chain == seed}) == 3 for seed in (0, 1))
     assert findings.details["seeds"]["ambiguous"]["scores"] == [1, 1]
-    assert study.bench.student.tally().calls <= Paper().needs(study.recipe, study.train, study.validation).student
+    assert (
+        problem.evaluator.student.tally().calls
+        <= Paper().needs(problem.params, problem.train, problem.validation).student
+    )
 
 
 def test_the_teacher_sees_train_only_and_the_student_no_test_row(rows):
     student, teacher = world_student(), world_student()
-    Paper().learn(study_of(rows, student, teacher))
+    Paper().learn(problem_of(rows, student, teacher))
     split = {row.images[0].digest: row.split for row in rows}
     assert {split[image.digest] for request in teacher.requests for image in request.images} == {"train"}
     assert {split[request.images[0].digest] for request in student.requests} == {"train", "validation"}
 
 
 def test_an_experience_that_only_ties_is_not_frozen(rows):
-    findings = Paper().learn(study_of(rows, replying("yes")))
-    assert findings.selected is findings.board.framed is findings.board.direct
+    findings = Paper().learn(problem_of(rows, replying("yes")))
+    assert findings.selected is findings.leaderboard.framed is findings.leaderboard.direct
 
 
 def test_a_gain_that_costs_as_much_on_general_rows_is_not_frozen(rows):
@@ -54,8 +57,8 @@ def test_a_gain_that_costs_as_much_on_general_rows_is_not_frozen(rows):
     def script(request):
         return "wrong" if "Original question: What" in request.turns[-1].text else world(request)
 
-    findings = Paper().learn(study_of(rows, Scripted(script)))
-    best = findings.board.standing(findings.board.candidates[-1])
+    findings = Paper().learn(problem_of(rows, Scripted(script)))
+    best = findings.leaderboard.standing(findings.leaderboard.candidates[-1])
     assert (best.target, best.general, best.rank) == (1, 0, 0)
     assert findings.selected.kind == "direct"
 
@@ -63,8 +66,8 @@ def test_a_gain_that_costs_as_much_on_general_rows_is_not_frozen(rows):
 def test_a_better_frame_wins_and_every_candidate_keeps_the_system_text(rows):
     right = {row.images: row.target[0] for row in rows}
     student = Scripted(lambda request: right[request.images] if "Short answer" in request.turns[-1].text else "wrong")
-    findings = Paper().learn(study_of(rows, student, prompt=Prompt(system="Be kind.", template="{instruction}")))
-    assert findings.board.framed.name == "frame 1"
+    findings = Paper().learn(problem_of(rows, student, prompt=Prompt(system="Be kind.", template="{instruction}")))
+    assert findings.leaderboard.framed.name == "frame 1"
     assert {request.turns[0].text for request in student.requests} == {"Be kind."}
 
 
@@ -74,8 +77,8 @@ def test_a_candidate_that_overflows_is_dropped_but_an_outage_stops_the_run(rows)
     def failing(kind):
         return Scripted(lambda r: Failure(kind, "no") if "Clarified" in r.turns[-1].text else world(r))
 
-    findings = Paper().learn(study_of(rows, failing("context")))
+    findings = Paper().learn(problem_of(rows, failing("context")))
     assert findings.selected.kind == "direct"
-    assert "rows failed" in findings.board.standing(findings.board.candidates[-1]).note
+    assert "rows failed" in findings.leaderboard.standing(findings.leaderboard.candidates[-1]).note
     with pytest.raises(UserError, match="max_failed_share"):
-        Paper().learn(study_of(rows, failing("unavailable")))
+        Paper().learn(problem_of(rows, failing("unavailable")))

@@ -5,19 +5,30 @@ from evaluate.models.cache import CachedModel, ReplyStore
 from evaluate.results import summarise
 from evaluate.tasks.vqa import Vqa
 from optimize.learning.paper import Paper
+from optimize.learning.protocol import SearchLimits
 from optimize.learning.search import Search
-from optimize.learning.study import SearchLimits
-from optimize.scoring import Bench
-from tests.scripted import EVERYTHING, Endpoint, Scripted, replying, study_of, world_endpoint, world_rows, world_student
+from optimize.scoring import Evaluator
+from tests.scripted import (
+    EVERYTHING,
+    Endpoint,
+    Scripted,
+    problem_of,
+    replying,
+    world_endpoint,
+    world_rows,
+    world_student,
+)
 
 
 def on_test(findings, rows, student=None):
     test = [row for row in rows if row.split == "test"]
-    return summarise(Bench(Vqa(), student or world_student()).score([findings.selected.strategy], test)[0], test, Vqa())
+    return summarise(
+        Evaluator(Vqa(), student or world_student()).score([findings.selected.strategy], test)[0], test, Vqa()
+    )
 
 
 def test_vague_rows_are_put_right_and_clear_ones_cost_one_call(rows):
-    findings = Search().learn(study_of(rows, world_student()))
+    findings = Search().learn(problem_of(rows, world_student()))
     scores = on_test(findings, rows)
     assert (scores["ambiguous"]["score"], scores["general"]["score"]) == (1, 1)
     assert scores["general"]["calls_per_row"] == 1
@@ -32,8 +43,8 @@ def test_without_clear_labels_the_examples_are_rewrites_that_worked(tmp_path):
         last = request.turns[-1].text
         return "Is it nice?" if "Rewrite" in last and last.rstrip(", shade")[-1] in "13579" else world(request)
 
-    findings = Search().learn(study_of(rows, Scripted(script, EVERYTHING)))
-    drawn = next(one for one in findings.board.candidates if one.name == "example set 0").strategy.examples
+    findings = Search().learn(problem_of(rows, Scripted(script, EVERYTHING)))
+    drawn = next(one for one in findings.leaderboard.candidates if one.name == "example set 0").strategy.examples
     assert len(drawn) == 8
     assert all(example.clear.startswith("What colour is item") for example in drawn)
     assert findings.selected.kind == "learned"
@@ -41,9 +52,11 @@ def test_without_clear_labels_the_examples_are_rewrites_that_worked(tmp_path):
 
 def test_examples_come_from_train_and_no_row_meets_its_own(rows):
     student = world_student()
-    findings = Search().learn(study_of(rows, student))
+    findings = Search().learn(problem_of(rows, student))
     train = {row.instruction for row in rows if row.split == "train"}
-    assert {e.instruction for c in findings.board.candidates for e in getattr(c.strategy, "examples", ())} <= train
+    assert {
+        e.instruction for c in findings.leaderboard.candidates for e in getattr(c.strategy, "examples", ())
+    } <= train
     own = {row.images[0].digest: row for row in rows if row.ambiguous}
     for request in student.requests:
         row = own[request.images[0].digest]
@@ -56,7 +69,7 @@ def test_rounds_go_to_failures_and_the_teacher_sees_the_answer_and_the_reference
     hard = [row for row in rows if row.split == "train" and row.ambiguous][:12]
     images = {row.images for row in hard}
     student = Scripted(lambda r: "green" if r.images in images and len(r.turns) == 1 else world(r), EVERYTHING)
-    findings = Search().learn(study_of(rows, student, teacher))
+    findings = Search().learn(problem_of(rows, student, teacher))
     rounds = [one for one in findings.reflections if one.round]
     assert len({one.sample_id for one in rounds} & {row.id for row in hard}) == 3
     told = next(request.turns[0].text for request in teacher.requests if "Its instruction" in request.turns[0].text)
@@ -64,31 +77,35 @@ def test_rounds_go_to_failures_and_the_teacher_sees_the_answer_and_the_reference
 
 
 def test_a_student_that_rewriting_cannot_help_keeps_its_prompt(rows):
-    assert Search().learn(study_of(rows, replying("yes", abilities=Abilities()))).selected.kind == "direct"
+    assert Search().learn(problem_of(rows, replying("yes", abilities=Abilities()))).selected.kind == "direct"
 
 
 def test_a_clear_loser_is_dropped_after_the_first_lap(rows):
     world = world_student().script
     findings = Search().learn(
-        study_of(rows, Scripted(lambda r: "no" if r.turns[-1].text.startswith("Q:") else world(r), EVERYTHING))
+        problem_of(rows, Scripted(lambda r: "no" if r.turns[-1].text.startswith("Q:") else world(r), EVERYTHING))
     )
-    loser = next(one for one in findings.board.candidates if one.name == "frame 3")
-    assert len(findings.board.outcomes[loser]) == 24 < len(findings.board.outcomes[findings.board.framed])
+    loser = next(one for one in findings.leaderboard.candidates if one.name == "frame 3")
+    assert (
+        len(findings.leaderboard.outcomes[loser])
+        == 24
+        < len(findings.leaderboard.outcomes[findings.leaderboard.framed])
+    )
 
 
 @pytest.mark.parametrize("method", [Search, Paper])
 @pytest.mark.parametrize("budget", [48, 60, 130, 250, 400])
 def test_the_budget_is_a_hard_cap_and_the_best_so_far_is_returned(rows, method, budget):
     student = world_student()
-    findings = method().learn(study_of(rows, student, budget=budget))
+    findings = method().learn(problem_of(rows, student, budget=budget))
     assert len({request.key for request in student.requests}) <= budget
     assert findings.selected.kind == "learned" or budget < 400 or method is Paper
 
 
 @pytest.mark.parametrize("limit", [1, 2, 3, 5])
 def test_the_winner_keeps_to_the_calls_allowed_for_a_request(rows, limit):
-    findings = Search().learn(study_of(rows, world_student(), search=SearchLimits(max_calls_per_request=limit)))
-    assert max(candidate.strategy.max_calls for candidate in findings.board.candidates) <= limit
+    findings = Search().learn(problem_of(rows, world_student(), search=SearchLimits(max_calls_per_request=limit)))
+    assert max(candidate.strategy.max_calls for candidate in findings.leaderboard.candidates) <= limit
     assert (findings.selected.kind == "learned") == (limit > 1)
 
 
@@ -98,13 +115,13 @@ def test_at_one_call_the_teacher_improves_the_users_own_prompt(rows):
     student = Scripted(
         lambda r: right[r.images] if r.turns[-1].text.startswith("Look closely.") else world(r), EVERYTHING
     )
-    findings = Search().learn(study_of(rows, student, search=SearchLimits(max_calls_per_request=1)))
+    findings = Search().learn(problem_of(rows, student, search=SearchLimits(max_calls_per_request=1)))
     assert findings.selected.strategy.prompt.template == "Look closely. {instruction}"
 
 
 def test_a_portable_search_keeps_to_plain_chat(rows):
     student = world_student()
-    findings = Search().learn(study_of(rows, student, search=SearchLimits(portable=True)))
+    findings = Search().learn(problem_of(rows, student, search=SearchLimits(portable=True)))
     assert findings.selected.kind == "learned"
     assert not any(request.logprob or request.start or request.continuations for request in student.requests)
 
@@ -113,7 +130,7 @@ def test_a_portable_search_keeps_to_plain_chat(rows):
 def test_a_hosted_student_is_used_for_what_it_can_really_do(rows, tmp_path, extras):
     with Endpoint(world_endpoint(extras)) as server:
         student = CachedModel(HostedModel(name="m", base_url=server.url), ReplyStore(tmp_path))
-        findings = Search().learn(study_of(rows, student, seeds=1))
+        findings = Search().learn(problem_of(rows, student, seeds=1))
         assert on_test(findings, rows, student)["ambiguous"]["score"] == 1
     assert findings.details["student_can"] == (["images", "logprob", "start"] if extras else ["images"])
-    assert any("logprob" in candidate.strategy.needs for candidate in findings.board.candidates) == extras
+    assert any("logprob" in candidate.strategy.needs for candidate in findings.leaderboard.candidates) == extras

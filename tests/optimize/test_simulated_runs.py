@@ -8,9 +8,9 @@ from evaluate.results import Outcome, compare
 from evaluate.statistics import holm
 from evaluate.tasks.protocol import Measure
 from evaluate.tasks.vqa import Vqa
-from optimize.learning.board import Board, Candidate
-from optimize.learning.verdict import judge_test
-from optimize.scoring import Bench
+from optimize.scoring import Evaluator
+from optimize.selection.leaderboard import Candidate, Leaderboard
+from optimize.selection.verdict import judge_test
 
 RUNS = 600
 
@@ -29,10 +29,10 @@ def test_equal_candidates_are_seldom_proven_better():
     rng, rows, proven = np.random.default_rng(0), rows_of(15), 0
     direct, *learned = (Candidate(str(n), "learned" if n else "direct", None) for n in range(6))
     for _ in range(RUNS):
-        board, ease = Board(Bench(Vqa(), None), rows, direct, lambda: 0), rng.uniform(0.3, 0.7, (2, 15))
-        board.outcomes = {one: drawn(rng, rows, ease[0]) for one in (direct, *learned)}
-        test = {one: drawn(rng, rows, ease[1]) for one in board.outcomes}
-        outcomes = {"selected": test[board.gate(learned)], "direct": test[direct], "framed": test[direct]}
+        leaderboard, ease = Leaderboard(Evaluator(Vqa(), None), rows, direct, lambda: 0), rng.uniform(0.3, 0.7, (2, 15))
+        leaderboard.outcomes = {one: drawn(rng, rows, ease[0]) for one in (direct, *learned)}
+        test = {one: drawn(rng, rows, ease[1]) for one in leaderboard.outcomes}
+        outcomes = {"selected": test[leaderboard.gate(learned)], "direct": test[direct], "framed": test[direct]}
         proven += judge_test(outcomes, rows, {}, "accuracy", 0.02).gain in ("proven", "frame only")
     assert 0 < proven <= 0.05 * RUNS
 

@@ -6,7 +6,7 @@ from evaluate.models import Failure
 from evaluate.results import Outcome, summarise
 from evaluate.tasks.protocol import Measure
 from evaluate.tasks.vqa import Vqa
-from optimize.learning.verdict import judge_test, slice_rows
+from optimize.selection.verdict import judge_test, slice_rows
 
 
 def rows_of(groups):

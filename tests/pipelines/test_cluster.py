@@ -7,8 +7,8 @@ import pytest
 
 from evaluate.errors import UserError
 from evaluate.models import LocalModel
-from pipelines.runtime.cluster import cluster
-from pipelines.runtime.placement import Node, place
+from pipelines.cluster.placement import Node, place
+from pipelines.cluster.start import cluster
 from tests.cluster import kill, seen, two_nodes
 from tests.commands import children, client_of, finish, free_port, listens, read, start, wait_until
 from tests.scripted import write_world

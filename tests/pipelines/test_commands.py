@@ -11,8 +11,8 @@ import pytest
 
 from pipelines import ask, evaluate, export, finetune, optimize, preview, screen
 from pipelines.__main__ import COMMANDS
-from pipelines.runtime import session
-from pipelines.runtime.config import compose
+from pipelines.cluster import session
+from pipelines.config.compose import compose
 from tests.commands import ROOT
 from tests.scripted import write_world
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from optimize.experience import Experience
-from pipelines.runtime.config import compose
+from pipelines.config.compose import compose
 from tests.commands import ROOT, hosted
 from tests.scripted import Endpoint, world_endpoint
 

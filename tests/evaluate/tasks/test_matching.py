@@ -5,7 +5,7 @@ import pytest
 from evaluate.data.dataset import DataSpec, load
 from evaluate.results import score_predictions, summarise
 from evaluate.tasks.matching import Matching
-from optimize.scoring import Bench
+from optimize.scoring import Evaluator
 from optimize.strategies.direct import Direct, Prompt
 from optimize.strategies.empirical import Empirical
 from tests.scripted import Scripted, replying
@@ -19,7 +19,7 @@ def items(tmp_path_factory):
 
 
 def general(student, items, strategy=None):
-    (outcomes,) = Bench(Matching(), student).score([strategy or Direct(prompt=PLAIN)], items)
+    (outcomes,) = Evaluator(Matching(), student).score([strategy or Direct(prompt=PLAIN)], items)
     return summarise(outcomes, items, Matching())["general"]
 
 

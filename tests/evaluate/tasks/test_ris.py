@@ -13,7 +13,7 @@ from evaluate.data.dataset import DataSpec, load
 from evaluate.errors import UserError
 from evaluate.results import score_baselines, score_predictions, summarise
 from evaluate.tasks.ris import Ris, masks
-from optimize.scoring import Bench
+from optimize.scoring import Evaluator
 from optimize.strategies.direct import Direct, Prompt
 from tests.scripted import Scripted, replying
 
@@ -71,7 +71,7 @@ def test_a_mask_stays_on_its_object_in_a_turned_photo(tmp_path, drawn):
     exif[0x0112] = 6
     (row,) = rows_in(tmp_path, [drawn], image=image, exif=exif, regions=[[box(0, 0, 10, 10)], [drawn]])
     student = Scripted(lambda request: "Yes" if np.asarray(request.images[0].open()).mean() > 120 else "No")
-    (outcomes,) = Bench(Ris(), student).score([DIRECT], [row])
+    (outcomes,) = Evaluator(Ris(), student).score([DIRECT], [row])
     assert outcomes["0"].score("giou") == 1
     assert Ris().in_words(row, outcomes["0"].prediction).startswith("the region at the bottom right")
 
@@ -81,7 +81,7 @@ def test_a_mask_stays_on_its_object_in_a_turned_photo(tmp_path, drawn):
 )
 def test_a_mark_that_does_not_exist_gives_an_empty_mask_and_is_counted(tmp_path, reply, score, unparsed):
     rows = rows_in(tmp_path, [box(0, 0, 9, 9)], regions=[[box(20, 0, 40, 20)], [box(0, 0, 9, 9)]])
-    (outcome,) = Bench(Ris(pick="marks"), replying(reply)).score([DIRECT], rows)[0].values()
+    (outcome,) = Evaluator(Ris(pick="marks"), replying(reply)).score([DIRECT], rows)[0].values()
     assert (outcome.score("giou"), outcome.unparsed, outcome.prediction == []) == (score, unparsed, unparsed)
 
 

@@ -9,7 +9,7 @@ from evaluate.data.dataset import DataSpec, load
 from evaluate.errors import UserError
 from evaluate.results import score_baselines, score_predictions
 from evaluate.tasks.vln import Vln
-from optimize.scoring import Bench
+from optimize.scoring import Evaluator
 from optimize.strategies.direct import Direct, Prompt
 from optimize.strategies.empirical import Empirical
 from tests.scripted import Scripted, replying
@@ -78,7 +78,7 @@ def test_the_references_and_the_submission_of_the_built_in_houses(tmp_path):
 
 def test_the_instruction_is_clarified_once_from_the_first_view_and_the_steps_are_limited(tmp_path):
     student, rows = replying("walk on", "A"), episode(tmp_path)
-    (outcomes,) = Bench(Vln(agent="choice", max_steps=3), student).score([Empirical(prompt=PLAIN)], rows)
+    (outcomes,) = Evaluator(Vln(agent="choice", max_steps=3), student).score([Empirical(prompt=PLAIN)], rows)
     assert outcomes["5_0"].prediction == list("abab")
     texts = [request.turns[0].text for request in student.requests]
     assert ["room a" in texts[0], *("walk on" in text for text in texts)] == [True, False, True, True, True]
@@ -90,18 +90,20 @@ def test_the_landmark_agent_takes_the_legs_in_order_and_skips_one_that_fits_noth
     (row,) = episode(tmp_path)
     student = Scripted(lambda r: "Yes" if len(set(re.findall(r"room \w+", r.turns[0].text))) == 1 else "No")
     route = replace(row, instruction="Find room b, room d; then room c, and stop there.")
-    assert Bench(Vln(), student).score([Direct(prompt=PLAIN)], [route])[0]["5_0"].prediction == list("abc")
+    assert Evaluator(Vln(), student).score([Direct(prompt=PLAIN)], [route])[0]["5_0"].prediction == list("abc")
     assert len(student.requests) == 4
 
 
 def test_a_reply_that_names_no_option_stops_the_walk_and_is_counted(tmp_path):
-    (outcome,) = Bench(Vln(agent="choice"), replying("Z")).score([Direct(prompt=PLAIN)], episode(tmp_path))[0].values()
+    (outcome,) = (
+        Evaluator(Vln(agent="choice"), replying("Z")).score([Direct(prompt=PLAIN)], episode(tmp_path))[0].values()
+    )
     assert (outcome.prediction, outcome.unparsed) == (["a"], True)
 
 
 def test_a_missing_view_is_warned_of_and_not_entered_and_a_missing_file_refused(tmp_path):
     rows = episode(tmp_path, {"b": "room b", "c": {"d": ""}})
-    (outcomes,) = Bench(Vln(), Scripted(lambda _: "Yes")).score([Direct(prompt=PLAIN)], rows)
+    (outcomes,) = Evaluator(Vln(), Scripted(lambda _: "Yes")).score([Direct(prompt=PLAIN)], rows)
     assert outcomes["5_0"].prediction == ["a", "b"]
     assert "6 of 8 ways have no view" in Vln().warnings(rows)[0]
     with pytest.raises(UserError, match=r"b\.jpg does not exist"):

@@ -13,10 +13,10 @@ from evaluate.errors import UserError
 from evaluate.models import LocalModel, Model
 from evaluate.tasks.protocol import Task
 from optimize.experience import Experience
-from optimize.learning.study import Ablation, Recipe, Teaching
+from optimize.learning.protocol import Ablation, Hyperparameters, Teaching
 from optimize.prompts import placeholders
 from optimize.strategies.direct import Prompt
-from pipelines.runtime.config import Config, build
+from pipelines.config.compose import Config, build
 
 Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
 
@@ -77,6 +77,7 @@ class Budget(Section):
 class RunSettings(DataSettings):
     max_failed_share: float = Field(ge=0, lt=1)
     budget: Budget
+    refresh: bool
     dry_run: bool
     output_dir: Folder | None
     mlflow: MlflowSettings
@@ -106,11 +107,11 @@ class ScoringSettings(AnsweringSettings):
     gate: Gate
     report: ReportSettings
 
-    def recipe(self, task: Task, **more: Any) -> Recipe:
+    def params(self, task: Task, **more: Any) -> Hyperparameters:
         prompt = self.prompt.read(task)
         frames = tuple(frame for frame in task.frames if self.prompt.frames and frame != prompt.template)
         shared = self.model_dump(include={"seeds", "seed", "ablation"})
-        return Recipe(prompt=prompt, frames=frames, teaching=self.reflection, **shared, **more)
+        return Hyperparameters(prompt=prompt, frames=frames, teaching=self.reflection, **shared, **more)
 
 
 def make_model(role: str, values: dict[str, Any], cache_dir: Path) -> Model:

@@ -16,9 +16,9 @@ from urllib.parse import quote, urlencode
 from filelock import FileLock
 
 from evaluate.errors import UserError
-from pipelines.runtime.config import flattened
-from pipelines.runtime.folder import OUTPUTS, RunFolder
-from pipelines.runtime.settings import MlflowSettings
+from pipelines.config.compose import flattened
+from pipelines.config.settings import MlflowSettings
+from pipelines.tracking.folder import OUTPUTS, RunFolder
 
 _SQLITE = "sqlite:///"
 _PARAM_LENGTH = 6000

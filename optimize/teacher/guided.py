@@ -7,10 +7,10 @@ and the case, writes the rest of the rule.
 import re
 
 from evaluate.models.protocol import Request, Turn
-from optimize.learning.checks import token_count
-from optimize.learning.reflection import Ask, Case
 from optimize.prompts import fill, prompt
 from optimize.strategies.empirical import FIRST_EXPERIENCE
+from optimize.teacher.checks import token_count
+from optimize.teacher.reflection import Ask, Case
 from optimize.words import content_words, opens_a_question, words
 
 _FAULTS = {

@@ -11,13 +11,13 @@ from evaluate.models import Model
 from evaluate.models.endpoint import Endpoint
 from evaluate.models.meter import Tally
 from evaluate.tasks.protocol import Task
-from optimize.scoring import Bench
-from pipelines.runtime.cluster import cluster
-from pipelines.runtime.settings import RunSettings, make_model
-from pipelines.runtime.terminal import progress
+from optimize.scoring import Evaluator
+from pipelines.cluster.start import cluster
+from pipelines.config.settings import RunSettings, make_model
+from pipelines.report.terminal import progress
 
 if TYPE_CHECKING:
-    from pipelines.runtime.gateway import Served
+    from pipelines.cluster.gateway import Served
 
 log = logging.getLogger("pipelines")
 
@@ -55,7 +55,7 @@ def serving(settings: RunSettings, models: dict[str, Model], calls: int) -> Iter
 @contextmanager
 def served_here(settings: RunSettings, models: dict[str, Model], calls: int) -> Iterator["Served"]:
     """The same, on a cluster that is up."""
-    from pipelines.runtime.gateway import Served
+    from pipelines.cluster.gateway import Served
 
     served = Served(models, settings.cache_dir, settings.budget)
     with progress(lambda: next(iter(served.tallies().values())).calls, calls):
@@ -63,10 +63,10 @@ def served_here(settings: RunSettings, models: dict[str, Model], calls: int) -> 
     served.close()
 
 
-def bench_of(settings: RunSettings, task: Task, served: "Served", student: str = "student") -> Bench:
-    from pipelines.runtime.remote import in_tasks
+def evaluator_of(settings: RunSettings, task: Task, served: "Served", student: str = "student") -> Evaluator:
+    from pipelines.cluster.remote import in_tasks
 
-    return Bench(task, served.models[student], served.models, in_tasks, settings.max_failed_share)
+    return Evaluator(task, served.models[student], served.models, in_tasks, settings.max_failed_share)
 
 
 def cost(tallies: dict[str, Tally], seconds: float) -> dict[str, Any]:

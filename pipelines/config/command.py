@@ -9,8 +9,8 @@ import sys
 from collections.abc import Callable, Sequence
 
 from evaluate.errors import UserError
-from pipelines.runtime.config import Config, compose
-from pipelines.runtime.terminal import show_logs
+from pipelines.config.compose import Config, compose
+from pipelines.report.terminal import show_logs
 
 
 def command(name: str, job: Callable[[Config], None]) -> Callable[..., None]:

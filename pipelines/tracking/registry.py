@@ -7,9 +7,9 @@ from typing import Any
 
 from evaluate.errors import UserError
 from optimize.experience import Experience
-from optimize.learning.board import Candidate
-from optimize.learning.study import Findings
-from pipelines.runtime.tracking import Tracker
+from optimize.learning.protocol import Findings
+from optimize.selection.leaderboard import Candidate
+from pipelines.tracking.store import Tracker
 
 CHAMPION = "champion"
 
@@ -17,10 +17,10 @@ CHAMPION = "champion"
 def log_candidates(tracker: Tracker, findings: Findings, freeze: Callable[[Candidate], Experience]) -> None:
     """A child run for each. Its metrics are on validation, since test is for the winner alone."""
     logged = tracker.children()
-    for candidate in findings.board.candidates:
+    for candidate in findings.leaderboard.candidates:
         if candidate.name in logged:
             continue
-        standing, experience = findings.board.standing(candidate), freeze(candidate)
+        standing, experience = findings.leaderboard.standing(candidate), freeze(candidate)
         tags = {"kind": candidate.kind, "selected": str(candidate is findings.selected).lower(), "note": standing.note}
         params = {"prompt": experience.text(), "strategy": candidate.strategy.name}
         params |= {"seed": str(candidate.seed), "round": str(candidate.round)}

@@ -18,10 +18,10 @@ from evaluate.models.endpoint import Endpoint
 from evaluate.models.meter import MeteredModel, Tally
 from evaluate.models.protocol import Model, ModelInfo, Request, Result
 from evaluate.models.purse import Purse
-from pipelines.runtime.placement import place
-from pipelines.runtime.remote import Warnings, fetch, nodes, on_node, this_node
-from pipelines.runtime.replicas import Replicas
-from pipelines.runtime.settings import Budget
+from pipelines.cluster.placement import place
+from pipelines.cluster.remote import Warnings, fetch, nodes, on_node, this_node
+from pipelines.cluster.replicas import Replicas
+from pipelines.config.settings import Budget
 
 
 class Gateway:

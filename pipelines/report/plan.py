@@ -9,8 +9,8 @@ from evaluate.models import Model
 from evaluate.models.endpoint import Endpoint
 from evaluate.models.protocol import Usage
 from evaluate.tasks.protocol import Task
-from pipelines.runtime.settings import RunSettings
-from pipelines.runtime.terminal import say, show_facts
+from pipelines.config.settings import RunSettings
+from pipelines.report.terminal import say, show_facts
 
 _TEXT_TOKENS = 200
 """A guess for a prompt, between a bare question and one after examples."""

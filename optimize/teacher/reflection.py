@@ -11,8 +11,8 @@ from evaluate.errors import CapReached, UserError
 from evaluate.files import digest
 from evaluate.models.lockstep import CallFailed, call, gather
 from evaluate.models.protocol import Failure, Model, ModelInfo, Reply, Request, Result, Turn
-from optimize.learning.checks import objection, quotes, token_count
 from optimize.prompts import fill, placeholders, prompt
+from optimize.teacher.checks import objection, quotes, token_count
 
 SUMMARISE_AFTER_ROUND = 3
 _REASON = re.compile(r"\A\W*reason\W*?:\**\s*([^\n]*)\n+", re.IGNORECASE)

@@ -10,7 +10,7 @@ from ray.exceptions import ActorUnschedulableError, OutOfMemoryError, RayActorEr
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from evaluate.errors import UserError
-from pipelines.runtime.placement import Node
+from pipelines.cluster.placement import Node
 
 T = TypeVar("T")
 _TASKS_AT_ONCE = 4

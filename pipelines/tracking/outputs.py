@@ -6,8 +6,8 @@ from dataclasses import replace
 from evaluate.files import write_atomically, write_json
 from evaluate.results import prediction_rows
 from pipelines.report.page import Report, render
-from pipelines.runtime.folder import RunFolder
-from pipelines.runtime.tracking import Tracker
+from pipelines.tracking.folder import RunFolder
+from pipelines.tracking.store import Tracker
 
 
 def publish(report: Report, folder: RunFolder, tracker: Tracker) -> None:

@@ -17,8 +17,8 @@ from optimize.experience import Experience
 from optimize.learning.arms import Arm
 from optimize.strategies.direct import Direct
 from optimize.strategies.protocol import Strategy
-from pipelines.runtime.config import Config, build, listed
-from pipelines.runtime.settings import ScoringSettings, Section
+from pipelines.config.compose import Config, build, listed
+from pipelines.config.settings import ScoringSettings, Section
 
 log = logging.getLogger("pipelines")
 

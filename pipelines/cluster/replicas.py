@@ -15,8 +15,8 @@ from evaluate.data.images import Picture
 from evaluate.errors import UserError
 from evaluate.models import LocalModel
 from evaluate.models.protocol import Model, ModelInfo, Request, Result
-from pipelines.runtime.placement import Place
-from pipelines.runtime.remote import Warnings, WorkerDied, fetch, nodes, on_node, this_node
+from pipelines.cluster.placement import Place
+from pipelines.cluster.remote import Warnings, WorkerDied, fetch, nodes, on_node, this_node
 
 log = logging.getLogger("evaluate")
 _START_SECONDS = 600

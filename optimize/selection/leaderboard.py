@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from typing import Literal
 
 from evaluate.data.sample import Sample
+from evaluate.renamed import released_names
 from evaluate.results import Outcomes, check_failures, scored
 from evaluate.statistics import ratio
 from optimize.experience import Freezable
-from optimize.learning.reflection import Reflection
-from optimize.scoring import Bench
+from optimize.scoring import Evaluator
 from optimize.strategies.protocol import Strategy
+from optimize.teacher.reflection import Reflection
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,10 +42,13 @@ class Standing:
         return {name: value for name, value in values.items() if value is not None}
 
 
-class Board:
-    def __init__(self, bench: Bench, rows: Sequence[Sample], direct: Candidate, calls_left: Callable[[], int]) -> None:
+@released_names(bench="evaluator")
+class Leaderboard:
+    def __init__(
+        self, evaluator: Evaluator, rows: Sequence[Sample], direct: Candidate, calls_left: Callable[[], int]
+    ) -> None:
         """`rows` are all that a candidate may be scored on."""
-        self.bench, self.rows, self.direct, self.calls_left = bench, list(rows), direct, calls_left
+        self.evaluator, self.rows, self.direct, self.calls_left = evaluator, list(rows), direct, calls_left
         self.framed = direct
         self.outcomes: dict[Candidate, Outcomes] = {direct: {}}
         self.notes: dict[Candidate, str] = {}
@@ -66,11 +70,11 @@ class Board:
         for candidate in candidates:
             self.outcomes.setdefault(candidate, {})
         strategies = [candidate.stand_in or candidate.strategy for candidate in candidates]
-        worst = self.bench.most_calls(strategies)
+        worst = self.evaluator.most_calls(strategies)
         done = 0
         # Most rows cost less than the worst case, since candidates share calls, so the count is taken anew.
         while strategies and (block := rows[done : done + max(0, self.calls_left() - kept) // worst]):
-            for candidate, found in zip(candidates, self.bench.score(strategies, block), strict=True):
+            for candidate, found in zip(candidates, self.evaluator.score(strategies, block), strict=True):
                 self.outcomes[candidate] |= found
                 self.spent[candidate] = self._allowance - self.calls_left()
             done += len(block)
@@ -79,18 +83,18 @@ class Board:
 
     def _check(self, candidates: Sequence[Candidate]) -> None:
         """An outage, or a failure of the user's own prompt, stops the run. A candidate's own failures drop it."""
-        share = self.bench.max_failed_share
+        share = self.evaluator.max_failed_share
         for candidate in candidates:
             outcomes = self.outcomes[candidate]
             failures = [outcome.failure for outcome in outcomes.values() if outcome.failure]
-            check_failures([f for f in failures if candidate is self.direct or not f.lasting], len(outcomes), share)
+            check_failures([f for f in failures if candidate is self.direct or f.retryable], len(outcomes), share)
             if len(failures) > share * len(outcomes):
                 self.broken.add(candidate)
                 self.notes[candidate] = f"dropped: {len(failures)} rows failed ({failures[0].message})"
 
     def mean(self, candidate: Candidate, rows: Sequence[Sample]) -> float | None:
         outcomes = self.outcomes[candidate]
-        measures = [outcomes[row.id].measures[self.bench.task.metric] for row in scored(rows, outcomes)]
+        measures = [outcomes[row.id].measures[self.evaluator.task.metric] for row in scored(rows, outcomes)]
         return ratio(measures) if measures else None
 
     def standing(self, candidate: Candidate, rows: Sequence[Sample] | None = None) -> Standing:

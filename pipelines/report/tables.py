@@ -11,7 +11,7 @@ from pipelines.report.figures import (
     score_table,
     slice_table,
 )
-from pipelines.runtime.terminal import say, show_table
+from pipelines.report.terminal import say, show_table
 
 
 def show_results(title: str, summary: dict[str, Any]) -> None:

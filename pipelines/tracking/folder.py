@@ -11,7 +11,7 @@ from filelock import FileLock, Timeout
 from evaluate.data.tables import read_json
 from evaluate.errors import UserError
 from evaluate.files import digest, json_lines, write_atomically, write_json
-from pipelines.runtime.config import Config, flattened
+from pipelines.config.compose import Config, flattened
 
 FORMAT = 1
 _RUNS = Path("artifacts/runs")
@@ -20,7 +20,7 @@ OUTPUTS = (
     *("submission.json", "screened.jsonl", "screened.csv"),
 )
 _FREE = re.compile(
-    r"output_dir|cache_dir|max_failed_share|dry_run|(mlflow|ray|report)\..*|data\.(path|images|allow_outside)"
+    r"output_dir|cache_dir|max_failed_share|dry_run|refresh|(mlflow|ray|report)\..*|data\.(path|images|allow_outside)"
     r"|[\w.]+\.(concurrency|timeout|retries|api_key_env|memory_gb|replicas|save_every)"
 )
 """Keys that cannot change a result, or whose content is hashed instead."""
@@ -42,7 +42,7 @@ class RunFolder:
         if not isinstance(state, dict) or state.get("format") != FORMAT:
             raise UserError(f"{self.path / 'run.json'} is not of a run that can be resumed. Choose another output_dir.")
         old, new = state["identity"], self._state["identity"]
-        if changes := [f"{k}: was {old.get(k)}, is {new.get(k)}" for k in old | new if old.get(k) != new.get(k)]:
+        if changes := [f"{k}: was {old.get(k)}, is {new.get(k)}" for k in old if old.get(k) != new.get(k)]:
             lines = "\n  ".join(changes if old["command"] == new["command"] else changes[:1])
             raise UserError(f"{self.path} holds another run. Choose another output_dir. What differs:\n  {lines}")
         self._state = state

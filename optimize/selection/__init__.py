@@ -1,0 +1,1 @@
+"""Choosing among candidates, and judging the choice: the leaderboard, racing, the plan, the verdict."""

@@ -1,0 +1,1 @@
+"""The teacher: reflection, its guided form, and the checks on what it writes."""

@@ -1,0 +1,1 @@
+"""Starting Ray, placing the models on it, and the gateway that every call passes."""

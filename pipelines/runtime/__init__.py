@@ -1,1 +1,0 @@
-"""What the commands share: configuration, the cluster, tracking and the terminal."""
