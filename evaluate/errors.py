@@ -1,6 +1,9 @@
 """The errors that a command shows as one message, without a traceback."""
 
-from pydantic import ValidationError
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pydantic import ValidationError
 
 
 class UserError(Exception):
@@ -11,7 +14,7 @@ class CapReached(UserError):
     """The next calls would pass a limit on calls, tokens or money."""
 
 
-def explained(error: ValidationError, section: str = "") -> str:
+def explained(error: "ValidationError", section: str = "") -> str:
     """One line for each bad key. Values are left out where they may be secrets."""
     lines = []
     for problem in error.errors():

@@ -55,7 +55,9 @@ class Screener:
     async def _label(self, row: Sample) -> Label | Failure:
         """The teacher sees the image and the instruction, and none of the row's labels."""
         info = self.teacher.info()
-        question = Question(row.instruction, row.images if info.abilities.images else ())
+        question = Question(row.instruction, row.images, history=row.history)
+        if not info.abilities.images:
+            question = replace(question, images=(), history=tuple(replace(turn, images=()) for turn in row.history))
         try:
             label = await (self._in_steps if info.small and info.abilities.continuations else self._at_once)(question)
             if self.draft_answers and row.target is None:

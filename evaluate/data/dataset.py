@@ -2,20 +2,21 @@
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from evaluate.data.images import Picture
+from evaluate.data.memory import records_of
 from evaluate.data.paths import ImageFolder
 from evaluate.data.rows import to_sample
 from evaluate.data.sample import Sample
 from evaluate.data.splits import assign_splits, join_groups
-from evaluate.data.tables import Table, refuse
+from evaluate.data.tables import IN_MEMORY, Reading, Record, Table, refuse
 from evaluate.errors import UserError
 from evaluate.files import digest
 from evaluate.tasks.protocol import Task
@@ -51,12 +52,22 @@ class Dataset:
     """By id, before groups and splits were worked out."""
 
 
-def load(task: Task, spec: DataSpec, seed: int, cache_dir: Path, photos: Photos = "needed") -> Dataset:
-    """`photos="if there"` allows for a layout's image folder being absent."""
-    table = _table(task, spec.path or task.builtin(cache_dir / "builtin", seed, spec.limit), spec)
+def load(
+    task: Task, spec: DataSpec, seed: int, cache_dir: Path, photos: Photos = "needed", rows: Iterable[Any] | None = None
+) -> Dataset:
+    """The rows of `spec.path`, or `rows` from memory, or else the task's built-in set.
+
+    `photos="if there"` allows for a layout's image folder being absent.
+    """
+    if rows is None:
+        table = _table(task, spec.path or task.builtin(cache_dir / "builtin", seed, spec.limit), spec)
+    elif spec.path:
+        raise UserError(f"Both rows and data.path={spec.path} are given. Leave one out.")
+    else:
+        table = _table(task, IN_MEMORY, spec, records_of(rows))
     if not table.records:
         raise UserError(f"{table.file} has no rows. Add some, or check data.path.")
-    allow_outside = spec.allow_outside or photos == "unused"
+    allow_outside = spec.allow_outside or photos == "unused" or rows is not None
     samples = _samples(table, ImageFolder(table.images, cache_dir, allow_outside), task)
     places = {sample.id: record.place for sample, record in zip(samples, table.records, strict=True)}
     if spec.ambiguous:
@@ -89,10 +100,10 @@ def require_targets(data: Dataset, task: Task) -> None:
     refuse(data.file, [f"row {name}: {task.target_columns[0]} is missing, and scoring needs it." for name in missing])
 
 
-def _table(task: Task, path: Path, spec: DataSpec) -> Table:
+def _table(task: Task, path: Path, spec: DataSpec, in_memory: Sequence[Record] = ()) -> Table:
     if spec.images and not spec.images.is_dir():
         raise UserError(f"data.images={spec.images} is not a folder. Check the path.")
-    table = task.read(path, {ours: theirs for ours, theirs in spec.columns.items() if theirs})
+    table = task.read(path, Reading({ours: theirs for ours, theirs in spec.columns.items() if theirs}, in_memory))
     return replace(table, images=spec.images) if spec.images else table
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from evaluate.data.images import Picture
+from evaluate.models.protocol import Turn
 
 SPLITS = ("train", "validation", "test")
 
@@ -29,6 +30,14 @@ class Sample:
     """What else the task needs to pose the row, such as a house. It has a `digest`."""
     extra: Mapping[str, Any] = field(default_factory=dict)
     """The row's other columns."""
+    history: tuple[Turn, ...] = ()
+    """The earlier turns, oldest first. If the last user turn has no image, `images` repeats the latest ones in here."""
+
+    @property
+    def all_images(self) -> tuple[Picture, ...]:
+        """The row's own images, then the others of its earlier turns."""
+        earlier = dict.fromkeys(image for turn in self.history for image in turn.images if image not in self.images)
+        return (*self.images, *earlier)
 
 
 def target_rows(samples: Sequence[Sample]) -> list[Sample]:

@@ -47,6 +47,18 @@ class Table:
     images: Path
 
 
+IN_MEMORY = Path("<rows>")
+"""Stands where a file would, for rows that a program passed."""
+
+
+class Reading(dict[str, str]):
+    """The `Columns` that `load` gives a task's reader, with what else `read_records` must know of the source."""
+
+    def __init__(self, columns: Columns, in_memory: Sequence[Record] = ()) -> None:
+        super().__init__(columns)
+        self.in_memory = in_memory
+
+
 def refuse(file: Path, problems: list[str]) -> None:
     """List all bad rows at once."""
     if problems:
@@ -97,7 +109,8 @@ def data_file(path: Path, preferred: Sequence[Path] = ()) -> Path:
 def read_records(file: Path, known: Collection[str], columns: Columns | None = None) -> list[Record]:
     """The rows of a file, under our names. A sheet's header is its first row with a `known` column name."""
     theirs = {_column(name): ours for ours, name in (columns or {}).items()}
-    records = _records(file, [*theirs, *known])
+    reading = columns if isinstance(columns, Reading) else Reading(columns or {})
+    records = list(reading.in_memory) if file == IN_MEMORY else _records(file, [*theirs, *known])
     present = dict.fromkeys(name for record in records for name in record.fields) if theirs else {}
     if present and (absent := [name for name in theirs if name not in present]):
         raise UserError(
@@ -111,7 +124,7 @@ def read_records(file: Path, known: Collection[str], columns: Columns | None = N
 def _records(file: Path, known: Collection[str]) -> list[Record]:
     suffix = file.suffix.lower()
     if suffix == ".parquet" and file.is_file():
-        return [_record(f"row {number}", row) for number, row in enumerate(parquet_rows(file), 1)]
+        return [to_record(f"row {number}", row) for number, row in enumerate(parquet_rows(file), 1)]
     if suffix == ".xlsx" and file.is_file():
         return _workbook(file, known)
     if suffix not in SUFFIXES and file.exists():
@@ -135,21 +148,21 @@ def cell_value(cell: Any, column: str) -> Any:
 
 
 def item_records(items: Iterable[Any]) -> list[Record]:
-    return [_record(f"item {number}", item) for number, item in enumerate(items, 1)]
+    return [to_record(f"item {number}", item) for number, item in enumerate(items, 1)]
 
 
 def _json_line(number: int, line: str) -> Record:
     if len(line) > MAX_ROW:
         return Record(f"line {number}", {}, _TOO_LONG)
     try:
-        return _record(f"line {number}", json.loads(line))
+        return to_record(f"line {number}", json.loads(line))
     except json.JSONDecodeError as error:
         return Record(f"line {number}", {}, f"not valid JSON ({error.msg}). Write one whole object on each line.")
     except (ValueError, RecursionError):
         return Record(f"line {number}", {}, "a number is too long, or lists are nested too deeply. Correct it.")
 
 
-def _record(place: str, value: Any) -> Record:
+def to_record(place: str, value: Any) -> Record:
     if not isinstance(value, dict):
         return Record(place, {}, 'not an object. Write each row as {"image": ..., "instruction": ...}.')
     return Record(place, {_column(name): cell for name, cell in value.items()})

@@ -15,29 +15,10 @@ from evaluate.data.sample import Sample
 from evaluate.data.tables import Columns, Record, Table, data_file, read_records
 from evaluate.errors import UserError
 from evaluate.models.protocol import Model
+from evaluate.tasks.question import Question as Question
 
 Helpers = Mapping[str, Model]
 """The models of a run other than the student, by role."""
-
-
-@dataclass(frozen=True, slots=True)
-class Question:
-    instruction: str
-    """The user's words, which a strategy may rewrite."""
-    images: tuple[Picture, ...]
-    before: str = ""
-    after: str = ""
-    """The task's own words around them."""
-    options: tuple[str, ...] = ()
-    """The choices that those words offer, if any."""
-    view: str = ""
-    """What is to be seen, in words, where there is no image of it."""
-
-    def posed(self, wording: str | None = None) -> str:
-        return self.with_view(f"{self.before}{self.instruction if wording is None else wording}{self.after}")
-
-    def with_view(self, text: str) -> str:
-        return f"In view: {self.view}\n{text}" if self.view else text
 
 
 class Solver(Protocol):
@@ -196,7 +177,7 @@ class Task(BaseModel):
 
     async def solve(self, sample: Sample, solver: Solver) -> Any:
         """A prediction, as a JSON value."""
-        return await solver.answer(Question(sample.instruction, sample.images))
+        return await solver.answer(Question(sample.instruction, sample.images, history=sample.history))
 
     @abstractmethod
     async def measure(self, sample: Sample, prediction: Any, helpers: Helpers) -> dict[str, Measure]: ...

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
@@ -164,7 +164,7 @@ class Ris(Task):
 
     async def solve(self, sample: Sample, solver: Solver) -> Segmentation:
         """Without a region, or with a mark that does not exist, the mask is empty."""
-        (photo,), asked = sample.images, Question(sample.instruction, sample.images)
+        (photo,), asked = sample.images, Question(sample.instruction, sample.images, history=sample.history)
         if self.segmenter:
             phrase = solver.framed(Question(await solver.clarify(asked), ()))
             reply = await call(solver.helpers["segmenter"], Request((Turn("user", phrase, sample.images),)))
@@ -177,7 +177,7 @@ class Ris(Task):
             return self._as_in_file(sample, regions[scores.index(max(scores))])
         marked = pictures.marked(photo, json.dumps(regions))
         before = 'The regions of the image are marked with numbers. Which is "'
-        number = _mark(await solver.answer(Question(sample.instruction, (marked,), before, '"?')))
+        number = _mark(await solver.answer(replace(asked, images=(marked,), before=before, after='"?')))
         if not 1 <= number <= len(regions):
             solver.note_unparsed()
             return []

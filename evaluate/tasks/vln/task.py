@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
@@ -117,9 +118,8 @@ class Vln(Task):
 
     async def solve(self, sample: Sample, solver: Solver) -> list[str]:
         episode: Episode = sample.setting
-        instruction = await solver.clarify(
-            agents.about(sample.instruction, episode.house.view(episode.start, episode.start))
-        )
+        asked = agents.about(sample.instruction, episode.house.view(episode.start, episode.start))
+        instruction = await solver.clarify(replace(asked, history=sample.history))
         walk = agents.by_choice if self.agent == "choice" else agents.by_landmarks
         return await walk(instruction, episode, solver, self.max_steps)
 
@@ -166,7 +166,7 @@ class Vln(Task):
 
     async def respond(self, sample: Sample, solver: Solver) -> Response:
         """The first image is the view at the start. Any others are ways to go, and the student picks one or stops."""
-        instruction = await solver.clarify(Question(sample.instruction, sample.images[:1]))
+        instruction = await solver.clarify(Question(sample.instruction, sample.images[:1], history=sample.history))
         if len(sample.images) < 2:
             return Response(instruction, instruction)
         way = await agents.best_fit([*agents.legs(instruction), instruction][0], sample.images[1:], solver)
