@@ -66,6 +66,7 @@ def _join(address: str) -> None:
 
 def _embed(folder: Path) -> None:
     """Ray asks the clouds' metadata addresses where it runs, unless its HOME holds this file."""
+    import joblib
     import ray
 
     (folder / "ray_bootstrap_config.yaml").write_text("{}")
@@ -77,6 +78,7 @@ def _embed(folder: Path) -> None:
         "HOME": str(folder),
         "HF_HOME": os.path.expanduser(os.environ.get("HF_HOME") or str(Path(cache, "huggingface"))),
         "XDG_CACHE_HOME": cache,
+        "RAY_worker_niceness": os.environ.get("RAY_worker_niceness", "0"),  # noqa: SIM112 - added to the driver's
         "PYTHONUSERBASE": site.getuserbase(),
         "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path),
     }
@@ -85,6 +87,7 @@ def _embed(folder: Path) -> None:
     try:
         ray.init(
             address="local",
+            num_cpus=joblib.cpu_count(),  # Ray's own count ignores the affinity
             include_dashboard=False,
             object_store_memory=512 * 2**20,
             logging_level=logging.ERROR,
