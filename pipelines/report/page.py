@@ -3,7 +3,6 @@
 import difflib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib import resources
 from typing import Any
 
 from evaluate.data.sample import Sample
@@ -28,26 +27,35 @@ class Report:
 
 
 def render(report: Report) -> str:
-    import jinja2
-
     summary, outcomes = report.summary, report.outcomes
     compared = {name: outcomes[name] for name in ("direct", report.subject) if name in outcomes}
     changes = gallery.sorted_by_change(report.rows, compared, report.task.metric)
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    environment.filters |= {"points": figures.points, "lead": figures.lead}
-    template = environment.from_string(resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8"))
-    return template.render(
+    return _filled(
+        "page.html",
         report=report,
         summary=summary,
         verdict=summary.get("verdict"),
         scored=any(summary["results"].values()),
         gains=_gains(report),
-        figures=figures,
         calls_chart=_calls_chart(report),
         rounds=[(one, _changes(one.before, one.after)) for one in report.reflections],
         counts={change: len(rows) for change, rows in changes.items()},
         cards=gallery.cards(report.task, changes, compared, report.photos),
     )
+
+
+def summary_html(summary: dict[str, Any]) -> str:
+    """The verdict and the scores, for a notebook. It has no script, and no style that reaches beyond itself."""
+    return _filled("summary.html", summary=summary, verdict=summary.get("verdict"))
+
+
+def _filled(template: str, **values: Any) -> str:
+    import jinja2
+
+    loader = jinja2.PackageLoader("pipelines.report", ".")
+    environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    environment.filters |= {"points": figures.points, "lead": figures.lead}
+    return environment.get_template(template).render(figures=figures, **values)
 
 
 def _gains(report: Report) -> dict[str, tuple[dict[str, Any], str]]:

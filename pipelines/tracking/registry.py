@@ -1,22 +1,93 @@
-"""Puts an optimize run's candidates and winner into MLflow, and finds them again."""
+"""Finds an earlier run's experience and files, by a path, `latest`, an alias or a run's id."""
 
+import atexit
+import json
+import os
 import re
-from collections.abc import Callable
+import shutil
+import tempfile
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from evaluate.errors import UserError
 from optimize.experience import Experience
 from optimize.learning.protocol import Findings
 from optimize.selection.leaderboard import Candidate
+from pipelines.config.settings import MlflowSettings
+from pipelines.tracking import prompts, runs
+from pipelines.tracking.address import database
 from pipelines.tracking.store import Tracker
+from pipelines.tracking.worker import Worker
 
-CHAMPION = "champion"
+Reference = str | os.PathLike[str]
+"""A path, `latest`, an alias such as `champion`, or the id of a run or a candidate. A path that exists wins."""
+
+_RESULTS = ("summary.json", "predictions.jsonl")
+
+
+def load_experience(reference: Reference, settings: MlflowSettings, task: str | None = None) -> Experience:
+    """MLflow is started only for what is not a path. Without `task`, an alias is of the latest run's task."""
+    if _is_path(reference):
+        return Experience.load(reference)
+    with Worker.shared() as worker:
+        found = _find(worker, str(reference), settings, task, ["optimize"])
+        return stored_experience(worker, settings.uri, found)
+
+
+def stored_experience(worker: Worker, uri: str, found: prompts.Found) -> Experience:
+    with tempfile.TemporaryDirectory() as scratch:
+        files = worker.submit(uri, runs.download, found.run_id, [found.file], Path(scratch)).result()
+        if not files:
+            raise UserError(
+                f"Run {found.run_id} has no experience. Choose a finished optimize run, or one of its candidates."
+            )
+        return Experience.load(files[0])
+
+
+def fetch_run_files(reference: Reference, settings: MlflowSettings, task: str | None = None) -> Path:
+    """A folder with the summary.json and predictions.jsonl of an optimize or evaluate run.
+
+    A download lasts until the process ends. From a remote store it lacks the private rows.
+    """
+    if _is_path(reference):
+        folder = Path(reference)
+        if not folder.exists():
+            raise UserError(f"{folder} does not exist. Give a run's folder, its id, an alias or latest.")
+        if folder.is_file() and folder.name in _RESULTS:
+            folder = folder.parent
+    else:
+        folder = Path(tempfile.mkdtemp(prefix="visual-o1-run-"))
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
+        with Worker.shared() as worker:
+            found = _find(worker, str(reference), settings, task, ["optimize", "evaluate"])
+            worker.submit(settings.uri, runs.download, found.run_id, _RESULTS, folder).result()
+    for name in _RESULTS:
+        if not (folder / name).is_file():
+            raise UserError(f"{reference} has no {name}. Choose a finished run of optimize or evaluate.")
+    return folder
+
+
+def _is_path(reference: Reference) -> bool:
+    """What cannot be an alias is a path too, so that a mistyped one is refused at once."""
+    return os.path.exists(reference) or not re.fullmatch(r"[\w-]+", os.fspath(reference))
+
+
+def _find(
+    worker: Worker, wanted: str, settings: MlflowSettings, task: str | None, commands: Sequence[str]
+) -> prompts.Found:
+    if (file := database(settings.uri)) and not file.is_file():
+        raise UserError(
+            f"{wanted} does not exist as a file or a folder, and there are no runs in {file}. "
+            "Run optimize first, or set mlflow.uri as it was for that run."
+        )
+    return worker.submit(settings.uri, prompts.find, settings.experiment, wanted, task, commands).result()
 
 
 def log_candidates(tracker: Tracker, findings: Findings, freeze: Callable[[Candidate], Experience]) -> None:
     """A child run for each. Its metrics are on validation, since test is for the winner alone."""
-    logged = tracker.children()
+    logged = tracker.call(runs.finished_children, tracker.run)
     for candidate in findings.leaderboard.candidates:
         if candidate.name in logged:
             continue
@@ -25,63 +96,17 @@ def log_candidates(tracker: Tracker, findings: Findings, freeze: Callable[[Candi
         params = {"prompt": experience.text(), "strategy": candidate.strategy.name}
         params |= {"seed": str(candidate.seed), "round": str(candidate.round)}
         metrics = {f"val_{name}": value for name, value in standing.scores().items()}
+        texts = {"experience.json": experience.model_dump_json(indent=1)}
         if reflection := candidate.reflection:
-            tags |= {"reflection": reflection.status, "rejections": "; ".join(reflection.reasons)[:8000]}
-            params |= {"experience": reflection.after, "before_summary": reflection.before_summary or ""}
-            metrics["experience_characters"] = len(reflection.after)
-            metrics |= (
-                {"characters_before_summary": len(reflection.before_summary)} if reflection.before_summary else {}
-            )
-        with tracker.child(candidate.name, tags) as run_id:
-            tracker.log(run_id, params, metrics)
-            tracker.client.log_text(run_id, experience.model_dump_json(indent=1), "experience.json")
-            if reflection:
-                tracker.client.log_dict(run_id, asdict(reflection), "reflection.json")
+            texts["reflection.json"] = json.dumps(asdict(reflection))
+        child = tracker.call(runs.add_child, tracker.run, candidate.name, runs.Entries(tags, params, metrics, 0, texts))
+        tracker.call(runs.end_run, child, "FINISHED")
 
 
 def register(tracker: Tracker, experience: Experience, verdict: str, champion: bool) -> str:
     """A version in the prompt registry, once for each run. A resumed run does not take the alias back."""
-    client, name = tracker.client, f"visual-o1-{experience.task}"
-    known: str | None = client.get_run(tracker.run_id).data.tags.get("prompt")
-    if known:
-        return known
-    # The registry would read {{ and {% in a user's text as its own syntax. experience.json has the exact text.
-    template = re.sub(r"\{(?=[{%])", "{\u200b", experience.text())[:100_000]
-    with tracker.alone():
-        versions = client.search_prompt_versions(name) if client.get_prompt(name) else []
-        left = next((one for one in versions if one.tags.get("run_id") == tracker.run_id), None)  # by a killed run
-        version = left or client.register_prompt(
-            name, template, commit_message=verdict, tags={"run_id": tracker.run_id}
-        )
-        if champion:
-            client.set_prompt_alias(name, CHAMPION, version.version)
-    client.link_prompt_version_to_run(tracker.run_id, f"prompts:/{name}/{version.version}")
-    client.set_tag(tracker.run_id, "prompt", f"prompts:/{name}/{version.version}")
-    return f"prompts:/{name}/{version.version}"
+    return tracker.call(prompts.add_version, tracker.run_id, experience.task, experience.text(), verdict, champion)
 
 
 def find_run(client: Any, experiment_name: str, wanted: str, task: str | None) -> str:
-    """The id of the run that `latest`, an alias or an id stands for."""
-    from mlflow.exceptions import MlflowException
-
-    if re.fullmatch(r"[0-9a-f]{32}", wanted):
-        try:
-            return str(client.get_run(wanted).info.run_id)
-        except MlflowException as error:
-            if error.error_code not in ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE"):
-                raise
-            raise UserError(f"There is no run {wanted}. Check the id, and mlflow.uri.") from None
-    experiment = client.get_experiment_by_name(experiment_name)
-    query = "tags.command = 'optimize' and attributes.status = 'FINISHED'" + f" and tags.task = '{task}'" * bool(task)
-    runs = experiment and client.search_runs(
-        [experiment.experiment_id], query, max_results=1, order_by=["end_time DESC"]
-    )
-    if not runs:
-        raise UserError(f"No such run has finished in the experiment {experiment_name}. Run optimize first.")
-    if wanted == "latest":
-        return str(runs[0].info.run_id)
-    name = f"visual-o1-{runs[0].data.tags['task']}"
-    if not (version := client.load_prompt(f"prompts:/{name}@{wanted}", allow_missing=True, cache_ttl_seconds=0)):
-        why = ", since no run has proven a gain" * (wanted == CHAMPION)
-        raise UserError(f"{name} has no alias {wanted}{why}. Use run=latest, or a run's whole id.")
-    return str(version.tags["run_id"])
+    return prompts.find(client.tracking_uri, experiment_name, wanted, task, ["optimize"]).run_id

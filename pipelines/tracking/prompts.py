@@ -1,0 +1,99 @@
+"""The worker's jobs on the prompt registry. Each takes the store's address first."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from evaluate.errors import UserError
+from pipelines.tracking.client import alone, connect
+
+CHAMPION = "champion"
+_LENGTH = 100_000
+
+
+@dataclass(frozen=True, slots=True)
+class Found:
+    """Where an experience is kept."""
+
+    run_id: str
+    file: str = "experience.json"
+    version: int | None = None
+
+
+def prompt_name(task: str) -> str:
+    return f"visual-o1-{task}"
+
+
+def aliased(uri: str, task: str, alias: str) -> Found | None:
+    address = f"prompts:/{prompt_name(task)}@{alias}"
+    if not (version := connect(uri).load_prompt(address, allow_missing=True, cache_ttl_seconds=0)):
+        return None
+    if "run_id" not in version.tags:
+        raise UserError(
+            f"{address} is version {version.version}, which no optimize run registered, so it has no experience. "
+            "Put the alias on a version with the tag run_id."
+        )
+    return Found(version.tags["run_id"], version.tags.get("file", "experience.json"), version.version)
+
+
+def find(uri: str, experiment: str, wanted: str, task: str | None, commands: Sequence[str]) -> Found:
+    """What a run's id, an alias or `latest` stands for. `latest` is the last finished run of one of the commands."""
+    client = connect(uri)
+    if re.fullmatch(r"[0-9a-f]{32}", wanted):
+        return Found(_existing(client, wanted))
+    if wanted == "latest":
+        return Found(_latest(client, experiment, task, commands).info.run_id)
+    task = task or _latest(client, experiment, None, ["optimize"]).data.tags["task"]
+    if found := aliased(uri, task, wanted):
+        return found
+    if wanted == CHAMPION:
+        raise UserError(
+            f"{prompt_name(task)} has no alias {CHAMPION}, since no run has proven a gain. "
+            "Use latest, or a run's whole id."
+        )
+    raise UserError(
+        f"{wanted} does not exist as a file or a folder, and {prompt_name(task)} has no alias {wanted}. "
+        "Use a path, champion, latest, or a run's whole id."
+    )
+
+
+def _existing(client: Any, run_id: str) -> str:
+    from mlflow.exceptions import MlflowException
+
+    try:
+        return str(client.get_run(run_id).info.run_id)
+    except MlflowException as error:
+        if error.error_code not in ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE"):
+            raise
+        raise UserError(f"There is no run {run_id}. Check the id, and mlflow.uri.") from None
+
+
+def _latest(client: Any, name: str, task: str | None, commands: Sequence[str]) -> Any:
+    runs = []
+    if experiment := client.get_experiment_by_name(name):
+        for command in commands:
+            query = f"tags.command = '{command}' and attributes.status = 'FINISHED'"
+            if task:
+                query += f" and tags.task = '{task}'"
+            runs += client.search_runs([experiment.experiment_id], query, max_results=1, order_by=["end_time DESC"])
+    if not runs:
+        raise UserError(f"No such run has finished in the experiment {name}. Run optimize first.")
+    return max(runs, key=lambda run: run.info.end_time)
+
+
+def add_version(uri: str, run_id: str, task: str, text: str, message: str, champion: bool) -> str:
+    client, name = connect(uri), prompt_name(task)
+    if known := client.get_run(run_id).data.tags.get("prompt"):
+        return str(known)
+    # The registry would read {{ and {% in a user's text as its own syntax. experience.json has the exact text.
+    template = re.sub(r"\{(?=[{%])", "{\u200b", text)[:_LENGTH]
+    with alone(uri):
+        versions = client.search_prompt_versions(name) if client.get_prompt(name) else []
+        left = next((one for one in versions if one.tags.get("run_id") == run_id), None)  # by a killed run
+        version = left or client.register_prompt(name, template, commit_message=message, tags={"run_id": run_id})
+        if champion:
+            client.set_prompt_alias(name, CHAMPION, version.version)
+    client.link_prompt_version_to_run(run_id, version)
+    client.set_tag(run_id, "prompt", f"prompts:/{name}/{version.version}")
+    return f"prompts:/{name}/{version.version}"

@@ -1,0 +1,146 @@
+"""The worker's jobs on MLflow runs. Each takes the store's address first."""
+
+import json
+import re
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from evaluate.errors import UserError
+from pipelines.tracking.address import database
+from pipelines.tracking.client import alone, connect, create_database
+
+_PARAM_LENGTH = 6000
+_TAG_LENGTH = 8000
+_OPENS_ON_RUNS = {"mlflow.experimentKind": "custom_model_development"}
+"""Otherwise the UI opens on traces."""
+
+
+@dataclass(frozen=True, slots=True)
+class Run:
+    id: str
+    experiment_id: str
+    is_local: bool
+    """Whether the run and its files are on this machine's disk. A server never counts: its port may be a tunnel."""
+
+
+@dataclass(frozen=True, slots=True)
+class Entries:
+    """What to add to a run."""
+
+    tags: Mapping[str, str] = field(default_factory=dict)
+    params: Mapping[str, Any] = field(default_factory=dict)
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    step: int = 0
+    texts: Mapping[str, str] = field(default_factory=dict)
+    """Artifacts, by their paths in the run."""
+    files: Sequence[Path] = ()
+    """Files and folders to upload under their own names."""
+
+
+def open_run(uri: str, experiment: str, name: str, entries: Entries, lock_seconds: float) -> Run:
+    """The run with the tag `folder_token` of `entries`, which is made if there is none."""
+    file = database(uri)
+    with alone(uri, lock_seconds):
+        if file and not file.exists():
+            create_database(file)
+        client = connect(uri)
+        experiment_id = _experiment(client, experiment, (file.parent / "mlartifacts").as_uri() if file else None)
+    found = client.search_runs([experiment_id], f"tags.folder_token = '{entries.tags['folder_token']}'")
+    run = found[0] if found else client.create_run(experiment_id, tags=dict(entries.tags), run_name=name)
+    client.update_run(run.info.run_id, "RUNNING")
+    new = {key: value for key, value in entries.params.items() if key not in run.data.params}
+    write(uri, run.info.run_id, Entries(params=new))
+    files_are_here = urlsplit(run.info.artifact_uri).scheme in ("", "file")
+    return Run(run.info.run_id, experiment_id, bool(file) and files_are_here)
+
+
+def _experiment(client: Any, name: str, location: str | None) -> str:
+    from mlflow.exceptions import MlflowException
+
+    if not client.get_experiment_by_name(name):
+        try:
+            client.create_experiment(name, location, _OPENS_ON_RUNS)
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_ALREADY_EXISTS":  # another run was faster
+                raise
+    experiment = client.get_experiment_by_name(name)
+    if experiment.lifecycle_stage == "deleted":
+        raise UserError(f"The MLflow experiment {name} was deleted. Restore it, or choose another mlflow.experiment.")
+    return str(experiment.experiment_id)
+
+
+def end_run(uri: str, run_id: str, status: str) -> None:
+    connect(uri).set_terminated(run_id, status)
+
+
+def write(uri: str, run_id: str, entries: Entries) -> None:
+    from mlflow.entities import Param, RunTag
+
+    client = connect(uri)
+    client.log_batch(
+        run_id,
+        [_metric(name, value, entries.step) for name, value in entries.metrics.items()],
+        [Param(_key(name), str(value)[:_PARAM_LENGTH]) for name, value in entries.params.items()],
+        [RunTag(name, value[:_TAG_LENGTH]) for name, value in entries.tags.items()],
+    )
+    for path, text in entries.texts.items():
+        client.log_text(run_id, text, path)
+    for file in entries.files:
+        client.log_artifact(run_id, str(file))  # takes a folder too
+
+
+def write_curve(uri: str, run_id: str, name: str, values: Sequence[float]) -> None:
+    """The steps from 1 on that the run does not have yet."""
+    client = connect(uri)
+    known = {point.step for point in client.get_metric_history(run_id, name)}
+    client.log_batch(run_id, [_metric(name, value, step) for step, value in enumerate(values, 1) if step not in known])
+
+
+def table(rows: Sequence[Mapping[str, Any]]) -> Entries:
+    """As `rows.json`, which the UI shows. `log_table` would append on a resumed run, and turn the id 007 into 7."""
+    columns = list(rows[0])
+    content = {"columns": columns, "data": [[row[name] for name in columns] for row in rows]}
+    tags = {"mlflow.loggedArtifacts": '[{"path": "rows.json", "type": "table"}]'}
+    return Entries(tags, texts={"rows.json": json.dumps(content, default=str)})
+
+
+def finished_children(uri: str, parent: Run) -> dict[str, tuple[str, dict[str, str]]]:
+    """The id and the tags of each, by name. Those that a killed run left half written are deleted."""
+    client, finished = connect(uri), {}
+    for child in client.search_runs([parent.experiment_id], f"tags.`mlflow.parentRunId` = '{parent.id}'"):
+        if child.info.status == "FINISHED":
+            finished[child.info.run_name] = child.info.run_id, child.data.tags
+        else:
+            client.delete_run(child.info.run_id)
+    return finished
+
+
+def add_child(uri: str, parent: Run, name: str, entries: Entries) -> str:
+    tags = {"mlflow.parentRunId": parent.id}
+    run_id = str(connect(uri).create_run(parent.experiment_id, tags=tags, run_name=name).info.run_id)
+    write(uri, run_id, entries)
+    return run_id
+
+
+def download(uri: str, run_id: str, paths: Sequence[str], folder: Path) -> list[Path]:
+    """Those of the artifacts that the run has."""
+    client, found = connect(uri), []
+    for path in paths:
+        siblings = client.list_artifacts(run_id, path.rpartition("/")[0] or None)
+        if path in [artifact.path for artifact in siblings]:
+            found.append(Path(client.download_artifacts(run_id, path, str(folder))))
+    return found
+
+
+def _key(name: str) -> str:
+    return re.sub(r"[^\w\-./ ]", "_", name)[:250]
+
+
+def _metric(name: str, value: float, step: int) -> Any:
+    from mlflow.entities import Metric
+
+    return Metric(_key(name), value, int(time.time() * 1000), step)

@@ -1,0 +1,120 @@
+"""A process of its own for MLflow.
+
+MLflow keeps its store, its experiment, the destination of traces and its telemetry switch in globals and in the
+environment, and importing it changes the logging. So the user's process, which may have an MLflow run open, never
+imports it on our behalf.
+"""
+
+import os
+import pickle
+import re
+import subprocess
+import sys
+import tempfile
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from typing import Any, ClassVar, TypeVar
+
+from evaluate.errors import UserError
+from pipelines.tracking.address import absolute
+from pipelines.tracking.client import explaining
+
+T = TypeVar("T")
+
+_USERS_OWN = re.compile(
+    r"_?MLFLOW_(TRACKING_URI|REGISTRY_URI|RUN_\w+|EXPERIMENT_\w+|ACTIVE_MODEL_ID|TRACING_\w+|TRACE_\w+|\w*ASYNC\w+"
+    r"|USE_DEFAULT_TRACER_PROVIDER)|OTEL_\w+"
+)
+"""Variables that say where the user's own runs and traces go. Those that hold credentials are passed on."""
+
+
+class Worker:
+    """Runs jobs one after another, in the order given. It ends when its parent does, however that happens."""
+
+    _shared: ClassVar["Worker | None"] = None
+    _users: ClassVar[int] = 0
+    _lock: ClassVar = threading.Lock()
+
+    def __init__(self) -> None:
+        environment = {name: value for name, value in os.environ.items() if not _USERS_OWN.fullmatch(name)}
+        environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
+        environment["MLFLOW_ENABLE_ASYNC_TRACE_LOGGING"] = "false"
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed in `_close`)
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", __name__],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            env=environment,
+            start_new_session=True,  # after Ctrl-C, it still has to mark the run as killed
+        )
+        self._queue = ThreadPoolExecutor(1)
+
+    @classmethod
+    @contextmanager
+    def shared(cls) -> Iterator["Worker"]:
+        """The one worker of this process, which takes seconds to start. It ends when its last user leaves."""
+        with cls._lock:
+            worker = cls._shared = cls._shared or cls()
+            cls._users += 1
+        try:
+            yield worker
+        finally:
+            with cls._lock:
+                cls._users -= 1
+                if not cls._users:
+                    cls._shared = None
+                    worker._close()
+
+    def submit(self, uri: str, job: Callable[..., T], *arguments: Any) -> Future[T]:
+        """Runs `job(uri, *arguments)` there. `job` is a module's own function, and any path is absolute."""
+        return self._queue.submit(self._exchange, pickle.dumps((job, absolute(uri), arguments)))
+
+    def _exchange(self, request: bytes) -> Any:
+        assert self._process.stdin
+        assert self._process.stdout
+        try:
+            pickle.dump(request, self._process.stdin)
+            self._process.stdin.flush()
+            result, error = pickle.load(self._process.stdout)
+        except (EOFError, BrokenPipeError):
+            self._log.seek(0)
+            last_words = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
+            raise UserError(
+                f"The process that writes to MLflow ended with status {self._process.wait()}. {last_words:.300}\n"
+                "If memory ran out, free some. The same command resumes."
+            ) from None
+        if error:
+            raise error
+        return result
+
+    def _close(self) -> None:
+        self._process.kill()
+        self._queue.shutdown(cancel_futures=True)
+        with suppress(BrokenPipeError), self._log, self._process:
+            pass  # leaving closes the pipes, and waits for the process
+
+
+def _serve() -> None:
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # what a library prints must not reach the replies
+    while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
+        request = pickle.load(sys.stdin.buffer)
+        reply: tuple[Any, Exception | None]
+        try:
+            job, uri, arguments = pickle.loads(request)
+            with explaining(uri):
+                reply = job(uri, *arguments), None
+        except (UserError, OSError) as error:
+            reply = None, error
+        except Exception:  # not every exception can be pickled
+            reply = None, RuntimeError(f"In the process that writes to MLflow:\n{traceback.format_exc()}")
+        pickle.dump(reply, replies)
+        replies.flush()
+
+
+if __name__ == "__main__":
+    _serve()

@@ -1,0 +1,113 @@
+"""The store, as a program that calls us from Python meets it."""
+
+import json
+import sqlite3
+import subprocess
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+from filelock import FileLock
+
+from evaluate.errors import UserError
+from optimize.experience import Experience
+from pipelines.config.compose import compose
+from pipelines.config.settings import MlflowSettings
+from pipelines.tracking import client
+from pipelines.tracking.address import database
+from pipelines.tracking.folder import RunFolder
+from pipelines.tracking.registry import fetch_run_files, load_experience
+from pipelines.tracking.store import Tracker
+from pipelines.tracking.worker import Worker
+from tests.commands import ROOT, client_of, read
+
+
+def tracker_of(uri, name="out", experiment="visual-o1", command="optimize"):
+    folder = RunFolder(command, compose("optimize", []), Path(name).absolute(), {})
+    return Tracker(MlflowSettings(uri=uri, experiment=experiment), folder, {"command": command, "task": "vqa"}, {})
+
+
+def finished(uri, name, experiment, command="optimize"):
+    with tracker_of(uri, name, experiment, command) as tracker:
+        if command == "optimize":
+            Experience.shipped().save(f"{name}/experience.json")
+        summary = {"cost": {"seconds": 1}, "name": name}
+        tracker.folder.write_results(summary, [{"id": "007"}])
+        tracker.log_results(summary)
+    return tracker.run_id
+
+
+def test_a_run_is_found_by_its_folder_its_id_or_as_the_latest(workplace, store):
+    settings = MlflowSettings(uri=store, experiment="finding")
+    first, second = finished(store, "a", "finding"), finished(store, "b", "finding", "evaluate")
+    for reference in ("a", "a/experience.json", first, "latest"):
+        assert load_experience(reference, settings).text() == Experience.shipped().text()
+    for reference, name in (("a", "a"), (first, "a"), (second, "b"), ("latest", "b")):
+        folder = fetch_run_files(reference, settings)
+        assert (read(folder / "summary.json")["name"], read(folder / "predictions.jsonl")) == (name, [{"id": "007"}])
+    Path("a").rename("latest")
+    assert read(fetch_run_files("latest", settings) / "summary.json")["name"] == "a"
+    for reference, cause in ((second, "has no experience"), ("0" * 32, "no run"), ("chmapion", "no alias chmapion")):
+        with pytest.raises(UserError, match=cause):
+            load_experience(reference, settings)
+
+
+def test_a_path_never_starts_mlflow(workplace, monkeypatch):
+    monkeypatch.setattr(Worker, "shared", lambda: pytest.fail("MLflow was started"))
+    settings = MlflowSettings(uri="http://127.0.0.1:1", experiment="none")
+    assert load_experience(ROOT / "artifacts/vqa", settings).task == "vqa"
+    with pytest.raises(UserError, match=r"gone\.json does not exist"):
+        load_experience("gone.json", settings)
+
+
+_BESIDE = """
+import json, logging, os, sys, warnings, mlflow, psutil
+from tests.pipelines.test_tracking import MlflowSettings, Worker, finished, load_experience
+
+def state():
+    loggers = [logging.getLogger(name) for name in ("", "mlflow", "alembic", "sqlalchemy.engine")]
+    return [dict(os.environ), list(warnings.filters), [(one.level, list(one.handlers)) for one in loggers],
+            mlflow.get_tracking_uri(), mlflow.get_registry_uri(), mlflow.active_run().info.run_id]
+
+mlflow.set_tracking_uri(sys.argv[1])
+experiment = mlflow.set_experiment("the user's").experiment_id
+with mlflow.start_run() as theirs:
+    before = state()
+    with Worker.shared():
+        ours = [finished(sys.argv[1], name, "beside") for name in "ab"]
+        load_experience("latest", MlflowSettings(uri=sys.argv[1], experiment="beside"))
+        assert state() == before
+    assert state() == before
+assert not psutil.Process().children()
+print(json.dumps([theirs.info.run_id, ours]))
+"""
+
+
+def test_two_runs_beside_an_open_mlflow_run_leave_it_and_the_process_as_they_were(workplace, store, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    done = subprocess.run([sys.executable, "-c", _BESIDE, store], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    theirs, ours = json.loads(done.stdout)
+    reader = client_of(store)
+    data = reader.get_run(theirs).data
+    assert (data.metrics, data.params, reader.list_artifacts(theirs)) == ({}, {}, [])
+    for run in map(reader.get_run, ours):
+        assert (run.info.status, run.data.metrics) == ("FINISHED", {"cost/seconds": 1})
+        assert reader.get_experiment(run.info.experiment_id).name == "beside"
+
+
+def test_a_store_that_another_run_has_locked_ends_in_one_message(workplace, store, monkeypatch):
+    monkeypatch.setattr(client, "LOCK_SECONDS", 0.1)
+    with FileLock(f"{database(store)}.lock"), pytest.raises(UserError, match=r"is locked.*mlflow\.db\.lock"):
+        finished(store, "a", "locked")
+    assert finished(store, "a", "locked")
+
+
+def test_a_database_that_another_program_has_locked_ends_in_one_message(workplace, store, capfd):
+    with closing(sqlite3.connect("held.db", isolation_level=None)) as other:
+        other.execute("BEGIN EXCLUSIVE")
+        with pytest.raises(UserError, match="is locked: another process holds its database"):
+            finished("sqlite:///held.db?timeout=0.1", "a", "locked")
+    assert capfd.readouterr().err == ""
