@@ -18,10 +18,14 @@ def comparison(outcomes: dict[str, Outcomes], samples: Sequence[Sample], metric:
     tested = []
     for name, entry in table.items():
         entry["relative"] = {cost: entry[cost] / base if (base := table["direct"][cost]) else None for cost in _COSTS}
-        for kind, rows in kinds(samples).items() if name != "direct" else ():
+        if name == "direct":
+            continue
+        for kind, rows in kinds(samples).items():
             if lead := compare(outcomes[name], outcomes["direct"], rows, metric):
-                entry[kind] = described(lead) | {"p": lead.p_value if lead.interval else None, "p_corrected": None}
-                tested += [entry[kind]] * bool(lead.interval)
+                entry[kind] = described(lead) | {"p": None, "p_corrected": None}
+                if lead.interval:
+                    entry[kind]["p"] = lead.p_value
+                    tested.append(entry[kind])
     for one, corrected in zip(tested, holm([one["p"] for one in tested]), strict=True):
         one["p_corrected"] = corrected
     return table

@@ -1,8 +1,17 @@
-"""Scores with cluster-t intervals. Rows of one photo are not independent, so the photo is the unit."""
+"""Scores and paired differences, with score intervals over groups.
+
+Rows of one photo are not independent, so the photo is the unit. A t interval takes its width from the spread that was
+seen, and has none where no row changed. A score interval asks, of each value that the truth might have, what the spread
+would then be: that of the likeliest population with this mean, which may hold photos as bad as a score can be though
+none was drawn. With one yes-or-no row for each photo it is Wilson's interval, and Tango's for a difference, with
+Student's quantile in place of the normal one.
+"""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
+from statistics import NormalDist
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,43 +19,112 @@ from numpy.typing import NDArray
 from evaluate.tasks.protocol import Measure
 
 MIN_GROUPS = 10
+_HAIR = 1e-9
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Estimate:
     value: float
     error: float
-    """The standard error."""
+    """The standard error, from the spread that was seen. No interval or test rests on it."""
     groups: int
+    pulls: tuple[float, ...] = field(default=(), repr=False)
+    """How far each group draws the value up or down. They sum to 0."""
+    shares: tuple[float, ...] = field(default=(), repr=False)
+    """Each group's share of the weight. They sum to 1."""
+    limits: tuple[float, float] = (-1.0, 1.0)
+    """The least and the most that the value can be."""
 
-    @property
+    @cached_property
     def interval(self) -> tuple[float, float] | None:
         """The 95% interval, or None with too little data."""
         if self.groups < MIN_GROUPS:
             return None
-        from scipy.special import stdtrit
-
-        half = float(stdtrit(self.groups - 1, 0.975)) * self.error
-        return self.value - half, self.value + half
+        return self._end(self.limits[0]), self._end(self.limits[1])
 
     @property
     def p_value(self) -> float | None:
-        """Two-sided, against a true value of 0."""
-        if self.groups < 2:
-            return None
-        if not self.error:
-            return float(self.value == 0)
+        """Two-sided, against a true value of 0. It is under 0.05 just when the interval leaves 0 out."""
         from scipy.special import stdtr
 
-        return float(2 * stdtr(self.groups - 1, -abs(self.value) / self.error))
+        if self.groups < 2:
+            return None
+        return float(2 * stdtr(self._degrees_of_freedom(self.groups), -abs(self.z_score(0.0))))
+
+    def is_above(self, bound: float) -> bool:
+        """Whether there is an interval, and all of it lies above `bound`."""
+        return self.groups >= MIN_GROUPS and self.z_score(bound) > self._quantile(self.groups)
+
+    def is_below(self, bound: float) -> bool:
+        """The same test from the other side. It takes any number of groups, so that a plain loss shows on a few."""
+        return self.z_score(bound) < -self._quantile(self.groups)
 
     def groups_to_clear(self, bound: float) -> int | None:
-        """How many groups in all would lift the interval above `bound`, if value and spread stayed as they are."""
-        if self.value <= bound or self.groups < 2:
+        """How many groups in all would lift the interval above `bound`, if the new ones were like these."""
+        z = self.z_score(bound)
+        if z <= 0 or self.groups < 2:
             return None
-        return max(
-            MIN_GROUPS, self.groups + 1, math.ceil(self.groups * (2.05 * self.error / (self.value - bound)) ** 2)
-        )
+        # The score grows with the root of the count. The quantile is never under 1.95, so the search can start there.
+        needed = max(MIN_GROUPS, self.groups + 1, math.floor(self.groups * (1.95 / z) ** 2))
+        while z * math.sqrt(needed / self.groups) <= self._quantile(needed):
+            needed += max(1, needed // 1000)
+        return needed
+
+    def z_score(self, truth: float) -> float:
+        """How many standard errors the value lies above `truth`, with the spread that it would have were that true."""
+        if self.value == truth or not any(self.shares):
+            return 0.0
+        side, limit = (1.0, self.limits[0]) if self.value > truth else (-1.0, self.limits[1])
+        shares = np.array(self.shares)
+        excess = side * (np.array(self.pulls) + (self.value - truth) * shares)
+        # The group that was not drawn scores the limit, and is as large as the group of a typical row.
+        unseen_shortfall = side * (truth - limit) * float(shares @ shares)
+        if unseen_shortfall <= 0:
+            return side * math.inf
+        return side * math.sqrt(_tilt(excess, unseen_shortfall) * abs(self.value - truth))
+
+    def _degrees_of_freedom(self, groups: int) -> float:
+        """For so many groups like these. Groups of unequal size count as fewer."""
+        unevenness = self.groups * math.fsum(share**2 for share in self.shares) or 1.0
+        return max(1.0, groups / unevenness - 1)
+
+    def _quantile(self, groups: int) -> float:
+        from scipy.special import stdtrit
+
+        return float(stdtrit(self._degrees_of_freedom(groups), 0.975))
+
+    def _end(self, limit: float) -> float:
+        """The end of the interval on the side of `limit`."""
+        from scipy.optimize import brentq
+
+        quantile = self._quantile(self.groups)
+
+        def beyond(truth: float) -> float:
+            return abs(self.z_score(truth)) - quantile
+
+        farthest = limit + _HAIR * (self.value - limit)
+        if abs(self.value - limit) < 1e-6 or beyond(farthest) <= 0:
+            return limit
+        return float(brentq(beyond, self.value, farthest, xtol=1e-12))
+
+
+def _tilt(excess: NDArray[np.float64], unseen_shortfall: float) -> float:
+    """The multiplier of empirical likelihood, for groups that exceed a supposed mean by so much each.
+
+    The likeliest population with that mean weighs each group by 1 / (1 + tilt * excess). Where no tilt is enough, the
+    rest of the weight goes to the unseen group. Under it, the variance of the summed excess is that sum over the tilt.
+    """
+    from scipy.optimize import brentq
+
+    def mean_excess(tilt: float) -> float:
+        return float(np.sum(excess / (1 + tilt * excess)))
+
+    steepest = (1 - _HAIR) / max(unseen_shortfall, -float(excess.min()))
+    if mean_excess(steepest) >= 0:
+        return steepest
+    if mean_excess(0.0) <= 0:  # rounding, within a hair of the value
+        return 0.0
+    return float(brentq(mean_excess, 0.0, steepest))
 
 
 def ratio(measures: Sequence[Measure]) -> float:
@@ -55,26 +133,62 @@ def ratio(measures: Sequence[Measure]) -> float:
 
 
 def estimate(measures: Sequence[Measure], groups: Sequence[str]) -> Estimate:
-    return _clustered(ratio(measures), _influence(measures), groups)
+    pulls, shares = _influence(measures)
+    return _clustered(ratio(measures), pulls, shares, groups, _range(measures))
 
 
 def difference(first: Sequence[Measure], second: Sequence[Measure], groups: Sequence[str]) -> Estimate:
     """The first score less the second, paired row by row."""
-    return _clustered(ratio(first) - ratio(second), _influence(first) - _influence(second), groups)
+    (first_pulls, first_shares), (second_pulls, second_shares) = _influence(first), _influence(second)
+    least, most = _range([*first, *second])
+    pulls, shares = first_pulls - second_pulls, (first_shares + second_shares) / 2
+    return _clustered(ratio(first) - ratio(second), pulls, shares, groups, (least - most, most - least))
 
 
-def _influence(measures: Sequence[Measure]) -> NDArray[np.float64]:
-    """Each row's pull on the ratio, to first order. For a plain mean that is its deviation over n."""
-    values, weights = np.array(measures, dtype=float).reshape(-1, 2).T
-    pull: NDArray[np.float64] = (values - ratio(measures) * weights) / (weights.sum() or 1)
-    return pull
+def _range(measures: Sequence[Measure]) -> tuple[float, float]:
+    """Scores run from 0 to 1. A metric of the user's own may go further, and then what was seen sets the range."""
+    scores = [0.0, 1.0, *(measure.value / measure.weight for measure in measures if measure.weight)]
+    return min(scores), max(scores)
 
 
-def _clustered(value: float, influence: NDArray[np.float64], groups: Sequence[str]) -> Estimate:
-    sums = np.bincount(np.unique(groups, return_inverse=True)[1], influence)
-    count = len(sums)
-    error = math.sqrt(count / (count - 1) * float(sums @ sums)) if count > 1 else 0.0
-    return Estimate(round(value, 12), round(error, 12), count)
+def _influence(measures: Sequence[Measure]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """Each row's pull on the ratio, to first order, and its share of the weight."""
+    values = np.array([measure.value for measure in measures], dtype=float)
+    weights = np.array([measure.weight for measure in measures], dtype=float)
+    total = weights.sum() or 1.0
+    return (values - ratio(measures) * weights) / total, weights / total
+
+
+def _clustered(
+    value: float,
+    row_pulls: NDArray[np.float64],
+    row_shares: NDArray[np.float64],
+    groups: Sequence[str],
+    limits: tuple[float, float],
+) -> Estimate:
+    numbers = np.unique(groups, return_inverse=True)[1]
+    pulls, shares = np.bincount(numbers, row_pulls), np.bincount(numbers, row_shares)
+    count = len(pulls)
+    error = math.sqrt(count / (count - 1) * float(pulls @ pulls)) if count > 1 else 0.0
+    return Estimate(round(value, 12), round(error, 12), count, tuple(pulls.tolist()), tuple(shares.tolist()), limits)
+
+
+def chance_of_a_drop(lead: Estimate) -> float:
+    """One-sided: how often two equal models would differ by as much in this direction.
+
+    Between equal models each group's change is as likely to have either sign. This is McNemar's test over groups.
+    """
+    changes = np.array(lead.pulls) + lead.value * np.array(lead.shares)
+    spread = math.sqrt(float(changes @ changes))
+    return NormalDist().cdf(lead.value / spread) if spread > _HAIR else 1.0
+
+
+def t_test(differences: Sequence[float]) -> float | None:
+    """The two-sided p-value of a plain t-test against 0, as papers report over seeds. None without any spread."""
+    from scipy.special import stdtr
+
+    found = estimate([Measure(one) for one in differences], [str(number) for number in range(len(differences))])
+    return float(2 * stdtr(found.groups - 1, -abs(found.value) / found.error)) if found.error else None
 
 
 def holm(p_values: Sequence[float]) -> list[float]:

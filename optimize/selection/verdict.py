@@ -1,117 +1,149 @@
-"""What the test rows say about the selected candidate."""
+"""What the test rows say about the selected candidate, and what to do about it."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from evaluate.data.sample import Sample, target_rows
 from evaluate.errors import UserError
-from evaluate.results import Outcomes, compare, described
+from evaluate.results import Outcome, Outcomes
 from evaluate.statistics import MIN_GROUPS, Estimate
+from optimize.selection import wording
+from optimize.selection.evidence import Evidence, Obstacle, Safety, weigh
+from optimize.selection.wording import in_points
+
+__all__ = ["Action", "Gain", "Verdict", "in_points", "judge_test", "slice_rows"]
 
 Gain = Literal["proven", "frame only", "unproven", "none"]
-Safety = Literal["safe", "harmed", "undetermined"]
+Action = Literal["deploy", "deploy frame", "keep", "withheld"]
+Flaw = Literal["baseline cut off", "baseline failed", "too few photos"]
 
-_GAIN_WORDS = {
-    "proven": "The gain over the best answer frame is proven",
-    "frame only": "The gain over the direct prompt is proven, but none beyond the answer frame",
-    "unproven": "There is a gain over the direct prompt, but it is unproven",
-    "none": "There is no gain over the direct prompt",
-}
-_ADVICE = {
-    "proven": "Deploy the experience.",
-    "frame only": "Deploy the answer frame. Whatever the experience adds to it costs calls, and is not proven.",
-    "unproven": "Keep your prompt for now, and run again with more photos.",
-    "none": "Keep your prompt. A stronger teacher, clear labels or more rows may help.",
-}
+MAX_BROKEN_SHARE = 0.1
+"""Of the rows, how many the user's own prompt may leave unanswered and still be a fair baseline."""
+_MOST_MORE_PHOTOS = 2000
+"""No more than this is suggested, unless the user already has more."""
+
+
+@dataclass(frozen=True, slots=True)
+class Withheld:
+    flaw: Flaw
+    sentence: str
 
 
 @dataclass(frozen=True, slots=True)
 class Verdict:
     gain: Gain
-    over: dict[str, Estimate]
-    """The selected candidate's lead on the target rows, over "direct", "framed" and each baseline."""
-    slices: dict[str, Estimate | None]
-    """Its lead over direct on the general rows and on each named slice."""
+    selected: Evidence
+    frame: Evidence | None
+    """The answer frame's own, where there is one that differs from the user's prompt."""
     tolerance: float
+    photos: float
+    """How many groups the user needed for so many to be judged."""
+    subject: str = "the experience"
+    only_a_frame: bool = False
+    """Whether the selected candidate does just what the frame does."""
+    withheld: Withheld | None = None
+    caveats: tuple[str, ...] = ()
     doubt: str = ""
-    """Why a gain is unproven although its interval lies above 0."""
+    """Why a gain is unproven although its interval lies above 0. Nothing is deployed under a doubt."""
 
-    def safety(self, name: str) -> Safety:
-        interval = found.interval if (found := self.slices[name]) else None
-        if interval and interval[1] < 0:
-            return "harmed"
-        return "safe" if interval and interval[0] > -self.tolerance else "undetermined"
+    @property
+    def action(self) -> Action:
+        """The advice, the report's colour and the alias `champion` follow from this alone."""
+        if self.withheld:
+            return "withheld"
+        if self.doubt:
+            return "keep"
+        deployable = self.selected.obstacle is None
+        if deployable and self.gain == "proven":
+            return "deploy"
+        if self.frame and self.frame.obstacle is None:
+            return "deploy frame"
+        # It is proven better than what the user has, and the cheaper frame cannot take its place.
+        return "deploy" if deployable else "keep"
+
+    @property
+    def reason(self) -> Flaw | Obstacle | None:
+        """Why nothing is deployed."""
+        if self.withheld:
+            return self.withheld.flaw
+        return self.selected.obstacle or "unproven" if self.action == "keep" else None
 
     @property
     def champion(self) -> bool:
-        return self.gain in ("proven", "frame only") and all(self.safety(name) != "harmed" for name in self.slices)
+        """Whether the alias moves: to the selected candidate on "deploy", and to the frame on "deploy frame"."""
+        return self.action in ("deploy", "deploy frame")
 
-    def advice(self) -> str:
-        """What to do about it."""
-        if harmed := [name for name in self.slices if self.safety(name) == "harmed"]:
-            return f"Do not deploy it: it harms the {harmed[0]} rows. Add more such rows, and learn again."
-        if any(found.value <= 0 for name, found in self.over.items() if name not in ("direct", "framed")):
-            return "Do not deploy it: a baseline that takes no model does as well. Try a stronger student."
-        return _ADVICE[self.gain]
+    @property
+    def over(self) -> dict[str, Estimate]:
+        return self.selected.over
+
+    @property
+    def slices(self) -> dict[str, Estimate | None]:
+        return self.selected.slices
+
+    def safety(self, name: str) -> Safety:
+        return self.selected.safety[name]
+
+    @property
+    def in_question(self) -> Evidence:
+        """That of the contender which the advice is about."""
+        return self.frame if self.frame and self.action == "deploy frame" else self.selected
+
+    def more_for_gains(self) -> dict[str, int]:
+        """By rival: about how many more photos would prove the first lead that is still open."""
+        if self.withheld or self.doubt or self.reason in ("harmed", "no better than a baseline"):
+            return {}
+        rival = next((name for name in ("incumbent", "direct", "framed") if not self.selected.beats(name)), None)
+        if rival and (count := self._more_photos(self.over[rival], 0.0)):
+            return {rival: count}
+        return {}
+
+    def more_for_safety(self) -> dict[str, int]:
+        """By slice, for what is deployed: about how many more photos would rule out a loss."""
+        evidence = self.in_question
+        if not self.champion:
+            return {}
+        return {
+            name: count
+            for name, lead in evidence.slices.items()
+            if lead and evidence.safety[name] == "undetermined" and (count := self._more_photos(lead, -self.tolerance))
+        }
 
     def more_groups(self) -> dict[str, int]:
-        """For each open question that the data leans the right way on, about how many more groups would settle it.
+        """Both together. A question is left out if the rows lean the wrong way, or it would take absurdly many."""
+        gains = {f"gain over {rival}": count for rival, count in self.more_for_gains().items()}
+        return gains | {f"{name} rows": count for name, count in self.more_for_safety().items()}
 
-        Only a quarter of new groups goes to test, hence the factor of 4.
-        """
-        open_questions = {
-            f"{name} rows": (found, -self.tolerance)
-            for name, found in self.slices.items()
-            if self.safety(name) == "undetermined"
-        }
-        if self.gain in ("unproven", "frame only") and not self.doubt:
-            name = "direct" if self.gain == "unproven" else "framed"
-            open_questions = {f"gain over {name}": (self.over[name], 0.0), **open_questions}
-        return {
-            name: 4 * (needed - found.groups)
-            for name, (found, bound) in open_questions.items()
-            if found and (needed := found.groups_to_clear(bound))
-        }
+    def _more_photos(self, lead: Estimate, bound: float) -> int | None:
+        if (needed := lead.groups_to_clear(bound)) is None:
+            return None
+        more = 10 * math.ceil(self.photos * (needed - lead.groups) / lead.groups / 10)
+        return more if more <= max(_MOST_MORE_PHOTOS, self.photos) else None
+
+    def advice(self) -> str:
+        return wording.advice(self)
 
     def sentences(self) -> list[str]:
-        lead = self.over["framed" if self.gain == "proven" else "direct"]
-        said = [f"{_GAIN_WORDS[self.gain]} ({in_points(lead)}).", *[self.doubt] * bool(self.doubt)]
-        if self.gain != "proven" and self.over["framed"].error and self.over["framed"] != self.over["direct"]:
-            said.append(f"Against the frame alone: {in_points(self.over['framed'])}.")
-        for name, found in self.slices.items():
-            detail = in_points(found) if found else "there are none"
-            said.append(f"{name.capitalize() if name == 'general' else name} rows: {self.safety(name)} ({detail}).")
-        for name, found in self.over.items():
-            if name not in ("direct", "framed") and min(found.value, *found.interval or [1]) <= 0:
-                verb = "is" if found.value <= 0 else "may be"
-                rival = "the constant answer" if name == "constant" else f'the baseline "{name}"'
-                said.append(f"It {verb} no better than {rival} ({in_points(found)}).")
-        said += [f"About {count:,} more images would settle the {name}." for name, count in self.more_groups().items()]
-        return said
+        """The first can stand alone, as a headline."""
+        return wording.sentences(self)
 
     def as_json(self) -> dict[str, Any]:
+        sentences = self.sentences()
         return {
+            "action": self.action,
+            "reason": self.reason,
             "gain": self.gain,
-            "general": self.safety("general"),
             "champion": self.champion,
-            "over": {name: described(found) for name, found in self.over.items()},
-            "slices": {
-                name: {"verdict": self.safety(name), **(described(found) if found else {})}
-                for name, found in self.slices.items()
-            },
+            **self.selected.as_json(),
+            "frame": self.frame.as_json() if self.frame else None,
+            "caveats": list(self.caveats),
             "more_images": self.more_groups(),
-            "text": " ".join(self.sentences()),
-            "sentences": self.sentences(),
+            "text": " ".join(sentences),
+            "sentences": sentences,
             "advice": self.advice(),
         }
-
-
-def in_points(found: Estimate) -> str:
-    if found.interval is None:
-        return f"{100 * found.value:+.1f} points; too little data, {found.groups} of {MIN_GROUPS} groups"
-    low, high = found.interval
-    return f"{100 * found.value:+.1f} points, 95% interval {100 * max(-1, low):+.1f} to {100 * min(1, high):+.1f}"
 
 
 def slice_rows(samples: Sequence[Sample], names: Sequence[str]) -> dict[str, list[Sample]]:
@@ -139,22 +171,95 @@ def judge_test(
     slices: dict[str, list[Sample]],
     metric: str,
     tolerance: float,
+    *,
+    caveats: Sequence[str] = (),
+    seen_groups: Collection[str] = (),
+    test_share: float = 0.25,
+    subject: str = "the experience",
 ) -> Verdict:
-    """`outcomes` holds "selected", "direct", "framed" and any baselines. Rows of a slice outside test are ignored."""
-    selected, targets = outcomes["selected"], target_rows(test)
-    leads = {name: compare(selected, other, targets, metric) for name, other in outcomes.items() if name != "selected"}
-    over = {name: lead or Estimate(0.0, 0.0, 0) for name, lead in leads.items()}
+    """`outcomes` holds "selected" and "direct", and may hold "framed", "incumbent" and baselines that take no model.
 
-    def proven(name: str) -> bool:
-        return bool((interval := over[name].interval) and interval[0] > 0)
+    `caveats` are whole sentences, which are passed on. `seen_groups` are the groups, or the digests of the images, that
+    were learned from: test rows with one of them are left out. `test_share` is the share of new photos that would be
+    judged, and `subject` is what the sentences call "selected". Rows of a slice outside `test` are ignored.
+    """
+    seen = set(seen_groups)
+    rows = [row for row in test if seen.isdisjoint([row.group, *(image.digest for image in row.images)])]
+    if len(rows) < len(test):
+        caveats = [*caveats, wording.seen_before(len(test) - len(rows), len(test))]
+    target_ids = {row.id for row in target_rows(test)}
 
-    gain: Gain = "unproven"
-    if over["direct"].value <= 0:
-        gain = "none"
-    elif proven("framed"):
+    def judged_on(rows: Sequence[Sample]) -> Verdict:
+        verdict = _judge(outcomes, rows, target_ids, slices, metric, tolerance)
+        return replace(verdict, photos=verdict.photos / test_share, subject=subject, caveats=tuple(caveats))
+
+    verdict, direct = judged_on(rows), outcomes["direct"]
+    targets = [row for row in rows if row.id in target_ids]
+    if broken := _broken_baseline(direct, rows) or _broken_baseline(direct, targets):
+        return _without_claims(verdict, broken)
+    if (groups := verdict.over["direct"].groups) < MIN_GROUPS:
+        return _without_claims(verdict, Withheld("too few photos", wording.too_few(groups, test_share)))
+    finished = [row for row in rows if not _cut_off(direct[row.id])]
+    if cut_off := len(rows) - len(finished):
+        if verdict.champion and not judged_on(finished).champion:
+            return _without_claims(verdict, Withheld("baseline cut off", wording.rests_on_cut_off(cut_off, len(rows))))
+        verdict = replace(verdict, caveats=(*verdict.caveats, wording.cut_off(cut_off, len(rows))))
+    if failed := sum(direct[row.id].failure is not None for row in rows):
+        verdict = replace(verdict, caveats=(*verdict.caveats, wording.left_out_for_failures(failed, len(rows))))
+    return verdict
+
+
+def _judge(
+    outcomes: dict[str, Outcomes],
+    rows: Sequence[Sample],
+    target_ids: set[str],
+    slices: dict[str, list[Sample]],
+    metric: str,
+    tolerance: float,
+) -> Verdict:
+    ids, targets = {row.id for row in rows}, [row for row in rows if row.id in target_ids]
+    watched = {"general": [row for row in rows if not row.ambiguous]}
+    watched |= {name: [row for row in members if row.id in ids] for name, members in slices.items()}
+    rivals = {name: found for name, found in outcomes.items() if name != "selected"}
+    selected = weigh(outcomes["selected"], rivals, targets, watched, metric, tolerance)
+    frame = None
+    if "framed" in rivals and rivals["framed"] != rivals["direct"]:
+        frame = weigh(rivals.pop("framed"), rivals, targets, watched, metric, tolerance)
+
+    gain: Gain
+    if selected.beats("direct") and selected.beats("framed"):
         gain = "proven"
-    elif proven("direct"):
+    elif frame and (selected.beats("direct") or frame.beats("direct")):
         gain = "frame only"
-    watched = {"general": [sample for sample in test if not sample.ambiguous], **slices}
-    losses = {name: compare(selected, outcomes["direct"], rows, metric) for name, rows in watched.items()}
-    return Verdict(gain, over, losses, tolerance)
+    else:
+        gain = "unproven" if selected.over["direct"].value > 0 else "none"
+    only_a_frame = frame is not None and outcomes["selected"] == outcomes["framed"]
+    return Verdict(gain, selected, frame, tolerance, len({row.group for row in rows}), only_a_frame=only_a_frame)
+
+
+def _cut_off(outcome: Outcome) -> bool:
+    return bool(outcome.steps) and outcome.prediction == "" and outcome.steps[-1].cut_off
+
+
+def _broken_baseline(direct: Outcomes, rows: Sequence[Sample]) -> Withheld | None:
+    cut_off = sum(_cut_off(direct[row.id]) for row in rows)
+    failures = [failure for row in rows if (failure := direct[row.id].failure)]
+    if cut_off + len(failures) <= MAX_BROKEN_SHARE * len(rows):
+        return None
+    if cut_off >= len(failures):
+        return Withheld("baseline cut off", wording.mostly_cut_off(cut_off, len(rows)))
+    return Withheld("baseline failed", wording.mostly_failed(failures, len(rows)))
+
+
+def _without_claims(verdict: Verdict, withheld: Withheld) -> Verdict:
+    """The figures stay. Against a broken baseline they prove no gain and no safety."""
+
+    def doubted(evidence: Evidence) -> Evidence:
+        if withheld.flaw == "too few photos":
+            return evidence
+        unsure: dict[str, Safety] = {name: "undetermined" for name, one in evidence.safety.items() if one == "safe"}
+        return replace(evidence, safety=evidence.safety | unsure)
+
+    gain: Gain = "none" if verdict.gain == "none" else "unproven"
+    frame = doubted(verdict.frame) if verdict.frame else None
+    return replace(verdict, gain=gain, selected=doubted(verdict.selected), frame=frame, withheld=withheld)

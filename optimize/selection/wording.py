@@ -1,0 +1,190 @@
+"""The verdict in words that need no manual."""
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from evaluate.models.protocol import Failure
+from evaluate.statistics import MIN_GROUPS, Estimate
+from optimize.selection.evidence import Evidence
+
+if TYPE_CHECKING:
+    from optimize.selection.verdict import Verdict
+
+_FRAME = "the answer frame"
+_RIVALS = {
+    "direct": "your prompt",
+    "framed": "the answer frame alone",
+    "incumbent": "the experience that you started from",
+    "constant": "the constant answer",
+}
+_REMEDIES = {
+    "baseline cut off": "Raise prompt.max_tokens until your prompt's answers fit, and run again.",
+    "baseline failed": "Put right what makes your prompt's calls fail, and run again.",
+    "too few photos": "Run again with more photos.",
+}
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def in_points(found: Estimate) -> str:
+    if found.interval is None:
+        return f"{100 * found.value:+.1f} points on {counted(found.groups, 'photo')}, too little data for an interval"
+    low, high = found.interval
+    return f"{100 * found.value:+.1f} points, 95% interval {100 * low:+.1f} to {100 * high:+.1f}"
+
+
+def advice(verdict: "Verdict") -> str:
+    if verdict.withheld:
+        return f"Change nothing yet. {_REMEDIES[verdict.withheld.flaw]}"
+    if verdict.champion:
+        if verdict.action == "deploy frame":
+            deploy = "Deploy the answer frame: a new template around the instruction, which takes no extra call."
+        else:
+            deploy = f"Deploy {verdict.subject}."
+        evidence = verdict.in_question
+        if unsure := [name for name, safety in evidence.safety.items() if safety == "undetermined"]:
+            return f"{deploy} A loss on the {_listed(unsure)} rows is neither shown nor ruled out, so watch them."
+        return deploy
+    keep = f"Keep the incumbent, {_RIVALS['incumbent']}" if "incumbent" in verdict.over else "Keep your prompt"
+    if verdict.reason == "harmed":
+        harmed = _listed(verdict.selected.harmed)
+        return f"Do not deploy it: it harms the {harmed} rows. {keep}, and learn again with more such rows."
+    if verdict.reason == "no better than a baseline":
+        causes = "Either the rows' answers are too alike, or the student is too weak for them."
+        return f"Do not deploy it: a baseline that takes no model does as well. {causes} {keep}."
+    if verdict.reason == "incumbent stands":
+        return f"{keep}: nothing is proven better."
+    if verdict.reason == "no gain":
+        return f"{keep}. A stronger teacher, clear labels or more rows may help."
+    if verdict.doubt or verdict.more_for_gains():
+        return f"{keep} for now, and run again with more photos."
+    return f"{keep}: any gain is too small to prove on a data set of a practical size."
+
+
+def sentences(verdict: "Verdict") -> list[str]:
+    if verdict.withheld:
+        return [f"There is no verdict: {verdict.withheld.sentence}", *verdict.caveats]
+    evidence = verdict.in_question
+    name = _FRAME if evidence is verdict.frame or verdict.only_a_frame else verdict.subject
+    said = _gains(verdict, evidence, name)
+    if verdict.doubt:
+        said.append(verdict.doubt)
+    said += _safety(evidence, verdict.tolerance)
+    if evidence.failures:
+        rows = counted(evidence.failures, "row")
+        said.append(f"{_capital(name)} fails on {rows} that your prompt answers. Each counts as a wrong answer.")
+    for baseline, lead in evidence.baselines.items():
+        if not lead.is_above(0.0):
+            verb = "is" if lead.value <= 0 else "may be"
+            said.append(f"{_capital(name)} {verb} no better than {_rival(baseline)} ({in_points(lead)}).")
+    said += verdict.caveats
+    for rival, count in verdict.more_for_gains().items():
+        said.append(f"If the lead over {_rival(rival)} holds, about {count:,} more photos would prove it.")
+    for slice_name, count in verdict.more_for_safety().items():
+        said.append(f"If the {slice_name} rows go on like this, about {count:,} more photos would show them safe.")
+    return said
+
+
+def _gains(verdict: "Verdict", evidence: Evidence, name: str) -> list[str]:
+    """The lead that decides comes first."""
+    said = [_lead(name, "direct", evidence.over["direct"], doubted=bool(verdict.doubt))]
+    if "incumbent" in evidence.over:
+        said.insert(0, _lead(name, "incumbent", evidence.over["incumbent"], doubted=bool(verdict.doubt)))
+    if verdict.frame and not verdict.only_a_frame:
+        said.append(_lead(verdict.subject, "framed", verdict.over["framed"], doubted=bool(verdict.doubt)))
+        if evidence is verdict.frame and verdict.selected.harmed:
+            said.append(f"{_capital(verdict.subject)} harms the {_listed(verdict.selected.harmed)} rows.")
+        if evidence is verdict.selected and verdict.gain == "frame only":
+            said.append(_why_not_the_frame(verdict.frame))
+    if verdict.reason == "harmed":
+        said.insert(0, f"{_capital(name)} harms the {_listed(evidence.harmed)} rows.")
+    if verdict.reason == "no better than a baseline":
+        said.insert(0, f"{_capital(name)} does no better than a baseline that takes no model.")
+    return said
+
+
+def _lead(name: str, rival: str, lead: Estimate, doubted: bool) -> str:
+    if lead.is_above(0.0) and not doubted:
+        claim = f"is proven better than {_rival(rival)}"
+    elif lead.value > 0:
+        claim = f"is ahead of {_rival(rival)}, but that may be chance"
+    elif lead.is_below(0.0):
+        claim = f"is worse than {_rival(rival)}"
+    else:
+        claim = f"shows no gain over {_rival(rival)}"
+    return f"{_capital(name)} {claim} ({in_points(lead)})."
+
+
+def _why_not_the_frame(frame: Evidence) -> str:
+    if frame.obstacle == "harmed":
+        return f"The answer frame alone harms the {_listed(frame.harmed)} rows."
+    if frame.obstacle == "no better than a baseline":
+        return "The answer frame alone does no better than a baseline that takes no model."
+    rival = "incumbent" if frame.obstacle == "incumbent stands" else "direct"
+    return _lead(_RIVALS["framed"], rival, frame.over[rival], doubted=False)
+
+
+def _safety(evidence: Evidence, tolerance: float) -> list[str]:
+    loss = f"a loss of more than {100 * tolerance:g} points"
+    meanings = {
+        "safe": f"safe, {loss} is ruled out",
+        "harmed": "harmed",
+        "undetermined": f"no harm is shown, but {loss} is not ruled out",
+    }
+    said = []
+    for name, lead in evidence.slices.items():
+        label = "General rows, whose instructions are clear" if name == "general" else f"{name} rows"
+        if lead:
+            said.append(f"{label}: {meanings[evidence.safety[name]]} ({in_points(lead)}).")
+        else:
+            said.append(f"{label}: there are none to test on, so a loss there would go unseen.")
+    for name, lead in evidence.worse_than_incumbent.items():
+        said.append(f"On the {name} rows it is worse than {_RIVALS['incumbent']} ({in_points(lead)}).")
+    return said
+
+
+def too_few(groups: int, test_share: float) -> str:
+    least = f"it takes at least {MIN_GROUPS}"
+    if test_share < 1:
+        least += f", which is about {math.ceil(MIN_GROUPS / test_share)} before the data is split"
+    return f"there is too little data. The rows to improve were tested on {counted(groups, 'photo')}, and {least}."
+
+
+def cut_off(count: int, rows: int) -> str:
+    return f"Your prompt's answer ran past prompt.max_tokens on {count} of {rows} rows, and scores 0 there."
+
+
+def mostly_cut_off(count: int, rows: int) -> str:
+    return f"your prompt's answer was cut off at prompt.max_tokens on {count} of {rows} rows, so it had no fair chance."
+
+
+def rests_on_cut_off(count: int, rows: int) -> str:
+    return f"the gain rests on the {count} of {rows} rows where your prompt's answer was cut off at prompt.max_tokens."
+
+
+def mostly_failed(failures: Sequence[Failure], rows: int) -> str:
+    return f"your prompt's call failed on {len(failures)} of {rows} rows ({failures[0].kind}: {failures[0].message})."
+
+
+def left_out_for_failures(count: int, rows: int) -> str:
+    return f"Your prompt's call failed on {count} of {rows} rows, which are left out of the comparison with it."
+
+
+def seen_before(count: int, rows: int) -> str:
+    return f"{count} of {rows} test rows show a photo that was also used for learning. The verdict leaves them out."
+
+
+def _rival(name: str) -> str:
+    return _RIVALS.get(name, f'the baseline "{name}"')
+
+
+def _listed(names: Sequence[str]) -> str:
+    return names[0] if len(names) == 1 else f"{', '.join(names[:-1])} and {names[-1]}"
+
+
+def _capital(text: str) -> str:
+    """A name such as `cot` keeps its spelling."""
+    return "The " + text.removeprefix("the ") if text.startswith("the ") else text
