@@ -13,6 +13,7 @@ Safety = Literal["safe", "harmed", "undetermined"]
 Obstacle = Literal["harmed", "no better than a baseline", "no gain", "unproven", "incumbent stands"]
 
 _WITH_A_MODEL = ("direct", "framed", "incumbent")
+_LARGE_GAIN = 0.05
 
 
 def lead_over(ours: Outcomes, theirs: Outcomes, samples: Sequence[Sample], metric: str) -> Estimate | None:
@@ -59,6 +60,7 @@ class Evidence:
     """Those of the same slices on which it is shown to lose to the incumbent."""
     failures: int
     """The rows that direct answers and it does not."""
+    tolerance: float
 
     def beats(self, rival: str) -> bool:
         """Whether the lead is proven. There is nothing to prove against a rival that the run does not have."""
@@ -86,6 +88,13 @@ class Evidence:
         if self.over["direct"].value <= 0:
             return "no gain"
         return None if self.beats("direct") else "unproven"
+
+    @property
+    def wins_on_general_rows(self) -> bool:
+        """Whether it holds its own on the target rows, and a large gain on the general rows is proven."""
+        general = self.slices["general"]
+        holds_its_own = self.obstacle in ("no gain", "unproven") and self.over["direct"].value >= -self.tolerance
+        return holds_its_own and general is not None and general.is_above(_LARGE_GAIN)
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -118,4 +127,4 @@ def weigh(
                 worse_than_incumbent[name] = lead
     failed = {row.id for row in own_failures(ours, rivals["direct"], [*targets, *watched["general"]])}
     safety = {name: safety_of(lead, tolerance) for name, lead in slices.items()}
-    return Evidence(over, slices, safety, worse_than_incumbent, len(failed))
+    return Evidence(over, slices, safety, worse_than_incumbent, len(failed), tolerance)

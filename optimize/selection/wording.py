@@ -9,7 +9,7 @@ from evaluate.statistics import MIN_GROUPS, Estimate
 from optimize.selection.evidence import Evidence
 
 if TYPE_CHECKING:
-    from optimize.selection.verdict import Verdict
+    from optimize.selection.decision import Verdict
 
 _FRAME = "the answer frame"
 _RIVALS = {
@@ -72,7 +72,7 @@ def sentences(verdict: "Verdict") -> list[str]:
     said = _gains(verdict, evidence, name)
     if verdict.doubt:
         said.append(verdict.doubt)
-    said += _safety(evidence, verdict.tolerance)
+    said += _safety(evidence)
     if evidence.failures:
         rows = counted(evidence.failures, "row")
         said.append(f"{_capital(name)} fails on {rows} that your prompt answers. Each counts as a wrong answer.")
@@ -91,6 +91,12 @@ def sentences(verdict: "Verdict") -> list[str]:
 def _gains(verdict: "Verdict", evidence: Evidence, name: str) -> list[str]:
     """The lead that decides comes first."""
     said = [_lead(name, "direct", evidence.over["direct"], doubted=bool(verdict.doubt))]
+    general = evidence.slices["general"]
+    if general and evidence is verdict.frame and evidence.wins_on_general_rows:
+        said = [
+            f"The answer frame is proven better than your prompt on clear instructions ({in_points(general)}).",
+            f"On vague ones it does about as well ({in_points(evidence.over['direct'])}).",
+        ]
     if "incumbent" in evidence.over:
         said.insert(0, _lead(name, "incumbent", evidence.over["incumbent"], doubted=bool(verdict.doubt)))
     if verdict.frame and not verdict.only_a_frame:
@@ -127,8 +133,8 @@ def _why_not_the_frame(frame: Evidence) -> str:
     return _lead(_RIVALS["framed"], rival, frame.over[rival], doubted=False)
 
 
-def _safety(evidence: Evidence, tolerance: float) -> list[str]:
-    loss = f"a loss of more than {100 * tolerance:g} points"
+def _safety(evidence: Evidence) -> list[str]:
+    loss = f"a loss of more than {100 * evidence.tolerance:g} points"
     meanings = {
         "safe": f"safe, {loss} is ruled out",
         "harmed": "harmed",

@@ -66,6 +66,8 @@ def text(found):
         pytest.param((30, 20), (29, 5), "frame only", "deploy", id="only the frame harms"),
         pytest.param((30, 5), (29, 5), "frame only", "keep", id="both harm"),
         pytest.param((16, 20), (13, 20), "frame only", "deploy", id="the frame's own gain is unproven"),
+        pytest.param((10, 40), (10, 40), "frame only", "deploy frame", id="a tie, and far better on clear rows"),
+        pytest.param((7, 40), (7, 40), "none", "keep", id="better on clear rows at the cost of vague ones"),
     ],
 )
 def test_the_action_follows_from_the_intervals(selected, framed, gain, action):
