@@ -40,6 +40,8 @@ def read_predictions(file: Path, task: Task, samples: Sequence[Sample]) -> dict[
             problems.append(f"{record.place}: {error}")
     refuse(file, problems)
     ids = {sample.id for sample in samples}
+    for strategy, mine in found.items():  # VizWiz's file names a photo, whose ending a question_id lacks
+        found[strategy] = {name if name in ids else name.removesuffix(".jpg"): one for name, one in mine.items()}
     given = {name for mine in found.values() for name in mine}
     if not ids & given:
         raise UserError(f"No id in {file} is in the data, whose ids look like {samples[0].id!r}. Check data.path.")

@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -119,18 +118,14 @@ def read_label(reply: str) -> Label | None:
 
 def agreement(pairs: Sequence[tuple[Sample, Label]]) -> dict[str, Any]:
     """With the labels that the rows came with. Kappa is 0 for a teacher that guesses, or always says the same."""
-    counts = Counter((row.ambiguous, label.ambiguous) for row, label in pairs)
-    both, given, found = (
-        counts[True, True],
-        *(counts[True, True] + counts[one] for one in ((True, False), (False, True))),
-    )
-    agreed = (both + counts[False, False]) / len(pairs)
-    chance = (given * found + (len(pairs) - given) * (len(pairs) - found)) / len(pairs) ** 2
+    from sklearn.metrics import accuracy_score, cohen_kappa_score, precision_score, recall_score
+
+    given, found = [row.ambiguous for row, _ in pairs], [label.ambiguous for _, label in pairs]
     types = [row.ambiguity == label.ambiguity for row, label in pairs if row.ambiguity and label.ambiguous]
     return {
-        "ambiguous": agreed,
-        "kappa": (agreed - chance) / (1 - chance) if chance < 1 else None,
-        "precision": both / found if found else None,
-        "recall": both / given if given else None,
+        "ambiguous": float(accuracy_score(given, found)),
+        "kappa": float(cohen_kappa_score(given, found)) if len({*given, *found}) > 1 else None,
+        "precision": float(precision_score(given, found)) if any(found) else None,
+        "recall": float(recall_score(given, found)) if any(given) else None,
         "type": sum(types) / len(types) if types else None,
     }

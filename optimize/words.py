@@ -1,6 +1,13 @@
-"""The words of an instruction, whatever its case and punctuation."""
+"""The words of an instruction, whatever its case and punctuation, in any script.
+
+The Python export carries this file's code along, so it may import only the standard library.
+"""
 
 import re
+import unicodedata
+
+_UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003ffff]")
+"""Thai, Lao, Burmese, Khmer, kana and Chinese characters."""
 
 _COMMON = frozenset(
     """a about all also an and any are as at be been but by can could did do does for from had has have he her here him
@@ -8,6 +15,10 @@ _COMMON = frozenset(
     their them there these they this those to up was we were what when where which who why will with would yes you
     your""".split()
 )
+_COMMON_CHARACTERS = frozenset(
+    "的了是在有这這那个個吗嗎呢吧啊什么麼哪我你他她它们們一和不就也都里裡图圖片のはがをにでともかですまこそあれ何"
+)
+_ASKING = re.compile("什么|什麼|哪|谁|誰|多少|怎么|怎麼|几个|幾個|[吗嗎呢か]$|[?\uff1f\u061f]$")
 _OPENERS = frozenset(
     """what which who whose whom where when why how
     is are was were do does did can could has have had will would should""".split()
@@ -15,12 +26,43 @@ _OPENERS = frozenset(
 
 
 def words(text: str) -> list[str]:
+    """In a script without spaces, each character counts as a word. A vowel sign or an accent stays with its letter."""
+    if text.isascii():
+        return spaced_words(text)
+    found: list[str] = []
+    in_word = after_letter = False
+    for character in unicodedata.normalize("NFC", text.lower()):
+        if unicodedata.category(character).startswith("M") and after_letter:
+            found[-1] += character
+            continue
+        after_letter = character.isalnum() or character == "_"
+        continues = after_letter and not _UNSPACED.match(character)
+        if continues and in_word:
+            found[-1] += character
+        elif after_letter:
+            found.append(character)
+        in_word = continues
+    return found
+
+
+def spaced_words(text: str) -> list[str]:
+    """Runs of letters and digits: the words by which an experience of format 1 decides."""
     return re.findall(r"\w+", text.lower())
 
 
+def unspaced_characters(text: str) -> int:
+    """How many characters are of a script without spaces."""
+    return len(_UNSPACED.findall(text))
+
+
 def content_words(text: str) -> set[str]:
-    return set(words(text)) - _COMMON
+    return set(words(text)) - _COMMON - _COMMON_CHARACTERS
 
 
 def opens_a_question(text: str) -> bool:
-    return any(word in _OPENERS for word in words(text)[:1])
+    return any(word in _OPENERS for word in spaced_words(text)[:1])
+
+
+def is_question(text: str) -> bool:
+    """By its first word in English, its question word in Chinese or Japanese, or its mark in any script."""
+    return opens_a_question(text) or bool(_ASKING.search(text.rstrip(" \n\u3002")))

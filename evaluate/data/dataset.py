@@ -96,8 +96,25 @@ def fingerprint(samples: Sequence[Sample], task: Task) -> str:
 
 
 def require_targets(data: Dataset, task: Task) -> None:
-    missing = [sample.id for sample in data.samples if sample.target is None]
+    """Refuses the data unless the task can score every row."""
+    missing = [sample.id for sample in data.samples if not task.can_score(sample)]
     refuse(data.file, [f"row {name}: {task.target_columns[0]} is missing, and scoring needs it." for name in missing])
+
+
+def scorable(data: Dataset, task: Task) -> list[Sample]:
+    """The rows that the task can score. Refuses data that has none."""
+    rows = [sample for sample in data.samples if task.can_score(sample)]
+    if not rows:
+        remedies = f"Add the column {task.target_columns[0]}, or name yours in data.columns.{task.target_columns[0]}."
+        if task.answers_in_text:
+            remedies += (
+                " Or score by a rubric with metric=judge, or take a chat log's replies with "
+                "data.replies_are_answers=true."
+            )
+        raise UserError(
+            f"{data.file}: {task.target_columns[0]} is missing in every row, and scoring needs it. {remedies}"
+        )
+    return rows
 
 
 def _table(task: Task, path: Path, spec: DataSpec, in_memory: Sequence[Record] = ()) -> Table:

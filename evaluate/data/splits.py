@@ -5,6 +5,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import cycle
 
+import numpy as np
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
 from evaluate.data.sample import SPLITS, Sample, by_group
 from evaluate.files import digest
 
@@ -14,27 +18,27 @@ _DEAL = ("train", "validation", "test", "train")
 
 def join_groups(samples: Sequence[Sample]) -> list[Sample]:
     """Rows that share a given group, or an image by path or by bytes, become one group."""
-    parent: dict[str, str] = {}
-
-    def root(key: str) -> str:
-        while parent.setdefault(key, key) != key:
-            parent[key] = parent[parent[key]]
-            key = parent[key]
-        return key
-
-    firsts = []
-    for sample in samples:
-        keys = [image.digest or image.name for image in sample.images] + [f"group {sample.group}"] * bool(sample.group)
-        keys = keys or [f"row {sample.id}"]
-        for key in keys[1:]:
-            parent[root(key)] = root(keys[0])
-        firsts.append(keys[0])
+    keys = [_shared_keys(sample) for sample in samples]
+    nodes = {key: number for number, key in enumerate(dict.fromkeys(key for own in keys for key in own))}
+    starts = [nodes[own[0]] for own in keys for _ in own]
+    ends = [nodes[key] for own in keys for key in own]
+    links = coo_array((np.ones(len(starts)), (starts, ends)), shape=(len(nodes), len(nodes)))
+    labels = connected_components(links, directed=False)[1]
+    components = [labels[nodes[own[0]]] for own in keys]
     # A group's name must not depend on the order of the rows, or on where the files are.
-    names: dict[str, str] = {}
-    for sample, key in zip(samples, firsts, strict=True):
-        name = sample.group or (sample.images and sample.images[0].digest[:16]) or key
-        names[root(key)] = min(name, names.get(root(key), name))
-    return [replace(sample, group=names[root(key)]) for sample, key in zip(samples, firsts, strict=True)]
+    names: dict[int, str] = {}
+    for sample, own, component in zip(samples, keys, components, strict=True):
+        photo = sample.images[0].digest[:16] if sample.images else ""
+        name = sample.group or photo or own[0]
+        names[component] = min(name, names.get(component, name))
+    return [replace(sample, group=names[component]) for sample, component in zip(samples, components, strict=True)]
+
+
+def _shared_keys(sample: Sample) -> list[str]:
+    keys = [image.digest or image.name for image in sample.all_images]
+    if sample.group:
+        keys.append(f"group {sample.group}")
+    return keys or [f"row {sample.id}"]
 
 
 def shuffled_groups(samples: Sequence[Sample], seed: int | str) -> list[list[Sample]]:
@@ -65,7 +69,8 @@ def assign_splits(samples: Sequence[Sample], seed: int) -> list[Sample]:
         log.warning(
             "%d photos or groups have rows in more than one split (see row %s), which flatters the test scores. "
             "Remove the split column to have them split by group.",
-            *(len(leaking), leaking[0][0].id),
+            len(leaking),
+            leaking[0][0].id,
         )
     return samples
 

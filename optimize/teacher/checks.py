@@ -1,10 +1,14 @@
 """Tells a usable experience from what teachers often write instead."""
 
+import functools
+import logging
+import math
 import re
 from collections.abc import Sequence
 
-from optimize.words import content_words, words
+from optimize.words import content_words, is_question, unspaced_characters, words
 
+log = logging.getLogger(__name__)
 _DIRECTIVES = re.compile(
     r"\b(rewrit|rewor|rephras|restat|repeat|clarif|disambiguat|reformulat|replac|resolv|specif|interpret|infer|identif"
     r"|keep|avoid|turn|convert|expand|mak|writ|ask|stat|nam|us|includ|ensur|respond|repl|output|add|giv|guess)"
@@ -14,29 +18,38 @@ _SUBJECTS = re.compile(
     r"\b(question|instruction|request|quer|phrase|prompt|caption|route|word|sentence|referen|rewrit|input)"
 )
 _CAPTION = re.compile(r"^\W*(in )?(th(e|is)|an?) (image|picture|photo|scene)\b|^\W*there (is|are)\b")
+_CHINESE_OR_JAPANESE = re.compile("[\u3040-\u30ff\u4e00-\u9fff]")
+_THEIR_SUBJECTS = re.compile(
+    "问题|問題|提问|提問|指令|指示|请求|請求|要求|改写|改寫|重写|重寫|句|词|詞|質問|依頼|書き換|言い換|表現"
+)
+_OPENING_QUOTES, _CLOSING_QUOTES = "\"'\u201c\u2018\u300c\u00ab", "\"'\u201d\u2019\u300d\u00bb"
 _QUOTED_WORDS = 4
+_QUOTED_CHARACTERS = 6
+_SHORTEST_RULE = 25
+"""In characters, for a language whose words are not known here."""
 
 
 def token_count(text: str) -> int:
-    """About four characters a token, which holds for any model without loading its tokenizer."""
-    return -(-len(text) // 4)
+    """About four characters a token, or one in a script without spaces. That needs no model's tokenizer."""
+    unspaced = unspaced_characters(text)
+    return unspaced + math.ceil((len(text) - unspaced) / 4)
 
 
 def quotes(text: str, sample_texts: Sequence[str], known: str = "") -> bool:
-    """Whether the text has four words in a row of the sample's, or a shorter one whole.
+    """Whether the text has four words in a row of the sample's (without spaces, six characters), or all of them.
 
-    Runs of common words, and what `known` already says, do not count.
+    Runs of common words, and what `known` already says, do not count. A single word counts only in quotation marks.
     """
     own, before = (f" {' '.join(words(one))} " for one in (text, known))
     for sample_text in sample_texts:
         theirs = words(sample_text)
-        size = min(_QUOTED_WORDS, len(theirs))
+        size = min(_QUOTED_CHARACTERS if _is_unspaced(sample_text) else _QUOTED_WORDS, len(theirs))
         for run in (" ".join(theirs[at : at + size]) for at in range(len(theirs) - size + 1)):
+            if f" {run} " not in own or f" {run} " in before:
+                continue
             telling = [word for word in content_words(run) if not _SUBJECTS.match(word)]
-            bare = f" {run} " in own and (
-                size > 1 or re.search(rf"[\"'\u201c\u2018]{re.escape(run)}\W?[\"'\u201d\u2019]", text.lower())
-            )
-            if telling and bare and f" {run} " not in before:
+            marked = re.search(rf"[{_OPENING_QUOTES}]{re.escape(run)}\W?[{_CLOSING_QUOTES}]", text.lower())
+            if telling and (size > 1 or marked):
                 return True
     return False
 
@@ -48,8 +61,35 @@ def objection(text: str, sample_texts: Sequence[str], known: str = "") -> str | 
         return "empty"
     if _CAPTION.search(lower) and not re.search(r"\b(you|should|must)\b", lower):
         return "a caption, not an instruction"
-    if not (_DIRECTIVES.search(lower) and _SUBJECTS.search(lower)) or (text.endswith("?") and "." not in text):
+    if not _instructs(lower):
         return "an answer or a caption, not an instruction"
     if quotes(text, sample_texts, known):
         return "quotes the sample"
     return None
+
+
+def _instructs(text: str) -> bool:
+    if _DIRECTIVES.search(text) and _SUBJECTS.search(text):
+        return not text.endswith("?") or "." in text
+    letters = [character for character in text if character.isalpha()]
+    latin = [letter for letter in letters if letter < "\u0250"]
+    if 2 * len(latin) >= len(letters):
+        return False
+    if is_question(text[-1:]):
+        return False
+    if _CHINESE_OR_JAPANESE.search(text):
+        return bool(_THEIR_SUBJECTS.search(text))
+    _say_unchecked()
+    return len(text) >= _SHORTEST_RULE
+
+
+def _is_unspaced(text: str) -> bool:
+    return 2 * unspaced_characters(text) > len(words(text))
+
+
+@functools.cache
+def _say_unchecked() -> None:
+    log.warning(
+        "The teacher writes in a language other than English, Chinese or Japanese, so its rules are not told from "
+        "captions. Only their scores decide."
+    )

@@ -93,9 +93,9 @@ class Ris(Task):
         return task
 
     def most_calls(self, per_question: int) -> int:
-        return per_question + min(self.max_regions, self._most_given or self.max_regions) * (
-            self.pick == "crops" and not self.segmenter
-        )
+        if self.segmenter or self.pick != "crops":
+            return per_question
+        return per_question + min(self.max_regions, self._most_given or self.max_regions)
 
     def builtin(self, folder: Path, seed: int, rows: int | None) -> Path:
         return builtin.write(folder, seed, rows)
@@ -131,8 +131,9 @@ class Ris(Task):
             )
 
     def warnings(self, samples: Sequence[Sample]) -> list[str]:
-        oracle = any(sample.setting for sample in samples) and not self.segmenter
-        return ["The regions are an oracle: they come from the labels, so real proposals would score lower."] * oracle
+        if self.segmenter or not any(sample.setting for sample in samples):
+            return []
+        return ["The regions are an oracle: they come from the labels, so real proposals would score lower."]
 
     def _frame(self, sample: Sample) -> tuple[masks.Size, int]:
         """The size of the row's masks, and the orientation that makes them upright."""

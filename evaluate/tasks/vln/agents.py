@@ -74,13 +74,14 @@ async def _choice(instruction: str, episode: Episode, path: Sequence[str], solve
         facing = episode.house.heading(*before[-2:]) if len(before) > 1 else episode.heading
         turn = _TURNS[round((episode.house.heading(before[-1], way) - facing) / math.tau * 4) % 4]
         seen = episode.house.view(before[-1], way)
-        if isinstance(seen, Picture):
-            images.extend([checked(seen)] * shown)
-            seen = f"image {len(images)}" if shown else ""
-        return f"{episode.house.length([before[-1], way]):.0f} m {turn}" + f", to {seen}" * bool(seen)
+        if isinstance(seen, Picture) and shown:
+            images.append(checked(seen))
+            seen = f"image {len(images)}"
+        move = f"{episode.house.length([before[-1], way]):.0f} m {turn}"
+        return f"{move}, to {seen}" if seen and isinstance(seen, str) else move
 
     history = "; ".join(told(path[:n], path[n], shown=n == len(path) - 1) for n in range(1, len(path))) or "none"
-    options = [*(f"go {told(path, way, True)}" + " (visited)" * (way in path) for way in ways), "stop here"]
+    options = [f"go {told(path, way, True)}{' (visited)' if way in path else ''}" for way in ways] + ["stop here"]
     after = f'"\nMoves so far: {history}.\nWhat is next?\n{listed(options)}'
     index = chosen(
         await solver.decide(Question(instruction, tuple(images), 'Route: "', after, tuple(options))), options

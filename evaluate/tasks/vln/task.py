@@ -38,6 +38,11 @@ class Vln(Task):
     ceilings: ClassVar[frozenset[str]] = frozenset({"shortest path"})
     legend: ClassVar[str] = "The route is blue, and the path that was walked is orange."
     needs_image: ClassVar[bool] = False
+    more_groups: ClassVar[str] = (
+        "A house is a group. Set data.path to the folder with R2R_train.json and R2R_val_unseen.json, to learn on "
+        "the first and test on all 11 houses of the second. Or set data.columns.group=path_id to split by route, "
+        "which tests in houses that were learned in."
+    )
     examples: ClassVar[tuple[tuple[str, str], ...]] = (
         ("past the telly, then wherever the food is", "Go past the television, then to the kitchen, and stop there."),
         ("stairs, top, wait", "Go to the stairs, then to the top of them, and stop there."),
@@ -157,7 +162,8 @@ class Vln(Task):
         house = sample.setting.house
         path = house.walked(sample.setting.start, prediction)[0]
         away = f", {house.distance(path[-1], sample.target[-1]):.1f} m from the goal" if sample.target else ""
-        return f"stops after {len(path) - 1} move{'s' * (len(path) != 2)}{away}"
+        moves = "1 move" if len(path) == 2 else f"{len(path) - 1} moves"
+        return f"stops after {moves}{away}"
 
     def illustrate(self, sample: Sample, prediction: list[str]) -> Image:
         house = sample.setting.house

@@ -1,18 +1,35 @@
 """A model decides whether an answer meets a rubric."""
 
 import json
-from collections.abc import Sequence
+from typing import Any
 
+from evaluate.data.images import Picture
+from evaluate.data.sample import Sample
 from evaluate.models.protocol import Model, Turn
 from evaluate.tasks.judging import holds
 
 DEFAULT_RUBRIC = "The answer is correct if it says the same as a reference, in any wording."
+_WITHOUT_REFERENCES = "The answer is correct if it answers what the user meant to ask, and agrees with the image."
 
 
-async def judged(judge: Model, rubric: str, question: str, answer: str, references: Sequence[str]) -> float:
-    """1 or 0. The texts are quoted, so that an answer cannot pose as a part of the prompt."""
+async def judged(judge: Model, rubric: str, sample: Sample, answer: str) -> float:
+    """1 or 0. For a row without references, the judge sees its images and its earlier turns instead.
+
+    The texts are quoted, so that an answer cannot pose as a part of the prompt.
+    """
     if not answer.strip():
         return 0.0
-    texts = {"Question": question, "References": list(dict.fromkeys(references)), "Answer": answer}
+    texts: dict[str, Any] = {}
+    if sample.history:
+        texts["Earlier turns"] = [{turn.role: turn.text} for turn in sample.history]
+    texts["Question"] = sample.clear or sample.instruction
+    images: tuple[Picture, ...] = ()
+    if sample.target is None:
+        rubric = _WITHOUT_REFERENCES if rubric == DEFAULT_RUBRIC else rubric
+        images = (*sample.all_images[len(sample.images) :], *sample.images)  # oldest first
+    else:
+        texts["References"] = list(dict.fromkeys(sample.target))
+    texts["Answer"] = answer
     quoted = "\n".join(f"{label}: {json.dumps(text, ensure_ascii=False)}" for label, text in texts.items())
-    return float(await holds(judge, Turn("user", f"{rubric}\n\n{quoted}\n\nIs the answer correct? Reply yes or no.")))
+    turn = Turn("user", f"{rubric}\n\n{quoted}\n\nIs the answer correct? Reply yes or no.", images)
+    return float(await holds(judge, turn))

@@ -1,4 +1,4 @@
-"""Scores an answer against its references."""
+"""Scores an answer against its references: ten under the VQA rules, and fewer in any language."""
 
 import functools
 import re
@@ -6,6 +6,8 @@ from collections import Counter
 from collections.abc import Sequence
 
 from sacrebleu.metrics.bleu import BLEU
+
+from evaluate.tasks.vqa.tokens import tokens
 
 _NUMBERS = {word: str(n) for n, word in enumerate("zero one two three four five six seven eight nine ten".split())}
 _NEGATED = "ai are ca could did does do had has have is might must need ought sha should was were wo would".split()
@@ -23,6 +25,9 @@ _CONTRACTIONS = [
     *("i'm", "i've", "ma'am", "o'clock", "y'all"),
 ]
 _WORDS = _NUMBERS | {"none": "0"} | {word.replace("'", ""): word for word in _CONTRACTIONS}
+_ARTICLES = ("a", "an", "the")
+_BOOLEANS = {("true",): ("yes",), ("false",): ("no",)}
+_VQA_REFERENCES = 10
 _PUNCTUATION = ';/[]"{}()=+\\_-><@`,?!'
 _BLEU = BLEU(max_ngram_order=1, tokenize="none", smooth_method="none", effective_order=True)
 
@@ -36,30 +41,52 @@ def normalise(answer: str) -> str:
         joins = grouped_digits or f"{mark} " in original or f" {mark}" in original
         text = text.replace(mark, "" if joins else " ")
     words = re.sub(r"\.(?!\d)", "", text).split()
-    return " ".join(_WORDS.get(word, word) for word in words if word not in ("a", "an", "the"))
+    return " ".join(_WORDS.get(word, word) for word in words if word not in _ARTICLES)
+
+
+def submitted(answer: str) -> str:
+    """What is compared with ten references. The answer "A" is more than an article."""
+    return normalise(answer) or answer.strip().lower()
+
+
+@functools.lru_cache(maxsize=65536)
+def own_words(answer: str) -> tuple[str, ...]:
+    """For a user's own rows, in any language. An article goes only where a word follows it."""
+    found = tokens(answer)
+    words = tuple(
+        _WORDS.get(word, word) for word in [*(one for one in found[:-1] if one not in _ARTICLES), *found[-1:]]
+    )
+    return _BOOLEANS.get(words, words) or tuple(answer.split())
+
+
+def _words(answer: str, references: Sequence[str]) -> tuple[tuple[str, ...], set[tuple[str, ...]]]:
+    if len(references) < _VQA_REFERENCES:
+        return own_words(answer), set(map(own_words, references))
+    return tuple(normalise(answer).split()), {tuple(normalise(one).split()) for one in references}
 
 
 def accuracy(answer: str, references: Sequence[str]) -> float:
     """Leave-one-out over ten references. With fewer, any match scores 1."""
-    wanted = normalise(answer) or answer.strip().lower()  # the answer "A" is more than an article
-    matches = sum((normalise(one) or one.strip().lower()) == wanted for one in references) if wanted else 0
     count = len(references)
-    if count < 10:
-        return float(matches > 0)
+    if not answer.strip():
+        return 0.0
+    if count < _VQA_REFERENCES:
+        return float(own_words(answer) in map(own_words, references))
+    matches = list(map(submitted, references)).count(submitted(answer))
     return (matches * min(3, matches - 1) + (count - matches) * min(3, matches)) / (3 * count)
 
 
 def bleu1(answer: str, references: Sequence[str]) -> float:
-    score: float = _BLEU.sentence_score(normalise(answer), sorted({normalise(one) for one in references})).score
+    words, others = _words(answer, references)
+    score: float = _BLEU.sentence_score(" ".join(words), sorted(map(" ".join, others))).score
     return min(1.0, round(score / 100, 12))
 
 
 def token_f1(answer: str, references: Sequence[str]) -> float:
     """The best overlap of words with any reference."""
-    words = Counter(normalise(answer).split())
-    others = [Counter(normalise(reference).split()) for reference in set(references)]
-    return max(2 * (words & other).total() / max(1, words.total() + other.total()) for other in others)
+    words, others = _words(answer, references)
+    return max(2 * (Counter(words) & Counter(other)).total() / max(1, len(words) + len(other)) for other in others)
 
 
 def is_refusal(answer: str) -> bool:
-    return normalise(answer) in ("unanswerable", "unsuitable", "unsuitable image")
+    return " ".join(own_words(answer)) in ("unanswerable", "unsuitable", "unsuitable image")

@@ -1,5 +1,6 @@
 """The VQA task."""
 
+import re
 import statistics
 from collections import Counter
 from collections.abc import Sequence
@@ -11,10 +12,11 @@ from pydantic import field_validator
 from evaluate.data.rows import text_of
 from evaluate.data.sample import Sample
 from evaluate.data.tables import Columns, Table, read_text
-from evaluate.tasks.protocol import Helpers, Measure, Task
+from evaluate.tasks.protocol import Helpers, Measure, Style, Task
 from evaluate.tasks.vqa import builtin, readers
 from evaluate.tasks.vqa.judge import DEFAULT_RUBRIC, judged
-from evaluate.tasks.vqa.metrics import accuracy, bleu1, is_refusal, normalise, token_f1
+from evaluate.tasks.vqa.metrics import accuracy, bleu1, is_refusal, normalise, submitted, token_f1
+from evaluate.tasks.vqa.tokens import word_count
 
 _METRICS = {"accuracy": accuracy, "bleu1": bleu1, "token_f1": token_f1}
 _USUAL = "{instruction}\nAnswer the question using a single word or phrase."
@@ -25,6 +27,10 @@ _SHORT = (
     "Q: {instruction?}\nA (one or two words):",
 )
 _SENTENCE = ("{instruction?}\nAnswer in one sentence.", "Question: {instruction?} Answer:", "{instruction}")
+_OWN_STYLE = ("{instruction}", "Question: {instruction?} Answer:")
+"""They say nothing of an answer's length or language."""
+_SENTENCE_WORDS = 4
+_REPLY_TOKENS = {"sentence": 128, "unknown": 256, "most": 1024}
 
 
 class Vqa(Task):
@@ -60,6 +66,10 @@ class Vqa(Task):
         return self.metric == "judge"
 
     @property
+    def needs_targets(self) -> bool:
+        return not self.needs_judge
+
+    @property
     def frames(self) -> tuple[str, ...]:
         others = _SHORT if self.metric == "accuracy" else (_SHORT[0], *_SENTENCE)
         if self.unanswerable:
@@ -69,6 +79,22 @@ class Vqa(Task):
     @property
     def max_tokens(self) -> int:
         return 24 if self.metric == "accuracy" else 128
+
+    def style(self, samples: Sequence[Sample], has_system: bool) -> Style:
+        """No frame asks for one word under a system text, for sentence answers, or of a judge without references."""
+        has_system = has_system or any(turn.role == "system" for sample in samples for turn in sample.history)
+        references = [answer for sample in samples for answer in sample.target or ()]
+        frames: tuple[str, ...]
+        if has_system or (self.needs_judge and not references):
+            frames, room = _OWN_STYLE, _REPLY_TOKENS["unknown"]
+        elif _median_words(samples) >= _SENTENCE_WORDS:
+            frames, room = (*_OWN_STYLE, _SENTENCE[0]), _REPLY_TOKENS["sentence"]
+        else:
+            return Style(self.frames, self.max_tokens)
+        if self.unanswerable:
+            frames = tuple(f"{_MAY_REFUSE}\n{frame}" for frame in frames)
+        longest = max((len(answer.encode()) // 2 for answer in references), default=0)  # twice its usual tokens
+        return Style(frames, min(max(room, longest), _REPLY_TOKENS["most"]))
 
     def fingerprint(self) -> str:
         return self.rubric
@@ -86,14 +112,14 @@ class Vqa(Task):
         return {"answers": list(target)}
 
     def reference(self, sample: Sample) -> str:
-        return str(statistics.mode(sample.target))
+        return "" if sample.target is None else str(statistics.mode(sample.target))
 
     def read_prediction(self, value: Any) -> str:
         return text_of(value, "prediction")
 
     def warnings(self, samples: Sequence[Sample]) -> list[str]:
-        words = statistics.median(min(len(answer.split()) for answer in sample.target) for sample in samples)
-        if self.metric != "accuracy" or words < 4:
+        words = _median_words(samples)
+        if self.metric != "accuracy" or words < _SENTENCE_WORDS:
             return []
         return [
             f"The references are sentences ({words:g} words at the median), and accuracy needs an exact match. "
@@ -101,12 +127,13 @@ class Vqa(Task):
         ]
 
     async def measure(self, sample: Sample, prediction: str, helpers: Helpers) -> dict[str, Measure]:
-        measures = {name: Measure(metric(prediction, sample.target)) for name, metric in _METRICS.items()}
+        measures = {}
+        if sample.target is not None:
+            measures = {name: Measure(metric(prediction, sample.target)) for name, metric in _METRICS.items()}
         if self.needs_judge:
-            question = sample.clear or sample.instruction
-            measures["judge"] = Measure(
-                await judged(helpers["judge"], self.rubric, question, prediction, sample.target)
-            )
+            measures["judge"] = Measure(await judged(helpers["judge"], self.rubric, sample, prediction))
+        if sample.target is None:
+            return measures
         refused = is_refusal(prediction)
         if is_refusal(statistics.mode(map(normalise, sample.target))):
             return measures | {"answers_unanswerable": Measure(float(bool(prediction) and not refused))}
@@ -114,19 +141,33 @@ class Vqa(Task):
 
     def baselines(self, samples: Sequence[Sample], helpers: Helpers) -> dict[str, list[Any]]:
         """The constant answer is chosen on the very rows that it is scored on, so it is the hardest to beat."""
+        labelled = [sample for sample in samples if sample.target is not None]
+        if not labelled:
+            return {}
         metric = _METRICS.get(self.metric, token_f1)
-        counts = Counter(answer for sample in samples for answer in sorted({one.lower() for one in sample.target}))
+        counts = Counter(answer for sample in labelled for answer in sorted({one.lower() for one in sample.target}))
         common = [answer for answer, _ in counts.most_common(10)]
-        best = max(common, key=lambda answer: sum(metric(answer, sample.target) for sample in samples[:5000]))
+        best = max(common, key=lambda answer: sum(metric(answer, sample.target) for sample in labelled[:5000]))
         return {"constant": [best] * len(samples)}
 
     def submission(self, samples: Sequence[Sample], predictions: Sequence[Any]) -> list[dict[str, Any]] | None:
-        """VizWiz's file where the ids are the photos' names, and else VQAv2's."""
-        if samples[0].target is not None:
+        """For rows without answers: VizWiz's file where the ids name the photos, and else VQAv2's.
+
+        The answers are normalised, since the official script leaves them as they are when all ten references agree.
+        """
+        if any(sample.target is not None for sample in samples):
             return None
-        vizwiz = all(sample.id == Path(sample.images[0].name).name for sample in samples)
-        ids = [int(s.id) if s.id.isdecimal() and str(int(s.id)) == s.id else s.id for s in samples]
-        return [
-            {"image" if vizwiz else "question_id": name, "answer": (answer or "").lower().rstrip(".")}
-            for name, answer in zip(ids, predictions, strict=True)
-        ]
+        names: list[str] | list[str | int]
+        if all(sample.id == Path(sample.images[0].name).name for sample in samples):
+            key, names = "image", [sample.id for sample in samples]
+        elif all(re.fullmatch(r"VizWiz_[a-z]+_\d+(\.jpg)?", sample.id) for sample in samples):
+            key, names = "image", [f"{sample.id.removesuffix('.jpg')}.jpg" for sample in samples]
+        else:
+            key, names = "question_id", [int(s.id) if re.fullmatch("0|[1-9][0-9]*", s.id) else s.id for s in samples]
+        return [{key: name, "answer": submitted(answer or "")} for name, answer in zip(names, predictions, strict=True)]
+
+
+def _median_words(samples: Sequence[Sample]) -> float:
+    """The length of a row's shortest reference, at the median of the rows that have any."""
+    lengths = [min(map(word_count, sample.target)) for sample in samples if sample.target is not None]
+    return statistics.median(lengths) if lengths else 0

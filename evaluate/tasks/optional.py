@@ -1,0 +1,203 @@
+"""What a task may write, in the order in which a run uses it. `Task` inherits each default."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+from PIL.Image import Image
+
+from evaluate.data.images import Picture
+from evaluate.data.paths import ImageFolder
+from evaluate.data.sample import Sample
+from evaluate.data.tables import Columns, Record, Table, data_file, read_records
+from evaluate.errors import UserError
+from evaluate.models.protocol import Model
+from evaluate.tasks.question import Question
+from evaluate.tasks.solver import Helpers, Solver
+
+
+@dataclass(frozen=True, slots=True)
+class Response:
+    """What a person gets for one request."""
+
+    text: str
+    prediction: Any = None
+    picture: Image | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Style:
+    """How an answer is asked for: the frames, the usual one first, and the room that it needs."""
+
+    frames: tuple[str, ...]
+    max_tokens: int
+
+
+class Reading:
+    """From files to checked rows. No model is loaded yet."""
+
+    name: ClassVar[str]
+    needs_image: ClassVar[bool] = True
+
+    def builtin(self, folder: Path, seed: int, rows: int | None) -> Path:
+        """Write the built-in set under `folder`, with at least `rows` rows, and return its file."""
+        raise UserError(f"task={self.name} has no built-in set. Set data.path to your rows.")
+
+    def read(self, path: Path, columns: Columns) -> Table:
+        """A file or folder in any layout that the task knows.
+
+        Give `columns` to `read_records` as it came: it also carries the sheet, the encoding and any rows in memory.
+        """
+        file = data_file(path)
+        return Table(file, read_records(file, ("image", "instruction", "id"), columns), file.parent)
+
+    def read_setting(self, record: Record, images: ImageFolder) -> Any:
+        """`Sample.setting`. Raises ValueError with the cause and the remedy."""
+        return None
+
+    def own_images(self, setting: Any) -> tuple[Picture, ...]:
+        """The images of a row that names none."""
+        return ()
+
+    def read_prediction(self, value: Any) -> Any:
+        """A prediction from a file. Raises ValueError with the cause and the remedy."""
+        return value
+
+    def check(self, sample: Sample) -> None:
+        """Raises ValueError if the row does not fit its photos, which are known to be readable."""
+
+
+class Planning:
+    """What a run needs and costs. Nothing here calls a model."""
+
+    frozen_keys: ClassVar[frozenset[str]] = frozenset()
+    """The settings that an experience keeps, since it is only good under them."""
+    uses_photos_to_score: ClassVar[bool] = False
+    more_groups: ClassVar[str] = "Add rows with other photos."
+    """The way out when test has too few groups for a verdict."""
+
+    @property
+    def needs_judge(self) -> bool:
+        """Whether `measure` calls the helper "judge"."""
+        return False
+
+    @property
+    def needs_targets(self) -> bool:
+        """Whether `measure` needs a row's target."""
+        return True
+
+    def can_score(self, sample: Sample) -> bool:
+        """Other rows are answered and counted, and left out of every metric."""
+        return sample.target is not None or not self.needs_targets
+
+    def helpers(self, cache_dir: Path | None) -> dict[str, Model]:
+        """Its own models by role, unloaded. A run caches and counts their calls."""
+        return {}
+
+    def fingerprint(self) -> str:
+        """What the config only names, such as the text of a rubric, so that a run notices a change in it."""
+        return ""
+
+    def fitted(self, samples: Sequence[Sample]) -> Self:
+        """The task as it runs on these rows, with `most_calls` as tight as they allow."""
+        return self
+
+    def most_calls(self, per_question: int) -> int:
+        """The most student calls for a row, given a strategy's most for one question."""
+        return per_question
+
+    def pictures(self, sample: Sample) -> Sequence[Picture]:
+        """All that a model may be shown for the row, unchecked ones included."""
+        return sample.all_images
+
+    def warnings(self, samples: Sequence[Sample]) -> list[str]:
+        """Reasons to doubt the scores on these rows."""
+        return []
+
+
+class Solving:
+    """How a row is put to a strategy."""
+
+    noun: ClassVar[str] = "question"
+    """What prompts call an instruction."""
+    examples: ClassVar[tuple[tuple[str, str], ...]] = ()
+    """General pairs of a vague instruction and a clear one, for data that has no `clear` labels."""
+    answers_in_text: ClassVar[bool] = False
+    """Whether `reference` is the very reply that the student should give, so that it can be trained on."""
+
+    if TYPE_CHECKING:
+
+        @property
+        def frames(self) -> tuple[str, ...]: ...
+
+    @property
+    def max_tokens(self) -> int:
+        """Room for an answer."""
+        return 24
+
+    @property
+    def asks_once(self) -> bool:
+        """Whether a row is one `Solver.answer`, so that answers to several wordings can be weighed."""
+        return True
+
+    def style(self, samples: Sequence[Sample], has_system: bool) -> Style:
+        """`frames` and `max_tokens`, or others where those would override the style of the user's own answers.
+
+        `has_system` says whether the user's prompt has a system text.
+        """
+        return Style(self.frames, self.max_tokens)
+
+    def wordings(self, sample: Sample) -> list[tuple[str, str]]:
+        """Each text of the row that is clarified on its own, with its `clear` label or ""."""
+        return [(sample.instruction, sample.clear)]
+
+    async def solve(self, sample: Sample, solver: Solver) -> Any:
+        """A prediction, as a JSON value. The solver must be shown no label."""
+        return await solver.answer(Question(sample.instruction, sample.images, history=sample.history))
+
+
+class Reporting:
+    """How results are compared, shown and written."""
+
+    ceilings: ClassVar[frozenset[str]] = frozenset()
+    """The baselines that know the target, and so are not there to be beaten."""
+    legend: ClassVar[str] = ""
+    """How to read the pictures of `illustrate`."""
+
+    if TYPE_CHECKING:
+
+        async def solve(self, sample: Sample, solver: Solver) -> Any: ...
+
+    def tags(self, sample: Sample) -> Sequence[str]:
+        """The names of the slices to report the row under."""
+        return ()
+
+    def baselines(self, samples: Sequence[Sample], helpers: Helpers) -> dict[str, list[Any]]:
+        """Predictions that take no student, by name: one for each row, in order."""
+        return {}
+
+    def reference(self, sample: Sample) -> str:
+        """The right result in a few words, or "" for a row without a target."""
+        return "" if sample.target is None else str(sample.target)
+
+    def in_words(self, sample: Sample, prediction: Any) -> str:
+        """A prediction in a few words."""
+        return str(prediction)
+
+    def illustrate(self, sample: Sample, prediction: Any) -> Image | None:
+        """A picture of what happened, where the photo alone does not show it."""
+        return None
+
+    async def respond(self, sample: Sample, solver: Solver) -> Response:
+        """For a request that is only images and an instruction."""
+        prediction = await self.solve(sample, solver)
+        return Response(self.in_words(sample, prediction), prediction, self.illustrate(sample, prediction))
+
+    def keep(self, prediction: Any, folder: Path) -> Any:
+        """The prediction as a run writes it, with any file that it names copied into the run's folder."""
+        return prediction
+
+    def submission(self, samples: Sequence[Sample], predictions: Sequence[Any]) -> Any:
+        """The official results file as a JSON value, or None. The prediction of a failed row is None."""
+        return None
