@@ -31,6 +31,8 @@ class Verdict:
     photos: float
     """How many groups the user needed for so many to be judged."""
     subject: str = "the experience"
+    vague: bool = True
+    """Whether the target rows are the vague ones. Where none is vague, they are all the rows."""
     only_a_frame: bool = False
     """Whether the selected candidate does just what the frame does."""
     withheld: Withheld | None = None

@@ -106,7 +106,8 @@ def _judge(
     else:
         gain = "unproven" if selected.over["direct"].value > 0 else "none"
     only_a_frame = frame is not None and outcomes["selected"] == outcomes["framed"]
-    return Verdict(gain, selected, frame, len({row.group for row in rows}), only_a_frame=only_a_frame)
+    photos, vague = len({row.group for row in rows}), any(row.ambiguous for row in targets)
+    return Verdict(gain, selected, frame, photos, vague=vague, only_a_frame=only_a_frame)
 
 
 def _cut_off(outcome: Outcome) -> bool:

@@ -66,9 +66,11 @@ def advice(verdict: "Verdict") -> str:
 
 def sentences(verdict: "Verdict") -> list[str]:
     if verdict.withheld:
-        return [f"There is no verdict: {verdict.withheld.sentence}", *verdict.caveats]
+        return [f"No verdict: {verdict.withheld.sentence}", *verdict.caveats]
     evidence = verdict.in_question
     name = _FRAME if evidence is verdict.frame or verdict.only_a_frame else verdict.subject
+    if name == "the experience" and "incumbent" in evidence.over:
+        name = "the new experience"
     said = _gains(verdict, evidence, name)
     if verdict.doubt:
         said.append(verdict.doubt)
@@ -90,7 +92,7 @@ def sentences(verdict: "Verdict") -> list[str]:
 
 def _gains(verdict: "Verdict", evidence: Evidence, name: str) -> list[str]:
     """The lead that decides comes first."""
-    said = [_lead(name, "direct", evidence.over["direct"], doubted=bool(verdict.doubt))]
+    said = [_lead(verdict, name, "direct", evidence)]
     general = evidence.slices["general"]
     if general and evidence is verdict.frame and evidence.wins_on_general_rows:
         said = [
@@ -98,13 +100,13 @@ def _gains(verdict: "Verdict", evidence: Evidence, name: str) -> list[str]:
             f"On vague ones it does about as well ({in_points(evidence.over['direct'])}).",
         ]
     if "incumbent" in evidence.over:
-        said.insert(0, _lead(name, "incumbent", evidence.over["incumbent"], doubted=bool(verdict.doubt)))
+        said.insert(0, _lead(verdict, name, "incumbent", evidence))
     if verdict.frame and not verdict.only_a_frame:
-        said.append(_lead(verdict.subject, "framed", verdict.over["framed"], doubted=bool(verdict.doubt)))
+        said.append(_lead(verdict, verdict.subject, "framed", verdict.selected))
         if evidence is verdict.frame and verdict.selected.harmed:
             said.append(f"{_capital(verdict.subject)} harms the {_listed(verdict.selected.harmed)} rows.")
         if evidence is verdict.selected and verdict.gain == "frame only":
-            said.append(_why_not_the_frame(verdict.frame))
+            said.append(_why_not_the_frame(verdict, verdict.frame))
     if verdict.reason == "harmed":
         said.insert(0, f"{_capital(name)} harms the {_listed(evidence.harmed)} rows.")
     if verdict.reason == "no better than a baseline":
@@ -112,8 +114,9 @@ def _gains(verdict: "Verdict", evidence: Evidence, name: str) -> list[str]:
     return said
 
 
-def _lead(name: str, rival: str, lead: Estimate, doubted: bool) -> str:
-    if lead.is_above(0.0) and not doubted:
+def _lead(verdict: "Verdict", name: str, rival: str, evidence: Evidence) -> str:
+    lead = evidence.over[rival]
+    if lead.is_above(0.0) and not verdict.doubt:
         claim = f"is proven better than {_rival(rival)}"
     elif lead.value > 0:
         claim = f"is ahead of {_rival(rival)}, but that may be chance"
@@ -121,16 +124,17 @@ def _lead(name: str, rival: str, lead: Estimate, doubted: bool) -> str:
         claim = f"is worse than {_rival(rival)}"
     else:
         claim = f"shows no gain over {_rival(rival)}"
-    return f"{_capital(name)} {claim} ({in_points(lead)})."
+    subject = f"On vague instructions, {name}" if verdict.vague else _capital(name)
+    return f"{subject} {claim} ({in_points(lead)})."
 
 
-def _why_not_the_frame(frame: Evidence) -> str:
+def _why_not_the_frame(verdict: "Verdict", frame: Evidence) -> str:
     if frame.obstacle == "harmed":
         return f"The answer frame alone harms the {_listed(frame.harmed)} rows."
     if frame.obstacle == "no better than a baseline":
         return "The answer frame alone does no better than a baseline that takes no model."
     rival = "incumbent" if frame.obstacle == "incumbent stands" else "direct"
-    return _lead(_RIVALS["framed"], rival, frame.over[rival], doubted=False)
+    return _lead(verdict, _RIVALS["framed"], rival, frame)
 
 
 def _safety(evidence: Evidence) -> list[str]:
@@ -156,7 +160,7 @@ def too_few(groups: int, test_share: float) -> str:
     least = f"it takes at least {MIN_GROUPS}"
     if test_share < 1:
         least += f", which is about {math.ceil(MIN_GROUPS / test_share)} before the data is split"
-    return f"there is too little data. The rows to improve were tested on {counted(groups, 'photo')}, and {least}."
+    return f"too little data. The rows to improve were tested on {counted(groups, 'photo')}, and {least}."
 
 
 def cut_off(count: int, rows: int) -> str:

@@ -78,8 +78,10 @@ def test_the_action_follows_from_the_intervals(selected, framed, gain, action):
 
 def test_advice_to_deploy_the_frame_gives_the_frames_own_figures():
     found = verdict((20, 5), (35, 20))
-    assert found.sentences()[0].startswith("The answer frame is proven better than your prompt (+62.5 points")
-    assert "The experience is worse than the answer frame alone (-37.5 points" in text(found)
+    assert found.sentences()[0].startswith(
+        "On vague instructions, the answer frame is proven better than your prompt (+62.5"
+    )
+    assert "the experience is worse than the answer frame alone (-37.5 points" in text(found)
     assert (found.as_json()["general"], found.as_json()["frame"]["general"]) == ("harmed", "undetermined")
 
 
@@ -136,7 +138,7 @@ def test_without_a_frame_none_is_mentioned():
     for selected in [(30, 20), (12, 20), (5, 5)]:
         found = verdict(selected, None, options={"subject": "cot"})
         assert "frame" not in text(found) + found.advice()
-        assert found.sentences()[0].startswith("cot ")
+        assert "On vague instructions, cot " in text(found)
 
 
 @pytest.mark.parametrize(
