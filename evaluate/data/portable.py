@@ -8,6 +8,7 @@ import base64
 import io
 import re
 import struct
+import warnings
 from typing import Any
 
 _JPEG_MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")
@@ -18,16 +19,27 @@ _PNG = b"\x89PNG\r\n\x1a\n"
 
 
 def data_url(data: bytes, longest_side: int) -> str:
-    """Upright, no larger than that, and without metadata, which can hold the place where a photo was taken."""
-    bare = bare_image(data)
-    if bare is None or bare[1] > longest_side:
-        bare = scaled_jpeg(data, longest_side), longest_side
-    return f"data:image/{'png' if bare[0].startswith(_PNG) else 'jpeg'};base64,{base64.b64encode(bare[0]).decode()}"
+    """Upright, no larger than that, and without metadata, which can hold the place where a photo was taken.
+
+    Without Pillow, a large plain JPEG or PNG keeps its size, and any other image raises `RuntimeError`.
+    """
+    sent, side = bare_image(data) or (b"", 0)
+    if not sent or side > longest_side:
+        try:
+            sent = scaled_jpeg(data, longest_side)
+        except ImportError as error:
+            if not sent:
+                raise RuntimeError(f"This image has to be decoded ({error}). Install pillow and pillow-heif.") from None
+            warnings.warn("Without Pillow, a large image is sent at its full size.", stacklevel=1)
+    kind = "png" if sent.startswith(_PNG) else "jpeg"
+    return f"data:image/{kind};base64,{base64.b64encode(sent).decode()}"
 
 
 def bare_image(data: bytes) -> tuple[bytes, int] | None:
     """A plain JPEG or PNG less its metadata, and its longer side. None if it needs decoding to look right."""
-    return _bare_png(data) if data.startswith(_PNG) else _bare_jpeg(data) if data.startswith(b"\xff\xd8") else None
+    if data.startswith(_PNG):
+        return _bare_png(data)
+    return _bare_jpeg(data) if data.startswith(b"\xff\xd8") else None
 
 
 def _bare_jpeg(data: bytes) -> tuple[bytes, int] | None:

@@ -1,30 +1,38 @@
-"""A service with OpenAI's interface: its address, its key, and retries."""
+"""A service with OpenAI's interface: its address, its key, retries, and the parameters that it rejects."""
 
-import email.utils
+import logging
 import os
-import random
+import re
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 from urllib.parse import urlsplit
 
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, field_validator, model_validator
 
 from evaluate.errors import UserError
-from evaluate.models.completions import read_error
-from evaluate.models.protocol import Failure, Result
+from evaluate.models.protocol import Failure, Request, Result, Usage
+from evaluate.models.service_errors import read_error, rejected_parameter
+from evaluate.models.traffic import Traffic, seconds_to_wait
 
+log = logging.getLogger(__name__)
 OPENAI = "https://api.openai.com/v1"
-_LONGEST_WAIT = 300
+_LONG_WAIT = 5
 
 
 class Endpoint(BaseModel):
-    """A model that is one of these is remote: the plan names its host, and no private row goes to it."""
+    """A model that is one of these is remote: the plan names its host, and no private row goes to it.
+
+    Threads may share it. A subclass says in `_attempt` how one request is sent and read.
+    """
 
     model_config = ConfigDict(extra="forbid")
 
     price_keys: ClassVar[tuple[str, ...]] = ()
+    own_parameters: ClassVar[frozenset[str]] = frozenset()
+    """Those that `extra_body` may not set, since the caps or the reading of the reply depend on them."""
 
     name: str = Field(min_length=1)
     base_url: str | None = None
@@ -33,11 +41,16 @@ class Endpoint(BaseModel):
     """The variable that holds the key. OPENAI_API_KEY is read unasked for OpenAI's own address only."""
     api_version: str | None = None
     """Azure's. With it, `name` is the deployment and `base_url` the resource's address."""
+    extra_body: dict[str, Any] | None = None
+    """More parameters for every request, sent as they are."""
     concurrency: int = Field(8, ge=1)
+    """The most requests in flight, from all callers together."""
     timeout: float = Field(120, gt=0)
     retries: int = Field(5, ge=0)
 
-    _client: Any = PrivateAttr(None)
+    _traffic: Traffic = PrivateAttr(default_factory=Traffic)
+    _rejected: frozenset[str] = PrivateAttr(frozenset())
+    _said: frozenset[str] = PrivateAttr(frozenset())
 
     @field_validator("base_url")
     @classmethod
@@ -47,8 +60,15 @@ class Endpoint(BaseModel):
             raise ValueError("give an address such as http://localhost:8000/v1, with no key or password in it")
         return url and url.rstrip("/")
 
+    @field_validator("extra_body")
+    @classmethod
+    def _leaves_ours_alone(cls, extra: dict[str, Any] | None) -> dict[str, Any] | None:
+        if taken := sorted(cls.own_parameters.intersection(extra or ())):
+            raise ValueError(f"leave out {' and '.join(taken)}, which each request sets for itself")
+        return extra
+
     @model_validator(mode="after")
-    def _azure_has_an_address(self) -> "Endpoint":
+    def _azure_has_an_address(self) -> Self:
         if self.api_version and not self.base_url:
             raise ValueError("Azure needs base_url, such as https://RESOURCE.openai.azure.com")
         return self
@@ -62,11 +82,18 @@ class Endpoint(BaseModel):
         return urlsplit(self.url).netloc
 
     @property
+    def label(self) -> str:
+        """What messages call it."""
+        return f"{self.name} at {self.url}"
+
+    @property
     def priced(self) -> bool:
         return all(getattr(self, key) is not None for key in self.price_keys)
 
     @property
     def key_variable(self) -> str | None:
+        if self._traffic.client_is_given:
+            return None
         return self.api_key_env or ("OPENAI_API_KEY" if self.url == OPENAI else None)
 
     def key(self) -> str:
@@ -78,51 +105,136 @@ class Endpoint(BaseModel):
             raise UserError(f"{self.name} needs a key, and the variable {shown} holds none. Export it.")
         return key
 
-    def send(self, post: Callable[[Any], Any], read: Callable[[str], Result]) -> Result:
-        """`post` takes the client and returns a raw response, and `read` takes its body. What may heal is retried."""
+    def use_client(self, client: Any) -> None:
+        """Send through a ready `openai` client, with its address, key, headers and time-out. A pickle leaves it out."""
         import openai
 
-        client, attempt = self._connected(), 0
+        address = str(client.base_url).rstrip("/")
+        self.base_url = _azure_resource(address) if isinstance(client, openai.AzureOpenAI) else address
+        self._traffic.client = client.with_options(max_retries=0)
+        self._traffic.client_is_given = True
+
+    def client(self) -> Any:
+        """The `openai` client for this endpoint. It retries nothing, and `concurrency` does not count its requests."""
+        with self._traffic.lock:
+            if self._traffic.client is None:
+                self._traffic.client = self._new_client()
+            return self._traffic.client
+
+    def complete(self, requests: Sequence[Request]) -> list[Result]:
+        if len(requests) <= 1:
+            return [self._complete(request) for request in requests]
+        with ThreadPoolExecutor(self.concurrency) as workers:
+            return list(workers.map(self._complete, requests))
+
+    def _optional_parameters(self, request: Request) -> Collection[str]:
+        """Those that the request can do without."""
+        raise NotImplementedError
+
+    def _attempt(self, request: Request, without: frozenset[str]) -> Result:
+        """Sends the request through `send`, less these parameters."""
+        raise NotImplementedError
+
+    def _going_on_without(self, parameter: str) -> str:
+        return "Going on without it."
+
+    def _complete(self, request: Request) -> Result:
+        """A rejected parameter is remembered only once leaving it out has helped, since an error may name it idly."""
+        optional = {*self._optional_parameters(request), *(self.extra_body or ())}
+        objections: dict[str, str] = {}
+        with self._traffic.slot(self.concurrency):
+            while True:
+                without = self._rejected.union(objections)
+                result = self._attempt(request, without)
+                if not isinstance(result, Failure) or result.kind != "rejected":
+                    break
+                if (parameter := rejected_parameter(result, optional - without)) is None:
+                    return result
+                objections[parameter] = result.message
+        for parameter, message in objections.items():
+            with self._traffic.lock:
+                self._rejected |= {parameter}
+            self._say_once(parameter, f"rejects {parameter} ({message}). {self._going_on_without(parameter)}")
+        return result
+
+    def _say_once(self, subject: str, text: str) -> None:
+        with self._traffic.lock:
+            if subject not in self._said:
+                self._said |= {subject}
+                log.warning("%s %s", self.name, text)
+
+    def send(self, post: Callable[[Any], Any], read: Callable[[str], Result]) -> Result:
+        """`post` takes the client and returns a raw response, and `read` takes its body.
+
+        What may heal is retried. The result's usage holds the tokens of every attempt.
+        """
+        import openai
+
+        client, attempt, billed = self.client(), 0, Usage()
         while True:
-            began, asked_wait = time.perf_counter(), None
+            began, body = time.perf_counter(), ""
+            headers: Mapping[str, str] = {}
             try:
-                result = read(self._without_key(post(client).text))
+                body = self._without_key(post(client).text)
+                result = read(body)
             except openai.APIStatusError as error:
-                text = self._without_key(error.response.text)
-                result = read_error(error.status_code, text, f"{self.name} at {self.url}")
-                asked_wait = _asked_wait(error.response.headers)
+                body, headers = self._without_key(error.response.text, error.status_code), error.response.headers
+                result = read_error(error.status_code, body, self.label)
+            except openai.APITimeoutError:
+                result = Failure("unavailable", f"{self.url} timed out; raise timeout, or lower concurrency")
             except openai.APIConnectionError as error:
-                result = Failure("unavailable", f"{self.url}: {error}")
+                result = Failure("unavailable", f"{self.url}: {error} {error.__cause__ or ''}".strip())
+            billed = Usage(
+                billed.prompt_tokens + result.usage.prompt_tokens,
+                billed.completion_tokens + result.usage.completion_tokens,
+                time.perf_counter() - began,
+            )
             if not isinstance(result, Failure) or not result.retryable or attempt == self.retries:
-                return replace(result, usage=replace(result.usage, seconds=time.perf_counter() - began))
-            time.sleep(min(30, 2**attempt) * random.uniform(0.25, 0.75) if asked_wait is None else asked_wait)
+                return replace(result, usage=billed)
+            self._wait(seconds_to_wait(attempt, headers, body), result)
             attempt += 1
 
-    def _connected(self) -> Any:
+    def _wait(self, seconds: float, failure: Failure) -> None:
+        is_rate_limit = failure.message.startswith("status 429")
+        if (is_rate_limit or seconds >= _LONG_WAIT) and self._traffic.may_show_wait():
+            cause = "is at its rate limit" if is_rate_limit else "is unavailable"
+            log.warning("%s %s. Waiting %.0f s (%s).", self.name, cause, seconds, failure.message)
+        time.sleep(seconds)
+
+    def _new_client(self) -> Any:
         import openai
 
-        if self._client is None:
-            options: dict[str, Any] = {"api_key": self.key(), "timeout": self.timeout, "max_retries": 0}
-            if self.url != OPENAI:  # the client would send these from the environment to any host
-                options["default_headers"] = {"OpenAI-Organization": openai.omit, "OpenAI-Project": openai.omit}
-            if self.api_version and not self.url.endswith("/v1"):
-                self._client = openai.AzureOpenAI(azure_endpoint=self.url, api_version=self.api_version, **options)
-            else:
-                self._client = openai.OpenAI(base_url=self.url, **options)
-        return self._client
+        options: dict[str, Any] = {"api_key": self.key(), "timeout": self.timeout, "max_retries": 0}
+        if self.url != OPENAI:  # the client would send these from the environment to any host
+            options["default_headers"] = {"OpenAI-Organization": openai.omit, "OpenAI-Project": openai.omit}
+        if self.url.endswith("/v1"):
+            return openai.OpenAI(base_url=self.url, **options)
+        if self.api_version:
+            return openai.AzureOpenAI(azure_endpoint=_azure_resource(self.url), api_version=self.api_version, **options)
+        if self.host.endswith(".azure.com") and not urlsplit(self.url).path:
+            return openai.OpenAI(base_url=f"{self.url}/openai/v1", **options)
+        return openai.OpenAI(base_url=self.url, **options)
 
-    def _without_key(self, body: str) -> str:
+    def _without_key(self, body: str, status: int = 200) -> str:
         """Servers that need no key are given a short word, which replies may well hold."""
-        return body.replace(self.key(), "[key]") if len(self.key()) >= 12 else body
+        key = self.client().api_key
+        if len(key) >= 12:
+            return body.replace(key, "[key]")
+        return re.sub(rf"\b{re.escape(key)}\b", "[key]", body) if key and status == 401 else body
 
-    def __getstate__(self) -> dict[Any, Any]:
-        return {**super().__getstate__(), "__pydantic_private__": {"_client": None}}
+    def __eq__(self, other: object) -> bool:
+        """By the settings, whatever each has learned of the service since."""
+        return type(other) is type(self) and other.__dict__ == self.__dict__
+
+    def __copy__(self) -> Self:
+        """`model_copy` may give it another name or address, so it keeps nothing but a client that was given."""
+        copied = super().__copy__()
+        copied._traffic, copied._rejected, copied._said = Traffic(), frozenset(), frozenset()
+        if self._traffic.client_is_given:
+            copied.use_client(self._traffic.client)
+        return copied
 
 
-def _asked_wait(headers: Mapping[str, str]) -> float | None:
-    """Retry-After holds seconds or a date."""
-    for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1.0)):
-        if headers.get(name, "").replace(".", "", 1).isdecimal():
-            return min(float(headers[name]) * unit, _LONGEST_WAIT)
-    date = email.utils.parsedate_tz(headers.get("retry-after", ""))
-    return min(max(0, email.utils.mktime_tz(date) - time.time()), _LONGEST_WAIT) if date else None
+def _azure_resource(url: str) -> str:
+    """The portal also shows addresses that go on to the deployment."""
+    return re.sub(r"(?<!/)/openai(/deployments/.*)?$", "", url)

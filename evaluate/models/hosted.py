@@ -2,8 +2,8 @@
 
 import functools
 import re
-from collections.abc import Sequence
-from typing import Any, ClassVar
+from collections.abc import Collection
+from typing import Any, ClassVar, Self
 
 from pydantic import Field
 
@@ -13,17 +13,23 @@ from evaluate.models.completions import read_completion
 from evaluate.models.endpoint import OPENAI, Endpoint
 from evaluate.models.protocol import Abilities, Failure, ModelInfo, Request, Result, Tariff, Turn
 
-REASONING_NAMES = r"(o\d|gpt-5)(?!.*chat)"
 REASONING_TOKENS = 4096
+REASONING_NAMES = r"(o\d|gpt-5)(?!.*chat)"
+"""Stored caches and experiences give these names room to think. No parameter is chosen by name."""
 
 
 class HostedModel(Endpoint):
-    """Sends one request at a time."""
+    """Every request has a temperature and a limit on its tokens, unless the service rejects the first."""
 
     price_keys: ClassVar[tuple[str, ...]] = ("prompt_price", "completion_price")
+    own_parameters: ClassVar[frozenset[str]] = frozenset(
+        {"model", "messages", "max_tokens", "max_completion_tokens", "logprobs", "n", "stream"}
+    )
 
     reasoning_tokens: int | None = Field(None, ge=0)
-    """Above 0 for a reasoning model: the tokens that it may think for. By default, OpenAI's are known by name."""
+    """The tokens that it may think for, beyond those of its answer. By default 4096 if it is known to think."""
+    reasoning_effort: str | None = Field(None, min_length=1)
+    """As the service names it: none, low, medium, high and so on."""
     images: bool = True
     image_size: int = Field(1024, ge=32)
     """Images are scaled down to this many pixels on their longer side."""
@@ -31,51 +37,103 @@ class HostedModel(Endpoint):
     prompt_price: float | None = Field(None, ge=0)
     completion_price: float | None = Field(None, ge=0)
 
+    @classmethod
+    def from_identity(cls, identity: dict[str, Any], **settings: Any) -> Self:
+        """The model that an experience names as its student. `settings` take precedence."""
+        stored = {key: value for key, value in identity.items() if key in cls.model_fields}
+        by_default = cls(**stored | {"reasoning_tokens": None})
+        if stored.get("reasoning_tokens") == by_default.thinking:  # then it may have found its room only on calling
+            del stored["reasoning_tokens"]
+        return cls(**stored | settings)
+
     @property
     def thinking(self) -> int:
-        known = REASONING_TOKENS if re.match(REASONING_NAMES, self.name) else 0
-        return known if self.reasoning_tokens is None else self.reasoning_tokens
+        """The room for thoughts that follows from the settings alone."""
+        return self._room(without=frozenset())
 
     def info(self) -> ModelInfo:
+        """The identity never changes. The tariff grows if the first call shows that the model reasons."""
         identity: dict[str, Any] = {"kind": "openai", "name": self.name, "base_url": self.url}
         identity |= {"image_size": self.image_size, "reasoning_tokens": self.thinking}
-        abilities = Abilities(self.images, logprob=not self.thinking, start=not self.thinking)
-        tariff = Tariff(self.prompt_price or 0, self.completion_price or 0, 0, self.image_tokens, self.thinking)
-        return ModelInfo(identity, abilities, batch_size=1, concurrency=self.concurrency, tariff=tariff)
-
-    def complete(self, requests: Sequence[Request]) -> list[Result]:
-        return [self._complete(request) for request in requests]
-
-    def _complete(self, request: Request) -> Result:
-        if request.continuations or (request.images and not self.images):
-            return Failure("unsupported", f"{self.name} takes no {'continuations' if self.images else 'images'}")
-        body = self._body(request)
-        return self.send(
-            lambda client: client.chat.completions.with_raw_response.create(**body),
-            lambda text: read_completion(text, request),
+        if self.reasoning_effort:
+            identity["reasoning_effort"] = self.reasoning_effort
+        if self.extra_body:
+            identity["extra_body"] = self.extra_body
+        prices = self.prompt_price or 0, self.completion_price or 0
+        return ModelInfo(
+            identity,
+            Abilities(self.images, logprob=not self.thinking, start=not self.thinking),
+            batch_size=1,
+            concurrency=self.concurrency,
+            tariff=Tariff(*prices, image_tokens=self.image_tokens, reasoning_tokens=self._room(self._rejected)),
+            connection={"api_version": self.api_version} if self.api_version else {},
         )
 
-    def _body(self, request: Request) -> dict[str, Any]:
-        """Without `stop`, on which some servers fail. The reply is cut here instead."""
-        body: dict[str, Any] = {"model": self.name, "messages": [self._message(turn) for turn in request.turns]}
-        newer = self.thinking or self.url == OPENAI  # some servers ignore the newer name
-        body["max_completion_tokens" if newer else "max_tokens"] = request.max_tokens + self.thinking
-        if not self.thinking:
-            body["temperature"] = request.temperature
-        if request.temperature:
-            body["seed"] = request.seed
-        if request.logprob:
-            body["logprobs"] = True
+    def _room(self, without: frozenset[str]) -> int:
+        if self.reasoning_tokens is not None:
+            return self.reasoning_tokens
+        if self.reasoning_effort == "none" and "reasoning_effort" not in without:
+            return 0
+        asked_to_think = self.reasoning_effort not in (None, "none")
+        rejects_max_tokens = "max_tokens" in without  # as OpenAI's reasoning models do, under any name
+        if asked_to_think or rejects_max_tokens or re.match(REASONING_NAMES, self.name):
+            return REASONING_TOKENS
+        return 0
+
+    def _optional_parameters(self, request: Request) -> Collection[str]:
+        return self._parameters(request, frozenset()).keys() & {"max_tokens", "temperature", "seed", "reasoning_effort"}
+
+    def _going_on_without(self, parameter: str) -> str:
+        if parameter == "max_tokens":
+            return f"Going on with max_completion_tokens, and reasoning_tokens={self._room(self._rejected)}."
+        if parameter == "temperature":
+            return "Going on without it, so its replies may vary from call to call."
+        return super()._going_on_without(parameter)
+
+    def _attempt(self, request: Request, without: frozenset[str]) -> Result:
+        if request.continuations:
+            return Failure("unsupported", f"{self.name} takes no continuations")
+        if request.images and not self.images:
+            return Failure("unsupported", f"{self.name} takes no images, since it has images=false")
+        messages = [self._message(turn) for turn in request.turns]
         if request.start:
-            body["messages"].append({"role": "assistant", "content": request.start})
-            body["extra_body"] = {"continue_final_message": True, "add_generation_prompt": False}
-        return body
+            messages.append({"role": "assistant", "content": request.start})
+        body = {"model": self.name, "messages": messages, "extra_body": self._parameters(request, without)}
+        result = self.send(
+            lambda client: client.chat.completions.with_raw_response.create(**body),
+            lambda text: read_completion(text, request, self.label, self._room(without)),
+        )
+        if isinstance(result, Failure) and result.kind == "unsupported" and len(request.images) > 1:
+            self._say_once("several images", f"cannot answer about several images at once ({result.message}).")
+        return result
+
+    def _parameters(self, request: Request, without: frozenset[str]) -> dict[str, Any]:
+        """Without `stop`, on which some servers fail and which would end thoughts. The reply is cut here instead."""
+        room = self._room(without)
+        # Ollama ignores the newer name and Mistral rejects it, so it goes only where the older is not taken.
+        needs_newer = "max_tokens" in without or (self.thinking and self.url == OPENAI)
+        parameters: dict[str, Any] = {
+            "max_completion_tokens" if needs_newer else "max_tokens": request.max_tokens + room,
+            "temperature": request.temperature,
+        }
+        if request.temperature:
+            parameters["seed"] = request.seed
+        if self.reasoning_effort:
+            parameters["reasoning_effort"] = self.reasoning_effort
+        if request.logprob:
+            parameters["logprobs"] = True
+        if request.start:
+            parameters |= {"continue_final_message": True, "add_generation_prompt": False}
+        parameters |= self.extra_body or {}
+        return {name: value for name, value in parameters.items() if name not in without}
 
     def _message(self, turn: Turn) -> dict[str, Any]:
         if not turn.images:
             return {"role": turn.role, "content": turn.text}
-        images = [{"type": "image_url", "image_url": {"url": _data_url(one, self.image_size)}} for one in turn.images]
-        return {"role": turn.role, "content": [*images, {"type": "text", "text": turn.text}]}
+        parts: list[dict[str, Any]] = [
+            {"type": "image_url", "image_url": {"url": _data_url(one, self.image_size)}} for one in turn.images
+        ]
+        return {"role": turn.role, "content": [*parts, {"type": "text", "text": turn.text}]}
 
 
 @functools.lru_cache(maxsize=64)

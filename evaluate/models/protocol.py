@@ -34,6 +34,11 @@ class Request:
     logprob: bool = False
     """Whether the caller needs `Reply.logprob`."""
 
+    def __post_init__(self) -> None:
+        if not all(image.digest for image in self.images):  # or else all unchecked files would share one key
+            turns = tuple(replace(turn, images=tuple(map(Picture.of, turn.images))) for turn in self.turns)
+            object.__setattr__(self, "turns", turns)
+
     @property
     def images(self) -> tuple[Picture, ...]:
         return tuple(image for turn in self.turns for image in turn.images)
@@ -72,7 +77,7 @@ class Reply:
     scores: tuple[float, ...] = ()
     cached: bool = False
     served_by: str = ""
-    """What an endpoint's response says of the model behind it."""
+    """What an endpoint's response says of the model behind it: its `model`, then its `system_fingerprint`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,7 +86,9 @@ class Failure:
 
     kind: Literal["context", "memory", "refused", "rejected", "malformed", "unavailable", "unsupported", "capped"]
     message: str
+    """The cause, in the service's own words where it gave any, and the remedy."""
     usage: Usage = Usage()
+    """What was billed for it all the same."""
     cached: bool = False
 
     @property
@@ -96,8 +103,8 @@ class Failure:
 
     @property
     def final(self) -> bool:
-        """Whether it is cached. A rejection is free, and may end with a change to the server."""
-        return not self.retryable and self.kind != "rejected"
+        """Whether it is cached. Only a refusal is the input's own doing: a setting or the server can heal the rest."""
+        return self.kind == "refused"
 
 
 Result = Reply | Failure
@@ -146,6 +153,8 @@ class ModelInfo:
     small: bool = False
     """Whether it is known to have too few parameters to follow a long prompt."""
     tariff: Tariff = Tariff()
+    connection: dict[str, Any] = field(default_factory=dict)
+    """What an export needs beyond `identity` to reach the model. It changes no reply, and holds no secret."""
 
 
 class Model(Protocol):

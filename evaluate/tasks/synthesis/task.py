@@ -100,7 +100,8 @@ class Synthesis(Task):
 
     async def solve(self, sample: Sample, solver: Solver) -> str:
         generator = solver.helpers["generator"]
-        text = solver.framed(Question(await solver.clarify(Question(sample.instruction, sample.images)), ()))
+        clear = await solver.clarify(Question(sample.instruction, sample.images, history=sample.history))
+        text = solver.framed(Question(clear, ()))
         turns = (Turn("user", text, sample.images[:1] if generator.info().abilities.images else ()),)
         for attempt in range(3):  # where the cache names an image that has been deleted, another seed draws it again
             if Path(file := (await call(generator, Request(turns, 1, temperature=1, seed=attempt))).text).is_file():

@@ -87,10 +87,9 @@ def test_what_would_fail_every_request_stops_with_the_remedy(response, remedy):
         asked(response, retries=3)
 
 
-def test_a_reasoning_model_gets_no_temperature_and_room_to_think():
+def test_a_thinking_model_stays_greedy_and_bounded():
     body = asked((200, completion("hi")), reasoning_tokens=100)[1].bodies[0]
-    assert body["max_completion_tokens"] == 132
-    assert not {"temperature", "max_tokens"} & set(body)
+    assert (body["max_tokens"], body["temperature"]) == (132, 0)
 
 
 def test_a_dropped_connection_and_a_time_out_are_retried(monkeypatch):
@@ -125,10 +124,3 @@ def test_a_key_that_a_server_quotes_is_not_repeated(monkeypatch):
     monkeypatch.setenv("MY_KEY", "sk-very-secret")
     for response in ((400, {"error": "bad sk-very-secret"}), (200, "<html>sk-very-secret</html>")):
         assert "[key]" in asked(response, api_key_env="MY_KEY")[0].message
-
-
-def test_reasoning_models_are_known_by_name_or_named_in_the_error_and_their_thoughts_dropped():
-    assert [HostedModel(name=name).thinking > 0 for name in ("o4-mini", "gpt-5", "gpt-4o")] == [True, True, False]
-    assert asked((200, completion("<think>Blue?</think>\nred")))[0].text == "red"
-    with pytest.raises(UserError, match="reasoning_tokens"):
-        asked((400, {"error": {"message": "Unsupported parameter: 'max_tokens' is not supported with this model."}}))
