@@ -27,8 +27,8 @@ from benchmarks.plain import generate, random_llava
 from evaluate.data.dataset import DataSpec, load
 from evaluate.data.sample import Sample
 from evaluate.models import LocalModel, Reply, Request
+from evaluate.models.engine.devices import pick_device, pick_float
 from evaluate.models.engine.engine import Engine
-from evaluate.models.engine.identity import pick_device, pick_float
 from evaluate.models.engine.loading import load_weights
 from evaluate.tasks.protocol import Question
 from evaluate.tasks.vqa import Vqa
@@ -111,7 +111,7 @@ def main() -> None:
     )
 
     def weights(dtype: str) -> tuple[Any, Any]:
-        return random_llava(options.llava, dtype, device) if options.llava else load_weights(spec, dtype)
+        return random_llava(options.llava, dtype, device) if options.llava else load_weights(spec, spec.info(), dtype)
 
     def engine(kind: str) -> Engine:
         if options.llava:
@@ -138,7 +138,10 @@ def main() -> None:
             answers["loop"] = plain(1)(questions)
         del model, plain
 
-    for kind in dict.fromkeys([precision, float_type, *["float32"] * bool(questions)]):
+    kinds = [precision, float_type]
+    if questions:
+        kinds.append("float32")
+    for kind in dict.fromkeys(kinds):
         fast = engine(kind)
         if kind in (precision, float_type):
             before = useful_operations(fast)

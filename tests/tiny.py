@@ -4,7 +4,7 @@ import torch
 import transformers as tf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-_TEXT = {
+TEXT = {
     "hidden_size": 64,
     "intermediate_size": 128,
     "num_hidden_layers": 2,
@@ -17,7 +17,7 @@ _TEXT = {
     "eos_token_id": 256,
     "pad_token_id": 257,
 }
-_VISION = {
+VISION = {
     "hidden_size": 32,
     "intermediate_size": 64,
     "num_hidden_layers": 2,
@@ -51,7 +51,7 @@ def idefics3():
         images, tokenizer(), image_seq_len=4, chat_template=_TEMPLATE.replace("IMAGE", "<image>")
     )
     config = tf.Idefics3Config(
-        text_config={"model_type": "llama", **_TEXT}, vision_config=_VISION, image_token_id=258, pad_token_id=257
+        text_config={"model_type": "llama", **TEXT}, vision_config=VISION, image_token_id=258, pad_token_id=257
     )
     return tf.Idefics3ForConditionalGeneration(config), processor
 
@@ -66,8 +66,8 @@ def llava(decoder="llama", **text):
         chat_template=_TEMPLATE.replace("IMAGE", "<image>"),
     )
     config = tf.LlavaConfig(
-        text_config={"model_type": decoder, **_TEXT, **text},
-        vision_config={"model_type": "clip_vision_model", **_VISION},
+        text_config={"model_type": decoder, **TEXT, **text},
+        vision_config={"model_type": "clip_vision_model", **VISION},
         image_token_id=258,
     )
     return tf.LlavaForConditionalGeneration(config), processor
@@ -90,7 +90,7 @@ def qwen2_vl():
     )
     rope = {"rope_type": "default", "mrope_section": [2, 3, 3], "rope_theta": 1e4}
     config = tf.Qwen2VLConfig(
-        text_config={**_TEXT, "rope_parameters": rope},
+        text_config={**TEXT, "rope_parameters": rope},
         vision_config={"depth": 1, "embed_dim": 32, "hidden_size": 64, "num_heads": 2, "initializer_range": 0.3},
         **{"vision_start_token_id": 259, "vision_end_token_id": 260, "image_token_id": 261, "video_token_id": 262},
     )
@@ -98,7 +98,7 @@ def qwen2_vl():
 
 
 def text_only():
-    return tf.LlamaForCausalLM(tf.LlamaConfig(**_TEXT)), tokenizer()
+    return tf.LlamaForCausalLM(tf.LlamaConfig(**TEXT)), tokenizer()
 
 
 BUILDERS = {

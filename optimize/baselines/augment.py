@@ -1,6 +1,7 @@
 """Training data for LoRA: the three augmentations of section 4.4.3, or the rows as they are."""
 
 import logging
+import math
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -32,19 +33,27 @@ class Lesson:
     images: tuple[Picture, ...]
     instruction: str
     answer: str
+    history: tuple[Turn, ...] = ()
+
+    def question(self) -> Question:
+        return Question(self.instruction, self.images, history=self.history)
 
     def as_row(self) -> dict[str, Any]:
-        return {"image": [one.name for one in self.images], "instruction": self.instruction, "answers": [self.answer]}
+        row = {"image": [one.name for one in self.images], "instruction": self.instruction, "answers": [self.answer]}
+        if not self.history:
+            return row
+        return row | {"history": [{"role": turn.role, "content": turn.text} for turn in self.history]}
 
 
 def drawn(rows: Sequence[Sample], count: int, seed: int) -> list[Sample]:
     """Whole shuffled passes over the rows."""
     rng = random.Random(seed)
-    return [row for _ in range(-(-count // len(rows))) for row in rng.sample(list(rows), len(rows))][:count]
+    passes = math.ceil(count / len(rows))
+    return [row for _ in range(passes) for row in rng.sample(list(rows), len(rows))][:count]
 
 
 def as_they_are(task: Task, rows: Sequence[Sample]) -> list[Lesson]:
-    return [Lesson(row.images, row.instruction, task.reference(row)) for row in rows]
+    return [Lesson(row.images, row.instruction, task.reference(row), row.history) for row in rows]
 
 
 def noised(task: Task, rows: Sequence[Sample], seed: int) -> list[Lesson]:
@@ -55,10 +64,15 @@ def noised(task: Task, rows: Sequence[Sample], seed: int) -> list[Lesson]:
         own = instruction.split()
         hit = {rng.randrange(len(own)), *(index for index in range(len(own)) if rng.random() < _NOISE)}
         others = [word for word in rng.sample(vocabulary, min(8, len(vocabulary))) if word not in own] or ["thing"]
-        kept = [rng.choice(["", rng.choice(others)]) if index in hit else word for index, word in enumerate(own)]
-        return " ".join(filter(None, kept)) or others[0]
+        kept = []
+        for index, word in enumerate(own):
+            if index not in hit:
+                kept.append(word)
+            elif replacement := rng.choice(["", rng.choice(others)]):
+                kept.append(replacement)
+        return " ".join(kept) or others[0]
 
-    return [Lesson(row.images, spoiled(row.instruction), task.reference(row)) for row in rows]
+    return [Lesson(row.images, spoiled(row.instruction), task.reference(row), row.history) for row in rows]
 
 
 def by_the_student(evaluator: Evaluator, base: Prompt, rows: Sequence[Sample], seed: int, extra: bool) -> list[Lesson]:
@@ -78,7 +92,10 @@ def by_the_student(evaluator: Evaluator, base: Prompt, rows: Sequence[Sample], s
             vague = await dialogue.text("blur", _blurring(task, clear, own_seed))
         except CallFailed as error:
             return error.failure
-        return Lesson(row.images, vague, answer) if words(vague) and answer else None
+        if not (words(vague) and answer):
+            return None
+        history = () if extra else row.history  # a made-up question follows nothing
+        return Lesson(row.images, vague, answer, history)
 
     made = run(gather(lesson(number, row) for number, row in enumerate(rows)))
     check_failures([one for one in made if isinstance(one, Failure)], len(rows), evaluator.max_failed_share)

@@ -70,8 +70,10 @@ def train(student: LocalModel, lora: Lora, seed: int, total: int, before: Progre
             raise UserError("Training ran out of memory. Lower lora.batch_size, and raise lora.accumulation.") from None
         if not math.isfinite(losses[-1]):
             raise UserError(f"The loss is {losses[-1]} at step {len(losses)}. Lower lora.learning_rate.")
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    peak = torch.cuda.max_memory_allocated() if trainer.model.device.type == "cuda" else peak
+    if trainer.model.device.type == "cuda":
+        peak = torch.cuda.max_memory_allocated(trainer.model.device)
+    else:
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     seconds = before.seconds + time.monotonic() - began
     return Progress(tuple(losses), seconds, max(peak, before.peak_bytes), trainer.tensors(), trainer.files())
 
@@ -79,27 +81,29 @@ def train(student: LocalModel, lora: Lora, seed: int, total: int, before: Progre
 @functools.lru_cache(maxsize=1)
 def _trainer(student: str, lora: Lora, seed: int) -> "Trainer":
     """A worker keeps the model for the next stretch."""
-    from evaluate.models.engine.identity import pick_device, pick_float
+    from evaluate.models.engine.devices import pick_device, pick_float
     from evaluate.models.engine.loading import load_weights
 
     spec = LocalModel.model_validate_json(student)
-    if not spec.info().abilities.images:
+    info = spec.info()
+    if not info.abilities.images:
         raise UserError(f"finetune needs a student that takes images, and {spec.name} does not. Choose another.")
     precision = pick_float(pick_device(spec.device)) if spec.precision in ("auto", "int8") else spec.precision
-    return Trainer(*load_weights(spec, "float32" if precision == "float16" else precision), lora, seed)
+    model, processor = load_weights(spec, info, "float32" if precision == "float16" else precision)
+    return Trainer(model, processor, lora, seed, info.identity.get("image_size"))
 
 
 class Trainer:
     """Adapts the language model's linear layers. The vision tower stays frozen."""
 
-    def __init__(self, model: Any, processor: Any, lora: Lora, seed: int) -> None:
+    def __init__(self, model: Any, processor: Any, lora: Lora, seed: int, image_size: int | None = None) -> None:
         import torch
         from peft import LoraConfig, get_peft_model
 
         from evaluate.models.engine.chat import ChatTemplate
         from evaluate.models.engine.fallback import BatchedGenerate
 
-        self._lora, self._template, decoder = lora, ChatTemplate(processor), model.get_decoder()
+        self._lora, self._template, decoder = lora, ChatTemplate(processor, image_size), model.get_decoder()
         self._inputs = BatchedGenerate(model, self._template).inputs
         prefix = next(name for name, module in model.named_modules() if module is decoder)
         linear = {name.rpartition(".")[2] for name, one in decoder.named_modules() if isinstance(one, torch.nn.Linear)}
@@ -149,9 +153,8 @@ class Trainer:
     def _answer_tokens(self, request: Request, answer: str) -> int:
         from evaluate.models.engine.drafts import shared_length
 
-        prompt, whole = (
-            self._template.tokens(self._template.render(request, text, bool(text))) for text in ("", answer)
-        )
+        prompt = self._template.tokens(self._template.render(request))
+        whole = self._template.tokens(self._template.render(request, answer, ended=True))
         return len(whole) - shared_length(prompt, whole)
 
     def loss(self, batch: Batch, lengths: Sequence[int]) -> Any:

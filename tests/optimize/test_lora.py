@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from peft import PeftModel
@@ -30,7 +32,7 @@ def test_the_real_model_learns_and_its_reloaded_adapter_gives_the_same_answers(t
     trained = lora._trainer(spec.model_dump_json(), settings, 0).model.eval()
     for name, content in done.files.items():
         (tmp_path / name).write_bytes(content)
-    base, processor = load_weights(spec, "float32")
+    base, processor = load_weights(spec, spec.info(), "float32")
 
     def answer(model):
         return Engine(model, processor, 2**26).complete([request])[0].text
@@ -80,6 +82,13 @@ def test_noise_changes_every_instruction_and_no_answer(rows):
     lessons = augment.noised(Vqa(), rows, 0)
     assert all(one.instruction not in ("", row.instruction) for one, row in zip(lessons, rows, strict=True))
     assert [one.answer for one in lessons] == [row.target[0] for row in rows]
+
+
+def test_a_lesson_keeps_its_rows_earlier_turns(rows):
+    follow_up = replace(rows[0], history=(Turn("user", "What is it?"), Turn("assistant", "A cup.")))
+    for (lesson,) in (augment.as_they_are(Vqa(), [follow_up]), augment.noised(Vqa(), [follow_up], 0)):
+        assert lesson.question().history == follow_up.history
+        assert lesson.as_row()["history"][1] == {"role": "assistant", "content": "A cup."}
 
 
 def test_the_student_blurs_the_rows_or_makes_up_its_own(rows):

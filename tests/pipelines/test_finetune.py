@@ -1,5 +1,7 @@
+from dataclasses import replace
 from pathlib import Path
 
+from optimize.baselines import checkpoint
 from tests.commands import client_of, read, run, sigkill, start, wait_until
 from tests.scripted import write_world
 
@@ -12,9 +14,15 @@ def test_a_killed_training_resumes_and_its_adapter_is_scored_on_unseen_rows(comm
     wait_until(lambda: Path("lora/checkpoint.zip").exists() or process.poll() is not None)
     sigkill(process)
     assert not Path("lora/adapter").exists()
+    # A restart would come to the same losses, so the checkpoint gets a mark that only a resumed run can carry on.
+    saved = checkpoint.load(Path("lora/checkpoint.zip"))
+    checkpoint.save(replace(saved, seconds=1e6), Path("lora/checkpoint.zip"))
     run(workplace, "finetune", *job)
 
     summary, client = read("lora/summary.json"), client_of(store)
+    assert summary["train_seconds"] > 1e6, "it started again"
+    assert 0 < len(saved.losses) < len(summary["losses"]) == 60
+    assert summary["losses"][: len(saved.losses)] == list(saved.losses)
     curve = sorted(client.get_metric_history(summary["run_id"], "loss"), key=lambda point: point.step)
     assert [point.value for point in curve] == summary["losses"]
     assert sum(summary["losses"][-5:]) < sum(summary["losses"][:5])

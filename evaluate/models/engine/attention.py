@@ -4,6 +4,7 @@ Keys and values live in a pool of slots. Each token attends to its own path thro
 stored once and the linear layers never see padding.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -30,6 +31,18 @@ class Span:
     path: list[int]
     start: int
     end: int
+    two_way: tuple[range, ...] = ()
+    """Runs of tokens that all attend to each other. The span holds each whole, or not at all."""
+
+    def block_at(self, start: int, width: int, step: int) -> tuple[int, int]:
+        """Where the block of queries from `start` ends, and where the keys that it sees end."""
+        end = min(self.end, start + width, (start // step + 1) * step)
+        for run in self.two_way:
+            if start in run:
+                return min(end, run.stop), run.stop
+            if start < run.start:
+                end = min(end, run.start)
+        return end, end
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +55,8 @@ class _Blocks:
     """(blocks, keys)"""
     distance: Tensor
     """(blocks, 1, width, keys): how far back each key lies from each query."""
+    ahead: Tensor
+    """Of the same shape: whether the key lies beyond the last that the query may see."""
 
 
 class Layout:
@@ -53,24 +68,27 @@ class Layout:
 
     def __init__(self, spans: Sequence[Span], width: int, device: torch.device) -> None:
         step = max(_KEY_STEP, width)
-        by_length: dict[int, list[tuple[list[int], int, int, int]]] = defaultdict(list)
+        by_length: dict[int, list[tuple[list[int], int, int, int, int]]] = defaultdict(list)
         offset = 0
         for span in spans:
             start = span.start
             while start < span.end:
-                length = (start // step + 1) * step
-                end = min(span.end, start + width, length)
-                by_length[length].append((span.path[:end] + [PAD] * (length - end), start, end - start, offset))
+                end, keys = span.block_at(start, width, step)
+                length = math.ceil(keys / step) * step
+                two_way_end = keys if any(start in run for run in span.two_way) else 0
+                path = span.path[:keys] + [PAD] * (length - keys)
+                by_length[length].append((path, start, end - start, offset, two_way_end))
                 offset, start = offset + end - start, end
         self.slots = torch.tensor([slot for s in spans for slot in s.path[s.start : s.end]], device=device)
         self.groups: list[_Blocks] = []
         for length, blocks in by_length.items():
             size = max(1, _GATHERED_SLOTS.get(device.type, 65536) // length)
             for first in range(0, len(blocks), size):
-                paths, starts, counts, offsets = map(np.array, zip(*blocks[first : first + size], strict=True))
+                paths, starts, counts, offsets, ends = map(np.array, zip(*blocks[first : first + size], strict=True))
                 within = np.minimum(np.arange(width), counts[:, None] - 1)
                 distance = (starts[:, None] + within)[:, None, :, None] - np.arange(length)
-                arrays = (offsets[:, None] + within, paths, distance)
+                ahead = (distance < 0) & (np.arange(length) >= ends[:, None, None, None])
+                arrays = (offsets[:, None] + within, paths, distance, ahead)
                 self.groups.append(_Blocks(*(torch.from_numpy(array).to(device) for array in arrays)))
         order = np.concatenate([group.queries.flatten().cpu().numpy() for group in self.groups])
         self.unpack = torch.from_numpy(np.unique(order, return_index=True)[1]).to(device)
@@ -78,7 +96,7 @@ class Layout:
 
     def masks(self, window: int | None, repeats: int, dtype: torch.dtype) -> list[Tensor]:
         if window not in self._masks:
-            hidden = [(g.distance < 0) | (g.distance >= (window or 2**62)) for g in self.groups]
+            hidden = [g.ahead | (g.distance >= (window or 2**62)) for g in self.groups]
             masks = [torch.zeros_like(mask, dtype=dtype).masked_fill_(mask, -torch.inf) for mask in hidden]
             self._masks[window] = [mask if mask.shape[2] == 1 else mask.repeat(1, 1, repeats, 1) for mask in masks]
         return self._masks[window]
@@ -109,8 +127,10 @@ class PoolCache(Cache):
 
 
 def pooled_attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, *, layout: Layout, **options: Any
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: None, *, layout: Layout, **options: Any
 ) -> tuple[Tensor, None]:
+    if options.get("softcap") or options.get("s_aux") is not None:
+        raise ValueError("its attention is soft-capped or has sinks")
     shared_heads, size = key.shape[1:]
     repeats = query.shape[1] // shared_heads
     packed = query[0].transpose(0, 1)

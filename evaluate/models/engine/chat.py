@@ -1,33 +1,61 @@
-"""Turns a request into the text and tokens that the model's own chat template gives."""
+"""Turns a request into the text, tokens and pixels that the model is to see."""
 
 import re
-from dataclasses import dataclass
 from typing import Any
 
-import torch
-from torch import Tensor
+from jinja2 import TemplateError
+from PIL import Image
 
-from evaluate.models.engine.vision import EncodedImage, ImageEncoder
+from evaluate.data.images import Picture
+from evaluate.models.engine.limits import RejectedInput
+from evaluate.models.engine.thoughts import Thoughts
 from evaluate.models.protocol import Request
 
 
 class ChatTemplate:
-    def __init__(self, processor: Any) -> None:
-        self.processor = processor
+    def __init__(self, processor: Any, image_size: int | None = None, reasoning_tokens: int = 0) -> None:
+        self.processor, self._image_size = processor, image_size
         self.tokenizer = getattr(processor, "tokenizer", processor)
+        source = str(processor.chat_template)
+        self.thoughts = Thoughts.of(self.tokenizer, source, reasoning_tokens)
+        self._has_switch = "enable_thinking" in source
         added = (token.content for token in self.tokenizer.added_tokens_decoder.values())
         control = {*self.tokenizer.all_special_tokens, *(text for text in added if re.fullmatch(r"[<\[].+[>\]]", text))}
         self._control = re.compile("|".join(map(re.escape, sorted(control, key=len, reverse=True))))
 
     def render(self, request: Request, reply: str = "", ended: bool = False) -> str:
-        """The prompt, ending in the given beginning of the reply, or in the whole reply and its end token."""
+        """The prompt, ending in the given beginning of the reply, or in the whole reply and its end token.
+
+        A reply that is started or scored comes without thoughts.
+        """
         messages = [self._message(turn.role, turn.text, len(turn.images)) for turn in request.turns]
-        if reply:
-            messages.append(self._message("assistant", reply, 0))
-        text: str = self.processor.apply_chat_template(
-            messages, tokenize=False, add_generation_prompt=not reply, continue_final_message=bool(reply) and not ended
-        )
-        return text.rstrip() if ended else text
+        if self.thoughts.budget and not (reply or request.continuations):
+            return self._apply(messages, thinking=True, add_generation_prompt=True)
+        prompt = self.thoughts.closed(self._apply(messages, add_generation_prompt=True))
+        if not reply:
+            return prompt
+        messages.append(self._message("assistant", reply, 0))
+        text = self._apply(messages, continue_final_message=True)
+        if not text.startswith(prompt):  # the template heads a past reply in another way than one that it asks for
+            text = prompt + self._plain(reply)
+        return text.rstrip() + self._end_of_reply(messages) if ended else text
+
+    def longest_reply(self, request: Request) -> int:
+        """The most tokens that can be generated for the request."""
+        return request.max_tokens if request.start else request.max_tokens + self.thoughts.room
+
+    def pixels(self, picture: Picture) -> Image.Image:
+        image = picture.open()
+        if self._image_size:
+            image.thumbnail((self._image_size, self._image_size), Image.Resampling.LANCZOS)
+        return image
+
+    def process(self, **inputs: Any) -> Any:
+        """What the model's own processor makes of texts and images."""
+        try:
+            return self.processor(**inputs, return_tensors="pt")
+        except ValueError as error:
+            raise RejectedInput(f"the model's processor does not take the input: {error}") from error
 
     def needs_special_tokens(self, text: str) -> bool:
         """Whether the tokenizer is to add its own, as `apply_chat_template` decides it."""
@@ -38,63 +66,27 @@ class ChatTemplate:
         tokens: list[int] = self.tokenizer(text, add_special_tokens=self.needs_special_tokens(text))["input_ids"]
         return tokens
 
+    def _apply(self, messages: list[dict[str, Any]], thinking: bool = False, **options: bool) -> str:
+        if self._has_switch:
+            options["enable_thinking"] = thinking
+        try:
+            text: str = self.processor.apply_chat_template(messages, tokenize=False, **options)
+        except TemplateError as error:
+            raise RejectedInput(f"the model's chat template does not take the turns: {error}") from error
+        return text
+
+    def _end_of_reply(self, messages: list[dict[str, Any]]) -> str:
+        """What the template puts after the last reply. Where that is no token, as in LLaVA-1.5, the end of text."""
+        marked = self._apply([*messages[:-1], self._message("assistant", "REPLY", 0)])
+        ending = marked.rpartition("REPLY")[2].rstrip()
+        return ending if self._control.search(ending) else ending + str(self.tokenizer.eos_token)
+
+    def _plain(self, text: str) -> str:
+        """A zero-width space inside a control token makes it ordinary text."""
+        return self._control.sub(lambda match: f"{match[0][0]}\u200b{match[0][1:]}", text)
+
     def _message(self, role: str, text: str, images: int) -> dict[str, Any]:
-        # A zero-width space inside a control token makes it ordinary text.
-        text = self._control.sub(lambda match: f"{match[0][0]}\u200b{match[0][1:]}", text)
+        text = self._plain(text)
         if self.processor is self.tokenizer:
             return {"role": role, "content": text}
-        return {"role": role, "content": [*[{"type": "image"}] * images, {"type": "text", "text": text}]}
-
-
-@dataclass(frozen=True, slots=True)
-class Prompt:
-    tokens: list[int]
-    keys: list[int]
-    """The tokens, with an image's tokens replaced by a negative number that stands for that image."""
-    features: list[tuple[list[int], Tensor]]
-    """For each image, the indices of its tokens and their embeddings."""
-    positions: Tensor
-    """One row of position ids, or three for multimodal rotary positions."""
-
-
-class Prompter:
-    """Builds prompts from cached images, so that the processor never sees an image twice."""
-
-    def __init__(self, model: Any, template: ChatTemplate, encode: ImageEncoder) -> None:
-        self._template, self._encode = template, encode
-        self._rope_index = getattr(model.base_model, "get_rope_index", None)
-        placeholder = getattr(template.processor, "image_token", None)
-        self._placeholder = template.tokenizer.convert_tokens_to_ids(str(placeholder)) if placeholder else None
-        self._image_token = getattr(model.config, "image_token_id", None)
-
-    def __call__(self, request: Request, reply: str) -> Prompt:
-        tokens: list[int] = []
-        keys: list[int] = []
-        features: list[tuple[list[int], Tensor]] = []
-        images: list[EncodedImage] = []
-        pictures = iter(request.images)
-        for token in self._template.tokens(self._template.render(request, reply)):
-            if token != self._placeholder:
-                tokens.append(token)
-                keys.append(token)
-                continue
-            picture = next(pictures)
-            image, key = self._encode(picture), -1 - int(picture.digest, 16)
-            indices = [index for index, one in enumerate(image.tokens, len(tokens)) if one == self._image_token]
-            features.append((indices, image.features))
-            images.append(image)
-            tokens += image.tokens
-            keys += [key if one == self._image_token else one for one in image.tokens]
-        return Prompt(tokens, keys, features, self._positions(tokens, images))
-
-    def _positions(self, tokens: list[int], images: list[EncodedImage]) -> Tensor:
-        if self._rope_index is None:
-            return torch.arange(len(tokens))[None]
-        ids = torch.tensor([tokens])
-        grids = [image.grid for image in images if image.grid is not None]
-        positions: Tensor = self._rope_index(
-            ids,
-            mm_token_type_ids=ids.eq(self._image_token or -1).int(),
-            image_grid_thw=torch.cat(grids) if grids else None,
-        )[0]
-        return positions[:, 0]
+        return {"role": role, "content": [*({"type": "image"} for _ in range(images)), {"type": "text", "text": text}]}

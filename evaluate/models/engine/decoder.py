@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from evaluate.models.engine.attention import Layout, PoolCache, Span, pooled
-from evaluate.models.engine.chat import Prompt
 from evaluate.models.engine.drafts import Draft, advance
 from evaluate.models.engine.prefixes import PrefixTree
+from evaluate.models.engine.prompts import Prompt
 
 _LOGIT_ROWS = 64
 
@@ -55,9 +55,10 @@ class Decoder:
             paths.append(path)
             while start < len(path):
                 end = min(len(path), start + room)
-                pieces.append((prompt, Span(path, start, end)))
+                end = next((run.stop for run in prompt.two_way if end - 1 in run), end)
+                pieces.append((prompt, Span(path, start, end, prompt.two_way)))
                 room, start = room - (end - start), end
-                if not room:
+                if room <= 0:
                     self._prefill_pass(pieces)
                     pieces, room = [], self.pass_tokens
         if pieces:
@@ -115,17 +116,27 @@ class Decoder:
 
     def _prefill_pass(self, pieces: list[tuple[Prompt, Span]]) -> None:
         embeddings = self._embed([token for prompt, span in pieces for token in prompt.tokens[span.start : span.end]])
+        image_rows: list[int] = []
+        image_features: list[Tensor] = []
         offset = 0
         for prompt, span in pieces:
             for indices, features in prompt.features:
                 rows = [row for row, index in enumerate(indices) if span.start <= index < span.end]
-                if rows:
-                    embeddings[[offset + indices[row] - span.start for row in rows]] = features[rows].to(embeddings)
+                image_rows += [offset + indices[row] - span.start for row in rows]
+                image_features.append(features[rows])
             offset += span.end - span.start
+        deepstack: dict[str, Any] = {}
+        if image_rows:
+            first, *later = torch.cat(image_features).to(embeddings).split(self._hidden_size, dim=1)
+            embeddings[image_rows] = first
+            if later:
+                is_image = torch.zeros(1, len(embeddings), dtype=torch.bool)
+                is_image[0, image_rows] = True
+                deepstack = {"visual_pos_masks": is_image, "deepstack_visual_embeds": later}
         positions = torch.cat([prompt.positions[:, span.start : span.end] for prompt, span in pieces], dim=1)
-        self._forward(embeddings, positions, [span for _, span in pieces], self._block)
+        self._forward(embeddings, positions, [span for _, span in pieces], self._block, **deepstack)
 
-    def _forward(self, embeddings: Tensor, positions: Tensor, spans: list[Span], block: int) -> None:
+    def _forward(self, embeddings: Tensor, positions: Tensor, spans: list[Span], block: int, **inputs: Any) -> None:
         layout = Layout(spans, block, embeddings.device)
         self._cache.slots = layout.slots
         positions = positions.to(embeddings.device)
@@ -136,6 +147,7 @@ class Decoder:
                 cache=self._cache,
                 use_cache=True,
                 layout=layout,
+                **inputs,
             ).last_hidden_state[0]
         if self._hidden is None:
             self._hidden = hidden.new_empty(self.capacity + 1, self._hidden_size)

@@ -1,36 +1,89 @@
 """A reply while it is being generated: how its next token is picked, and when it ends."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
+from evaluate.models.engine.chat import ChatTemplate
 from evaluate.models.protocol import Reply, Request, Usage
+
+_MARK_TOKENS = 16
+"""No mark around thoughts takes more, with the white space beside it."""
 
 
 class Draft:
-    def __init__(self, request: Request, prompt: list[int], tokenizer: Any, end_tokens: frozenset[int]) -> None:
+    """Thoughts count as usage alone. The text, the log-probability and the request's limits are the answer's."""
+
+    def __init__(self, request: Request, prompt: list[int], template: ChatTemplate, end_tokens: frozenset[int]) -> None:
         self.request = request
         self.tokens: list[int] = []
         self.done = False
-        self._prompt, self._tokenizer, self._end_tokens = prompt, tokenizer, end_tokens
-        self._logprob = 0.0
+        self.random = torch.Generator().manual_seed(request.seed) if request.temperature else None
+        self._prompt, self._tokenizer, self._end_tokens = prompt, template.tokenizer, end_tokens
+        self._thoughts, self._longest = template.thoughts, template.longest_reply(request)
+        self._logprobs: list[float] = []
         self._stopped = False
-        self._random = torch.Generator().manual_seed(request.seed) if request.temperature else None
+        self._answer_start = 0
+        self._forced: list[int] = []
+        self._phase: Literal["undecided", "thinking", "after thoughts", "answering"] = "undecided"
+        if request.start:
+            self._phase = "answering"
+        elif self._thoughts.budget and self._thoughts.are_open(self._verbatim(prompt[-_MARK_TOKENS:])):
+            self._phase = "thinking"
 
-    def _add(self, token: int, logprob: float) -> None:
+    def add(self, token: int, logprob: float) -> None:
+        """Take the model's next token, unless it is time to end its thoughts so that it answers."""
+        must_answer = len(self.tokens) >= self._thoughts.budget or token in self._end_tokens
+        if self._phase == "thinking" and must_answer and not self._forced:
+            self._forced = list(self._thoughts.ending)
+        if self._forced:
+            token = self._forced.pop(0)
         self.tokens.append(token)
-        self._logprob += logprob
-        self._stopped = token in self._end_tokens or (bool(self.request.stop) and self._text() != self._decoded())
-        self.done = self._stopped or len(self.tokens) >= self.request.max_tokens
+        self._logprobs.append(logprob)
+        self._follow_thoughts()
+        if answer := self.tokens[self._answer_start :]:
+            self._stopped = token in self._end_tokens or (bool(self.request.stop) and self._text() != self._decoded())
+        self.done = self._stopped or len(answer) >= self.request.max_tokens or len(self.tokens) >= self._longest
+
+    def reply(self) -> Reply:
+        # A model can also close thoughts that nothing opened.
+        while self._thoughts.closing in self._verbatim(self.tokens[self._answer_start :]):
+            self._answer_start = next(
+                end
+                for end in range(self._answer_start, len(self.tokens) + 1)
+                if self._thoughts.closing in self._verbatim(self.tokens[self._answer_start : end])
+            )
+        usage = Usage(len(self._prompt), len(self.tokens))
+        logprob = sum(self._logprobs[self._answer_start :], 0.0)
+        return Reply(self._text().rstrip(), "stop" if self._stopped else "length", usage, logprob)
+
+    def _follow_thoughts(self) -> None:
+        if self._phase == "undecided":
+            beginning = self._verbatim(self.tokens).lstrip()
+            if beginning.startswith(self._thoughts.opening):
+                self._phase = "thinking"
+            elif not self._thoughts.opening.startswith(beginning):
+                self._phase = "answering"
+        elif self._phase == "thinking":
+            if self._thoughts.closing in self._verbatim(self.tokens[-_MARK_TOKENS:]):
+                self._phase = "after thoughts"
+        elif self._phase == "after thoughts" and self._verbatim(self.tokens[-1:]).strip():
+            self._phase = "answering"
+        if self._phase in ("thinking", "after thoughts"):
+            self._answer_start = len(self.tokens)
+
+    def _verbatim(self, tokens: list[int]) -> str:
+        return str(self._tokenizer.decode(tokens, skip_special_tokens=False))
 
     def _decoded(self) -> str:
         # Some tokenizers drop the space before a first token, so decode after the prompt's last one.
         tail = self._prompt[-1:]
+        answer = [token for token in self.tokens[self._answer_start :] if token not in self._end_tokens]
         before, whole = (
             self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-            for ids in (tail, tail + [token for token in self.tokens if token not in self._end_tokens])
+            for ids in (tail, tail + answer)
         )
         text: str = whole.removeprefix(before)
         return text if self.request.start else text.lstrip()
@@ -39,22 +92,18 @@ class Draft:
         text = self._decoded()
         return text[: min((text.index(stop) for stop in self.request.stop if stop in text), default=len(text))]
 
-    def reply(self) -> Reply:
-        usage = Usage(len(self._prompt), len(self.tokens))
-        return Reply(self._text().rstrip(), "stop" if self._stopped else "length", usage, self._logprob)
-
 
 def advance(drafts: Sequence[Draft], logits: Tensor) -> None:
     """Give each draft its next token. A sampled one draws from its own generator, so its batch does not matter."""
     logprobs = logits.float().log_softmax(-1)
     tokens = logprobs.argmax(-1)
     for row, draft in enumerate(drafts):
-        if draft._random is not None:
+        if draft.random is not None:
             weights = (logprobs[row].cpu() / draft.request.temperature).softmax(-1)
-            tokens[row] = int(torch.multinomial(weights, 1, generator=draft._random))
+            tokens[row] = int(torch.multinomial(weights, 1, generator=draft.random))
     chosen = logprobs.gather(1, tokens[:, None])[:, 0]
     for draft, token, logprob in zip(drafts, tokens.tolist(), chosen.tolist(), strict=True):
-        draft._add(token, logprob)
+        draft.add(token, logprob)
 
 
 def end_tokens(model: Any, tokenizer: Any) -> frozenset[int]:

@@ -1,6 +1,7 @@
 """Serves requests from a loaded model, on the fast path where the architecture allows."""
 
 import logging
+import threading
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,33 +9,42 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from PIL import Image
 
-from evaluate.data.images import Picture
+from evaluate.models.engine import families
 from evaluate.models.engine.chat import ChatTemplate
 from evaluate.models.engine.fallback import BatchedGenerate
-from evaluate.models.engine.limits import is_out_of_memory
+from evaluate.models.engine.guard import check_fit
+from evaluate.models.engine.limits import RejectedInput, is_out_of_memory
 from evaluate.models.engine.shared import SharedPrefixes
-from evaluate.models.protocol import Failure, Request, Result, Turn
+from evaluate.models.protocol import Failure, Request, Result
 
 log = logging.getLogger(__name__)
 
-_TESTED = {("idefics3", "llama"), ("llava", "llama"), ("llama", "llama"), ("qwen2_vl", "qwen2_vl_text")}
-"""Model and decoder types that the tests hold to `generate`. Others are compared with their own forward pass."""
-
 
 class Engine:
+    """Calls from several threads take turns: they would share the pool of keys and values, and the tokenizer."""
+
     def __init__(
-        self, model: Any, processor: Any, memory_bytes: int, feature_folder: Path | None = None, exact: bool = True
+        self,
+        model: Any,
+        processor: Any,
+        memory_bytes: int,
+        feature_folder: Path | None = None,
+        *,
+        exact: bool = True,
+        image_size: int | None = None,
+        reasoning_tokens: int = 0,
     ) -> None:
         """`exact` says that the model computes in float32, so that the fast path must agree closely."""
-        self.model, self.template = model, ChatTemplate(processor)
+        self.model, self.template = model, ChatTemplate(processor, image_size, reasoning_tokens)
         self._sees = processor is not self.template.tokenizer
-        self.path: SharedPrefixes | BatchedGenerate = BatchedGenerate(model, self.template)
+        self._turn = threading.Lock()
+        plain = BatchedGenerate(model, self.template)
+        self.path: SharedPrefixes | BatchedGenerate = plain
         try:
             fast = SharedPrefixes(model, self.template, memory_bytes, feature_folder)
-            if (model.config.model_type, model.config.get_text_config().model_type) not in _TESTED:
-                self._compare(fast, BatchedGenerate(model, self.template), 1e-3 if exact else 0.05)
+            if model.config.get_text_config().model_type not in families.TESTED.get(model.config.model_type, ()):
+                check_fit(model, fast, plain, self._sees, exact)
             self.path = fast
         except Exception as error:  # a foreign architecture can fail in any way, and all mean the same here
             log.warning(
@@ -42,18 +52,6 @@ class Engine:
                 *(type(model).__name__, type(error).__name__, error),
             )
         self._batch_size = self.path.batch_size
-
-    @torch.inference_mode()
-    def _compare(self, fast: SharedPrefixes, plain: BatchedGenerate, tolerance: float) -> None:
-        images = (Picture.of(Image.radial_gradient("L")),) if self._sees else ()
-        request = Request((Turn("user", "What is in the middle?", images),))
-        inputs, prompt = plain.inputs([request], [""]), fast.prompter(request, "")
-        if inputs["input_ids"][0].tolist() != prompt.tokens:
-            raise ValueError("its processor builds prompts in another way")
-        expected = self.model(**inputs).logits[0, -4:].float()
-        found = fast.decoder.logits(fast.decoder.prefill([prompt])[0][-4:]).float()
-        if not (found - expected).norm() <= tolerance * expected.norm():
-            raise ValueError("its logits come out differently")
 
     @torch.inference_mode()
     def complete(self, requests: Sequence[Request]) -> list[Result]:
@@ -64,8 +62,9 @@ class Engine:
             results = {key: blind for key, request in distinct.items() if request.images}
         queue = sorted((request for key, request in distinct.items() if key not in results), key=self._order)
         while queue:
-            batch = queue[: self._batch_size]
-            answered = self._attempt(batch)
+            with self._turn:
+                batch = queue[: self._batch_size]
+                answered = self._attempt(batch)
             if answered is not None:
                 results.update(zip((request.key for request in batch), answered, strict=True))
                 del queue[: len(batch)]
@@ -80,13 +79,13 @@ class Engine:
         """The results, or None when the batch size had to be halved."""
         began = time.perf_counter()
         try:
-            results = self.path.complete(batch)
+            results = self._sparing_others(batch)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
             self.path.shrink()
             if len(batch) == 1:
-                return [Failure("memory", "out of memory on one request; use a smaller model or no image splitting")]
+                return [Failure("memory", "out of memory on one request; lower image_size, or use a smaller model")]
             self._batch_size = len(batch) // 2
             log.warning("Out of memory. Going on with batches of %d.", self._batch_size)
             return None
@@ -94,3 +93,13 @@ class Engine:
         weights = [1 + result.usage.prompt_tokens + 4 * result.usage.completion_tokens for result in results]
         unit = (time.perf_counter() - began) / sum(weights)
         return [replace(r, usage=replace(r.usage, seconds=unit * w)) for r, w in zip(results, weights, strict=True)]
+
+    def _sparing_others(self, batch: list[Request]) -> list[Result]:
+        """A request that the model rejects fails alone."""
+        try:
+            return self.path.complete(batch)
+        except RejectedInput as error:
+            if len(batch) == 1:
+                return [Failure("rejected", str(error))]
+        middle = len(batch) // 2
+        return self._sparing_others(batch[:middle]) + self._sparing_others(batch[middle:])

@@ -43,13 +43,12 @@ class BatchedGenerate:
     def inputs(self, requests: Sequence[Request], replies: Sequence[str], ended: bool = False) -> Any:
         """What the model's own processor makes of the requests."""
         texts = [self._template.render(request, reply, ended) for request, reply in zip(requests, replies, strict=True)]
-        images = [[image.open() for image in request.images] for request in requests]
-        batch = self._template.processor(
+        images = [[self._template.pixels(image) for image in request.images] for request in requests]
+        batch = self._template.process(
             text=texts,
             **({"images": images} if any(images) else {}),
             add_special_tokens=self._template.needs_special_tokens(texts[0]),
             padding=True,
-            return_tensors="pt",
         ).to(self._model.device)
         return {
             key: value.to(self._model.dtype) if value.is_floating_point() else value for key, value in batch.items()
@@ -65,11 +64,11 @@ class BatchedGenerate:
 
     def _generate(self, requests: list[Request]) -> list[Result]:
         inputs = self.inputs(requests, [request.start for request in requests])
-        steps = max(request.max_tokens for request in requests)
+        steps = max(map(self._template.longest_reply, requests))
         if failure := context_overflow(self._model, inputs["input_ids"].shape[1] + steps):
             return [failure] if len(requests) == 1 else [self._generate([request])[0] for request in requests]
         drafts = [
-            Draft(request, ids[mask.bool()].tolist(), self._template.tokenizer, self._end_tokens)
+            Draft(request, ids[mask.bool()].tolist(), self._template, self._end_tokens)
             for request, ids, mask in zip(requests, inputs["input_ids"], inputs["attention_mask"], strict=True)
         ]
         end = min(self._end_tokens)

@@ -1,70 +1,89 @@
 """Settles which weights, device and precision a local model will use, without loading it."""
 
 import json
+import logging
 from pathlib import Path
 from typing import Any
 
-import torch
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import HFValidationError
 
 from evaluate.errors import UserError
 from evaluate.files import digest
-from evaluate.models.engine.int8 import int8_kernel
-from evaluate.models.local import LocalModel, Precision
-from evaluate.models.protocol import Abilities, ModelInfo
+from evaluate.models.engine import families
+from evaluate.models.engine.devices import pick_device, pick_float
+from evaluate.models.engine.int8 import has_int8, int8_arithmetic, int8_kernel
+from evaluate.models.engine.products import expects_products, has_products
+from evaluate.models.engine.settings import LocalSettings
+from evaluate.models.protocol import Abilities, ModelInfo, Tariff
 
-ENGINE_VERSION = 1
+log = logging.getLogger(__name__)
+
+ENGINE_VERSION = 2
 """Part of every cache key. Raise it with any change to the engine that can change a reply."""
+_SAME_SINCE = {"idefics3": 1, "llava": 1, "llama": 1}
+"""Families whose replies are still those of an earlier version, so that their cached replies stay in use."""
+DEFAULT_IMAGE_SIZE = 1024
 
 
-def pick_device(wanted: str) -> str:
-    present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
-    if wanted == "auto":
-        return next(kind for kind, found in present.items() if found)
-    if not present[wanted.partition(":")[0]]:
-        raise UserError(f"device={wanted}: torch finds no such device here. Use device=auto.")
-    return wanted
-
-
-def pick_float(device: str) -> Precision:
-    """The fastest floating-point type. Without hardware support, bfloat16 is slower than float32."""
-    if device.startswith("cuda"):
-        return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
-    if device == "mps":
-        return "float16"
-    cpu = torch.cpu.get_capabilities()
-    return "bfloat16" if cpu.get("avx512_bf16") or cpu.get("amx_bf16") else "float32"
-
-
-def pick_precision(wanted: str, device: str) -> str:
-    if wanted == "int8" and device != "cpu":
-        raise UserError(f"precision=int8 runs on the CPU only, not on {device}. Use precision=auto or device=cpu.")
-    if wanted != "auto":
-        return wanted
-    return "int8" if device == "cpu" and int8_kernel() else pick_float(device)
-
-
-def describe(model: LocalModel) -> ModelInfo:
+def describe(model: LocalSettings) -> ModelInfo:
+    """A key joins the identity only where it has an effect, so that a new setting keeps older caches usable."""
     config_file, revision = _locate(model.name, model.revision)
+    config = json.loads(config_file.read_text())
+    family = config.get("model_type", "")
+    sees = any(key.startswith(("vision", "image_token")) for key in config)
     device = pick_device(model.device)
+    precision = _pick_precision(model.precision, device, family)
     identity: dict[str, Any] = {
         "kind": "hf",
         "name": model.name,
         "revision": revision,
-        "precision": pick_precision(model.precision, device),
+        "precision": precision,
         "device": device.partition(":")[0],
         "image_splitting": model.image_splitting,
-        "engine": ENGINE_VERSION,
+        "engine": _SAME_SINCE.get(family, ENGINE_VERSION),
     }
-    if identity["precision"] == "int8":
-        identity["kernel"] = int8_kernel()
+    if sees and (model.image_size or family not in families.OWN_IMAGE_SIZE):
+        identity["image_size"] = model.image_size or DEFAULT_IMAGE_SIZE
+    if model.thinking:
+        identity |= {"thinking": True, "reasoning_tokens": model.reasoning_tokens}
+    if device == "cpu":
+        identity |= _arithmetic(precision)
     if model.adapter:
         identity["adapter"] = digest([digest(file.read_bytes()) for file in sorted(model.adapter.glob("adapter_*"))])
-    config = json.loads(config_file.read_text())
-    sees = any(key.startswith(("vision", "image_token")) for key in config)
-    abilities = Abilities(images=sees, logprob=True, start=True, continuations=True)
-    return ModelInfo(identity, abilities, always_logprob=True, small=_is_small(config.get("text_config") or config))
+    return ModelInfo(
+        identity,
+        Abilities(images=sees, logprob=True, start=True, continuations=True),
+        always_logprob=True,
+        small=_is_small(config.get("text_config") or config),
+        tariff=Tariff(reasoning_tokens=identity.get("reasoning_tokens", 0)),
+    )
+
+
+def _pick_precision(wanted: str, device: str, family: str) -> str:
+    if wanted == "int8" and device != "cpu":
+        raise UserError(f"precision=int8 runs on the CPU only, not on {device}. Use precision=auto or device=cpu.")
+    if wanted == "int8" and not has_int8():
+        log.warning("precision=int8: no int8 kernel works in this torch. Using %s.", pick_float(device))
+        return pick_float(device)
+    if wanted != "auto":
+        return wanted
+    if device == "cpu" and int8_kernel():
+        return "int8"
+    fastest = pick_float(device)
+    return "float32" if fastest == "float16" and family in families.OVERFLOWS_FLOAT16 else fastest
+
+
+def _arithmetic(precision: str) -> dict[str, Any]:
+    """What changes the rounding on a CPU."""
+    if precision == "int8":
+        kernel, arithmetic = int8_kernel(), int8_arithmetic()
+        if (kernel, arithmetic) == ("avx2", "rotation by 32"):  # the only arithmetic that `avx2` alone has stood for
+            return {"kernel": kernel}
+        return {"kernel": kernel, "arithmetic": arithmetic}
+    if precision != "float16" and expects_products(precision) and not has_products(precision):
+        return {"arithmetic": "without oneDNN"}
+    return {}
 
 
 def _is_small(text: dict[str, Any]) -> bool:

@@ -12,31 +12,56 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from evaluate.models.engine.products import PackedProduct, Product, has_bfloat16
+from evaluate.models.engine.products import PackedProduct, Product, has_products, passes_trial
 
 
+@functools.cache
 def int8_kernel() -> str | None:
-    """The instructions that make int8 faster than float32 here, if there are any."""
+    """The kernel that makes int8 faster than float32 here, if one does and it works.
+
+    `avx2` is FBGEMM for text and oneDNN for images. Where only one of those works, it does both, under its own name.
+    """
     cpu = torch.cpu.get_capabilities()
-    if cpu.get("avx512_vnni"):
+    if cpu.get("avx512_vnni") and _works(_by_vnni):
         return "vnni"
-    return (
-        "avx2" if cpu.get("avx2") and {"fbgemm", "onednn"} <= set(torch.backends.quantized.supported_engines) else None
-    )
+    if not (cpu.get("avx2") and {"fbgemm", "onednn"} <= set(torch.backends.quantized.supported_engines)):
+        return None
+    working = [name for name in ("fbgemm", "onednn") if _works(_KERNELS[name])]
+    if len(working) == 2:
+        return "avx2"
+    return working[0] if working else None
+
+
+def has_int8() -> bool:
+    """Whether int8 can be computed here at all. `torch._int_mm` runs on any processor, if slowly."""
+    return int8_kernel() is not None or _works(_by_vnni)
+
+
+@functools.cache
+def _works(kernel: Callable[[Tensor], Product]) -> bool:
+    name = kernel.__name__.removeprefix("_by_")
+    return passes_trial(f"The int8 kernel {name}", lambda x, weight: kernel(weight)(x), tolerance=0.04)
+
+
+def int8_arithmetic() -> str:
+    """All beside the kernel that changes how int8 rounds."""
+    if has_products("bfloat16"):
+        return "rotation by 64 and image attention in bfloat16"
+    return "rotation by 32" if has_products("float32") else "rotation by 32, without oneDNN"
 
 
 @functools.cache
 def _rotation() -> tuple[int, Product]:
     """A block size, and the product of such blocks of channels with a Hadamard matrix."""
-    size = 64 if has_bfloat16() else 32  # in float32, a larger one costs more than it gains
+    size = 64 if has_products("bfloat16") else 32  # in float32, a larger one costs more than it gains
     matrix = torch.ones(1, 1)
     while len(matrix) < size:
         matrix = torch.kron(matrix, torch.tensor([[1.0, 1.0], [1.0, -1.0]]))
     matrix /= size**0.5
-    if has_bfloat16():  # which holds the entries, 1/8, exactly
+    if has_products("bfloat16"):  # which holds the entries, 1/8, exactly
         product = PackedProduct(matrix.bfloat16(), None)
         return size, lambda blocks: product(blocks.bfloat16()).float()
-    return size, PackedProduct(matrix, None) if torch.backends.mkldnn.is_available() else lambda blocks: blocks @ matrix
+    return size, PackedProduct(matrix, None) if has_products("float32") else lambda blocks: blocks @ matrix
 
 
 def _rotated(rows: Tensor) -> Tensor:
@@ -83,16 +108,19 @@ def _by_onednn(weight: Tensor) -> Product:
     )
 
 
+_KERNELS = {"vnni": _by_vnni, "fbgemm": _by_fbgemm, "onednn": _by_onednn}
+
+
 class Int8Product:
     """`x @ weight.T + bias`. `many_rows` says that `x` will always have hundreds."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None, many_rows: bool = False) -> None:
         weight = weight.to(torch.float32, copy=True)
         self._balance = weight.square().mean(0).clamp_min(1e-16).pow(0.25)
-        kernel: Callable[[Tensor], Product] = _by_vnni
-        if int8_kernel() == "avx2":
-            kernel = _by_onednn if many_rows else _by_fbgemm
-        self._multiply = kernel(_rotated(weight.div_(self._balance)))
+        kernel = int8_kernel() or "vnni"
+        if kernel == "avx2":
+            kernel = "onednn" if many_rows else "fbgemm"
+        self._multiply = _KERNELS[kernel](_rotated(weight.div_(self._balance)))
         self._bias = None if bias is None else bias.float()
 
     def __call__(self, x: Tensor) -> Tensor:

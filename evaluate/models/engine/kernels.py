@@ -11,7 +11,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from evaluate.models.engine.int8 import Int8Product
-from evaluate.models.engine.products import PackedProduct, Product, has_bfloat16, linear
+from evaluate.models.engine.products import PackedProduct, Product, has_products, linear
 
 _SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 
@@ -51,8 +51,7 @@ class _FastLinear(nn.Module):
 @torch.no_grad()
 def speed_up(model: Any, precision: str) -> None:
     """Replace the model's linear layers. With int8, all else becomes float32."""
-    has_float32 = torch.cpu.get_capabilities().get("avx2") and torch.backends.mkldnn.is_available()
-    if not {"int8": True, "bfloat16": has_bfloat16(), "float32": has_float32}.get(precision):
+    if precision == "float16" or (precision != "int8" and not has_products(precision)):
         return
     dtype = torch.bfloat16 if precision == "bfloat16" else torch.float32
     # nn.MultiheadAttention reads its layer's weights itself; the exact type test passes over that subclass.
@@ -71,16 +70,17 @@ def speed_up(model: Any, precision: str) -> None:
     if precision == "int8":
         model.float()
     vision = getattr(model.config, "vision_config", None)
-    if precision != "float32" and has_bfloat16() and vision is not None and vision._attn_implementation == "sdpa":
+    if vision and vision._attn_implementation == "sdpa" and precision != "float32" and has_products("bfloat16"):
         vision._attn_implementation = "bfloat16_products"
 
 
 def _attention_by_products(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
 ) -> tuple[Tensor, None]:
     """Attention among an image's patches through oneDNN, a third faster than torch's kernel where bfloat16 is."""
-    if mask is not None or options.get("is_causal", getattr(module, "is_causal", True)) or query.shape != key.shape:
-        return sdpa_attention_forward(module, query, key, value, mask, **options)
+    causal = options.get("is_causal", getattr(module, "is_causal", True))
+    if attention_mask is not None or causal or query.shape != key.shape:
+        return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
     scaled = query * (options.get("scaling") or query.shape[-1] ** -0.5)
     centred = key - key.mean(2, keepdim=True)  # leaves the softmax as it is, and the scores small
     parts = (part.bfloat16().contiguous().flatten(0, 1) for part in (scaled, centred, value.transpose(2, 3)))

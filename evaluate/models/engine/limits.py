@@ -7,6 +7,10 @@ import torch
 from evaluate.models.protocol import Failure
 
 
+class RejectedInput(ValueError):
+    """The model's own chat template or image processor does not take a request."""
+
+
 def context_overflow(model: Any, tokens: int) -> Failure | None:
     limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     if limit is None or tokens <= limit:

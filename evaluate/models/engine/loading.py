@@ -10,47 +10,53 @@ from huggingface_hub.utils import disable_progress_bars
 
 from evaluate.errors import UserError
 from evaluate.files import digest
+from evaluate.models.engine.devices import pick_device
 from evaluate.models.engine.engine import Engine
-from evaluate.models.engine.identity import pick_device
 from evaluate.models.engine.kernels import speed_up
-from evaluate.models.local import LocalModel
+from evaluate.models.engine.processors import load_processor, set_tiling
+from evaluate.models.engine.settings import LocalSettings
+from evaluate.models.protocol import ModelInfo
 
 
-def load_weights(spec: LocalModel, dtype: torch.dtype | str) -> tuple[Any, Any]:
-    """The plain transformers model, on its device, and its processor or tokenizer."""
+def load_weights(spec: LocalSettings, info: ModelInfo, dtype: torch.dtype | str) -> tuple[Any, Any]:
+    """The plain transformers model, on its device, and its processor or tokenizer. No repository's own code runs."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     disable_progress_bars()
-    info = spec.info()
-    options: dict[str, Any] = {}
+    options: dict[str, Any] = {"trust_remote_code": False}
     if not Path(spec.name).is_dir():
         revision = info.identity["revision"]
         # The weights are fetched last, so with them here the hub need not be asked about each file.
         fetched = isinstance(try_to_load_from_cache(spec.name, "model.safetensors", revision=revision), str)
-        options = {"revision": revision, "local_files_only": fetched}
+        options |= {"revision": revision, "local_files_only": fetched}
     processor: Any
     try:
         if info.abilities.images:
-            processor = transformers.AutoProcessor.from_pretrained(spec.name, backend="pil", **options)
+            config = transformers.AutoConfig.from_pretrained(spec.name, **options)
+            processor = load_processor(spec.name, config, **options)
             model = transformers.AutoModelForImageTextToText.from_pretrained(spec.name, dtype=dtype, **options)
-            if hasattr(processor.image_processor, "do_image_splitting"):
-                processor.image_processor.do_image_splitting = spec.image_splitting
+            set_tiling(processor, model.config, spec.image_splitting, info.identity.get("image_size"))
         else:
             processor = transformers.AutoTokenizer.from_pretrained(spec.name, **options)
             model = transformers.AutoModelForCausalLM.from_pretrained(spec.name, dtype=dtype, **options)
     except (OSError, ValueError, ImportError) as error:
+        if "trust_remote_code" in str(error):
+            raise UserError(
+                f"{spec.name} needs code from its repository, which Visual-O1 does not run. Choose its version for "
+                "transformers, whose name often ends in -hf, or serve it and use student=vllm."
+            ) from None
         raise UserError(f"transformers cannot load {spec.name} as a chat model: {str(error).strip()}") from None
     if not processor.chat_template:
         raise UserError(f"{spec.name} has no chat template. Choose the model's instruction-tuned version.")
     return model.to(pick_device(spec.device)).eval(), processor
 
 
-def load_engine(spec: LocalModel) -> Engine:
-    identity = spec.info().identity
+def load_engine(spec: LocalSettings, info: ModelInfo) -> Engine:
+    identity = info.identity
     precision = identity["precision"]
     # int8 starts from the stored type, so that no float32 copy of the whole model is ever held.
     stored = "float32" if spec.adapter else "auto"
-    model, processor = load_weights(spec, stored if precision == "int8" else precision)
+    model, processor = load_weights(spec, info, stored if precision == "int8" else precision)
     if spec.adapter:
         from peft import PeftModel
 
@@ -69,4 +75,12 @@ def load_engine(spec: LocalModel) -> Engine:
     elif model.device.type == "cuda":
         memory = torch.cuda.mem_get_info(model.device)[0] / 2
     features = spec.cache_dir / "images" / digest(identity)[:24] if spec.cache_dir else None
-    return Engine(model, processor, int(memory), features, exact=precision == "float32")
+    return Engine(
+        model,
+        processor,
+        int(memory),
+        features,
+        exact=precision == "float32",
+        image_size=identity.get("image_size"),
+        reasoning_tokens=identity.get("reasoning_tokens", 0),
+    )

@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from evaluate.models.engine.chat import ChatTemplate, Prompt, Prompter
+from evaluate.models.engine.chat import ChatTemplate
 from evaluate.models.engine.decoder import Decoder
 from evaluate.models.engine.drafts import Draft, end_tokens, shared_length
 from evaluate.models.engine.limits import context_overflow
+from evaluate.models.engine.prompts import Prompt, Prompter
 from evaluate.models.engine.vision import ImageEncoder
 from evaluate.models.protocol import Failure, Reply, Request, Result, Usage
 
@@ -19,12 +20,13 @@ class _Row:
     request: Request
     prompt: Prompt
     continued: list[Prompt]
+    longest_reply: int
 
     def slots_after(self, previous: "_Row | None") -> int:
         """At most how many slots this row needs beyond those of the row before it."""
         own = len(self.prompt.keys) - (shared_length(self.prompt.keys, previous.prompt.keys) if previous else 0)
         if not self.continued:
-            return own + self.request.max_tokens
+            return own + self.longest_reply
         return own + sum(len(one.keys) - shared_length(one.keys, self.prompt.keys) for one in self.continued)
 
 
@@ -32,9 +34,9 @@ class SharedPrefixes:
     batch_size = 256
 
     def __init__(self, model: Any, template: ChatTemplate, memory_bytes: int, feature_folder: Path | None) -> None:
-        self._model, self._tokenizer = model, template.tokenizer
+        self._model, self._template = model, template
         self._end_tokens = end_tokens(model, template.tokenizer)
-        self.images = ImageEncoder(model, template.processor, feature_folder)
+        self.images = ImageEncoder(model, template, feature_folder)
         self.prompter = Prompter(model, template, self.images)
         self.decoder = Decoder(model, memory_bytes)
 
@@ -49,8 +51,10 @@ class SharedPrefixes:
         rows = []
         for index, request in enumerate(requests):
             continued = [self.prompter(request, request.start + text) for text in request.continuations]
-            row = _Row(index, request, self.prompter(request, request.start), continued)
-            longest = max((len(one.keys) for one in continued), default=len(row.prompt.keys) + request.max_tokens)
+            row = _Row(
+                index, request, self.prompter(request, request.start), continued, self._template.longest_reply(request)
+            )
+            longest = max((len(one.keys) for one in continued), default=len(row.prompt.keys) + row.longest_reply)
             if failure := context_overflow(self._model, longest) or self._too_large(row):
                 results[index] = failure
             else:
@@ -97,7 +101,7 @@ class SharedPrefixes:
         for row, texts in scoring:
             scores = tuple(sum(logprobs[pair] for pair in pairs) for pairs in texts)
             results[row.index] = Reply(usage=Usage(row.slots_after(None)), scores=scores)
-        drafts = [Draft(row.request, row.prompt.tokens, self._tokenizer, self._end_tokens) for row, _ in generating]
+        drafts = [Draft(row.request, row.prompt.tokens, self._template, self._end_tokens) for row, _ in generating]
         self.decoder.generate(drafts, [row.prompt for row, _ in generating], [path for _, path in generating])
         return results | {row.index: draft.reply() for (row, _), draft in zip(generating, drafts, strict=True)}
 

@@ -13,6 +13,8 @@ from torch import Tensor
 
 from evaluate.data.images import Picture
 from evaluate.files import digest, write_atomically
+from evaluate.models.engine import families
+from evaluate.models.engine.chat import ChatTemplate
 
 log = logging.getLogger(__name__)
 _TEXT_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
@@ -23,48 +25,76 @@ class EncodedImage:
     tokens: list[int]
     """What the processor puts in the place of the image in a prompt."""
     features: Tensor
-    """One row for each image token among them."""
+    """One row for each image token among them: its embedding, then what DeepStack adds after each early layer."""
     grid: Tensor | None
     """The patch grid, for models with multimodal rotary positions."""
+    key: int
+    """A negative number that stands for these features."""
 
 
 class ImageEncoder:
-    def __init__(self, model: Any, processor: Any, folder: Path | None, memory_bytes: int = 256 * 2**20) -> None:
-        self._model, self._processor, self._folder, self._limit = model, processor, folder, memory_bytes
+    def __init__(
+        self, model: Any, template: ChatTemplate, folder: Path | None, memory_bytes: int = 256 * 2**20
+    ) -> None:
+        self._model, self._template, self._folder, self._limit = model, template, folder, memory_bytes
         self._recent: OrderedDict[str, EncodedImage] = OrderedDict()
         self._bytes = 0
         self.encoded = 0
+        # Gemma 3 sets an image between blank lines, which make one token with the white space beside them.
+        around = getattr(template.processor, "full_image_sequence", "")
+        self._margin = around.removesuffix(around.lstrip())
 
-    def __call__(self, picture: Picture) -> EncodedImage:
-        if picture.digest in self._recent:
-            self._recent.move_to_end(picture.digest)
-            return self._recent[picture.digest]
-        tensors = self._read(picture.digest) or self._encode(picture)
-        image = EncodedImage(tensors["tokens"].tolist(), tensors["features"], tensors.get("grid"))
-        self._recent[picture.digest] = image
+    def with_margins(self, text: str) -> str:
+        """A prompt's text, with the white space that the processor puts around each image."""
+        if not self._margin:
+            return text
+        placeholder = str(self._template.processor.image_token)
+        return text.replace(placeholder, f"{self._margin}{placeholder}{self._margin}")
+
+    def __call__(self, picture: Picture, alone: bool = True) -> EncodedImage:
+        """`alone` says that its prompt has no other image."""
+        in_company = not alone and self._model.config.model_type in families.TILES_SINGLE_IMAGES
+        name = digest([picture.digest, "among several"]) if in_company else picture.digest
+        if name in self._recent:
+            self._recent.move_to_end(name)
+            return self._recent[name]
+        tensors = self._read(name)
+        if tensors is None:
+            tensors = self._encode(picture, copies=2 if in_company else 1)
+            self._write(name, tensors)
+        image = EncodedImage(tensors["tokens"].tolist(), tensors["features"], tensors.get("grid"), -1 - int(name, 16))
+        self._recent[name] = image
         self._bytes += image.features.nbytes
         while self._bytes > self._limit:
             self._bytes -= self._recent.popitem(last=False)[1].features.nbytes
         return image
 
-    def _encode(self, picture: Picture) -> dict[str, Tensor]:
-        model, processor = self._model, self._processor
-        inputs = processor(
-            text=[str(processor.image_token)], images=[[picture.open()]], add_special_tokens=False, return_tensors="pt"
+    def _encode(self, picture: Picture, copies: int) -> dict[str, Tensor]:
+        """The first of so many copies of the picture in one prompt."""
+        model, template = self._model, self._template
+        inputs = template.process(
+            text=[str(template.processor.image_token) * copies],
+            images=[[template.pixels(picture)] * copies],
+            add_special_tokens=False,
         ).to(device=model.device, dtype=model.dtype)
         pixels = {name: value for name, value in inputs.items() if name not in _TEXT_INPUTS}
-        features = model.base_model.get_image_features(**pixels, return_dict=True).pooler_output
-        tensors = {
-            "tokens": inputs["input_ids"][0].cpu(),
-            "features": torch.cat([part.reshape(-1, part.shape[-1]) for part in features]).cpu(),
-        }
+        output = model.base_model.get_image_features(**pixels, return_dict=True)
+        levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
+        features = torch.cat([torch.cat([part.reshape(-1, part.shape[-1]) for part in level]) for level in levels], 1)
+        tokens = inputs["input_ids"][0].chunk(copies)[0]
+        if self._margin:
+            margin_tokens = len(template.tokenizer.tokenize(self._margin))
+            tokens = tokens[margin_tokens:-margin_tokens]
+        tensors = {"tokens": tokens.cpu(), "features": features.chunk(copies)[0].to("cpu", copy=True)}
         if "image_grid_thw" in inputs:
             tensors["grid"] = inputs["image_grid_thw"].cpu()
         self.encoded += 1
+        return tensors
+
+    def _write(self, name: str, tensors: dict[str, Tensor]) -> None:
         if self._folder:
             data = save(tensors)
-            write_atomically(self._folder / picture.digest, digest(data).encode() + data)
-        return tensors
+            write_atomically(self._folder / name, digest(data).encode() + data)
 
     def _read(self, name: str) -> dict[str, Tensor] | None:
         if not self._folder or not (self._folder / name).exists():

@@ -2,14 +2,16 @@
 
 import json
 import re
+import threading
 from collections.abc import Sequence
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol, Self, runtime_checkable
 
 import numpy as np
 from PIL.Image import Image
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr
 
 from evaluate.errors import UserError
+from evaluate.models.engine.once import Once
 from evaluate.models.protocol import ModelInfo, Reply, Request, Result
 from evaluate.tasks.ris.masks import encoded
 
@@ -23,17 +25,21 @@ class Segmenter(Protocol):
 
 
 class SegmenterModel:
+    """Calls from several threads take turns, so a segmenter need not be safe from threads."""
+
     def __init__(self, segmenter: Segmenter) -> None:
         self._segmenter, self.name = segmenter, f"{type(segmenter).__module__}.{type(segmenter).__qualname__}"
         self.device = getattr(segmenter, "device", "cpu")
         settings = json.dumps(getattr(segmenter, "__dict__", {}), sort_keys=True, default=repr)
         self._identity = {"name": self.name, "settings": re.sub(r" at 0x\w+", "", settings)}
+        self._turn: Once[threading.Lock] = Once()
 
     def info(self) -> ModelInfo:
         return ModelInfo(self._identity, batch_size=8)
 
     def complete(self, requests: Sequence[Request]) -> list[Result]:
-        return [Reply(json.dumps(self._segment(one.images[0].open(), one.turns[0].text))) for one in requests]
+        with self._turn.get(threading.Lock):
+            return [Reply(json.dumps(self._segment(one.images[0].open(), one.turns[0].text))) for one in requests]
 
     def _segment(self, image: Image, phrase: str) -> Any:
         if (mask := self._segmenter.segment(image, phrase)) is None:
@@ -53,7 +59,8 @@ class Proposer(BaseModel):
     threshold: float = Field(0.3, gt=0, lt=1)
     device: str = Field("auto", pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")
 
-    _loaded: Any = PrivateAttr(None)
+    _loaded: Once[Any] = PrivateAttr(default_factory=Once)
+    _turn: Once[Any] = PrivateAttr(default_factory=Once)
 
     @property
     def name(self) -> str:
@@ -63,12 +70,20 @@ class Proposer(BaseModel):
         return ModelInfo({"name": self.detector, "refiner": self.refiner, "threshold": self.threshold}, batch_size=1)
 
     def complete(self, requests: Sequence[Request]) -> list[Result]:
-        if requests and self._loaded is None:
-            from evaluate.tasks.ris.proposals import DetrAndSam
+        replies: list[Result] = []
+        for request in requests:
+            models = self._loaded.get(self._load)
+            with self._turn.get(threading.Lock):
+                masks = models.masks(request.images[0].open(), self.threshold)
+            replies.append(Reply(json.dumps([encoded(mask) for mask in masks])))
+        return replies
 
-            self._loaded = DetrAndSam(self.detector, self.refiner, self.device)
-        found = (self._loaded.masks(request.images[0].open(), self.threshold) for request in requests)
-        return [Reply(json.dumps([encoded(mask) for mask in masks])) for masks in found]
+    def _load(self) -> Any:
+        from evaluate.tasks.ris.proposals import DetrAndSam
 
-    def __getstate__(self) -> dict[Any, Any]:
-        return {**super().__getstate__(), "__pydantic_private__": {"_loaded": None}}
+        return DetrAndSam(self.detector, self.refiner, self.device)
+
+    def __copy__(self) -> Self:
+        copied = super().__copy__()
+        copied._loaded, copied._turn = Once(), Once()
+        return copied

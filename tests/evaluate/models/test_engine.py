@@ -47,19 +47,20 @@ def engine_for(name, slots=4000, **options):
     return Engine(*tiny.build(name), memory_bytes=slots * TOKEN_BYTES, **options)
 
 
+def messages_of(request, reply=""):
+    turns = [*request.turns, Turn("assistant", reply)] if reply else request.turns
+    messages = []
+    for turn in turns:
+        images = [{"type": "image", "image": one.open()} for one in turn.images]
+        messages.append({"role": turn.role, "content": [*images, {"type": "text", "text": turn.text}]})
+    return messages
+
+
 def plain_inputs(engine, request, reply=""):
     """Through the processor alone, with none of the engine's code."""
-    turns = [(turn.role, turn.text, turn.images) for turn in request.turns] + [("assistant", reply, ())] * bool(reply)
-    messages = [
-        {
-            "role": role,
-            "content": [*({"type": "image", "image": one.open()} for one in images), {"type": "text", "text": text}],
-        }
-        for role, text, images in turns
-    ]
     ending = {"add_generation_prompt": not reply, "continue_final_message": bool(reply)}
     return engine.template.processor.apply_chat_template(
-        messages, tokenize=True, return_dict=True, return_tensors="pt", **ending
+        messages_of(request, reply), tokenize=True, return_dict=True, return_tensors="pt", **ending
     )
 
 
