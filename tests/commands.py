@@ -11,7 +11,9 @@ from pathlib import Path
 
 import psutil
 
-from pipelines.tracking.store import connect, explaining
+from pipelines.config.compose import compose
+from pipelines.config.settings import RunSettings
+from pipelines.tracking.client import connect, explaining
 
 ROOT = Path(__file__).parents[1]
 KEY = "sk-very-secret-key"
@@ -20,6 +22,11 @@ KEY = "sk-very-secret-key"
 def hosted(server, *roles):
     keys = ("=openai", ".name=m", f".base_url={server.url}")
     return [f"{role}{key}" for role in roles or ("student", "teacher") for key in keys]
+
+
+def run_settings(cache_dir, *overrides):
+    values = compose("screen", [f"cache_dir={cache_dir}", *overrides], None).values
+    return RunSettings(**{key: values[key] for key in RunSettings.model_fields})
 
 
 def start(folder, name, *arguments, before=(), **environment):
@@ -91,23 +98,3 @@ def wait_until(condition, seconds=180):
 def listens(port):
     with socket.socket() as one:
         return one.connect_ex(("127.0.0.1", port)) == 0
-
-
-class InProcess:
-    """Stands in for `Served`."""
-
-    def __init__(self, models, cache_dir, budget):
-        from pipelines.cluster.gateway import Gateway
-
-        self._gateway, held = Gateway(), list(models.values())
-        self._gateway.open(held, {role: held.index(model) for role, model in models.items()}, cache_dir, budget, {})
-        self.models, self.calls_left = self._gateway._meters, self._gateway.calls_left
-
-    def tallies(self):
-        return self._gateway.status()[0]
-
-    def limit_student(self, calls, kept=0):
-        self._gateway.limit_student(calls, kept)
-
-    def close(self):
-        pass

@@ -1,7 +1,6 @@
 import logging
 import os
 import sys
-from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -39,7 +38,10 @@ def tiny_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def store(tmp_path_factory):
     """One for all tests that can share it, since making one takes seconds."""
-    return f"sqlite:///{tmp_path_factory.mktemp('store')}/mlflow.db"
+    from pipelines.tracking.worker import Worker
+
+    with Worker.shared():
+        yield f"sqlite:///{tmp_path_factory.mktemp('store')}/mlflow.db"
 
 
 @pytest.fixture
@@ -53,14 +55,20 @@ def workplace(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def command(workplace, store, monkeypatch):
+def without_ray(monkeypatch):
+    """`serving` keeps the real gateway in this process, as it does for a model that cannot be pickled."""
+    from pipelines.cluster import session
+
+    monkeypatch.setattr(session, "_served", lambda _, *arguments: session.Served(*arguments))
+
+
+@pytest.fixture
+def command(workplace, store, without_ray, monkeypatch):
     """Runs a command in this process, with the real gateway and no cluster. Returns out/summary.json, if any."""
     from optimize.scoring import in_turn
-    from pipelines.cluster import gateway, remote, session
-    from tests.commands import InProcess, read
+    from pipelines.cluster import remote
+    from tests.commands import read
 
-    monkeypatch.setattr(session, "cluster", nullcontext)
-    monkeypatch.setattr(gateway, "Served", InProcess)
     monkeypatch.setattr(remote, "in_tasks", in_turn)
 
     def run(name, *arguments, out="out"):

@@ -1,87 +1,40 @@
-"""Replies on disk, keyed by everything that can change them."""
+"""A model behind its stored replies, and the one queue in which requests wait for it."""
 
-import json
-import logging
-import sqlite3
+import math
 import threading
-import uuid
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import asdict
-from pathlib import Path
-from typing import Any
+from dataclasses import replace
 
 from evaluate.errors import UserError
 from evaluate.files import digest
-from evaluate.models.protocol import Failure, Model, ModelInfo, Reply, Request, Result, Usage
+from evaluate.models.protocol import Failure, Model, ModelInfo, Reply, Request, Result
+from evaluate.models.store import ReplyStore, Stored
 
-log = logging.getLogger(__name__)
-FORMAT = 1
+__all__ = ["CachedModel", "ReplyStore"]
 _OUTAGE_CALLS, _OUTAGE_IMAGES = 24, 8
 """So many calls in a row without a reply, about so many images, are no fault of single rows."""
-_TABLE = "CREATE TABLE IF NOT EXISTS replies (key TEXT PRIMARY KEY, result TEXT, checksum TEXT)"
-_DAMAGED = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
-
-
-class ReplyStore:
-    """A SQLite file that several threads and runs can share."""
-
-    def __init__(self, folder: Path) -> None:
-        self._path, self._lock = folder / f"replies-v{FORMAT}.sqlite", threading.Lock()
-        self._db: sqlite3.Connection | None = None
-
-    def _using(self, work: Callable[[sqlite3.Connection], Any], mend: bool = True) -> Any:
-        """A damaged file is moved aside, and a new one begun."""
-        with self._lock:
-            try:
-                if self._db is None:
-                    self._path.parent.mkdir(parents=True, exist_ok=True)
-                    self._db = sqlite3.connect(self._path, timeout=120, check_same_thread=False)
-                    self._db.execute(_TABLE)
-                with self._db:
-                    return work(self._db)
-            except (sqlite3.Error, OSError) as error:
-                self._db = None
-                if not (mend and getattr(error, "sqlite_errorcode", 0) & 0xFF in _DAMAGED):
-                    raise UserError(
-                        f"The reply cache {self._path} cannot be used ({error}). Free some disk space, or check "
-                        "cache_dir. Then run the same command to resume."
-                    ) from None
-                aside = self._path.rename(self._path.with_suffix(f".damaged-{uuid.uuid4().hex[:8]}"))
-                log.warning("The reply cache was damaged, and is now %s. Its replies are computed again.", aside)
-        return self._using(work, mend=False)
-
-    def get(self, key: str) -> Result | None:
-        query = "SELECT CAST(result AS BLOB), CAST(checksum AS BLOB) FROM replies WHERE key = ?"
-        row = self._using(lambda db: db.execute(query, [key]).fetchone())
-        if row is None:
-            return None
-        if digest(row[0] or b"").encode() != row[1]:
-            log.warning("Computing a reply again: its entry in %s is damaged.", self._path)
-            return None
-        fields = json.loads(row[0])
-        fields |= {"usage": Usage(**fields["usage"]), "cached": True}
-        return Failure(**fields) if "kind" in fields else Reply(**fields | {"scores": tuple(fields["scores"])})
-
-    def has_any(self, prefix: str) -> bool:
-        query = "SELECT 1 FROM replies WHERE key GLOB ? LIMIT 1"
-        return bool(self._using(lambda db: db.execute(query, [f"{prefix}*"]).fetchone()))
-
-    def put(self, results: dict[str, Result]) -> None:
-        texts = {key: json.dumps(asdict(result)) for key, result in results.items()}
-        rows = [(key, text, digest(text.encode())) for key, text in texts.items()]
-        self._using(lambda db: db.executemany("INSERT OR REPLACE INTO replies VALUES (?, ?, ?)", rows))
+_LINGER_SECONDS = 0.03
+"""How long a batch with room waits for other callers. Generating for three chains costs little more than for one."""
 
 
 class CachedModel:
-    """Asks the model only what the store lacks, and saves each batch as it arrives. Threads may share it."""
+    """Asks the model only what the store lacks, and saves each batch as it arrives.
 
-    def __init__(self, model: Model, store: ReplyStore) -> None:
-        self._model, self._store, self._info = model, store, model.info()
-        self._prefix = digest(self._info.identity)[:24]
+    Threads may share it. Their requests are joined into batches, and one that several make is sent once: for all but
+    its first caller it is `cached`. With `refresh`, only what this run has stored counts.
+    """
+
+    def __init__(self, model: Model, store: ReplyStore, refresh: bool = False) -> None:
+        self._model, self.store, self._refresh, self._info = model, store, refresh, model.info()
+        self.prefix = digest(self._info.identity)[:24]
         self._workers = ThreadPoolExecutor(self._info.concurrency)
         self._lock = threading.Lock()
-        self._on_the_way: dict[str, Future[dict[str, Result]]] = {}
+        self._queue: list[Request] = []
+        self._pending: dict[str, Future[Result]] = {}
+        self._failed: dict[str, Failure] = {}
+        """Failures that a fix may end. They hold for this run, and are not stored."""
         self._fatal: BaseException | None = None
         self._unanswered: list[tuple[str, ...]] = []
 
@@ -89,50 +42,93 @@ class CachedModel:
         return self._info
 
     def is_cold(self) -> bool:
-        """Whether the store has nothing from this model, which is then sure to be needed."""
-        return not self._store.has_any(self._prefix)
+        """Whether the store has nothing to use from this model, which is then sure to be needed."""
+        return self._refresh or not self.store.has_any(self.prefix)
+
+    def stored(self, request: Request) -> Stored | None:
+        """What would be used for the request. Older caches hold failures that a fix may have ended."""
+        found = self.store.get(self.prefix + request.key)
+        if found is None or (self._refresh and found.run != self.store.run):
+            return None
+        return found if isinstance(found.result, Reply) or found.result.final else None
 
     def complete(self, requests: Sequence[Request]) -> list[Result]:
         results: dict[str, Result] = {}
-        missing: list[Request] = []
+        awaited: dict[str, Future[Result]] = {}
+        missing: dict[str, Request] = {}
         with self._lock:
             for key, request in {request.key: request for request in requests}.items():
-                if key in self._on_the_way:
-                    continue
-                if stored := self._store.get(self._prefix + key):
-                    results[key] = stored
+                if key in self._pending:
+                    awaited[key] = self._pending[key]
+                elif key in self._failed:
+                    results[key] = replace(self._failed[key], cached=True)
+                elif stored := self.stored(request):
+                    results[key] = stored.result
                 else:
-                    missing.append(request)
-            missing.sort(key=lambda request: [image.digest for image in request.images])
-            for first in range(0, len(missing), self._info.batch_size):
-                batch = missing[first : first + self._info.batch_size]
-                future = self._workers.submit(self._compute, batch)
-                self._on_the_way |= {request.key: future for request in batch}
-            awaited = {self._on_the_way[request.key]: None for request in requests if request.key not in results}
-        for future in awaited:
-            results |= future.result()
+                    missing[key] = request
+            for key in missing:
+                awaited[key] = self._pending[key] = Future()
+            self._queue += missing.values()
+            self._queue.sort(key=lambda request: [image.digest for image in request.images])
+            for _ in range(math.ceil(len(missing) / self._info.batch_size)):
+                self._workers.submit(self._compute_a_batch)
+        for key, future in awaited.items():
+            results[key] = future.result() if key in missing else replace(future.result(), cached=True)
         return [results[request.key] for request in requests]
 
-    def _compute(self, batch: list[Request]) -> dict[str, Result]:
-        try:
-            if self._fatal:  # a bad key is not tried once for every request in the queue
-                raise self._fatal
-            results = dict(zip((request.key for request in batch), self._model.complete(batch), strict=True))
-            self._store.put({self._prefix + k: r for k, r in results.items() if isinstance(r, Reply) or r.final})
-            self._watch(batch, results)
-            return results
-        except UserError as error:
-            self._fatal = error
-            raise
-        finally:
-            with self._lock:
-                for request in batch:
-                    del self._on_the_way[request.key]
+    def afresh(self, requests: Sequence[Request]) -> list[Result]:
+        """The model's results of this moment. The store is neither read nor written."""
+        size = self._info.batch_size
+        batches = [list(requests[first : first + size]) for first in range(0, len(requests), size)]
+        return [result for results in self._workers.map(self._model.complete, batches) for result in results]
 
-    def _watch(self, batch: list[Request], results: dict[str, Result]) -> None:
-        """Ends the run in an outage, since every request in the queue would otherwise wait out its retries."""
-        for request in batch:
-            result = results[request.key]
+    def close(self) -> None:
+        """Sends nothing more. What is in flight is still stored when it arrives."""
+        self._fatal = self._fatal or UserError("The run has ended.")
+        self._workers.shutdown(wait=False)
+
+    def _compute_a_batch(self) -> None:
+        size = self._info.batch_size
+        if 0 < len(self._queue) < size:
+            time.sleep(_LINGER_SECONDS)
+        with self._lock:
+            batch, self._queue[:size] = self._queue[:size], []
+            futures = [self._pending[request.key] for request in batch]
+        try:
+            results = self._compute(batch) if batch else []
+        except BaseException as error:  # each caller raises it from its own future
+            if isinstance(error, UserError):
+                self._fatal = error
+            results, raised = [], error
+        with self._lock:
+            for request in batch:
+                del self._pending[request.key]
+        for number, future in enumerate(futures):
+            if results:
+                future.set_result(results[number])
+            else:
+                future.set_exception(raised)
+
+    def _compute(self, batch: list[Request]) -> list[Result]:
+        if self._fatal:  # a bad key is not tried once for every request in the queue
+            raise self._fatal
+        results, lasting = list(self._model.complete(batch)), dict[str, Result]()
+        if len(results) != len(batch) or not all(isinstance(result, Reply | Failure) for result in results):
+            raise UserError(
+                f"{self._info.identity['name']}: complete() must return a Reply or Failure for each request."
+            )
+        for request, result in zip(batch, results, strict=True):
+            if isinstance(result, Reply) or result.final:
+                lasting[self.prefix + request.key] = result
+            elif not result.retryable:
+                self._failed[request.key] = result
+        self.store.put(lasting)
+        self._stop_in_an_outage(batch, results)
+        return results
+
+    def _stop_in_an_outage(self, batch: list[Request], results: list[Result]) -> None:
+        """Every request in the queue would otherwise wait out its retries."""
+        for request, result in zip(batch, results, strict=True):
             if not (isinstance(result, Failure) and result.kind == "unavailable"):
                 self._unanswered = []
                 continue

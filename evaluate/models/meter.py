@@ -1,12 +1,14 @@
 """Counts a run's calls, and holds them under its caps."""
 
+import math
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 
 from evaluate.errors import CapReached
 from evaluate.models.protocol import Failure, Model, ModelInfo, Request, Result
-from evaluate.models.purse import Purse
+from evaluate.models.spending import SpendingCap, is_billed
 
 
 @dataclass(slots=True)
@@ -17,9 +19,11 @@ class Tally:
     prompt_tokens: int = 0
     completion_tokens: int = 0
     money: float = 0.0
-    """Tokens and money are those of the computed calls."""
+    """Tokens and money are those of everything that this run has sent, failures and checks included."""
     seconds: float = 0.0
     """What all the calls took when they were computed."""
+    checks: int = 0
+    """The calls that tested the model or the cache, and are no part of the work."""
 
     @property
     def calls(self) -> int:
@@ -29,16 +33,20 @@ class Tally:
 class MeteredModel:
     """Counts each distinct request once, computed or cached, so that a warm cache never changes what fits.
 
-    It goes around a `CachedModel`, which is what makes a repeated request free. Threads may share it.
+    It goes around a `CachedModel`, which is what makes a repeated request free. Threads may share it. Requests that
+    would pass a cap raise `CapReached` and are not sent.
     """
 
-    def __init__(self, model: Model, cap: int | None = None, purse: Purse | None = None, role: str = "student") -> None:
-        self._model, self.cap, self._purse, self._role = model, cap, purse, role
+    def __init__(
+        self, model: Model, cap: int | None = None, spending: SpendingCap | None = None, role: str = "student"
+    ) -> None:
+        self._model, self.cap, self._spending, self._role = model, cap, spending, role
         self._tariff = model.info().tariff
-        self._account = purse and purse.account(self._tariff)
+        self._share = spending.add_model(self._tariff) if spending else None
         self._lock = threading.Lock()
         self._admitted: set[str] = set()
         self._counted: set[str] = set()
+        self._computed: set[str] = set()
         self._tally = Tally()
 
     def info(self) -> ModelInfo:
@@ -46,44 +54,62 @@ class MeteredModel:
 
     def tally(self) -> Tally:
         with self._lock:
-            return replace(self._tally)
+            return replace(self._tally, computed=len(self._computed), cached=len(self._counted) - len(self._computed))
 
-    def complete(self, requests: Sequence[Request]) -> list[Result]:
+    def calls_left(self) -> float:
+        return math.inf if self.cap is None else self.cap - len(self._admitted)
+
+    def admit(self, requests: Sequence[Request]) -> set[str]:
+        """Takes room for the requests under the cap on calls. Returns the keys of those that are new."""
         with self._lock:
             new = {request.key for request in requests} - self._admitted
-            if new and self.cap is not None and len(self._admitted) + len(new) > self.cap:
+            if new and len(new) > self.calls_left():
                 raise CapReached(f"budget.{self._role}_calls is used up. Raise it to go on.")
             self._admitted |= new
-        if not (self._purse and self._account):
-            return self._counting(requests)
-        results: list[Result] = []
+        return new
+
+    def complete(
+        self, requests: Sequence[Request], check_with: Callable[[Sequence[Request]], list[Result]] | None = None
+    ) -> list[Result]:
+        """With `check_with`, that answers instead of the model, and the calls are checks: they cost tokens alone."""
+        is_check = check_with is not None
+        new, results = set() if is_check else self.admit(requests), list[Result]()
         try:
             while len(results) < len(requests):
-                with self._purse.admitted(self._account, requests[len(results) :]) as batch:
-                    results += self._counting(batch)
-                    self._purse.charge(self._account, batch, results[-len(batch) :])
+                with self._affordable(requests[len(results) :], is_check) as batch:
+                    found = (check_with or self._model.complete)(batch)
+                    distinct = {request.key: (request, result) for request, result in zip(batch, found, strict=True)}
+                    with self._lock:
+                        for request, result in distinct.values():
+                            self._record(request, result, is_check)
+                results += found
         except CapReached:
             with self._lock:
                 self._admitted -= new - self._counted
             raise
         return results
 
-    def _counting(self, requests: Sequence[Request]) -> list[Result]:
-        results = self._model.complete(requests)
-        with self._lock:
-            for request, result in zip(requests, results, strict=True):
-                if request.key not in self._counted:
-                    self._counted.add(request.key)
-                    self._count(result)
-        return results
+    def _affordable(self, requests: Sequence[Request], is_check: bool) -> AbstractContextManager[Sequence[Request]]:
+        if self._spending and self._share:
+            return self._spending.reserve(self._share, requests, is_check)
+        return nullcontext(requests)
 
-    def _count(self, result: Result) -> None:
-        self._tally.failed += isinstance(result, Failure)
-        self._tally.seconds += result.usage.seconds
-        if result.cached:
-            self._tally.cached += 1
+    def _record(self, request: Request, result: Result, is_check: bool) -> None:
+        is_new = request.key not in self._counted
+        is_sent_again = not result.cached and request.key in self._computed
+        if self._spending and self._share and (is_check or is_new or is_sent_again):
+            self._spending.charge(self._share, request, result, is_check)
+        if not result.cached and is_billed(result):
+            self._tally.prompt_tokens += result.usage.prompt_tokens
+            self._tally.completion_tokens += result.usage.completion_tokens
+            self._tally.money += self._tariff.money(result.usage)
+        if is_check:
+            self._tally.checks += 1
             return
-        self._tally.computed += 1
-        self._tally.prompt_tokens += result.usage.prompt_tokens
-        self._tally.completion_tokens += result.usage.completion_tokens
-        self._tally.money += self._tariff.money(result.usage) * (not isinstance(result, Failure) or result.final)
+        self._counted.add(request.key)
+        if not result.cached:
+            self._computed.add(request.key)
+        if is_new:
+            self._tally.seconds += result.usage.seconds
+            if isinstance(result, Failure):
+                self._tally.failed += 1

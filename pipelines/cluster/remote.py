@@ -1,8 +1,10 @@
-"""Ray tasks, and what their failures mean. Import this only inside `cluster()`."""
+"""Ray tasks, what their failures mean, and their messages. Use this only inside `cluster()`."""
 
 import logging
+import threading
 from collections.abc import Callable, Sequence
-from logging.handlers import BufferingHandler
+from logging.handlers import QueueHandler
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
 import ray
@@ -10,8 +12,11 @@ from ray.exceptions import ActorUnschedulableError, OutOfMemoryError, RayActorEr
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from evaluate.errors import UserError
+from optimize.scoring import in_turn
+from pipelines.cluster.pickling import NotPortable, Pickled
 from pipelines.cluster.placement import Node
 
+log = logging.getLogger("pipelines")
 T = TypeVar("T")
 _TASKS_AT_ONCE = 4
 """Tasks only wait on models, and each costs a process."""
@@ -26,7 +31,7 @@ def fetch(reference: Any) -> Any:
     try:
         return ray.get(reference)
     except RayTaskError as error:
-        if isinstance(error.cause, UserError | OSError):
+        if isinstance(error.cause, UserError | OSError | NotPortable):
             raise error.cause from None
         if isinstance(error.cause, ModuleNotFoundError):
             raise UserError(f"A worker lacks a package ({error.cause}). Install the same ones on every node.") from None
@@ -38,21 +43,31 @@ def fetch(reference: Any) -> Any:
         ) from None
 
 
-class Warnings(BufferingHandler):
-    """Keeps a worker's warnings for the driver, which sees none of the workers' output."""
+class Outbox:
+    """Keeps an actor's log messages for the driver, which sees none of the workers' output."""
 
     def __init__(self) -> None:
-        super().__init__(capacity=1000)
-        logging.getLogger("evaluate").addHandler(self)
+        self._records: SimpleQueue[logging.LogRecord] = SimpleQueue()
+        self._lock = threading.Lock()
+        for name in ("evaluate", "pipelines"):
+            logging.getLogger(name).addHandler(QueueHandler(self._records))
+            logging.getLogger(name).setLevel(logging.INFO)
 
-    def take(self) -> list[str]:
-        records, self.buffer = self.buffer, []
-        return [record.getMessage() for record in records]
+    def take(self) -> list[tuple[int, str]]:
+        """Each message once, with its level."""
+        with self._lock:
+            records = [self._records.get() for _ in range(self._records.qsize())]
+        return [(record.levelno, record.getMessage()) for record in records]
 
 
 def nodes() -> list[Node]:
     alive = sorted((node["NodeID"], node["Resources"]) for node in ray.nodes() if node["Alive"])
     return [Node(name, int(has.get("CPU", 0)), int(has.get("GPU", 0))) for name, has in alive]
+
+
+def most_gpus() -> int:
+    """How many the cluster's autoscaler may bring up. 0 without one, or with the older kind, which does not tell."""
+    return int((ray._private.state.state.get_max_resources_from_cluster_config() or {}).get("GPU", 0))
 
 
 def this_node() -> str:
@@ -65,19 +80,36 @@ def on_node(node: str) -> Any:
 
 
 @ray.remote(num_cpus=0, max_calls=0)  # a worker is kept even after GPU work, with the model that it has loaded
-def call(job: Callable[[], Any]) -> Any:
-    return job()
+def call(job: Callable[[], Any] | Pickled[Callable[[], Any]]) -> Any:
+    return job.load()() if isinstance(job, Pickled) else job()
 
 
 def in_tasks(jobs: Sequence[Callable[[], T]]) -> list[T]:
-    """A `Spread`: each job is a Ray task on the driver's node, which has the files."""
+    """A `Spread`: each job is a Ray task on the driver's node, which has the files. May raise `NotPortable`."""
     references: list[Any] = []
     running: list[Any] = []
     for job in jobs:
+        pickled = Pickled(job, "The task, its metric or a strategy")
         if len(running) == _TASKS_AT_ONCE:
             done, running = ray.wait(running)
             fetch(done[0])  # an error starts no more of them
-        references.append(call.options(scheduling_strategy=on_node(this_node())).remote(job))
+        references.append(call.options(scheduling_strategy=on_node(this_node())).remote(pickled))
         running.append(references[-1])
     ray.wait(references, num_returns=len(references))  # none is left running behind an error
     return [fetch(reference) for reference in references]
+
+
+class TasksOrHere:
+    """A `Spread` that uses Ray tasks until a job cannot reach a worker, and this process from then on."""
+
+    def __init__(self) -> None:
+        self._portable = True
+
+    def __call__(self, jobs: Sequence[Callable[[], T]]) -> list[T]:
+        if self._portable:
+            try:
+                return in_tasks(jobs)
+            except NotPortable as error:
+                log.warning("%s, so the rows are worked through in this process.", error)
+                self._portable = False
+        return in_turn(jobs)

@@ -3,9 +3,10 @@
 import logging
 import os
 import tempfile
+import threading
 import zlib
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,67 +16,99 @@ from evaluate.data.images import Picture
 from evaluate.errors import UserError
 from evaluate.models import LocalModel
 from evaluate.models.protocol import Model, ModelInfo, Request, Result
+from pipelines.cluster.pickling import Pickled
 from pipelines.cluster.placement import Place
-from pipelines.cluster.remote import Warnings, WorkerDied, fetch, nodes, on_node, this_node
+from pipelines.cluster.remote import Outbox, WorkerDied, fetch, most_gpus, nodes, on_node, this_node
+from pipelines.cluster.start import usable_cores
 
-log = logging.getLogger("evaluate")
-_START_SECONDS = 600
+log = logging.getLogger("pipelines")
+_NOTICE_SECONDS, _START_SECONDS = 30, 600
 _RESTARTS = 2
+_LOSING = threading.Lock()
+
+
+@dataclass(frozen=True, slots=True)
+class _Driver:
+    """What a replica needs to know of the driver's process."""
+
+    node: str
+    folder: str
+    threads: str | None
+    visible_gpus: str | None
+    adapter_files: dict[str, bytes]
 
 
 class Replica:
-    def __init__(self, model: Model, threads: str, adapter: dict[str, bytes], driver: str) -> None:
-        os.environ["OMP_NUM_THREADS"] = threads  # before torch is imported; Ray would give it one
-        self._model, self._warnings = model, Warnings()
-        if isinstance(model, LocalModel) and this_node() != driver:
-            model.cache_dir = None
-            if adapter:
+    def open(self, pickled: Pickled[Model], place: Place, driver: _Driver, keeps_index: bool) -> ModelInfo:
+        """Sets the variables first, since unpickling may import torch."""
+        os.environ["OMP_NUM_THREADS"] = driver.threads or str(min(place.threads, usable_cores()))
+        if place.gpu_index is not None:
+            visible = driver.visible_gpus.split(",") if driver.visible_gpus else range(place.gpu_index + 1)
+            shown = visible if keeps_index else [visible[place.gpu_index]]
+            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, shown))
+        if this_node() == driver.node:
+            os.chdir(driver.folder)
+        self._outbox, self._model = Outbox(), pickled.load()
+        if isinstance(self._model, LocalModel) and this_node() != driver.node:
+            self._model.cache_dir = None
+            if driver.adapter_files:
                 self._folder = tempfile.TemporaryDirectory()
-                model.adapter = Path(self._folder.name)
-                for name, content in adapter.items():
-                    (model.adapter / name).write_bytes(content)
-
-    def info(self) -> ModelInfo:
+                self._model.adapter = Path(self._folder.name)
+                for name, content in driver.adapter_files.items():
+                    (self._model.adapter / name).write_bytes(content)
         return self._model.info()
 
     def load(self) -> None:
         self._model.complete([])
 
-    def complete(self, requests: list[Request]) -> tuple[list[Result], list[str]]:
-        return self._model.complete(requests), self._warnings.take()
+    def complete(self, requests: list[Request]) -> tuple[list[Result], list[tuple[int, str]]]:
+        return self._model.complete(requests), self._outbox.take()
 
 
 class Replicas:
     """Requests about one image go to one replica, which has encoded it. A dead one's go to the others."""
 
-    def __init__(self, model: Model, places: Sequence[Place]) -> None:
-        self._model, self._place, self._driver, self._restarts = model, places[0], this_node(), _RESTARTS
-        folder = getattr(model, "adapter", None)
-        self._adapter = {file.name: file.read_bytes() for file in folder.glob("adapter_*")} if folder else {}
-        self._threads = os.environ.get("OMP_NUM_THREADS")
-        self._actors = dict(enumerate(map(self._started, places)))
-        self._infos = [actor.info.remote() for actor in self._actors.values()]  # torch imports as the gateway starts
+    def __init__(self, model: Model, pickled: Pickled[Model], places: Sequence[Place]) -> None:
+        self._pickled, self.places, self._restarts = pickled, places, _RESTARTS
+        self._keeps_index = str(getattr(model, "device", "")).startswith("cuda:")
+        self._concurrency, files = 1, {}
+        if not isinstance(model, LocalModel):
+            self._concurrency = model.info().concurrency
+        elif model.adapter:
+            files = {file.name: file.read_bytes() for file in model.adapter.glob("adapter_*")}
+        threads, visible = os.environ.get("OMP_NUM_THREADS"), os.environ.get("CUDA_VISIBLE_DEVICES")
+        self._driver = _Driver(this_node(), os.getcwd(), threads, visible, files)
+        self._actors: dict[int, Any] = {}
+        self._opening = [self._start(number, place) for number, place in enumerate(places)]
         self._info: ModelInfo | None = None
 
-    def _started(self, place: Place) -> Any:
+    def _start(self, number: int, place: Place) -> Any:
         where = on_node(place.node) if place.node else "DEFAULT"
-        actor = ray.remote(Replica).options(num_cpus=0, num_gpus=place.gpus, scheduling_strategy=where)
-        return actor.remote(self._model, self._threads or str(place.threads), self._adapter, self._driver)
+        options = {"num_gpus": place.gpus, "max_concurrency": self._concurrency, "scheduling_strategy": where}
+        self._actors[number] = ray.remote(Replica).options(num_cpus=0, **options).remote()
+        return self._actors[number].open.remote(self._pickled, place, self._driver, self._keeps_index)
 
-    def _agreed(self, references: list[Any]) -> ModelInfo:
-        if ray.wait(references, num_returns=len(references), timeout=_START_SECONDS)[1]:
-            raise UserError(f"The cluster gave no GPU in {_START_SECONDS} s. Wait for other jobs, or lower replicas.")
-        infos: list[ModelInfo] = [*([self._info] if self._info else []), *map(fetch, references)]
-        if other := next((info for info in infos if info.identity != infos[0].identity), None):
+    def _agreed(self, opening: list[Any]) -> ModelInfo:
+        """Waits for replicas to open, and checks that they would all give the same replies."""
+        if self.places[0].gpus and ray.wait(opening, num_returns=len(opening), timeout=_NOTICE_SECONDS)[1]:
+            log.info("Waiting up to %d minutes for the cluster to give a GPU.", _START_SECONDS // 60)
+            if ray.wait(opening, num_returns=len(opening), timeout=_START_SECONDS)[1]:
+                raise UserError(
+                    f"The cluster gave no GPU in {_START_SECONDS} s. Wait for other jobs, look at its autoscaler with "
+                    "`ray status`, or lower replicas."
+                )
+        infos: list[ModelInfo] = [fetch(reference) for reference in opening]
+        first = self._info or infos[0]
+        if other := next((info for info in infos if info.identity != first.identity), None):
             raise UserError(
-                f"The nodes would run the model differently ({infos[0].identity} and {other.identity}). "
+                f"The nodes would run the model differently ({first.identity} and {other.identity}). "
                 "Set its precision and revision, so that all give the same replies."
             )
-        return infos[0]
+        return first
 
     def info(self) -> ModelInfo:
-        self._info = self._info or self._agreed(self._infos)
-        return replace(self._info, batch_size=self._info.batch_size * len(self._infos))
+        self._info = self._info or self._agreed(self._opening)
+        return replace(self._info, batch_size=self._info.batch_size * len(self.places))
 
     def load(self) -> None:
         """Does not wait. If loading fails, the first call tries again and raises."""
@@ -90,37 +123,42 @@ class Replicas:
         loaded: dict[str, Picture] = {}
         results: dict[str, Result] = {}
         while waiting := [request for request in requests if request.key not in results]:
-            shares: dict[int, list[Request]] = {}
+            shares: dict[Any, list[Request]] = {}
             for request in waiting:
                 shares.setdefault(self._owner(request), []).append(request)
             calls = {
-                number: self._actors[number].complete.remote([one.with_embedded_images(loaded) for one in share])
-                for number, share in shares.items()
+                actor: actor.complete.remote([one.with_embedded_images(loaded) for one in share])
+                for actor, share in shares.items()
             }
-            for number, reference in calls.items():
+            for actor, reference in calls.items():
                 try:
-                    found, warnings = fetch(reference)
+                    found, messages = fetch(reference)
                 except WorkerDied as error:
-                    self._lose(number, error)
+                    with _LOSING:
+                        self._lose(actor, error)
                     continue
-                results.update(zip((request.key for request in shares[number]), found, strict=True))
-                for warning in warnings:
-                    log.warning("%s", warning)
+                results.update(zip((request.key for request in shares[actor]), found, strict=True))
+                for level, message in messages:
+                    log.log(level, "%s", message)
         return [results[request.key] for request in requests]
 
-    def _owner(self, request: Request) -> int:
+    def _owner(self, request: Request) -> Any:
         """When one dies, only its own images move."""
         ticket = zlib.crc32((request.images[0].digest if request.images else request.key).encode())
-        first = ticket % len(self._infos)
-        return first if first in self._actors else list(self._actors)[ticket % len(self._actors)]
+        alive = self._actors.copy()
+        return alive.get(ticket % len(self.places)) or list(alive.values())[ticket % len(alive)]
 
-    def _lose(self, number: int, error: WorkerDied) -> None:
-        del self._actors[number]
-        if not self._actors:
-            if not self._restarts or (self._place.gpus and not any(node.gpus for node in nodes())):
-                raise error
+    def _lose(self, actor: Any, error: WorkerDied) -> None:
+        number = next((number for number, one in self._actors.items() if one is actor), None)
+        if number is None:  # another thread has seen it die
+            return
+        place = self.places[number]
+        if len(self._actors) > 1:
+            del self._actors[number]
+        elif not self._restarts or (place.gpus and not most_gpus() and not any(node.gpus for node in nodes())):
+            raise error
+        else:
             self._restarts -= 1
-            node = self._place.node and self._driver  # the one node that is sure to be alive
-            self._actors[number] = self._started(replace(self._place, node=node))
-            self._agreed([self._actors[number].info.remote()])
+            node = place.node and self._driver.node  # the one node that is sure to be alive
+            self._agreed([self._start(number, replace(place, node=node))])
         log.warning("A replica died. Its requests go to another, of which there are %d.", len(self._actors))

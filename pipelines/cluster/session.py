@@ -2,22 +2,21 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 from evaluate.data.sample import Sample
 from evaluate.errors import UserError
-from evaluate.models import Model
+from evaluate.models import LocalModel, Model
 from evaluate.models.endpoint import Endpoint
 from evaluate.models.meter import Tally
 from evaluate.tasks.protocol import Task
 from optimize.scoring import Evaluator
+from pipelines.cluster.gateway import Served, Setup
+from pipelines.cluster.pickling import NotPortable, Pickled
 from pipelines.cluster.start import cluster
 from pipelines.config.settings import RunSettings, make_model
 from pipelines.report.terminal import progress
-
-if TYPE_CHECKING:
-    from pipelines.cluster.gateway import Served
 
 log = logging.getLogger("pipelines")
 
@@ -46,27 +45,54 @@ def without_private(samples: Sequence[Sample], models: dict[str, Model]) -> list
 
 
 @contextmanager
-def serving(settings: RunSettings, models: dict[str, Model], calls: int) -> Iterator["Served"]:
-    """`calls` is the most that the first model will get."""
-    with cluster(settings.ray.address), served_here(settings, models, calls) as served:
-        yield served
+def serving(settings: RunSettings, models: dict[str, Model], calls: int) -> Iterator[Served]:
+    """The models behind the cache and the caps: on Ray, or in this process if one of them cannot be pickled.
+
+    `calls` is the most that the first model will get. Any thread may call this, any number of times. It uses a Ray
+    session that is open, leaves no actor behind, and changes none of the models.
+    """
+    served_as = {role: next(n for n, one in models.items() if _same(one, model)) for role, model in models.items()}
+    distinct = {role: models[role] for role in served_as.values()}
+    setup = Setup(served_as, settings.cache_dir, settings.budget, settings.refresh)
+    with ExitStack() as undo:
+        served = _served(settings, distinct, setup, undo)
+        with progress(lambda: next(iter(served.tallies().values())).calls, calls):
+            yield served
 
 
-@contextmanager
-def served_here(settings: RunSettings, models: dict[str, Model], calls: int) -> Iterator["Served"]:
-    """The same, on a cluster that is up."""
-    from pipelines.cluster.gateway import Served
-
-    served = Served(models, settings.cache_dir, settings.budget)
-    with progress(lambda: next(iter(served.tallies().values())).calls, calls):
-        yield served
-    served.close()
+served_here = serving
+"""Inside `cluster()`, it uses that cluster."""
 
 
-def evaluator_of(settings: RunSettings, task: Task, served: "Served", student: str = "student") -> Evaluator:
-    from pipelines.cluster.remote import in_tasks
+def _served(settings: RunSettings, models: dict[str, Model], setup: Setup, undo: ExitStack) -> Served:
+    try:
+        pickled = {role: Pickled(model, f"The {role}") for role, model in models.items()}
+        with ExitStack() as attempt:
+            attempt.enter_context(cluster(settings.ray.address))
+            from pipelines.cluster.actors import ServedOnRay
 
-    return Evaluator(task, served.models[student], served.models, in_tasks, settings.max_failed_share)
+            served = ServedOnRay(models, pickled, setup, attempt)
+            undo.enter_context(attempt.pop_all())
+            return served
+    except NotPortable as error:
+        log.warning("%s, so the models run in this process, without Ray.", error)
+    return Served(models, setup, undo)
+
+
+def _same(one: Model, other: Model) -> bool:
+    """Whether two roles can share a model, which is then loaded once."""
+    if one is other or type(one) is not type(other):
+        return one is other
+    if isinstance(one, LocalModel | Endpoint):
+        return vars(one) == vars(other)  # the settings, and not what is loaded
+    try:
+        return bool(one == other)
+    except (ValueError, RuntimeError):  # they hold arrays or tensors
+        return False
+
+
+def evaluator_of(settings: RunSettings, task: Task, served: Served, student: str = "student") -> Evaluator:
+    return Evaluator(task, served.models[student], served.models, served.spread, settings.max_failed_share)
 
 
 def cost(tallies: dict[str, Tally], seconds: float) -> dict[str, Any]:

@@ -1,5 +1,6 @@
-"""Starts an embedded Ray cluster that stays on loopback, or joins the user's."""
+"""Starts an embedded Ray cluster that stays on loopback, or joins the user's, and leaves the process as it was."""
 
+import faulthandler
 import logging
 import os
 import secrets
@@ -8,36 +9,163 @@ import site
 import socket
 import sys
 import tempfile
+import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
 from evaluate.errors import UserError
+
+_ONE_AT_A_TIME = threading.RLock()
+"""A process has one Ray session, and its processes end with the thread that started it. So threads take turns."""
+_embedded = threading.Event()
+
+
+def import_ray() -> Any:
+    """Ray, without the variable that its import sets and the hook that it puts on every log record."""
+    factory = logging.getLogRecordFactory()
+    with _environment({}):
+        import ray
+    logging.setLogRecordFactory(factory)
+    return ray
+
+
+def usable_cores() -> int:
+    """Those that taskset or Slurm leave to this process. Ray's own count knows only a container's limit."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @contextmanager
 def cluster(address: str | None) -> Iterator[None]:
-    """Ray must not have been imported before this, since it reads the variables below on import."""
-    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-    os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"
-    os.environ["RAY_DISABLE_IMPORT_WARNING"] = "1"
+    """A Ray session: the one that the user has open, which stays open, or else one that ends with the block."""
+    ray = import_ray()
+    with _ONE_AT_A_TIME, ExitStack() as undo:
+        if not ray.is_initialized():
+            _start(address, undo)
+        elif address not in (None, "auto"):
+            logging.getLogger("pipelines").warning("The open Ray session is used, and not ray.address=%s.", address)
+        yield
+
+
+def is_embedded() -> bool:
+    """Whether the open session is a cluster of our own, on this machine."""
+    return _embedded.is_set()
+
+
+def users_session_is_open() -> bool:
+    return "ray" in sys.modules and import_ray().is_initialized() and not is_embedded()
+
+
+def _start(address: str | None, undo: ExitStack) -> None:
+    import ray
+    from ray._private import ray_constants
+
     if address:
         _check_reachable(address)
+    # Ray reads these on import, which may be long past: this process needs the constants, and its children variables.
+    variables = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
+    constants = {"RAY_ENABLE_UV_RUN_RUNTIME_ENV": False, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": True}
     if not address or address.startswith(("127.", "localhost:")):
-        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # on Linux too, this keeps to 127.0.0.1
+        variables["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # on Linux too, this keeps to 127.0.0.1
+        constants["ENABLE_RAY_CLUSTER"] = False
+    for name, value in constants.items():
+        undo.callback(setattr, ray_constants, name, getattr(ray_constants, name))
+        setattr(ray_constants, name, value)
+    if not faulthandler.is_enabled():
+        undo.callback(faulthandler.disable)
+    if not address:
+        # A socket's path has at most 107 bytes, so a deep TMPDIR will not do.
+        short = tempfile.gettempdir() if len(tempfile.gettempdir()) < 24 else "/tmp"
+        folder = undo.enter_context(tempfile.TemporaryDirectory(prefix="vo1", dir=short, ignore_cleanup_errors=True))
+        variables |= _private_home(Path(folder), undo)
+        _embedded.set()
+        undo.callback(_embedded.clear)
+    undo.enter_context(_quiet(logging.getLogger("ray")))
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    handler = signal.getsignal(signal.SIGTERM) or signal.SIG_DFL
+    if on_main_thread:
+        undo.callback(signal.signal, signal.SIGTERM, handler)
+    undo.callback(ray.shutdown)
+    with _environment(variables), warnings.catch_warnings(action="ignore", category=FutureWarning):
+        if address:
+            _join(address)
+        else:
+            _embed(folder)
+    if on_main_thread:  # a scheduler's stop is a Ctrl-C, unless the program has a handler of its own
+        signal.signal(signal.SIGTERM, signal.default_int_handler if handler == signal.SIG_DFL else handler)
+
+
+@contextmanager
+def _environment(variables: dict[str, str]) -> Iterator[None]:
+    """Puts back these and those that Ray sets, but no others, which another thread may have changed."""
+    before = {name: os.environ.get(name) for name in (*variables, "PYTHONBREAKPOINT", "RAY_CLIENT_MODE")}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
+@contextmanager
+def _quiet(logger: logging.Logger) -> Iterator[None]:
+    """Ray logs tracebacks of what it then raises, and `ray.init` changes its logger for good."""
+    level, handlers = logger.level, logger.handlers
+    logger.handlers = []
+    logger.setLevel(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        logger.handlers = handlers
+        logger.setLevel(level)
+
+
+def _private_home(folder: Path, undo: ExitStack) -> dict[str, str]:
+    """The variables for an embedded cluster. It asks the clouds' metadata addresses where it runs, unless its HOME
+    holds ray_bootstrap_config.yaml."""
+    from ray._raylet import AuthenticationTokenLoader
+
+    (folder / "ray_bootstrap_config.yaml").write_text("{}")
+    (folder / ".ray").mkdir(0o700)
+    (token := folder / ".ray" / "auth_token").touch(0o600)
+    token.write_text(secrets.token_hex(32))  # Ray would make one, and print that it did
+    forget_token = AuthenticationTokenLoader.instance().reset_cache  # a process keeps the first that it reads
+    forget_token()
+    undo.callback(forget_token)
+    cache = os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache")
+    return {
+        "HOME": str(folder),
+        "HF_HOME": os.path.expanduser(os.environ.get("HF_HOME") or str(Path(cache, "huggingface"))),
+        "XDG_CACHE_HOME": cache,
+        "RAY_worker_niceness": os.environ.get("RAY_worker_niceness", "0"),  # noqa: SIM112 - added to the driver's
+        "PYTHONUSERBASE": site.getuserbase(),
+        "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path),
+    }
+
+
+def _embed(folder: str) -> None:
     import ray
 
-    # A socket's path has at most 107 bytes, so a deep TMPDIR will not do.
-    short = tempfile.gettempdir() if len(tempfile.gettempdir()) < 24 else "/tmp"
-    with tempfile.TemporaryDirectory(prefix="vo1", dir=short, ignore_cleanup_errors=True) as folder:
-        try:
-            with warnings.catch_warnings(action="ignore", category=FutureWarning):
-                _join(address) if address else _embed(Path(folder))
-            signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's stop is a Ctrl-C, not a crash
-            yield
-        finally:
-            ray.shutdown()
+    try:
+        ray.init(
+            address="local",
+            num_cpus=max(1, min(usable_cores(), ray._private.utils.get_num_cpus())),
+            include_dashboard=False,
+            object_store_memory=512 * 2**20,
+            configure_logging=False,
+            log_to_driver=False,
+            _temp_dir=folder,
+        )
+    except Exception as error:  # Ray's time-out is a plain Exception
+        raise UserError(
+            f"Ray did not start ({_first_line(error)}). The machine may be short of cores, memory or room in "
+            f"{Path(folder).parent}. Free some, and run the same command again."
+        ) from None
 
 
 def _check_reachable(address: str) -> None:
@@ -59,42 +187,11 @@ def _join(address: str) -> None:
     import ray
 
     try:
-        ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
-    except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
-        raise UserError(f"ray.address={address} cannot be reached ({error}). Check it, or leave it out.") from None
+        ray.init(address=address, configure_logging=False, log_to_driver=False)
+    except Exception as error:
+        cause = _first_line(error)
+        raise UserError(f"ray.address={address} cannot be reached ({cause}). Check it, or leave it out.") from None
 
 
-def _embed(folder: Path) -> None:
-    """Ray asks the clouds' metadata addresses where it runs, unless its HOME holds this file."""
-    import joblib
-    import ray
-
-    (folder / "ray_bootstrap_config.yaml").write_text("{}")
-    (folder / ".ray").mkdir(0o700)
-    (token := folder / ".ray" / "auth_token").touch(0o600)
-    token.write_text(secrets.token_hex(32))  # Ray would make one, and print that it did
-    cache = os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache")
-    private = {
-        "HOME": str(folder),
-        "HF_HOME": os.path.expanduser(os.environ.get("HF_HOME") or str(Path(cache, "huggingface"))),
-        "XDG_CACHE_HOME": cache,
-        "RAY_worker_niceness": os.environ.get("RAY_worker_niceness", "0"),  # noqa: SIM112 - added to the driver's
-        "PYTHONUSERBASE": site.getuserbase(),
-        "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path),
-    }
-    before = {name: os.environ.get(name) for name in private}
-    os.environ.update(private)
-    try:
-        ray.init(
-            address="local",
-            num_cpus=joblib.cpu_count(),  # Ray's own count ignores the affinity
-            include_dashboard=False,
-            object_store_memory=512 * 2**20,
-            logging_level=logging.ERROR,
-            log_to_driver=False,
-            _temp_dir=str(folder),
-        )
-    finally:
-        for name, value in before.items():
-            os.environ.pop(name)
-            os.environ.update({} if value is None else {name: value})
+def _first_line(error: Exception) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0][:300].rstrip(".")

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from evaluate.data.sample import Sample
-from evaluate.models import Model
+from evaluate.models import LocalModel, Model
 from evaluate.models.endpoint import Endpoint
-from evaluate.models.protocol import Usage
+from evaluate.models.protocol import ModelInfo, Usage
 from evaluate.tasks.protocol import Task
 from pipelines.config.settings import RunSettings
 from pipelines.report.terminal import say, show_facts
@@ -23,6 +23,11 @@ class Load:
     calls: int
     rows: Sequence[Sample]
     reply_tokens: int = 32
+
+
+def where_it_runs(model: LocalModel, info: ModelInfo) -> str:
+    device = model.device if ":" in model.device else info.identity["device"]
+    return f"on {device} in {info.identity['precision']}"
 
 
 def show_plan(

@@ -5,7 +5,7 @@ import re
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 
 from rich import box
@@ -15,9 +15,21 @@ from rich.table import Table
 
 from evaluate.errors import UserError
 
-_out = Console(markup=False, highlight=False, emoji=False)
-_err = Console(markup=False, highlight=False, emoji=False, stderr=True)
+_IN_NOTEBOOK = Console().is_jupyter
 _PLAIN_EVERY_SECONDS = 30
+_PACKAGES = ("evaluate", "optimize", "pipelines", "visual_o1")
+
+
+def _console(stderr: bool = False, width: int | None = None) -> Console:
+    """A notebook gets plain text on one stream: it claims to be a terminal, and shows stderr as an error."""
+    if _IN_NOTEBOOK:
+        return Console(
+            markup=False, highlight=False, emoji=False, width=width, force_jupyter=False, force_terminal=False
+        )
+    return Console(markup=False, highlight=False, emoji=False, width=width, stderr=stderr)
+
+
+_out, _err = _console(), _console(stderr=True)
 
 
 def printable(text: str) -> str:
@@ -34,7 +46,7 @@ def show_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]])
     for row in rows:
         table.add_row(*map(printable, row))
     say(f"\n{title}", "bold")
-    (_out if _out.is_terminal else Console(markup=False, highlight=False, emoji=False, width=160)).print(table)
+    (_out if _out.is_terminal else _console(width=160)).print(table)
 
 
 def show_facts(title: str, facts: dict[str, str]) -> None:
@@ -45,23 +57,58 @@ def show_facts(title: str, facts: dict[str, str]) -> None:
 
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        warns = record.levelno >= logging.WARNING
-        _err.print(printable("warning: " * warns + record.getMessage()), style="yellow" * warns, soft_wrap=True)
+        text, style = printable(record.getMessage()), None
+        if record.levelno >= logging.WARNING:
+            text, style = f"warning: {text}", "yellow"
+        _NotebookLine.clear()
+        _err.print(text, style=style, soft_wrap=True)
+
+
+@contextmanager
+def showing_logs() -> Iterator[None]:
+    """Shows our own packages' messages, and no library's. Their loggers are as before afterwards."""
+    before = {logger: (logger.handlers, logger.level, logger.propagate) for logger in map(logging.getLogger, _PACKAGES)}
+    for logger in before:
+        logger.handlers, logger.propagate = [_Handler()], False
+        logger.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        for logger, (handlers, level, propagate) in before.items():
+            logger.handlers, logger.propagate = handlers, propagate
+            logger.setLevel(level)
 
 
 def show_logs() -> None:
-    """Our own packages' messages, and no library's."""
-    for name in ("evaluate", "optimize", "pipelines"):
-        logger = logging.getLogger(name)
-        logger.handlers = [_Handler()]
+    """The same, for the rest of a command's process."""
+    for logger in map(logging.getLogger, _PACKAGES):
+        logger.handlers, logger.propagate = [_Handler()], False
         logger.setLevel(logging.INFO)
-        logger.propagate = False
     logging.getLogger("hydra").setLevel(logging.CRITICAL)
+
+
+class _NotebookLine:
+    """A line that is written over, which a notebook shows with no widget installed."""
+
+    _width = 0
+
+    @classmethod
+    def show(cls, text: str) -> None:
+        print(f"\r{text:{cls._width}}\r", end="", flush=True)
+        cls._width = len(text)
+
+    @classmethod
+    def clear(cls) -> None:
+        if cls._width:
+            cls.show("")
 
 
 @contextmanager
 def progress(count: Callable[[], int], total: int, unit: str = "calls") -> Iterator[None]:
-    """A bar on a terminal, and else a line now and then."""
+    """A bar on a terminal, a line that moves in a notebook, and else a line now and then.
+
+    `count` is called every second, from another thread, and once more at the end.
+    """
     finished, began = threading.Event(), time.monotonic()
     columns = TextColumn(unit), BarColumn(), MofNCompleteColumn(), TextColumn("at most"), TimeRemainingColumn()
     bar = Progress(
@@ -70,17 +117,26 @@ def progress(count: Callable[[], int], total: int, unit: str = "calls") -> Itera
     task = bar.add_task("", total=total)
 
     def follow() -> None:
-        while not finished.wait(1 if _err.is_terminal else _PLAIN_EVERY_SECONDS):
-            try:
-                done = count()
-            except UserError:  # a worker has died, which the run itself reports
-                return
+        last_line = began
+        while not finished.wait(1):
+            done, now = count(), time.monotonic()
             bar.update(task, completed=done)
-            if done and not _err.is_terminal:
-                left = round((time.monotonic() - began) * max(0, total - done) / done)
-                _err.print(f"{done:,} of at most {total:,} {unit}, up to {timedelta(seconds=left)} left")
+            if not done or _err.is_terminal:
+                continue
+            left = timedelta(seconds=round((now - began) * max(0, total - done) / done))
+            line = f"{done:,} of at most {total:,} {unit}, up to {left} left"
+            if _IN_NOTEBOOK:
+                _NotebookLine.show(line)
+            elif now - last_line >= _PLAIN_EVERY_SECONDS:
+                _err.print(line)
+                last_line = now
+        count()
 
-    follower = threading.Thread(target=follow, daemon=True)
+    def follow_while_alive() -> None:
+        with suppress(UserError):  # a worker has died, which the run itself reports
+            follow()
+
+    follower = threading.Thread(target=follow_while_alive, daemon=True)
     if _err.is_terminal:
         bar.start()
     follower.start()
@@ -89,5 +145,6 @@ def progress(count: Callable[[], int], total: int, unit: str = "calls") -> Itera
     finally:
         finished.set()
         follower.join(5)
+        _NotebookLine.clear()
         if _err.is_terminal:
             bar.stop()

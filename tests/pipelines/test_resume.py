@@ -41,7 +41,7 @@ def test_two_runs_share_a_cache_and_a_store(unbroken):
     assert frozen(folder / "a") == frozen(folder / "b")
     summary = read(folder / "a/summary.json")
     assert [entry["ambiguous"]["score"] for entry in summary["results"].values()] == [0, 0, 1]
-    assert (summary["verdict"]["gain"], summary["verdict"]["general"]) == ("proven", "safe")
+    assert (summary["verdict"]["gain"], summary["verdict"]["general"]) == ("proven", "undetermined")
     assert all(text in first.stdout for text in ("Plan", "over seeds only", ADVICE, "mlflow ui", "pipelines.export"))
     assert all("calls, up to" in line for line in first.stderr.splitlines()), "no library's noise"
 

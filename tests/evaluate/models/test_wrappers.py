@@ -1,4 +1,5 @@
 import sqlite3
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -9,11 +10,11 @@ from evaluate.data.images import Picture
 from evaluate.errors import CapReached
 from evaluate.models import Failure, Reply, Request, Turn
 from evaluate.models.cache import CachedModel, ReplyStore
-from evaluate.models.coalesce import CoalescedModel
 from evaluate.models.lockstep import call, gather, run
 from evaluate.models.meter import MeteredModel
 from evaluate.models.protocol import Usage
-from evaluate.models.purse import Purse
+from evaluate.models.spending import SpendingCap
+from tests.commands import wait_until
 from tests.scripted import Scripted
 
 
@@ -66,11 +67,25 @@ def test_threads_that_ask_the_same_pay_once(tmp_path):
     assert len(model.requests) == 1
 
 
-def test_joined_callers_each_get_their_own_replies():
-    model = CoalescedModel(echo())
+def test_calls_that_wait_for_a_busy_model_are_joined_and_each_gets_its_own_replies(tmp_path, monkeypatch):
+    model, batches, all_wait = echo(), [], threading.Event()
+    complete = model.complete
+
+    def busy(requests):
+        batches.append(len(requests))
+        assert all_wait.wait(60)
+        return complete(requests)
+
+    monkeypatch.setattr(model, "complete", busy)
+    cached = CachedModel(model, ReplyStore(tmp_path))
     with ThreadPoolExecutor(6) as pool:
-        replies = pool.map(model.complete, [[ask(f"{n}a"), ask(f"{n}b")] for n in range(6)])
-    assert [[reply.text for reply in pair] for pair in replies] == [[f"{n}a", f"{n}b"] for n in range(6)]
+        pool.submit(cached.complete, [ask("first")])
+        wait_until(lambda: batches)
+        replies = pool.map(cached.complete, [[ask(f"{n}a"), ask(f"{n}b")] for n in range(5)])
+        wait_until(lambda: len(cached._queue) == 10)
+        all_wait.set()
+    assert [[reply.text for reply in pair] for pair in replies] == [[f"{n}a", f"{n}b"] for n in range(5)]
+    assert batches == [1, 10]
 
 
 def test_the_cap_counts_cached_and_computed_requests_together_and_repeats_once(tmp_path):
@@ -103,9 +118,12 @@ def test_a_damaged_file_is_moved_aside_and_the_run_goes_on(tmp_path):
 
 
 @pytest.mark.parametrize("usage", [Usage(30, 5), Usage()], ids=["with usage", "without"])
-def test_threads_and_models_that_share_a_purse_never_pass_it(usage):
-    purse, model = Purse(tokens=2000, money=None), Scripted(lambda _: time.sleep(0.002) or Reply("hi", usage=usage))
-    meters = [MeteredModel(model, purse=purse) for _ in range(2)]
+def test_threads_and_models_that_share_a_cap_never_pass_it(usage):
+    spending, model = (
+        SpendingCap(tokens=2000, money=None),
+        Scripted(lambda _: time.sleep(0.002) or Reply("hi", usage=usage)),
+    )
+    meters = [MeteredModel(model, spending=spending) for _ in range(2)]
 
     def spend(thread):
         with pytest.raises(CapReached, match=r"budget\.tokens"):
@@ -121,5 +139,5 @@ def test_the_first_image_tells_what_the_others_will_cost():
     model = Scripted(lambda _: Reply("hi", usage=Usage(25_000, 1)))
     requests = [Request((Turn("user", "a", (Picture(b"", str(n)),)),)) for n in range(9)]
     with pytest.raises(CapReached):
-        MeteredModel(model, purse=Purse(tokens=80_000, money=None)).complete(requests)
+        MeteredModel(model, spending=SpendingCap(tokens=80_000, money=None)).complete(requests)
     assert len(model.requests) == 3
