@@ -15,8 +15,7 @@ run: $(INSTALLED)
 	$(BIN)/python -m pipelines.optimize task=vqa $(ARGS)
 
 ui: $(INSTALLED)
-	MLFLOW_DISABLE_TELEMETRY=true MLFLOW_MODEL_CATALOG_URI= MLFLOW_SERVER_ENABLE_JOB_EXECUTION=false \
-		$(BIN)/python -m mlflow ui --workers 1 --backend-store-uri sqlite:///artifacts/runs/mlflow.db $(ARGS)
+	$(BIN)/python -m pipelines.tracking.ui $(ARGS)
 
 test: $(INSTALLED)
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)

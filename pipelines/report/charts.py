@@ -33,7 +33,7 @@ def _address(axes: Any) -> str:
 
 def gains(leads: dict[str, dict[str, Any]], reach: tuple[float, float]) -> str:
     """Each lead as a point with its interval. `reach` gives charts that stand side by side one scale."""
-    with _axes(0.75 + 0.36 * len(leads)) as axes:
+    with _axes(0.75 + 0.45 * len(leads)) as axes:
         for row, lead in enumerate(leads.values()):
             low, high = lead["ci"] or (0, 0)
             colour = _BLUE if low > 0 else _ORANGE if high < 0 else _GREY
@@ -41,20 +41,26 @@ def gains(leads: dict[str, dict[str, Any]], reach: tuple[float, float]) -> str:
                 axes.plot([100 * low, 100 * high], [row, row], color=colour, linewidth=2.5)
             axes.plot(100 * lead["difference"], row, "o", color=colour, markersize=8)
         axes.axvline(0, color="black", linewidth=0.8)
-        axes.set_yticks(range(len(leads)), [name[:28] for name in leads])
-        axes.set(xlabel="points", xlim=(100 * reach[0] - 4, 100 * reach[1] + 4), ylim=(len(leads) - 0.5, -0.5))
+        axes.set_yticks(range(len(leads)), [_in_two_lines(name) for name in leads])
+        axes.set(xlabel="points gained", xlim=(100 * reach[0] - 4, 100 * reach[1] + 4), ylim=(len(leads) - 0.5, -0.5))
         return _address(axes)
 
 
-def score_by_calls(points: Sequence[tuple[float, float, str]], named: Sequence[str], calls: str) -> str:
+def _in_two_lines(name: str) -> str:
+    ours, over, theirs = name.rpartition(" over ")
+    return f"{ours[:28]}\n{over.lstrip()}{theirs}"
+
+
+def score_by_calls(points: Sequence[tuple[float, float, str]], named: Sequence[str], score: str) -> str:
     """Points of calls, a score and a name. Those in `named` stand out."""
     with _axes(2.9) as axes:
         right = max(x for x, _, _ in points) or 1
         for x, y, name in points:
-            axes.plot(x, 100 * y, "o", color=_BLUE if name in named else "#b0b0b0", zorder=2 + (name in named))
+            colour, layer = (_BLUE, 3) if name in named else ("#b0b0b0", 2)
+            axes.plot(x, 100 * y, "o", color=colour, zorder=layer)
         for number, (x, y, name) in enumerate(point for point in points if point[2] in named):
             side, offset = "right" if x > 0.6 * right else "left", (0, -14 if number % 2 == 0 else 7)
             axes.annotate(name[:32], (x, 100 * y), offset, textcoords="offset points", ha=side, color=_BLUE)
         axes.margins(y=0.2)
-        axes.set(xlabel=calls, ylabel="score", xlim=(0, 1.05 * right))
+        axes.set(xlabel="calls per row", ylabel=score, xlim=(0, 1.05 * right))
         return _address(axes)

@@ -2,9 +2,12 @@
 
 from typing import Any
 
+from pipelines.report import labels, notices, ranking
+
 Table = tuple[list[str], list[list[str]]]
 """A header, and rows."""
 
+COMPARISON_TITLE = "Against your prompt, row by row; p is corrected for the number of comparisons (Holm)"
 _IN_UNITS = ("error", "length")
 """Endings of the measures that are no share of anything."""
 
@@ -22,13 +25,25 @@ def with_interval(scores: dict[str, Any] | None) -> str:
 def lead(found: dict[str, Any] | None) -> str:
     if not found or "difference" not in found:
         return ""
-    low, high = (100 * max(-1, min(1, end)) for end in found["ci"] or (0, 0))
-    return f"{100 * found['difference']:+.1f}" + f" ({low:+.1f} to {high:+.1f})" * bool(found["ci"])
+    text = f"{100 * found['difference']:+.1f}"
+    if found["ci"]:
+        low, high = (100 * max(-1, min(1, end)) for end in found["ci"])
+        text += f" ({low:+.1f} to {high:+.1f})"
+    return text
+
+
+def results(summary: dict[str, Any]) -> dict[str, Any]:
+    """By their keys. Where no frame did better than the user's prompt, "framed" is that prompt again, and left out."""
+    found = dict(summary["results"])
+    if "framed" in found and found["framed"] == found.get("direct") and not summary.get("verdict", {}).get("frame"):
+        del found["framed"]
+    return found
 
 
 def entries(summary: dict[str, Any]) -> dict[str, Any]:
-    """The results, and the baselines in brackets."""
-    return {**summary["results"], **{f"({name})": entry for name, entry in summary["baselines"].items()}}
+    """The results and the baselines, by the names that people see."""
+    found = {labels.entry(name): entry for name, entry in results(summary).items()}
+    return found | {f"{labels.entry(name)} (no model)": entry for name, entry in summary["baselines"].items()}
 
 
 def kinds(summary: dict[str, Any]) -> dict[str, int]:
@@ -38,29 +53,43 @@ def kinds(summary: dict[str, Any]) -> dict[str, int]:
 
 
 def score_table(summary: dict[str, Any]) -> Table:
-    header = ["", *(f"{kind}, {count} rows" for kind, count in kinds(summary).items()), "calls a row"]
-    return header, [
-        [
-            name,
-            *(with_interval(entry.get(kind)) for kind in kinds(summary)),
-            " / ".join(f"{scores['calls_per_row']:.1f}" for scores in entry.values()),
-        ]
-        for name, entry in entries(summary).items()
-    ]
+    """The counts of cut-off answers and of failed rows have a column if there are any."""
+    counts = {
+        "cut off": {labels.entry(name): notices.cut_off(entry) for name, entry in results(summary).items()},
+        "failed": {labels.entry(name): summary["failed"][name] for name in results(summary)},
+    }
+    counts = {title: column for title, column in counts.items() if any(column.values())}
+    header = ["", *(f"{count} {kind} rows" for kind, count in kinds(summary).items()), "calls per row", *counts]
+    rows = []
+    for name, entry in entries(summary).items():
+        calls = sum(scores["calls_per_row"] * scores["n"] for scores in entry.values())
+        scored = sum(scores["n"] for scores in entry.values())
+        cells = [name, *(with_interval(entry.get(kind)) for kind in kinds(summary))]
+        cells.append(f"{calls / scored:.1f}" if calls else "")
+        rows.append([*cells, *(str(column.get(name, "")) for column in counts.values())])
+    return header, rows
 
 
 def comparison_table(summary: dict[str, Any]) -> Table:
+    """No rows, unless there is the user's prompt and something else."""
+    if "direct" not in summary["results"] or len(summary["results"]) < 2:
+        return [], []
     header = ["", *(text for kind in kinds(summary) for text in (kind, "difference", "p"))]
     rows = []
     for name, entry in summary["comparison"].items():
-        cells = [name]
+        cells = [labels.entry(name)]
         for kind in kinds(summary):
             p = entry.get(kind, {}).get("p_corrected")
-            cells += [points(summary["results"][name].get(kind, {}).get("score")), lead(entry.get(kind))]
-            cells += ["" if p is None else "<0.001" if p < 0.001 else f"{p:.3f}"]
+            cells += [points(summary["results"][name].get(kind, {}).get("score")), lead(entry.get(kind)), _p_value(p)]
         costs = ["" if ratio is None else f"{ratio:.1f}x" for ratio in entry["relative"].values()]
         rows.append([*cells, str(entry["parse_failures"]), *costs])
     return [*header, "parse failures", "calls", "tokens", "time"], rows
+
+
+def _p_value(p: float | None) -> str:
+    if p is None:
+        return ""
+    return "<0.001" if p < 0.001 else f"{p:.3f}"
 
 
 def metric_table(summary: dict[str, Any]) -> Table:
@@ -79,44 +108,68 @@ def metric_table(summary: dict[str, Any]) -> Table:
 def slice_table(summary: dict[str, Any], key: str) -> Table:
     """A row for each entry, and a column for each slice, or the other way round where slices are many."""
     columns: dict[str, dict[str, str]] = {}
-    for name, entry in summary["results"].items():
+    for name, entry in results(summary).items():
         for kind, scores in entry.items():
             for label, one in scores.get(key, {}).items():
-                label += f", {kind}" * (key != "by_ambiguity" and len(entry) > 1)
-                columns.setdefault(label, {"rows": str(one["n"])})[name] = points(one["score"])
-    names = ["rows", *summary["results"]]
+                heading = f"{label}, {kind}" if key != "by_ambiguity" and len(entry) > 1 else label
+                columns.setdefault(heading, {"rows": str(one["n"])})[labels.entry(name)] = points(one["score"])
+    names = ["rows", *map(labels.entry, results(summary))]
     if len(columns) > len(names):
         return ["", *names], [[label, *(cells.get(name, "") for name in names)] for label, cells in columns.items()]
     return ["", *columns], [[name, *(cells.get(name, "") for cells in columns.values())] for name in names if columns]
 
 
 def candidate_table(summary: dict[str, Any]) -> Table:
-    return ["", "rank", "target", "general", "calls", "rows", ""], [
+    columns = ranking.columns("ambiguous" in kinds(summary))
+    rows = []
+    for one in ranking.in_order(summary["candidates"], summary["selected"]):
+        shown = {key: f"{ranking.rounded(key, one[key]):.1f}" for key in columns if key in one}
+        shown["rows"] = str(one["rows"])
+        outcome = ranking.outcome(one["kind"], one["note"], one["name"] == summary["selected"])
+        rows.append([one["name"], *(shown.get(key, "") for key in columns), outcome])
+    return ["", *columns.values(), "outcome"], rows
+
+
+def seeds(summary: dict[str, Any]) -> dict[str, Any]:
+    """The figures over seeds, by the kind of row. An evaluation has them for each of its arms."""
+    found: dict[str, Any] = summary.get("seeds", {})
+    if "candidates" in summary:
+        return found
+    return {f"{name}: {kind}": one for name, arm in found.items() for kind, one in arm.items()}
+
+
+def seed_table(seeds: dict[str, Any]) -> Table:
+    rows = [
         [
-            one["name"] + " *" * (one["name"] == summary["selected"]),
-            *(points(one.get(name)) for name in ("rank", "target", "general")),
-            *(f"{one.get('calls', 0):.1f}", str(one["rows"]), one["note"]),
+            kind,
+            *(points(one[name]) for name in ("mean", "max", "min")),
+            "" if one["variance"] is None else f"{1e4 * one['variance']:.2f}",
+            *(_p_value(one.get(f"p_against_{name}")) for name in ("direct", "framed")),
         ]
-        for one in summary["candidates"]
+        for kind, one in seeds.items()
     ]
+    return ["", "mean", "max", "min", "variance", "p against your prompt", "p against the frame"], rows
 
 
 def latency_table(summary: dict[str, Any]) -> Table:
-    direct = summary["comparison"].get("direct")
-    return ["", "calls", "tokens", "seconds", *["added latency"] * bool(direct)], [
-        [
-            *(name, f"{one['calls']:.1f}", f"{one['tokens']:,.0f}", f"{one['seconds']:.2f}"),
-            *([f"{one['seconds'] - direct['seconds']:+.2f} s"] if direct else []),
-        ]
-        for name, one in summary["comparison"].items()
-    ]
+    header, rows = ["", "calls", "tokens", "seconds"], []
+    if direct := summary["comparison"].get("direct"):
+        header.append("added seconds")
+    for name in results(summary):
+        one = summary["comparison"][name]
+        cells = [labels.entry(name), f"{one['calls']:.1f}", f"{one['tokens']:,.0f}", f"{one['seconds']:.2f}"]
+        if direct:
+            cells.append(f"{one['seconds'] - direct['seconds']:+.2f}")
+        rows.append(cells)
+    return header, rows
 
 
 def cost_sentence(cost: dict[str, Any]) -> str:
     calls = {key.removesuffix("_calls"): count for key, count in cost.items() if key.endswith("_calls") and count}
-    cached = sum(count for name, count in calls.items() if name.startswith("cached"))
     parts = [f"{count:,} {name} calls" for name, count in calls.items() if not name.startswith("cached")]
-    parts += [f"{cached:,} replies from the cache"] * bool(cached)
-    parts += [f"{cost['prompt_tokens'] + cost['completion_tokens']:,} tokens"]
-    parts += [f"{cost['money']:,.4f} at your prices"] * bool(cost["money"])
+    if cached := sum(count for name, count in calls.items() if name.startswith("cached")):
+        parts.append(f"{cached:,} replies from the cache")
+    parts.append(f"{cost['prompt_tokens'] + cost['completion_tokens']:,} tokens")
+    if cost["money"]:
+        parts.append(f"{cost['money']:,.4f} at your prices")
     return ", ".join([*parts, f"{cost['seconds']:.0f} s."])

@@ -4,6 +4,8 @@ import re
 from pathlib import Path
 
 SQLITE = "sqlite:///"
+DEFAULT = f"{SQLITE}artifacts/runs/mlflow.db"
+"""As in conf/store.yaml."""
 
 
 def database(uri: str) -> Path | None:

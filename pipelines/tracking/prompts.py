@@ -10,6 +10,7 @@ from pipelines.tracking.client import alone, connect
 
 CHAMPION = "champion"
 _LENGTH = 100_000
+_MESSAGE_LENGTH = 5000
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,8 +18,27 @@ class Found:
     """Where an experience is kept."""
 
     run_id: str
+    """Empty for a version that was added by hand."""
     file: str = "experience.json"
     version: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Version:
+    task: str
+    text: str
+    message: str
+    tags: dict[str, str]
+    """They hold `run_id`, and `file`, the artifact of that run with the whole experience."""
+
+
+@dataclass(frozen=True, slots=True)
+class Registered:
+    version: int
+    champion: int | None
+    """The version that has the alias now."""
+    was_known: bool
+    """Whether an earlier attempt at the run had registered it."""
 
 
 def prompt_name(task: str) -> str:
@@ -29,12 +49,7 @@ def aliased(uri: str, task: str, alias: str) -> Found | None:
     address = f"prompts:/{prompt_name(task)}@{alias}"
     if not (version := connect(uri).load_prompt(address, allow_missing=True, cache_ttl_seconds=0)):
         return None
-    if "run_id" not in version.tags:
-        raise UserError(
-            f"{address} is version {version.version}, which no optimize run registered, so it has no experience. "
-            "Put the alias on a version with the tag run_id."
-        )
-    return Found(version.tags["run_id"], version.tags.get("file", "experience.json"), version.version)
+    return Found(version.tags.get("run_id", ""), version.tags.get("file", "experience.json"), version.version)
 
 
 def find(uri: str, experiment: str, wanted: str, task: str | None, commands: Sequence[str]) -> Found:
@@ -82,18 +97,33 @@ def _latest(client: Any, name: str, task: str | None, commands: Sequence[str]) -
     return max(runs, key=lambda run: run.info.end_time)
 
 
-def add_version(uri: str, run_id: str, task: str, text: str, message: str, champion: bool) -> str:
-    client, name = connect(uri), prompt_name(task)
-    if known := client.get_run(run_id).data.tags.get("prompt"):
-        return str(known)
-    # The registry would read {{ and {% in a user's text as its own syntax. experience.json has the exact text.
-    template = re.sub(r"\{(?=[{%])", "{\u200b", text)[:_LENGTH]
+def add_version(uri: str, new: Version, promote: bool, holder: Found | None) -> Registered:
+    """With `promote` it takes the alias, unless that has left `holder` in the meantime."""
+    client, name, run_id = connect(uri), prompt_name(new.task), new.tags["run_id"]
+    # The registry would read {{ and {% in a user's text as its own syntax. The file has the exact text.
+    template = re.sub(r"\{(?=[{%])", "{\u200b", new.text)[:_LENGTH]
+    linked = client.get_run(run_id).data.tags.get("prompt", "")
     with alone(uri):
-        versions = client.search_prompt_versions(name) if client.get_prompt(name) else []
-        left = next((one for one in versions if one.tags.get("run_id") == run_id), None)  # by a killed run
-        version = left or client.register_prompt(name, template, commit_message=message, tags={"run_id": run_id})
-        if champion:
+        version = _own_version(client, name, new, linked)
+        version = version or client.register_prompt(name, template, new.message[:_MESSAGE_LENGTH], dict(new.tags))
+        address = f"prompts:/{name}/{version.version}"
+        if promote and address != linked and aliased(uri, new.task, CHAMPION) == holder:
             client.set_prompt_alias(name, CHAMPION, version.version)
+        champion = aliased(uri, new.task, CHAMPION)
     client.link_prompt_version_to_run(run_id, version)
-    client.set_tag(run_id, "prompt", f"prompts:/{name}/{version.version}")
-    return f"prompts:/{name}/{version.version}"
+    client.set_tag(run_id, "prompt", address)
+    return Registered(version.version, champion.version if champion else None, address == linked)
+
+
+def _own_version(client: Any, name: str, new: Version, linked: str) -> Any:
+    """That of an earlier attempt at the run, which may have been killed before it could link it."""
+    if not client.get_prompt(name):
+        return None
+    versions = list(client.search_prompt_versions(name))
+    if linked:
+        versions.append(client.load_prompt(linked, allow_missing=True, cache_ttl_seconds=0))
+    for version in filter(None, versions):
+        same_file = version.tags.get("file") in (None, new.tags["file"])  # the first release wrote none
+        if version.tags.get("run_id") == new.tags["run_id"] and same_file:
+            return version
+    return None

@@ -1,13 +1,11 @@
 """Finds an earlier run's experience and files, by a path, `latest`, an alias or a run's id."""
 
 import atexit
-import json
 import os
 import re
 import shutil
 import tempfile
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +35,11 @@ def load_experience(reference: Reference, settings: MlflowSettings, task: str | 
 
 
 def stored_experience(worker: Worker, uri: str, found: prompts.Found) -> Experience:
+    if not found.run_id:
+        raise UserError(
+            f"Version {found.version} was not registered by optimize, so it has no experience. "
+            "Put the alias on a version with the tag run_id."
+        )
     with tempfile.TemporaryDirectory() as scratch:
         files = worker.submit(uri, runs.download, found.run_id, [found.file], Path(scratch)).result()
         if not files:
@@ -86,26 +89,18 @@ def _find(
 
 
 def log_candidates(tracker: Tracker, findings: Findings, freeze: Callable[[Candidate], Experience]) -> None:
-    """A child run for each. Its metrics are on validation, since test is for the winner alone."""
-    logged = tracker.call(runs.finished_children, tracker.run)
-    for candidate in findings.leaderboard.candidates:
-        if candidate.name in logged:
-            continue
-        standing, experience = findings.leaderboard.standing(candidate), freeze(candidate)
-        tags = {"kind": candidate.kind, "selected": str(candidate is findings.selected).lower(), "note": standing.note}
-        params = {"prompt": experience.text(), "strategy": candidate.strategy.name}
-        params |= {"seed": str(candidate.seed), "round": str(candidate.round)}
-        metrics = {f"val_{name}": value for name, value in standing.scores().items()}
-        texts = {"experience.json": experience.model_dump_json(indent=1)}
-        if reflection := candidate.reflection:
-            texts["reflection.json"] = json.dumps(asdict(reflection))
-        child = tracker.call(runs.add_child, tracker.run, candidate.name, runs.Entries(tags, params, metrics, 0, texts))
-        tracker.call(runs.end_run, child, "FINISHED")
+    from pipelines.tracking.candidates import CandidateRuns
+
+    CandidateRuns(tracker).finish(findings, freeze, {})
 
 
 def register(tracker: Tracker, experience: Experience, verdict: str, champion: bool) -> str:
-    """A version in the prompt registry, once for each run. A resumed run does not take the alias back."""
-    return tracker.call(prompts.add_version, tracker.run_id, experience.task, experience.text(), verdict, champion)
+    tags = {"run_id": tracker.run_id, "file": "experience.json"}
+    version = prompts.Version(experience.task, experience.text(), verdict, tags)
+    holder = tracker.call(prompts.aliased, experience.task, prompts.CHAMPION)
+    return (
+        f"prompts:/visual-o1-{experience.task}/{tracker.call(prompts.add_version, version, champion, holder).version}"
+    )
 
 
 def find_run(client: Any, experiment_name: str, wanted: str, task: str | None) -> str:

@@ -1,10 +1,11 @@
 """The worker's jobs on MLflow runs. Each takes the store's address first."""
 
+import hashlib
 import json
 import re
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -74,7 +75,17 @@ def _experiment(client: Any, name: str, location: str | None) -> str:
 
 
 def end_run(uri: str, run_id: str, status: str) -> None:
-    connect(uri).set_terminated(run_id, status)
+    """The children that a broken run leaves unfinished end as it does."""
+    client = connect(uri)
+    client.set_terminated(run_id, status)
+    if status != "FINISHED":
+        query = f"tags.`mlflow.parentRunId` = '{run_id}' and attributes.status = 'RUNNING'"
+        for child in client.search_runs([client.get_run(run_id).info.experiment_id], query):
+            client.set_terminated(child.info.run_id, status)
+
+
+def delete_run(uri: str, run_id: str) -> None:
+    connect(uri).delete_run(run_id)
 
 
 def write(uri: str, run_id: str, entries: Entries) -> None:
@@ -84,7 +95,7 @@ def write(uri: str, run_id: str, entries: Entries) -> None:
     client.log_batch(
         run_id,
         [_metric(name, value, entries.step) for name, value in entries.metrics.items()],
-        [Param(_key(name), str(value)[:_PARAM_LENGTH]) for name, value in entries.params.items()],
+        [Param(_key(name), _fitted(str(value))) for name, value in entries.params.items()],
         [RunTag(name, value[:_TAG_LENGTH]) for name, value in entries.tags.items()],
     )
     for path, text in entries.texts.items():
@@ -120,9 +131,9 @@ def finished_children(uri: str, parent: Run) -> dict[str, tuple[str, dict[str, s
 
 
 def add_child(uri: str, parent: Run, name: str, entries: Entries) -> str:
-    tags = {"mlflow.parentRunId": parent.id}
+    tags = {name: value[:_TAG_LENGTH] for name, value in entries.tags.items()} | {"mlflow.parentRunId": parent.id}
     run_id = str(connect(uri).create_run(parent.experiment_id, tags=tags, run_name=name).info.run_id)
-    write(uri, run_id, entries)
+    write(uri, run_id, replace(entries, tags={}))
     return run_id
 
 
@@ -138,6 +149,14 @@ def download(uri: str, run_id: str, paths: Sequence[str], folder: Path) -> list[
 
 def _key(name: str) -> str:
     return re.sub(r"[^\w\-./ ]", "_", name)[:250]
+
+
+def _fitted(value: str) -> str:
+    """Two long values that differ only past the cut must still differ in a comparison."""
+    if len(value) <= _PARAM_LENGTH:
+        return value
+    ending = f"... (hash {hashlib.sha256(value.encode()).hexdigest()[:8]})"
+    return value[: _PARAM_LENGTH - len(ending)] + ending
 
 
 def _metric(name: str, value: float, step: int) -> Any:

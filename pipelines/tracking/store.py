@@ -2,17 +2,20 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import Any, TypeVar
 
+from evaluate.data.sample import Sample
 from evaluate.errors import UserError
+from evaluate.files import json_lines
 from pipelines.config.compose import flattened
 from pipelines.config.settings import MlflowSettings
-from pipelines.tracking import client, runs
+from pipelines.tracking import client, datasets, runs, views
 from pipelines.tracking.address import absolute, database, without_password
 from pipelines.tracking.client import connect, explaining
 from pipelines.tracking.folder import OUTPUTS, RunFolder
+from pipelines.tracking.privacy import PrivateRows
 from pipelines.tracking.worker import Worker
 
 __all__ = ["Tracker", "absolute", "connect", "database", "explaining", "without_password"]
@@ -31,6 +34,9 @@ class Tracker:
         self, settings: MlflowSettings, folder: RunFolder, tags: dict[str, str], params: dict[str, Any]
     ) -> None:
         self.uri, self.folder = absolute(settings.uri), folder
+        self.private = PrivateRows()
+        self.background = ThreadPoolExecutor(1)
+        """For writing that the run does not wait for. What has not begun when the run ends is dropped."""
         with ExitStack() as held:
             held.callback(folder.lock().release)
             folder.claim()
@@ -56,6 +62,11 @@ class Tracker:
     def run_id(self) -> str:
         return self.run.id
 
+    @property
+    def link(self) -> str:
+        """To the run's candidates, inside the UI."""
+        return views.link(self.run.experiment_id, self.run_id)
+
     def wait(self) -> None:
         """So that a bad store is found before any call is paid for."""
         self._opened.result()
@@ -66,6 +77,7 @@ class Tracker:
     def __exit__(self, kind: type[BaseException] | None, leaving: BaseException | None, _: object) -> None:
         status = "FINISHED" if kind is None else "KILLED" if kind is KeyboardInterrupt else "FAILED"
         with self._held:
+            self.background.shutdown(cancel_futures=True)
             try:
                 self.call(runs.end_run, self.run_id, status)
             except (UserError, OSError) as error:
@@ -74,6 +86,12 @@ class Tracker:
                 if not self._opened.exception() and str(error) != str(leaving):  # one message for one cause
                     log.warning("The MLflow run is not marked as ended: %s", error)
 
+    def log_data(self, rows: Sequence[Sample]) -> None:
+        """All of the run's rows, as its data set. Of the private ones, only the count is logged."""
+        self.private.add(rows)
+        self.call(datasets.write, self.run_id, datasets.profiles(rows))
+        self.call(runs.write, self.run_id, runs.Entries(texts={"data.jsonl": json_lines(datasets.listed(rows))}))
+
     def log_curve(self, name: str, values: Sequence[float]) -> None:
         """The steps from 1 on that the run does not have yet."""
         self.call(runs.write_curve, self.run_id, name, values)
@@ -81,18 +99,26 @@ class Tracker:
     def log_results(
         self, summary: dict[str, Any], rows: Sequence[dict[str, Any]] = (), metrics: Mapping[str, float] | None = None
     ) -> None:
-        """The summary's figures, the folder's files, and the rows as a table that the UI can show."""
-        tags = {}
-        if verdict := summary.get("verdict"):
-            tags = {"gain": verdict["gain"], "mlflow.note.content": f"{verdict['text']} {verdict['advice']}"[:4000]}
+        """The summary's figures, the folder's files, and `rows`, none of them private, as a table for the UI."""
         folder = self.folder.path.absolute()
         files = [*(folder / name for name in (*OUTPUTS, "adapter")), *folder.glob("submission-*")]
-        entries = runs.Entries(
-            tags, metrics={**(metrics or {}), **_figures(summary)}, files=[file for file in files if file.exists()]
-        )
-        self.call(runs.write, self.run_id, entries)
+        files, texts = [file for file in files if file.exists()], dict[str, str]()
+        if not self.run.is_local:
+            files, texts = self.private.shareable(files)
+            summary = self.private.hidden(summary)
+        figures = {**(metrics or {}), **_figures(summary)}
+        self.call(runs.write, self.run_id, runs.Entries(self._tags(summary), {}, figures, texts=texts, files=files))
         if rows:
             self.call(runs.write, self.run_id, runs.table(rows))
+
+    def _tags(self, summary: dict[str, Any]) -> dict[str, str]:
+        tags = dict(summary.get("models", {}))
+        if verdict := summary.get("verdict"):
+            lines = [f"**{views.as_markdown(verdict['advice'])}**", views.as_markdown(verdict["text"])]
+            if "candidates" in summary:
+                lines.insert(1, f"[The candidates, best first]({self.link})")
+            tags |= {"gain": verdict["gain"], "action": verdict["action"], "mlflow.note.content": "\n\n".join(lines)}
+        return tags
 
 
 def _figures(summary: dict[str, Any]) -> dict[str, float]:

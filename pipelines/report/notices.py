@@ -1,0 +1,43 @@
+"""What a reader must know before trusting the scores, for the page, the terminal and a notebook."""
+
+from typing import Any
+
+from pipelines.report import labels
+
+
+def cut_off(entry: dict[str, Any]) -> int:
+    return sum(scores["cut_off"] for scores in entry.values())
+
+
+def warnings(summary: dict[str, Any]) -> list[str]:
+    said = []
+    if "stopped" in summary:
+        said.append(f"Learning ended early, with the best so far: {summary['stopped']}")
+    entries_of: dict[str, list[str]] = {}
+    for name, entry in summary["results"].items():
+        problems = []
+        if failed := summary["failed"][name]:
+            problems.append(f"{failed} rows failed or have no prediction, and are left out of the scores.")
+        if count := cut_off(entry):
+            problems.append(f"{count} of the answers were cut off at prompt.max_tokens, and score 0.")
+        for problem in problems:
+            entries_of.setdefault(problem, []).append(labels.entry(name))
+    return [*said, *(f"{', '.join(names)}: {problem}" for problem, names in entries_of.items())]
+
+
+def remarks(summary: dict[str, Any]) -> list[str]:
+    """On how the rows were scored."""
+    said = []
+    if count := summary.get("unlabelled"):
+        said.append(f"{count:,} rows came without a right answer.")
+    if judge := summary.get("judge_agreement"):
+        kappa = "" if judge["kappa"] is None else f" (Cohen's kappa {judge['kappa']:.2f})"
+        said.append(
+            f"On the {judge['rows']:,} rows with a right answer, the judge agrees with it {judge['agreement']:.0%} "
+            f"of the time{kappa}."
+        )
+    return said
+
+
+def models(summary: dict[str, Any]) -> str:
+    return " ".join(f"{role.capitalize()}: {name}." for role, name in summary.get("models", {}).items())

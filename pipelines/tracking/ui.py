@@ -1,0 +1,57 @@
+"""Starts MLflow's UI, and opens it on the candidates of the latest run. Other options go to `mlflow ui`."""
+
+import argparse
+import os
+import socket
+import sys
+import threading
+import time
+import webbrowser
+
+from evaluate.errors import UserError
+from pipelines.tracking import views
+from pipelines.tracking.address import DEFAULT, absolute, database
+from pipelines.tracking.client import explaining
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m pipelines.tracking.ui", description=__doc__, allow_abbrev=False)
+    parser.add_argument("--backend-store-uri", default=DEFAULT, help="the run's mlflow.uri")
+    parser.add_argument("--host", default="127.0.0.1")
+    parser.add_argument("--port", "-p", type=int, default=5000)
+    options, others = parser.parse_known_args()
+    uri = absolute(options.backend_store_uri)
+    file = database(uri)
+    try:
+        with explaining(uri):
+            link = "" if file and not file.exists() else views.latest(uri)
+    except UserError as error:
+        sys.exit(f"error: {error}")
+    from mlflow.cli import cli
+
+    os.environ.pop("MLFLOW_TRACKING_URI", None)
+    os.environ.setdefault("MLFLOW_SERVER_ENABLE_JOB_EXECUTION", "false")
+    host = "127.0.0.1" if options.host == "0.0.0.0" else options.host
+    threading.Thread(target=_open_when_ready, args=(host, options.port, link), daemon=True).start()
+    address = [f"--host={options.host}", f"--port={options.port}"]
+    cli(["server", "--workers=1", f"--backend-store-uri={uri}", *address, *others])
+
+
+def _open_when_ready(host: str, port: int, link: str) -> None:
+    while True:
+        time.sleep(0.5)
+        try:
+            socket.create_connection((host, port)).close()
+            break
+        except ConnectionRefusedError:
+            continue
+    address = f"http://{host}:{port}/{link}"
+    title = "The latest candidates" if link else "No optimize run yet"
+    print(f"\n{title}: {address}\nCtrl-C stops the UI.", flush=True)
+    has_screen = sys.platform != "linux" or any(map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY", "BROWSER")))
+    if has_screen and sys.stdout.isatty():  # or else a text browser would take over the terminal
+        webbrowser.open(address)
+
+
+if __name__ == "__main__":
+    main()
