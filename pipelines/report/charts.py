@@ -58,9 +58,12 @@ def score_by_calls(points: Sequence[tuple[float, float, str]], named: Sequence[s
         for x, y, name in points:
             colour, layer = (_BLUE, 3) if name in named else ("#b0b0b0", 2)
             axes.plot(x, 100 * y, "o", color=colour, zorder=layer)
-        for number, (x, y, name) in enumerate(point for point in points if point[2] in named):
-            side, offset = "right" if x > 0.6 * right else "left", (0, -14 if number % 2 == 0 else 7)
-            axes.annotate(name[:32], (x, 100 * y), offset, textcoords="offset points", ha=side, color=_BLUE)
+        for x, y, name in points:
+            if name in named:
+                side, offset = ("right", (-7, 5)) if x > 0.6 * right else ("left", (7, 5))
+                if name == named[0]:  # below, so that two names at one place do not meet
+                    offset = offset[0], -11
+                axes.annotate(name[:32], (x, 100 * y), offset, textcoords="offset points", ha=side, color=_BLUE)
         axes.margins(y=0.2)
         axes.set(xlabel="calls per row", ylabel=score, xlim=(0, 1.05 * right))
         return _address(axes)

@@ -33,9 +33,9 @@ def lead(found: dict[str, Any] | None) -> str:
 
 
 def results(summary: dict[str, Any]) -> dict[str, Any]:
-    """By their keys. Where no frame did better than the user's prompt, "framed" is that prompt again, and left out."""
+    """By their keys, without a "framed" that only repeats the user's prompt."""
     found = dict(summary["results"])
-    if "framed" in found and found["framed"] == found.get("direct") and not summary.get("verdict", {}).get("frame"):
+    if notices.no_frame_won(summary):
         del found["framed"]
     return found
 

@@ -9,6 +9,12 @@ def cut_off(entry: dict[str, Any]) -> int:
     return sum(scores["cut_off"] for scores in entry.values())
 
 
+def no_frame_won(summary: dict[str, Any]) -> bool:
+    results = summary["results"]
+    same = "framed" in results and results["framed"] == results.get("direct")
+    return same and not summary.get("verdict", {}).get("frame")
+
+
 def warnings(summary: dict[str, Any]) -> list[str]:
     said = []
     if "stopped" in summary:
@@ -26,8 +32,10 @@ def warnings(summary: dict[str, Any]) -> list[str]:
 
 
 def remarks(summary: dict[str, Any]) -> list[str]:
-    """On how the rows were scored."""
+    """On what was scored, and how."""
     said = []
+    if no_frame_won(summary):
+        said.append("No answer frame, a template that says how to word the answer, did better than your prompt.")
     if count := summary.get("unlabelled"):
         said.append(f"{count:,} rows came without a right answer.")
     if judge := summary.get("judge_agreement"):

@@ -22,8 +22,10 @@ def in_order(candidates: Sequence[dict[str, Any]], selected: str | None) -> list
 
 def columns(any_ambiguous: bool) -> dict[str, str]:
     """The heading of each figure."""
-    scores = {"target": "score on ambiguous", "general": "score on general"} if any_ambiguous else {"target": "score"}
-    return {**scores, "rows": "rows scored", "calls": "calls per row"}
+    if not any_ambiguous:
+        return {"target": "score", "rows": "rows scored", "calls": "calls per row"}
+    scores = {"target": "ambiguous score", "general": "general score"}
+    return {**scores, "rows": "rows scored", "calls": "calls per ambiguous row"}
 
 
 def rounded(figure: str, value: float) -> float:

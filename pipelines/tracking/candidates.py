@@ -18,6 +18,7 @@ from pipelines.tracking.runs import Entries
 from pipelines.tracking.store import Tracker
 
 log = logging.getLogger("pipelines")
+_FEW_LINES, _MOST_LINES = 4, 30
 
 
 class CandidateRuns:
@@ -102,6 +103,7 @@ class CandidateRuns:
             tags = {"kind": candidate.kind, "note": note, "run": self._tracker.folder.path.name}
             tags["selected"] = str(candidate is selected).lower()
             tags[views.OUTCOME] = ranking.outcome(candidate.kind, note, candidate is selected)
+            tags["mlflow.runColor"] = "#0072b2" if candidate is selected else "#c5cad1"
             metrics = {views.PLACE: float(place)}
             metrics |= {label: ranking.rounded(key, one[key]) for key, label in columns.items() if key in one}
             if selected:
@@ -111,12 +113,23 @@ class CandidateRuns:
 
 
 def _columns(leaderboard: Leaderboard) -> list[str]:
-    return [views.PLACE, *ranking.columns(any(row.ambiguous for row in leaderboard.rows)).values()]
+    """The scores and the outcome come first, since a small window has room for no more."""
+    *scores, rows, calls = ranking.columns(any(row.ambiguous for row in leaderboard.rows)).values()
+    return [*scores, views.OUTCOME, rows, calls, views.PLACE]
 
 
 def _params(candidate: Candidate) -> dict[str, str]:
-    """One for each part of the prompts, so that the UI's comparison shows which parts differ."""
-    params = {f"prompt/{title}": text for title, text in candidate.strategy.sections().items()}
+    """One for each part of the prompts, so that the UI's comparison marks the parts that differ.
+
+    The UI runs a value's lines together, so a list, such as of examples, gets one for each line.
+    """
+    params = {}
+    for title, text in candidate.strategy.sections().items():
+        lines = text.split("\n", _MOST_LINES - 1)
+        if len(lines) <= _FEW_LINES:
+            params[f"prompt/{title}"] = text
+        else:
+            params |= {f"prompt/{title}/line {number:02}": line.strip() for number, line in enumerate(lines, 1)}
     params["strategy"] = candidate.strategy.name
     for name, number in (("seed", candidate.seed), ("round", candidate.round)):
         if number is not None:

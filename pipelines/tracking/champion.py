@@ -62,7 +62,7 @@ def register(
     if result.was_known:
         objection = "a resumed run does not take it back."
     objection = objection or "another run has just taken it. To compare the two, run again with start=champion."
-    return f"{stays}: {objection} To promote it by hand, give version {result.version} the alias in MLflow's Prompts."
+    return f"{stays}: {objection} To promote it by hand, add the alias in MLflow, under GenAI, Prompts."
 
 
 def _objection(

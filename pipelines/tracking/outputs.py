@@ -1,5 +1,6 @@
 """Writes what optimize and evaluate both leave behind, to the folder and to MLflow."""
 
+import logging
 import re
 from dataclasses import replace
 from itertools import chain, zip_longest
@@ -14,6 +15,8 @@ from pipelines.tracking import runs, traces
 from pipelines.tracking.folder import RunFolder
 from pipelines.tracking.store import Tracker
 
+log = logging.getLogger("pipelines")
+
 
 def publish(report: Report, folder: RunFolder, tracker: Tracker) -> None:
     """The folder comes first, so that it is whole if the store fails."""
@@ -25,7 +28,9 @@ def publish(report: Report, folder: RunFolder, tracker: Tracker) -> None:
         reflections = [one for one in report.reflections if one.sample_id not in tracker.private.ids]
         page = render(replace(report, summary=tracker.private.hidden(report.summary), reflections=reflections))
         tracker.call(runs.write, tracker.run_id, runs.Entries(texts={"report.html": page}))
-    tracker.call(traces.write, tracker.run.experiment_id, tracker.run_id, _traces(report))
+    sample = _traces(report)
+    if sample and (lost := tracker.call(traces.write, tracker.run.experiment_id, tracker.run_id, sample)):
+        log.warning("MLflow did not take %d of the %d traces. predictions.jsonl has every step.", lost, len(sample))
 
 
 def _write_results(report: Report, folder: RunFolder) -> None:

@@ -11,6 +11,7 @@ from pipelines.tracking.client import alone, connect
 CHAMPION = "champion"
 _LENGTH = 100_000
 _MESSAGE_LENGTH = 5000
+_NOT_THERE = ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE", "NOT_FOUND")
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,10 +47,21 @@ def prompt_name(task: str) -> str:
 
 
 def aliased(uri: str, task: str, alias: str) -> Found | None:
-    address = f"prompts:/{prompt_name(task)}@{alias}"
-    if not (version := connect(uri).load_prompt(address, allow_missing=True, cache_ttl_seconds=0)):
+    if not (version := _version(connect(uri), prompt_name(task), alias)):
         return None
     return Found(version.tags.get("run_id", ""), version.tags.get("file", "experience.json"), version.version)
+
+
+def _version(client: Any, name: str, number_or_alias: str) -> Any:
+    """Or None. `load_prompt` would write to the store, which a reader may not be allowed to."""
+    from mlflow.exceptions import MlflowException
+
+    try:
+        return client.get_prompt_version(name, number_or_alias)
+    except MlflowException as error:
+        if error.error_code not in _NOT_THERE:
+            raise
+        return None
 
 
 def find(uri: str, experiment: str, wanted: str, task: str | None, commands: Sequence[str]) -> Found:
@@ -79,7 +91,7 @@ def _existing(client: Any, run_id: str) -> str:
     try:
         return str(client.get_run(run_id).info.run_id)
     except MlflowException as error:
-        if error.error_code not in ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE"):
+        if error.error_code not in _NOT_THERE:
             raise
         raise UserError(f"There is no run {run_id}. Check the id, and mlflow.uri.") from None
 
@@ -99,10 +111,14 @@ def _latest(client: Any, name: str, task: str | None, commands: Sequence[str]) -
 
 def add_version(uri: str, new: Version, promote: bool, holder: Found | None) -> Registered:
     """With `promote` it takes the alias, unless that has left `holder` in the meantime."""
+    import mlflow
+
     client, name, run_id = connect(uri), prompt_name(new.task), new.tags["run_id"]
     # The registry would read {{ and {% in a user's text as its own syntax. The file has the exact text.
     template = re.sub(r"\{(?=[{%])", "{\u200b", new.text)[:_LENGTH]
-    linked = client.get_run(run_id).data.tags.get("prompt", "")
+    run = client.get_run(run_id)
+    linked = run.data.tags.get("prompt", "")
+    mlflow.set_experiment(experiment_id=run.info.experiment_id)  # whose list of prompts then has it
     with alone(uri):
         version = _own_version(client, name, new, linked)
         version = version or client.register_prompt(name, template, new.message[:_MESSAGE_LENGTH], dict(new.tags))
@@ -121,7 +137,7 @@ def _own_version(client: Any, name: str, new: Version, linked: str) -> Any:
         return None
     versions = list(client.search_prompt_versions(name))
     if linked:
-        versions.append(client.load_prompt(linked, allow_missing=True, cache_ttl_seconds=0))
+        versions.append(_version(client, name, linked.rpartition("/")[2]))
     for version in filter(None, versions):
         same_file = version.tags.get("file") in (None, new.tags["file"])  # the first release wrote none
         if version.tags.get("run_id") == new.tags["run_id"] and same_file:

@@ -116,7 +116,7 @@ class Tracker:
         if verdict := summary.get("verdict"):
             lines = [f"**{views.as_markdown(verdict['advice'])}**", views.as_markdown(verdict["text"])]
             if "candidates" in summary:
-                lines.insert(1, f"[The candidates, best first]({self.link})")
+                lines.insert(0, f"[The candidates, best first]({self.link})")  # further down, the UI covers it
             tags |= {"gain": verdict["gain"], "action": verdict["action"], "mlflow.note.content": "\n\n".join(lines)}
         return tags
 

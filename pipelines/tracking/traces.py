@@ -29,15 +29,18 @@ class Trace:
     calls: list[Call]
 
 
-def write(uri: str, experiment_id: str, run_id: str, traces: Sequence[Trace]) -> None:
-    """The worker's job. A resumed run keeps the traces that it has."""
+def write(uri: str, experiment_id: str, run_id: str, traces: Sequence[Trace]) -> int:
+    """The worker's job. Returns how many did not arrive, since MLflow raises nothing for a trace that it loses."""
     import mlflow
 
-    logged = connect(uri).search_traces(locations=[experiment_id], run_id=run_id, include_spans=False)
-    known = {(one.info.tags.get("row"), one.info.tags.get("mlflow.traceName")) for one in logged}
-    for trace in traces:
-        if (trace.tags["row"], trace.name) in known:
-            continue
+    client = connect(uri)
+
+    def missing() -> list[Trace]:
+        logged = client.search_traces(locations=[experiment_id], run_id=run_id, include_spans=False)
+        rows = {one.info.tags.get("row") for one in logged}
+        return [trace for trace in traces if trace.tags["row"] not in rows]
+
+    for trace in missing():  # a resumed run has some
         clock = time.time_ns() - int(1e9 * sum(call.seconds for call in trace.calls))
         root = mlflow.start_span_no_context(
             trace.name,
@@ -55,3 +58,4 @@ def write(uri: str, experiment_id: str, run_id: str, traces: Sequence[Trace]) ->
             clock += int(1e9 * call.seconds)
             span.end(call.outputs, end_time_ns=clock)
         root.end({"messages": [{"role": "assistant", "content": trace.answer}]}, end_time_ns=clock)
+    return len(missing())

@@ -9,7 +9,9 @@ from pipelines.tracking.client import connect
 
 PLACE = "place"
 OUTCOME = "outcome"
-_RELEASED_METRICS = ("val_rank", "val_target", "val_general", "val_rows", "val_calls")
+_NAME, _DATE = "attributes.`Run Name`", "runDateAndNestInfo"
+"""The UI's own columns, which cannot be hidden."""
+_RELEASED_COLUMNS = ("val_rank", "val_target", "val_general", "val_rows", "val_calls")
 """All that the candidates of the first release have."""
 
 
@@ -18,20 +20,23 @@ def link(experiment_id: str, run_id: str) -> str:
     return f"#/experiments/{experiment_id}/runs?viewStateShareKey={run_id}&workflowType=machine_learning"
 
 
-def save(uri: str, run_id: str, metrics: Sequence[str]) -> None:
-    """The view shows the metrics, and is sorted by the first."""
+def save(uri: str, run_id: str, columns: Sequence[str]) -> None:
+    """`columns` are metrics and `OUTCOME`, from the left. The order is by `PLACE`, or else by the first, downwards."""
     client = connect(uri)
     run = client.get_run(run_id).info
-    outcome = OUTCOME if PLACE in metrics else "note"
-    widths = {"attributes.`Run Name`": 290, f"tags.`{outcome}`": 230}
-    widths |= {f"metrics.`{name}`": 50 + 7 * len(name) for name in metrics}
+    widths = {}
+    for name in columns:
+        if name == OUTCOME:
+            widths[f"tags.`{name}`"] = 200
+        else:
+            widths[f"metrics.`{name}`"] = 40 + 7 * len(name)
     state = {
         "searchFilter": f"tags.`mlflow.parentRunId` = '{run_id}'",
-        "orderByKey": f"metrics.`{metrics[0]}`",
-        "orderByAsc": metrics[0] == PLACE,
-        "selectedColumns": list(widths)[1:],
-        "columnOrder": list(widths),
-        "columnWidths": widths,
+        "orderByKey": f"metrics.`{PLACE if PLACE in columns else columns[0]}`",
+        "orderByAsc": PLACE in columns,
+        "selectedColumns": list(widths),
+        "columnOrder": [_NAME, _DATE, *widths],
+        "columnWidths": {_NAME: 270, _DATE: 40, **widths},
     }
     view = {"name": f"Candidates of {run.run_name}", "createdAt": run.start_time, "state": json.dumps(state)}
     client.set_experiment_tag(run.experiment_id, _tag(run_id), json.dumps(view))
@@ -50,7 +55,7 @@ def latest(uri: str) -> str:
         return ""
     run = found[0].info
     if _tag(run.run_id) not in experiments[run.experiment_id].tags:
-        save(uri, run.run_id, _RELEASED_METRICS)
+        save(uri, run.run_id, _RELEASED_COLUMNS)
     return link(run.experiment_id, run.run_id)
 
 
