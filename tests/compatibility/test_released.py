@@ -1,0 +1,143 @@
+"""What the released code stored, and programs that were written against it, with today's code."""
+
+import ast
+import importlib
+import json
+import os
+import re
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import yaml
+
+from optimize.experience import Experience
+from pipelines.config.compose import compose, flattened
+from tests.commands import ROOT, client_of, hosted, read
+from tests.scripted import Endpoint, completion, problem_of, world_endpoint, world_student, write_world
+
+RELEASE = "abb05da"
+SURFACE = (
+    *("evaluate/models/protocol.py", "evaluate/tasks/protocol.py"),
+    *("optimize/strategies/protocol.py", "optimize/learning/study.py"),
+)
+
+
+@pytest.fixture(scope="module")
+def released(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("released")
+    archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, capture_output=True)
+    if archive.returncode:
+        pytest.skip(f"this checkout's history does not have the release, {RELEASE}")
+    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def server():
+    with Endpoint(world_endpoint(extras=True)) as one:
+        yield one
+
+
+@pytest.fixture(scope="module")
+def stored(released, server, tmp_path_factory):
+    """The folder that the released code worked in, and the arguments of its run."""
+    folder = tmp_path_factory.mktemp("stored")
+    places = [f"data.path={write_world(folder)}", f"cache_dir={folder}/cache", f"output_dir={folder}/out"]
+    arguments = [*places, f"mlflow.uri=sqlite:///{folder}/mlflow.db", "rounds=1", "seeds=1", *hosted(server)]
+    program = [sys.executable, Path(__file__).with_name("released_user.py"), *arguments]
+    done = subprocess.run(program, cwd=folder, env=os.environ | {"PYTHONPATH": str(released)}, capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()
+    return folder, arguments
+
+
+def test_experiences_send_the_same_requests_and_save_as_they_were(stored, tmp_path):
+    folder, _ = stored
+    for file, before in read(folder / "behaviour.json").items():
+        experience, student, image = Experience.load(folder / file), world_student(), folder / "0.png"
+        assert before == {
+            "instructions": before["instructions"],
+            "answers": [experience.answer(image, text, student).text for text in before["instructions"]],
+            "clarified": [experience.clarify(image, text, student) for text in before["instructions"]],
+            "requests": sorted({request.key for request in student.requests}),
+            "max_calls": experience.strategy.max_calls,
+        }
+        experience.save(tmp_path / file)
+        assert read(tmp_path / file) == read(folder / file)
+
+
+def test_the_store_gives_its_champion_and_the_folder_resumes_from_its_cache(stored, server, command):
+    folder, arguments = stored
+    before, uri = read(folder / "out/summary.json"), f"sqlite:///{folder}/mlflow.db"
+    command("export", "run=champion", f"mlflow.uri={uri}", "to=champion.json")
+    assert read("champion.json") == read(folder / "out/experience.json")
+
+    sent, server.bodies = {json.dumps(body, sort_keys=True) for body in server.bodies}, []
+    command("optimize", *arguments)
+    after = read(folder / "out/summary.json")
+    assert after["run_id"] == before["run_id"]
+    assert after["cost"]["cached_calls"] > 0.8 * before["cost"]["student_calls"]
+    sent_again = [body for body in server.bodies if json.dumps(body, sort_keys=True) in sent]
+    assert len(sent_again) < 0.05 * len(sent), "only the check that the model is still the same"
+    assert before.keys() <= after.keys()
+    assert before["verdict"].keys() <= after["verdict"].keys()
+    assert client_of(uri).get_run(after["run_id"]).info.status == "FINISHED"
+
+
+def test_the_released_plug_in_example_runs(released, command, monkeypatch):
+    monkeypatch.delitem(sys.modules, "counting", raising=False)
+    write_world(Path(), photos=12)
+    Path("counts.csv").write_text("image,instruction,count\n" + "".join(f"{n}.png,how many {n},3\n" for n in range(12)))
+    own = ["--config-dir", released / "examples/counting", "task=counting", "data.path=counts.csv"]
+    with Endpoint(lambda _: (200, completion("Four."))) as four:
+        assert command("optimize", *own, *hosted(four))["results"]["direct"]["general"]["score"] == 0.5
+
+
+def public_names(body):
+    for node in body:
+        if isinstance(node, ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef):
+            names = [node.name]
+        else:
+            targets = getattr(node, "targets", None) or [getattr(node, "target", ast.Pass())]
+            names = [one.id for target in targets for one in ast.walk(target) if isinstance(one, ast.Name)]
+        yield from ((name, node) for name in names if not name.startswith("_"))
+
+
+def test_the_seams_keep_their_public_names(released):
+    missing = []
+    for file in SURFACE:
+        module = importlib.import_module(file.removesuffix(".py").replace("/", "."))
+        for name, node in public_names(ast.parse((released / file).read_text()).body):
+            if not hasattr(module, name):
+                missing.append(f"{file}: {name}")
+            elif isinstance(node, ast.ClassDef):
+                kind = getattr(module, name)
+                has = {*dir(kind), *(field for base in kind.__mro__ for field in getattr(base, "__annotations__", ()))}
+                missing += [f"{file}: {name}.{member}" for member, _ in public_names(node.body) if member not in has]
+    assert missing == []
+
+
+def test_every_released_target_option_and_key_exists(released):
+    for file in (released / "conf").rglob("*.yaml"):
+        assert (ROOT / file.relative_to(released)).exists()
+        for module, name in re.findall(r"^ *_target_: ([\w.]+)\.(\w+)", file.read_text(), re.MULTILINE):
+            assert hasattr(importlib.import_module(module), name)
+    for name in ("ask", "evaluate", "export", "finetune", "optimize", "screen"):
+        old = yaml.safe_load((released / "conf" / f"{name}.yaml").read_text())
+        assert dict(flattened(old)).keys() - {"defaults"} <= dict(flattened(compose(name, []).values)).keys()
+
+
+def test_a_method_that_uses_the_released_names_still_learns(rows):
+    from optimize.learning.study import Findings, Study
+
+    study = problem_of(rows, world_student())
+    study = replace(study, bench=replace(study.bench, max_failed_share=0.5), recipe=study.recipe)
+    board = study.board(study.validation)
+    frames = [board.direct, *study.frames()]
+    board.score(frames, board.rows)
+    findings = Findings(board=board, selected=board.gate([]), reflections=[])
+    assert isinstance(study, Study)
+    assert findings.board.bench.max_failed_share == 0.5
+    assert findings.board.standing(findings.selected).rank == 0
