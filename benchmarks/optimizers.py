@@ -24,22 +24,20 @@ from evaluate.data.sample import Sample
 from evaluate.data.splits import shuffled_groups
 from evaluate.models import LocalModel, Model
 from evaluate.models.cache import CachedModel, ReplyStore
-from evaluate.models.coalesce import CoalescedModel
 from evaluate.models.engine.shared import SharedPrefixes
 from evaluate.models.meter import MeteredModel
 from evaluate.results import Outcomes, compare, kinds, summarise
 from evaluate.tasks.vqa import Vqa
-from optimize.experience import Freezable
 from optimize.learning.paper import Paper
 from optimize.learning.protocol import Findings, Hyperparameters, Problem
 from optimize.learning.search import Search
 from optimize.scoring import Evaluator
 from optimize.selection.verdict import in_points
-from optimize.strategies.direct import Direct, Prompt
+from optimize.strategies.direct import Direct, Plain, Prompt
 from pipelines.report.terminal import say, show_table
 
 TASK = Vqa()
-RECIPE = Hyperparameters(prompt=Prompt(template=TASK.frames[0], max_tokens=TASK.max_tokens), frames=TASK.frames[1:])
+PARAMS = Hyperparameters(prompt=Prompt(template=TASK.frames[0], max_tokens=TASK.max_tokens), frames=TASK.frames[1:])
 FOLDS = 3
 ARMS = (
     "search, no clear labels",
@@ -60,7 +58,7 @@ class Fold:
 
 @dataclass(frozen=True)
 class Learned:
-    strategy: Freezable
+    strategy: Plain
     student_calls: int = 0
     teacher_calls: int = 0
     seconds: float = 0.0
@@ -77,7 +75,7 @@ def folds(rows: list[Sample], seed: int) -> list[Fold]:
 
 
 def learn(
-    model: Model, fold: Fold, budget: int, method: Callable[[Problem], Freezable], params: Hyperparameters
+    model: Model, fold: Fold, budget: int, method: Callable[[Problem], Plain], params: Hyperparameters
 ) -> Learned:
     student, teacher = MeteredModel(model, budget), MeteredModel(model)
     problem = Problem(
@@ -91,7 +89,7 @@ def unlabelled(fold: Fold) -> Fold:
     return Fold(*([replace(row, clear="") for row in rows] for rows in (fold.train, fold.validation)), fold.test)
 
 
-def latency(name: str, rows: list[tuple[Sample, Freezable]]) -> None:
+def latency(name: str, rows: list[tuple[Sample, Plain]]) -> None:
     """One request at a time, alternating with direct, with nothing kept from the one before.
 
     Both would encode the image alike, so that is timed once.
@@ -104,7 +102,7 @@ def latency(name: str, rows: list[tuple[Sample, Freezable]]) -> None:
         with torch.inference_mode():
             path.images(row.images[0])
         encoding.setdefault(row.images, time.perf_counter() - began)
-        for side, one in enumerate((Direct(prompt=RECIPE.prompt), strategy)):
+        for side, one in enumerate((Direct(prompt=PARAMS.prompt), strategy)):
             path.decoder.forget()
             began = time.perf_counter()
             Evaluator(TASK, model).score([one], [row])
@@ -129,10 +127,8 @@ def main() -> None:
     options = parser.parse_args()
 
     rows = load(TASK, DataSpec(path=options.data, limit=options.limit), options.seed, options.cache).samples
-    model = CoalescedModel(
-        CachedModel(LocalModel(name=options.model, cache_dir=options.cache), ReplyStore(options.cache))
-    )
-    parts, params = folds(rows, options.seed), RECIPE.model_copy(update={"seed": options.seed})
+    model = CachedModel(LocalModel(name=options.model, cache_dir=options.cache), ReplyStore(options.cache))
+    parts, params = folds(rows, options.seed), PARAMS.model_copy(update={"seed": options.seed})
     outcomes: dict[str, Outcomes] = {}
     costs: dict[str, list[str]] = {}
 
@@ -156,7 +152,7 @@ def main() -> None:
     found: dict[int, Findings] = {}
 
     def search(number: int, fold: Fold, budget: int | None = None) -> Learned:
-        def method(problem: Problem) -> Freezable:
+        def method(problem: Problem) -> Plain:
             findings = Search().learn(problem)
             found.setdefault(number, findings)
             say(f"  fold {number}: {findings.selected.name}")

@@ -5,23 +5,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from evaluate.answers import Decision, Step, status_of
 from evaluate.data.sample import Sample
 from evaluate.errors import UserError
 from evaluate.models.lockstep import CallFailed, gather, run
-from evaluate.models.protocol import Failure, Usage
+from evaluate.models.protocol import Failure
 from evaluate.statistics import Estimate, difference, estimate, ratio
 from evaluate.tasks.protocol import Helpers, Measure, Task
-
-
-@dataclass(frozen=True, slots=True)
-class Step:
-    """One call to the student."""
-
-    name: str
-    text: str
-    cut_off: bool = False
-    logprob: float | None = None
-    usage: Usage = field(default_factory=Usage)
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +24,11 @@ class Outcome:
     failure: Failure | None = None
     unparsed: bool = False
     """Whether a reply on the way lacked what it was asked for."""
+    decision: Decision | None = None
+
+    @property
+    def cut_off(self) -> bool:
+        return status_of(self.prediction, self.steps, self.decision) == "cut off"
 
     def score(self, metric: str) -> float | None:
         return ratio([self.measures[metric]]) if self.measures else None
@@ -48,9 +43,9 @@ Outcomes = dict[str, Outcome]
 
 
 async def measured(task: Task, sample: Sample, prediction: Any, helpers: Helpers) -> Outcome:
-    """A row without a target keeps its prediction, and has no measures."""
+    """A row that cannot be scored, for want of a reference, keeps its prediction and has no measures."""
     try:
-        return Outcome(prediction, {} if sample.target is None else await task.measure(sample, prediction, helpers))
+        return Outcome(prediction, await task.measure(sample, prediction, helpers) if task.can_score(sample) else {})
     except CallFailed as error:
         return Outcome(prediction, failure=error.failure)
 
@@ -88,12 +83,14 @@ def scoreboard(
     task: Task, samples: Sequence[Sample], outcomes: dict[str, Outcomes], baselines: dict[str, Outcomes]
 ) -> dict[str, Any]:
     """What summary.json holds from any command."""
+    labelled = [sample for sample in samples if sample.target is not None]
     return {
         "task": task.name,
         "metric": task.metric,
         "results": {name: summarise(found, samples, task) for name, found in outcomes.items()},
         "baselines": {name: summarise(found, samples, task) for name, found in baselines.items()},
-        "warnings": task.warnings(samples) if samples[0].target is not None else [],
+        "warnings": task.warnings(labelled) if labelled else [],
+        "unlabelled": len(samples) - len(labelled),
         "failed": {name: sum(bool(o.failure) for o in found.values()) for name, found in outcomes.items()},
     }
 
@@ -104,7 +101,7 @@ def summarise(outcomes: Outcomes, samples: Sequence[Sample], task: Task) -> dict
     for kind, rows in kinds(samples).items():
         slices: dict[str, dict[str, list[Sample]]] = {}
         for row in (done := scored(rows, outcomes)):
-            for key, names in (("by_ambiguity", [row.ambiguity] * row.ambiguous), ("by_tag", task.tags(row))):
+            for key, names in (("by_ambiguity", [row.ambiguity] if row.ambiguous else []), ("by_tag", task.tags(row))):
                 for name in filter(None, names):
                     slices.setdefault(key, {}).setdefault(name, []).append(row)
         if done:
@@ -123,13 +120,11 @@ def _scores(outcomes: Outcomes, samples: Sequence[Sample], metric: str) -> dict[
     return {
         "n": len(rows),
         "score": score.value,
-        "ci": score.interval and [max(0.0, score.interval[0]), min(1.0, score.interval[1])],
+        "ci": score.interval and list(score.interval),
         "metrics": {name: ratio([o.measures[name] for o in done if name in o.measures]) for name in names},
         "groups": score.groups,
         "failed": len(samples) - len(rows),
-        "cut_off": sum(
-            bool(outcome.steps) and outcome.prediction == "" and outcome.steps[-1].cut_off for outcome in done
-        ),
+        "cut_off": sum(outcome.cut_off for outcome in done),
         "parse_failures": sum(outcome.unparsed for outcome in done),
         "calls_per_row": sum(len(outcome.steps) for outcome in done) / len(done),
     }
@@ -165,7 +160,7 @@ def score_predictions(task: Task, samples: Sequence[Sample], predictions: Sequen
 def score_baselines(task: Task, samples: Sequence[Sample], helpers: Helpers) -> dict[str, Outcomes]:
     """Each kind of row gets the baseline that suits it best."""
     found: dict[str, Outcomes] = {}
-    for rows in kinds(samples).values():
+    for rows in kinds([sample for sample in samples if sample.target is not None]).values():
         for name, predictions in task.baselines(rows, helpers).items():
             found.setdefault(name, {}).update(score_predictions(task, rows, predictions, helpers))
     return found

@@ -1,37 +1,39 @@
 """The frozen artifact: load it, save it, answer with it."""
 
-import json
 import logging
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from PIL.Image import Image
-from pydantic import Field, PrivateAttr, ValidationError
+from pydantic import BeforeValidator, Field, PlainSerializer, PrivateAttr, ValidationError, field_serializer
 
+from evaluate.answers import Status, Step, status_of
 from evaluate.data.images import ImageInput, Picture
 from evaluate.data.sample import Sample
 from evaluate.data.tables import read_json
 from evaluate.errors import UserError, explained
-from evaluate.files import write_json
+from evaluate.files import digest, write_atomically, write_json
 from evaluate.models import LocalModel, Model, ModelInfo
 from evaluate.models.lockstep import gather, run
-from evaluate.results import Step
 from evaluate.tasks import BUILTIN, builtin_task
-from evaluate.tasks.protocol import Question, Task
-from optimize.strategies.direct import Direct, Frozen
-from optimize.strategies.empirical import Empirical
-from optimize.strategies.guarded import Guarded
+from evaluate.tasks.protocol import Task
+from optimize.exports.editable import as_yaml, read_yaml
+from optimize.questions import History, question_of
+from optimize.strategies.composed import Composed
+from optimize.strategies.direct import Plain
+from optimize.strategies.formats import SCHEMA, read_strategy, write_strategy
+from optimize.strategies.prompt import Frozen, Prompt
 from optimize.strategies.protocol import Dialogue, require_abilities
 from optimize.strategies.solver import StrategySolver
 
 log = logging.getLogger(__name__)
-FORMAT = 1
+FORMAT = 2
+SUFFIXES = (".json", ".yaml", ".yml")
 _SHIPPED = Path(__file__).parents[1] / "artifacts"
 
-Freezable = Direct | Empirical | Guarded
 Images = ImageInput | Picture | list[Any] | tuple[Any, ...] | None
 """A Pillow image, a path or bytes, or a list of them."""
 
@@ -41,6 +43,7 @@ class Source(Frozen):
     candidate: str = ""
     data_hash: str = ""
     scores: dict[str, Any] = Field(default_factory=dict)
+    """With `content_hash`, for what earned them, and `direct_prompt`, the prompt that they were measured against."""
     learned_from: tuple[str, ...] = ()
     """SHA-256 hashes of the images that learning or selection saw."""
 
@@ -48,28 +51,45 @@ class Source(Frozen):
 @dataclass(frozen=True, slots=True)
 class Answer:
     text: str
-    """Empty when the student's reply was cut off."""
+    """Empty unless the status is "answered"."""
     prediction: Any
     """As in predictions.jsonl: for segmentation, the mask."""
     picture: Image | None
     """The mask on the photo, or the generated image."""
     steps: tuple[Step, ...]
+    status: Status = "answered"
 
     def __str__(self) -> str:
         return self.text
 
 
+def _strategy(value: Any) -> Any:
+    return read_strategy(value) if isinstance(value, dict) else value
+
+
 class Experience(Frozen):
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 1
     task: str
     task_settings: dict[str, str | int | float | bool] = Field(default_factory=dict)
-    strategy: Annotated[Freezable, Field(discriminator="name")]
+    strategy: Annotated[
+        Plain,
+        BeforeValidator(_strategy, json_schema_input_type=SCHEMA),
+        PlainSerializer(write_strategy),
+    ]
     needs: tuple[str, ...]
     student: dict[str, Any]
     source: Source = Source()
 
     _loaded: dict[str, Any] = PrivateAttr(default_factory=dict)
     _warned: list[dict[str, Any]] = PrivateAttr(default_factory=list)
+
+    def model_post_init(self, _: Any) -> None:
+        object.__setattr__(self, "format", self._format(self.format))
+
+    @field_serializer("format")
+    def _format(self, _: int) -> int:
+        """The oldest that can hold the strategy."""
+        return 2 if "class" in write_strategy(self.strategy) else 1
 
     @classmethod
     def shipped(cls, task: str = "vqa") -> "Experience":
@@ -81,28 +101,73 @@ class Experience(Frozen):
 
     @classmethod
     def load(cls, file: str | os.PathLike[str]) -> "Experience":
-        """`file` is an experience.json, or the folder of a run."""
+        """`file` is an experience.json, its YAML form, or the folder of a run. One that was edited loses its scores."""
         path = Path(file, "experience.json") if Path(file).is_dir() else Path(file)
-        content = read_json(path)
+        content = read_yaml(path) if path.suffix.lower() in (".yaml", ".yml") else read_json(path)
         version = content.get("format") if isinstance(content, dict) else None
         if isinstance(version, int) and version > FORMAT:
             raise UserError(f"{path} has format {version}, and this release reads up to {FORMAT}. Upgrade Visual-O1.")
         try:
-            return cls.model_validate(content)
+            experience = cls.model_validate(content)
         except ValidationError as error:
             raise UserError(f"{path} is not an experience.json as optimize writes it:\n{explained(error)}") from None
+        except UserError as error:
+            raise UserError(f"{path}: {error}") from None
+        if not experience._is_edited():
+            return experience
+        log.warning("%s was edited after it was scored, so its scores are dropped. evaluate scores it again.", path)
+        return experience._without_scores()
 
     def save(self, file: str | os.PathLike[str]) -> None:
-        write_json(Path(file), json.loads(self.model_dump_json()))
+        """As JSON, or under a name that ends in .yaml, in a form for a person to edit."""
+        experience = self._without_scores() if self._is_edited() else self
+        if Path(file).suffix.lower() in (".yaml", ".yml"):
+            write_atomically(
+                Path(file), as_yaml(experience.with_scores(experience.source.scores).model_dump(mode="json"))
+            )
+        else:
+            write_json(Path(file), experience.model_dump(mode="json"))
+
+    def with_scores(self, scores: dict[str, Any]) -> "Experience":
+        """With scores that are tied to its present content."""
+        return self._with_source(scores=scores | {"content_hash": self.content_hash()})
+
+    def content_hash(self) -> str:
+        """Of all that decides its answers. Defaults are left out, so that a field added later changes nothing."""
+        strategy = self.strategy.model_dump(mode="json", exclude_defaults=True)
+        return digest([self.task, self.task_settings, strategy, self.student.get("name")])
+
+    def _is_edited(self) -> bool:
+        return self.source.scores.get("content_hash") not in (None, self.content_hash())
+
+    def _without_scores(self) -> "Experience":
+        kept = {key: value for key, value in self.source.scores.items() if key == "direct_prompt"}
+        edited = self._with_source(run_id="", candidate=f"{self.source.candidate}, edited", scores=kept)
+        return edited.model_copy(update={"needs": tuple(sorted(self.strategy.needs))})
+
+    def _with_source(self, **changes: Any) -> "Experience":
+        return self.model_copy(update={"source": self.source.model_copy(update=changes)})
+
+    def direct_prompt(self) -> Prompt | None:
+        """The user's own prompt when it was learned, if the file records that."""
+        recorded = self.source.scores.get("direct_prompt")
+        return Prompt(**recorded) if recorded else None
 
     def text(self, whole: bool = False) -> str:
         """The prompts, for a person to read. Unless `whole`, a bank of examples is cut short."""
-        sections = self.strategy.sections(whole) if isinstance(self.strategy, Guarded) else self.strategy.sections()
-        return "\n\n".join(f"[{name}]\n{text}" for name, text in sections.items())
+        return "\n\n".join(f"[{name}]\n{text}" for name, text in self.strategy.sections(whole).items())
 
     def quotes_training_rows(self) -> bool:
         general = set(builtin_task(self.task).examples) if self.task in BUILTIN else set()
-        return any((one.instruction, one.clear) not in general for one in getattr(self.strategy, "examples", ()))
+        parts = self.strategy.parts if isinstance(self.strategy, Composed) else ()
+        return any(pair not in general for part in parts for pair in part.quoted)
+
+    def modules(self) -> list[str]:
+        """Those that define its strategy and its parts, for an export to carry."""
+        classes = [type(one) for one in (self.strategy, *getattr(self.strategy, "parts", ()))]
+        if in_script := [kind.__name__ for kind in classes if kind.__module__ == "__main__"]:
+            raise UserError(f"{in_script[0]} is defined in a script or a notebook. To export it, move it to a module.")
+        return sorted({kind.__module__ for kind in classes})
 
     def own_student(self) -> LocalModel:
         """The model that it was learned with. A file alone never causes anything to be sent to an endpoint."""
@@ -112,7 +177,8 @@ class Experience(Frozen):
                 "student yourself: student=openai student.name=... student.base_url=..., or in Python, "
                 "student=HostedModel(name=..., base_url=...)."
             )
-        settings = {key: self.student[key] for key in ("name", "revision", "precision", "image_splitting")}
+        kept = ("name", "revision", "precision", "image_splitting", "image_size", "thinking", "reasoning_tokens")
+        settings = {key: self.student[key] for key in kept if key in self.student}
         if settings["precision"] == "int8":  # which is what auto gives, on a processor that has it
             return LocalModel(**settings | {"precision": "auto", "device": "cpu"})
         return LocalModel(**settings)
@@ -120,37 +186,51 @@ class Experience(Frozen):
     def check_student(self, info: ModelInfo) -> None:
         require_abilities("The experience", self.strategy.needs, info)
         ours, theirs = self.student, info.identity
-        changed = [key for key in ours if key != "device" and ours[key] != theirs.get(key)]
+        keys = dict.fromkeys([*ours, "thinking", "image_size"] if ours.get("kind") == "hf" else ours)
+        changed = [key for key in keys if key not in ("device", "api_version") and ours.get(key) != theirs.get(key)]
         if changed and theirs not in self._warned:
             self._warned.append(theirs)
             shown = ["name"] if "name" in changed else changed
-            differences = ", ".join(f"{key} {theirs.get(key)} instead of {ours[key]}" for key in shown)
+            differences = ", ".join(f"{key} {theirs.get(key)} instead of {ours.get(key)}" for key in shown)
             log.warning("This is not the experience's own student (%s), so its scores may not hold.", differences)
 
-    def answer(self, image: Images, instruction: str, student: Model | None = None, task: Task | None = None) -> Answer:
-        """`student` is the experience's own local model by default. A failed call raises `CallFailed`."""
-        return self.answer_all([(image, instruction)], student, task)[0]
+    def answer(
+        self,
+        image: Images,
+        instruction: str,
+        student: Model | None = None,
+        task: Task | None = None,
+        history: History = (),
+    ) -> Answer:
+        """`student` is the experience's own local model by default. A failed call raises `CallFailed`.
+
+        `history` holds the earlier turns, as OpenAI's messages.
+        """
+        return self.answer_all([(image, instruction, history)], student, task)[0]
 
     def answer_all(
-        self, requests: Iterable[tuple[Images, str]], student: Model | None = None, task: Task | None = None
+        self, requests: Iterable[Sequence[Any]], student: Model | None = None, task: Task | None = None
     ) -> list[Answer]:
-        """Answers to pairs of an image and an instruction, in batches."""
+        """Answers, in batches, to pairs of an image and an instruction, or to triples with a history."""
         task = task or self._kept("task", self._own_task)
         helpers = self._kept(repr(task), lambda: task.helpers(None))
-        samples = [Sample("", _pictures(image, task.needs_image), instruction) for image, instruction in requests]
+        questions = [question_of(*request) for request in requests]
+        if task.needs_image and not all(question.images for question in questions):
+            raise UserError("image is missing. Give it a value.")
+        samples = [Sample("", q.images, q.instruction, history=q.history) for q in questions]
         student = self._checked(student)
 
         async def one(sample: Sample) -> Answer:
             dialogue = Dialogue(student, helpers)
             response = await task.respond(sample, StrategySolver(self.strategy, dialogue))
-            return Answer(response.text, response.prediction, response.picture, tuple(dialogue.steps))
+            status = status_of(response.text, dialogue.steps, dialogue.decision)
+            return Answer(response.text, response.prediction, response.picture, tuple(dialogue.steps), status)
 
         return run(gather(map(one, samples)))
 
-    def clarify(self, image: Images, instruction: str, student: Model | None = None) -> str:
+    def clarify(self, image: Images, instruction: str, student: Model | None = None, history: History = ()) -> str:
         """The instruction in clear words, for a segmenter, an agent or a generator of your own."""
-        question = Question(instruction, _pictures(image, needed=False))
-        return run(self.strategy.clarify(question, Dialogue(self._checked(student))))
+        return run(self.strategy.clarify(question_of(image, instruction, history), Dialogue(self._checked(student))))
 
     def _own_task(self) -> Task:
         if self.task not in BUILTIN:
@@ -163,14 +243,7 @@ class Experience(Frozen):
         return model
 
     def _kept(self, name: str, make: Callable[[], Any]) -> Any:
-        """Models load once."""
+        """Models load once, however many threads ask."""
         if name not in self._loaded:
-            self._loaded[name] = make()
+            self._loaded.setdefault(name, make())
         return self._loaded[name]
-
-
-def _pictures(images: Images, needed: bool) -> tuple[Picture, ...]:
-    listed = [] if images is None else images if isinstance(images, list | tuple) else [images]
-    if needed and not listed:
-        raise UserError("image is missing. Give it a value.")
-    return tuple(map(Picture.of, listed))

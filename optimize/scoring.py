@@ -8,6 +8,7 @@ from typing import Protocol, TypeVar
 
 from evaluate.data.sample import Sample, by_group
 from evaluate.errors import CapReached, UserError
+from evaluate.files import digest
 from evaluate.models.lockstep import CallFailed, gather, run
 from evaluate.models.protocol import Model
 from evaluate.results import Outcome, Outcomes, check_failures, measured
@@ -51,7 +52,7 @@ class Evaluator:
         except CallFailed as error:
             return Outcome(steps=tuple(dialogue.steps), failure=error.failure)
         outcome = await measured(self.task, sample, prediction, self.helpers)
-        return replace(outcome, steps=tuple(dialogue.steps), unparsed=dialogue.unparsed)
+        return replace(outcome, steps=tuple(dialogue.steps), unparsed=dialogue.unparsed, decision=dialogue.decision)
 
     def score(self, strategies: Sequence[Strategy], samples: Sequence[Sample]) -> list[Outcomes]:
         """Each strategy's outcomes. The work is cut by image, so that all requests about one travel together."""
@@ -76,7 +77,7 @@ def score_within(
 ) -> tuple[list[Outcomes], list[Sample]]:
     """Each entry's outcomes, and the rows that they are for: all, or under caps the whole groups that fit."""
     outcomes: list[Outcomes] = [{} for _ in entries]
-    groups, worst = list(by_group(samples).values()), sum(evaluator.most_calls([one]) for evaluator, one in entries)
+    groups, worst = _in_fair_order(samples), sum(evaluator.most_calls([one]) for evaluator, one in entries)
     while groups and entries:
         block, room = groups.pop(0), calls_left() if calls_left else None
         # What a call costs is not known at first, so the blocks start small.
@@ -93,6 +94,15 @@ def score_within(
     for (evaluator, _), one in zip(entries, outcomes, strict=True):
         check_failures([o.failure for o in one.values() if o.failure], len(one), evaluator.max_failed_share)
     return outcomes, [sample for sample in samples if all(sample.id in one for one in outcomes)]
+
+
+def _in_fair_order(samples: Sequence[Sample]) -> list[list[Sample]]:
+    """The groups, so that any first few are a random sample with both kinds of row, however the file is sorted."""
+    groups = sorted(by_group(samples).values(), key=lambda rows: digest(rows[0].group))
+    vague = [rows for rows in groups if any(row.ambiguous for row in rows)]
+    clear = [rows for rows in groups if not any(row.ambiguous for row in rows)]
+    placed = [(number / len(kind), rows) for kind in (vague, clear) for number, rows in enumerate(kind)]
+    return [rows for _, rows in sorted(placed, key=lambda pair: pair[0])]
 
 
 def _score_entries(entries: Sequence[tuple[Evaluator, Strategy]], rows: Sequence[Sample]) -> list[Outcomes]:

@@ -14,8 +14,8 @@ from evaluate.tasks.protocol import Question, Task
 from optimize.learning.examples import starter
 from optimize.prompts import fill, prompt
 from optimize.strategies.direct import Prompt
+from optimize.strategies.parts.few_shot import Example, FewShotRewriter
 from optimize.strategies.protocol import Dialogue
-from optimize.strategies.rewriter import Example, Rewriter
 from optimize.words import words
 
 TYPES = ("ellipsis", "colloquialism", "subjectivity", "relativity", "other")
@@ -87,7 +87,7 @@ class Screener:
         for number, example in enumerate(shown[::2]):
             shown.insert((3 * number + 5) % len(shown), Example(instruction=example.clear, clear=example.clear))
         dialogue, noun = Dialogue(self.teacher), self.task.noun
-        request = Rewriter(examples=tuple(shown)).request(replace(question, images=()), self._prompt())
+        request = FewShotRewriter(examples=tuple(shown)).request(replace(question, images=()), self._prompt())
         if words(await dialogue.text("repeat", request)) == words(question.instruction):
             return Label(False)
         turns = []

@@ -20,9 +20,9 @@ from evaluate.results import score_baselines, scoreboard, summarise
 from evaluate.tasks.protocol import Task
 from optimize.experience import Experience, Source
 from optimize.learning.protocol import Findings, Hyperparameters, Method, Problem, SearchLimits
-from optimize.scoring import Evaluator
+from optimize.scoring import Evaluator, score_within
 from optimize.selection.leaderboard import Candidate
-from optimize.selection.plan import Plan, make_plan, score_test
+from optimize.selection.plan import Plan, make_plan
 from optimize.selection.verdict import Verdict, judge_test, slice_rows
 from optimize.strategies.direct import Direct
 from optimize.strategies.protocol import require_abilities
@@ -83,7 +83,17 @@ def optimize(config: Config) -> None:
             capped = bool(settings.budget.tokens or settings.budget.money)
             findings = _learn(method, params, plan, evaluator, served, capped)
             served.limit_student(plan.student_calls)
-            outcomes, test = score_test(evaluator, findings, plan.splits["test"], served.calls_left if capped else None)
+            chosen = {
+                "direct": findings.leaderboard.direct,
+                "framed": findings.leaderboard.framed,
+                "selected": findings.selected,
+            }
+            found, test = score_within(
+                [(evaluator, one.strategy) for one in chosen.values()],
+                plan.splits["test"],
+                served.calls_left if capped else None,
+            )
+            outcomes = dict(zip(chosen, found, strict=True))
             baselines = score_baselines(task, test, evaluator.helpers)
             tallies, student = served.tallies(), evaluator.student.info().identity
 

@@ -17,6 +17,7 @@ from evaluate.tasks.vqa import Vqa
 from optimize.learning.protocol import Hyperparameters, Problem
 from optimize.scoring import Evaluator
 from optimize.strategies.direct import Prompt
+from optimize.strategies.formats import Guarded
 
 EVERYTHING = Abilities(True, True, True, True)
 ADVICE = "Rewrite the request as a specific question, and reply with that alone."
@@ -95,7 +96,8 @@ def world_rows(folder, **options):
 
 
 def problem_of(rows, student, teacher=None, budget=10**6, **params):
-    task, metered = Vqa(), MeteredModel(student, budget)
+    """Nothing here enforces the budget: a method has to keep to it by itself."""
+    task, metered = Vqa(), MeteredModel(student)
     params = Hyperparameters(**{"prompt": Prompt(template=task.frames[0]), "frames": task.frames[1:], **params})
     train, validation = ([row for row in rows if row.split == name] for name in ("train", "validation"))
     return Problem(
@@ -106,6 +108,11 @@ def problem_of(rows, student, teacher=None, budget=10**6, **params):
         validation,
         lambda: budget - metered.tally().calls,
     )
+
+
+def guarded(**fields):
+    """The parts in the arrangement of format 1."""
+    return Guarded(**fields).composed()
 
 
 def completion(text, finish="stop", probability=None, **message):

@@ -1,6 +1,6 @@
 """What a task puts to a strategy."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from evaluate.data.images import Picture
 from evaluate.models.protocol import Turn
@@ -23,6 +23,14 @@ class Question:
 
     def posed(self, wording: str | None = None) -> str:
         return self.with_view(f"{self.before}{self.instruction if wording is None else wording}{self.after}")
+
+    def turn(self, text: str) -> Turn:
+        """The user's next turn, with the images, unless the earlier turns have shown them."""
+        shown = {image.digest for turn in self.history for image in turn.images}
+        return Turn("user", text, () if all(image.digest in shown for image in self.images) else self.images)
+
+    def without_images(self) -> "Question":
+        return replace(self, images=(), history=tuple(replace(turn, images=()) for turn in self.history))
 
     def with_view(self, text: str) -> str:
         return f"In view: {self.view}\n{text}" if self.view else text

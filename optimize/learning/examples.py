@@ -1,16 +1,18 @@
 """Worked examples: from the rows' `clear` labels, or from the student's own rewrites that led to right answers."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from evaluate.data.sample import Sample
-from evaluate.tasks.protocol import Question, Task
+from evaluate.tasks.protocol import Task
+from optimize.learning.cross_fitting import Fitted
 from optimize.learning.protocol import Problem
-from optimize.strategies.direct import Plain, Prompt
-from optimize.strategies.protocol import Dialogue
-from optimize.strategies.rewriter import Example, Rewriter
-from optimize.words import words
+from optimize.strategies.composed import Composed
+from optimize.strategies.parts.few_shot import Example, FewShotRewriter, quoted_turns
+from optimize.strategies.parts.protocol import Attempt
+from optimize.strategies.prompt import Prompt
+from optimize.words import is_question, words
 
 SHOWN = 8
 NEAREST = 3
@@ -18,55 +20,62 @@ MOST = 200
 """The most examples that an experience keeps to pick from."""
 _MOST_SAMPLED = 64
 _LONGEST = 300
+_RIGHT = 0.8
 
 Bank = dict[Example, set[str]]
 """Each example, with the groups that it came from."""
 
 
-def starter(task: Task) -> Rewriter:
+def starter(task: Task) -> tuple[Example, ...]:
     """The task's general examples."""
-    return Rewriter(examples=tuple(Example(instruction=vague, clear=clear) for vague, clear in task.examples))
+    return tuple(Example(instruction=vague, clear=clear) for vague, clear in task.examples)
 
 
-def bank_of(pairs: Sequence[tuple[str, str, str]]) -> Bank:
-    """From triples of a group, an instruction and its clear wording."""
+def bank_of(rewrites: Iterable[tuple[Sample, str, str]]) -> Bank:
+    """From triples of a row, an instruction of it and the clear wording."""
     bank: Bank = {}
-    for group, instruction, clear in pairs:
+    for row, instruction, clear in rewrites:
         clear = " ".join(clear.split())
         if clear and words(clear) != words(instruction) and max(len(clear), len(instruction)) <= _LONGEST:
-            bank.setdefault(Example(instruction=instruction, clear=clear), set()).add(group)
+            example = Example(instruction=instruction, clear=clear, earlier=quoted_turns(row.history))
+            bank.setdefault(example, set()).add(row.group)
     return dict(list(bank.items())[:MOST])
 
 
-class _Sampled(Plain):
-    """Answers a rewrite that is drawn at random."""
+def held_out(rewriter: FewShotRewriter, bank: Bank) -> Fitted:
+    """No row meets an example from its own group."""
 
-    rewriter: Rewriter
+    def without(group: str) -> FewShotRewriter:
+        kept = tuple(example for example in rewriter.examples if group not in bank.get(example, ()))
+        return rewriter.model_copy(update={"examples": kept})
+
+    groups = {group for example in rewriter.examples for group in bank.get(example, ())}
+    return Fitted(rewriter, {group: without(group) for group in groups})
+
+
+class _SamplingRewriter(FewShotRewriter):
     seed: int
-    max_calls: int = 2
 
-    async def clarify(self, question: Question, dialogue: Dialogue) -> str:
-        request = replace(self.rewriter.request(question, self.prompt), temperature=0.5, seed=self.seed)
-        return await dialogue.text("rewrite", request) or question.instruction
-
-    async def answer(self, question: Question, dialogue: Dialogue) -> str:
-        return await dialogue.text("answer", self.prompt.request(question, await self.clarify(question, dialogue)))
+    async def rewrite(self, attempt: Attempt) -> str:
+        request = replace(self.request(attempt.question, attempt.prompt), temperature=0.5, seed=self.seed)
+        return await attempt.dialogue.text("rewrite", request)
 
 
-def bootstrap(problem: Problem, framed: Prompt, rows: Sequence[Sample]) -> list[tuple[str, str, str]]:
+def bootstrap(problem: Problem, framed: Prompt, rows: Sequence[Sample]) -> Bank:
     """Rewrites of training rows that led to a right answer. It spends at most a fifth of the calls left."""
-    task = problem.evaluator.task
-    sampled = _Sampled(prompt=framed, rewriter=starter(task), seed=problem.params.seed)
-    rows = rows[: min(_MOST_SAMPLED, problem.calls_left() // (5 * problem.evaluator.most_calls([sampled])))]
-    (outcomes,) = problem.evaluator.score([sampled], rows)
-    return [
-        (row.group, instruction, step.text)
-        for row in rows
-        for (instruction, _), step in zip(task.wordings(row), outcomes[row.id].steps, strict=False)
-        if (outcomes[row.id].score(task.metric) or 0) >= 0.8
-        and not step.cut_off
-        and ("?" in step.text) == (task.noun == "question")  # or else it answered, or asked back
-    ]
+    evaluator, task = problem.evaluator, problem.evaluator.task
+    sampling = Composed(prompt=framed, parts=(_SamplingRewriter(examples=starter(task), seed=problem.params.seed),))
+    rows = rows[: min(_MOST_SAMPLED, problem.calls_left() // (5 * evaluator.most_calls([sampling])))]
+    (outcomes,) = evaluator.score([sampling], rows)
+    rewrites = []
+    for row in rows:
+        if (outcomes[row.id].score(task.metric) or 0) < _RIGHT:
+            continue
+        for (instruction, _), step in zip(task.wordings(row), outcomes[row.id].steps, strict=False):
+            asks = "?" in step.text if step.text.isascii() else is_question(step.text)
+            if not step.cut_off and asks == (task.noun == "question"):  # or else it answered, or asked back
+                rewrites.append((row, instruction, step.text))
+    return bank_of(rewrites)
 
 
 def draw(bank: Bank, seed: int) -> tuple[Example, ...]:

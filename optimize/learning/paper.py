@@ -1,5 +1,6 @@
 """Visual-O1's one-time optimisation (sections 3.2 and I), and selection among its rounds."""
 
+import itertools
 import random
 import statistics
 from collections.abc import Sequence
@@ -11,30 +12,30 @@ from evaluate.errors import UserError
 from evaluate.models.lockstep import CallFailed, call, run
 from evaluate.models.protocol import Model
 from evaluate.results import kinds
-from evaluate.statistics import estimate
-from evaluate.tasks.protocol import Measure, Question
+from evaluate.statistics import t_test
+from evaluate.tasks.question import Question
 from optimize.learning.protocol import Findings, Hyperparameters, Needs, Problem, until_capped
-from optimize.selection.leaderboard import Candidate, Leaderboard
-from optimize.strategies.empirical import Empirical
+from optimize.selection.leaderboard import MIN_ROWS, Candidate, Leaderboard
+from optimize.strategies.empirical import FIRST_EXPERIENCE, Empirical, advice_in
 from optimize.teacher.reflection import Case, Reflection, Teacher
-
-MIN_ROWS = 12
-"""When the budget leaves fewer rows than this to compare on, a win would be luck."""
 
 
 def chain(first: Empirical, student: Model, teacher: Teacher, samples: Sequence[Sample], seed: int) -> list[Reflection]:
     """A round for each sample."""
     strategy, rounds = first, []
     for number, sample in enumerate(samples, 1):
+        question = Question(sample.instruction, sample.images, history=sample.history)
         try:  # equation 3: the student reasons under the current experience
-            reply = run(call(student, strategy.rewrite_request(Question(sample.instruction, sample.images))))
+            reply = run(call(student, strategy.rewrite_request(question)))
         except CallFailed as error:
             if error.failure.retryable:
                 raise UserError(f"The student gives no reply ({error}). The same command resumes the run.") from None
             same, reason = strategy.experience, f"the student's call failed ({error})"
             rounds.append(Reflection(seed, number, sample.id, "", same, same, "rejected", ((reason, ""),)))
             continue
-        case = Case(sample.id, sample.images, sample.instruction, reply.text, noun=first.prompt.noun)
+        case = Case(
+            sample.id, sample.images, sample.instruction, reply.text, noun=first.prompt.noun, history=sample.history
+        )
         reflection = run(teacher.reflect(strategy.experience, case, seed, number))  # equation 4
         strategy = strategy.model_copy(update={"experience": reflection.after})  # equation 6
         rounds.append(reflection)
@@ -43,27 +44,26 @@ def chain(first: Empirical, student: Model, teacher: Teacher, samples: Sequence[
 
 def run_chains(problem: Problem, first: Empirical) -> list[Candidate]:
     """Every round's experience, from independent chains that each draw distinct training rows."""
-    params, rows = problem.params, [row for row in target_rows(problem.train) if not row.private]
-    rounds = min(params.rounds, len(rows), problem.calls_left() // params.seeds) * (not params.ablation.no_reflection)
+    params, student = problem.params, problem.evaluator.student
+    train = [*problem.train, *(row for row in problem.unscored if row.split == "train")]  # it needs no reference
+    rows = [row for row in target_rows(train) if not row.private]
+    rounds = min(params.rounds, len(rows), problem.calls_left() // params.seeds)
+    if params.ablation.no_reflection:
+        rounds = 0
 
     def drawn(seed: int) -> list[Sample]:
         samples = random.Random(seed).sample(rows, rounds)
         return samples[:1] * rounds if params.ablation.one_sample else samples
 
     seeds, teacher = range(params.seed, params.seed + params.seeds), params.teacher(problem.teacher)
-    chains = problem.evaluator.spread(
-        [partial(chain, first, problem.evaluator.student, teacher, drawn(one), one) for one in seeds]
-    )
-    return [
-        Candidate(
-            f"seed {one.chain} round {one.round}",
-            "learned",
-            first.model_copy(update={"experience": one.after}),
-            *(one.chain, one.round, one),
+    chains = problem.evaluator.spread([partial(chain, first, student, teacher, drawn(seed), seed) for seed in seeds])
+    candidates = []
+    for one in itertools.chain(*chains):
+        strategy = first.model_copy(update={"experience": one.after})
+        candidates.append(
+            Candidate(f"seed {one.chain} round {one.round}", "learned", strategy, one.chain, one.round, one)
         )
-        for rounds_of_one in chains
-        for one in rounds_of_one
-    ]
+    return candidates
 
 
 class Paper:
@@ -81,9 +81,13 @@ class Paper:
             frames = [leaderboard.direct, *problem.frames()]
             rows = leaderboard.score(frames, leaderboard.rows)
             leaderboard.framed = leaderboard.best(frames)
-            first = problem.params.empirical(leaderboard.framed.strategy.prompt)
+            prompt = leaderboard.framed.strategy.prompt
+            first = problem.params.empirical(prompt, advice_in(problem.start) or FIRST_EXPERIENCE)
             rounds.extend(run_chains(problem, first))
-            learned = [Candidate("round 0", "learned", first, round=0), *rounds]
+            learned = [Candidate("round 0", "learned", first, round=0), *rounds, *problem.own_candidates(prompt)]
+            if problem.start:
+                leaderboard.incumbent = Candidate("incumbent", "incumbent", problem.start)
+                leaderboard.score([leaderboard.incumbent], rows)
             if len(leaderboard.score(learned, rows)) >= min(MIN_ROWS, len(leaderboard.rows)):
                 finalists.extend(learned)
 
@@ -118,6 +122,5 @@ def seed_figures(scores: Sequence[float], others: dict[str, float]) -> dict[str,
         "t_test": "variation over seeds only",
     }
     for name, base in others.items():
-        lead = estimate([Measure(score - base) for score in scores], [str(n) for n in range(len(scores))])
-        figures |= {name: base, f"p_against_{name}": lead.p_value if lead.error else None}
+        figures |= {name: base, f"p_against_{name}": t_test([score - base for score in scores])}
     return figures

@@ -1,6 +1,6 @@
 """What a method is given, and what it finds."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Protocol
 
@@ -11,10 +11,13 @@ from evaluate.errors import CapReached
 from evaluate.files import digest
 from evaluate.models.protocol import Model
 from evaluate.renamed import released_names
+from optimize.learning.cross_fitting import CrossFitted, Fitted
 from optimize.scoring import Evaluator
 from optimize.selection.leaderboard import Candidate, Leaderboard
-from optimize.strategies.direct import Direct, Frozen, Prompt
-from optimize.strategies.empirical import FIRST_EXPERIENCE, Empirical
+from optimize.strategies.composed import Composed
+from optimize.strategies.direct import Direct, Frozen, Plain, Prompt
+from optimize.strategies.empirical import Empirical
+from optimize.strategies.parts.empirical import FIRST_EXPERIENCE
 from optimize.teacher.guided import GuidedForm
 from optimize.teacher.reflection import FreeForm, Reflection, Teacher, UpToCap
 
@@ -62,10 +65,12 @@ class Hyperparameters(Frozen):
     teaching: Teaching = Teaching()
     search: SearchLimits = SearchLimits()
     ablation: Ablation = Ablation()
+    keep_style: bool = False
+    """Whether answers keep the user's style and language: no frame asks for one word, and no rewrite stands alone."""
 
     def teacher(self, model: Model) -> Teacher:
         sees, summarises = not self.ablation.no_teacher_image, not self.ablation.no_summary
-        return replace(self.teaching.teacher(model), sees=sees, summarises=summarises)
+        return replace(self.teaching.teacher(model), sees=sees, summarises=summarises, keep_style=self.keep_style)
 
     def empirical(self, prompt: Prompt, experience: str = FIRST_EXPERIENCE) -> Empirical:
         strategy = Empirical(prompt=prompt, experience=experience)
@@ -75,7 +80,7 @@ class Hyperparameters(Frozen):
 @released_names(recipe="params", bench="evaluator", board="leaderboard")
 @dataclass(frozen=True, slots=True)
 class Problem:
-    """It holds no test rows."""
+    """All that a method may learn from and call. It holds no test rows."""
 
     params: Hyperparameters
     evaluator: Evaluator
@@ -84,18 +89,40 @@ class Problem:
     validation: list[Sample]
     calls_left: Callable[[], int]
     """How many more student calls learning may make."""
+    unscored: Sequence[Sample] = ()
+    """Rows of train and validation that the metric cannot score, for learning that needs no reference."""
+    start: Plain | None = None
+    """The strategy of the experience to continue from."""
+    strategies: Mapping[str, Plain] = field(default_factory=dict)
+    """The user's own, to compete with what is learned."""
+    on_scored: Callable[[Leaderboard], None] | None = None
 
     def leaderboard(self, rows: Sequence[Sample]) -> Leaderboard:
         """The rows go in whole groups and a seeded order, so that any first part of them is a fair sample."""
         groups = sorted(by_group(rows).values(), key=lambda group: digest(["board", self.params.seed, group[0].group]))
         direct = Candidate("direct", "direct", Direct(prompt=self.params.prompt))
-        return Leaderboard(self.evaluator, [row for group in groups for row in group], direct, self.calls_left)
+        leaderboard = Leaderboard(self.evaluator, [row for group in groups for row in group], direct, self.calls_left)
+        leaderboard.on_scored = self.on_scored
+        return leaderboard
 
     def framing(self, name: str, template: str) -> Candidate:
         return Candidate(name, "frame", Direct(prompt=self.params.prompt.model_copy(update={"template": template})))
 
     def frames(self) -> list[Candidate]:
         return [self.framing(f"frame {number}", frame) for number, frame in enumerate(self.params.frames, 1)]
+
+    def own_candidates(self, prompt: Prompt) -> list[Candidate]:
+        """The user's strategies in this frame. Their parts are fitted on the training rows, and cross-fitted."""
+        rows = [row for row in (*self.train, *self.unscored) if row.split == "train" and not row.private]
+        candidates = []
+        for name, given in self.strategies.items():
+            strategy = given.model_copy(update={"prompt": prompt})
+            if isinstance(strategy, Composed):
+                stand_in = CrossFitted.of(strategy, [Fitted.on(part, rows) for part in strategy.parts])
+                candidates.append(Candidate(name, "learned", stand_in.strategy, stand_in=stand_in))
+            else:
+                candidates.append(Candidate(name, "learned", strategy))
+        return candidates
 
 
 @released_names(board="leaderboard")
@@ -128,7 +155,10 @@ class Needs:
 
 
 class Method(Protocol):
-    def needs(self, params: Hyperparameters, train: Sequence[Sample], validation: Sequence[Sample]) -> Needs: ...
+    """A way to learn. It sees no test row, and shows the teacher only training rows that are not private."""
+
+    def needs(self, params: Hyperparameters, train: Sequence[Sample], validation: Sequence[Sample]) -> Needs:
+        """For the plan, before any call is made."""
 
     def learn(self, problem: Problem) -> Findings:
         """Keeps within `problem.calls_left`, and returns the best so far when that runs out."""

@@ -2,43 +2,54 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from evaluate.data.sample import Sample
 from evaluate.renamed import released_names
 from evaluate.results import Outcomes, check_failures, scored
 from evaluate.statistics import ratio
-from optimize.experience import Freezable
 from optimize.scoring import Evaluator
+from optimize.strategies.direct import Plain
 from optimize.strategies.protocol import Strategy
 from optimize.teacher.reflection import Reflection
+
+MIN_ROWS = 12
+"""When the budget leaves fewer rows than this to compare on, a win would be luck."""
 
 
 @dataclass(frozen=True, eq=False)
 class Candidate:
     name: str
-    kind: Literal["direct", "frame", "learned"]
-    strategy: Freezable
+    kind: Literal["direct", "frame", "learned", "incumbent"]
+    strategy: Plain
     seed: int | None = None
     round: int | None = None
     reflection: Reflection | None = None
     stand_in: Strategy | None = None
     """Scored in its place, where the strategy itself has learned from the rows that it is scored on."""
 
+    @property
+    def scored(self) -> Any:
+        return self.stand_in or self.strategy
 
+
+@released_names(rank="net_score")
 @dataclass(frozen=True, slots=True)
 class Standing:
     rows: int
     target: float | None
     general: float | None
-    rank: float | None
+    net_score: float | None
     """The score on the target rows, less any loss on the general rows."""
     calls: float | None
     """For each target row."""
     note: str
 
     def scores(self) -> dict[str, float]:
-        values = {name: getattr(self, name) for name in ("rank", "target", "general", "calls", "rows")}
+        """As summary.json and MLflow name them."""
+        values = {"rank": self.net_score} | {
+            name: getattr(self, name) for name in ("target", "general", "calls", "rows")
+        }
         return {name: value for name, value in values.items() if value is not None}
 
 
@@ -50,6 +61,10 @@ class Leaderboard:
         """`rows` are all that a candidate may be scored on."""
         self.evaluator, self.rows, self.direct, self.calls_left = evaluator, list(rows), direct, calls_left
         self.framed = direct
+        """The best frame so far."""
+        self.incumbent: Candidate | None = None
+        """The experience that the run continues from."""
+        self.on_scored: Callable[[Leaderboard], None] | None = None
         self.outcomes: dict[Candidate, Outcomes] = {direct: {}}
         self.notes: dict[Candidate, str] = {}
         self.broken: set[Candidate] = set()
@@ -65,11 +80,17 @@ class Leaderboard:
     def is_target(self, row: Sample) -> bool:
         return row.ambiguous or not self._any_ambiguous
 
-    def score(self, candidates: Sequence[Candidate], rows: Sequence[Sample], kept: int = 0) -> list[Sample]:
-        """Score the candidates on as many of the rows as leaves `kept` calls over. Returns those rows."""
+    def add(self, candidates: Sequence[Candidate], note: str = "") -> None:
+        """Lists them, whether or not they are scored. A candidate keeps its first note."""
         for candidate in candidates:
             self.outcomes.setdefault(candidate, {})
-        strategies = [candidate.stand_in or candidate.strategy for candidate in candidates]
+            if note:
+                self.notes.setdefault(candidate, note)
+
+    def score(self, candidates: Sequence[Candidate], rows: Sequence[Sample], kept: int = 0) -> list[Sample]:
+        """Score the candidates on as many of the rows as leaves `kept` calls over. Returns those rows."""
+        self.add(candidates)
+        strategies = [candidate.scored for candidate in candidates]
         worst = self.evaluator.most_calls(strategies)
         done = 0
         # Most rows cost less than the worst case, since candidates share calls, so the count is taken anew.
@@ -79,6 +100,8 @@ class Leaderboard:
                 self.spent[candidate] = self._allowance - self.calls_left()
             done += len(block)
             self._check(candidates)
+            if self.on_scored:
+                self.on_scored(self)
         return list(rows[:done])
 
     def _check(self, candidates: Sequence[Candidate]) -> None:
@@ -107,12 +130,14 @@ class Leaderboard:
             shared = scored(general, self.outcomes[other])
             loss = max(loss, (self.mean(other, shared) or 0) - (self.mean(candidate, shared) or 0))
         target = self.mean(candidate, targets)
-        rank = None if target is None else round(target - loss, 9)
+        net_score = None if target is None else round(target - loss, 9)
         calls = sum(len(outcomes[row.id].steps) for row in targets) / len(targets) if targets else None
-        return Standing(len(rows), target, self.mean(candidate, general), rank, calls, self.notes.get(candidate, ""))
+        return Standing(
+            len(rows), target, self.mean(candidate, general), net_score, calls, self.notes.get(candidate, "")
+        )
 
     def ordered(self, candidates: Sequence[Candidate], per_call: float = 0.0) -> list[Candidate]:
-        """By rank on the rows that all were scored on, less `per_call` for each call. Ties keep their order.
+        """By net score on the rows that all were scored on, less `per_call` for each call. Ties keep their order.
 
         Those that were dropped for failures or never scored are left out, unless that is all of them.
         """
@@ -121,7 +146,7 @@ class Leaderboard:
 
         def merit(candidate: Candidate) -> float:
             standing = self.standing(candidate, shared)
-            return -1.0 if standing.rank is None else standing.rank - per_call * (standing.calls or 0)
+            return -1.0 if standing.net_score is None else standing.net_score - per_call * (standing.calls or 0)
 
         return sorted(sound, key=merit, reverse=True)
 
@@ -130,4 +155,5 @@ class Leaderboard:
 
     def gate(self, learned: Sequence[Candidate], per_call: float = 0.0) -> Candidate:
         """A learned candidate must rank above `framed`, which ranked above direct to become that."""
-        return self.best([self.framed, *learned], per_call)
+        holders = [self.incumbent, self.framed] if self.incumbent else [self.framed]
+        return self.best([*holders, *learned], per_call)

@@ -1,16 +1,15 @@
-"""The plan before a run, and the one look at the test rows after it."""
+"""How many calls a run may make, and whether its rows and its budget suffice."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from evaluate.data.sample import SPLITS, Sample, target_rows
 from evaluate.errors import UserError
-from evaluate.results import Outcomes
 from evaluate.tasks.protocol import Task
-from optimize.learning.paper import MIN_ROWS
-from optimize.learning.protocol import Findings, Hyperparameters, Method
-from optimize.scoring import Evaluator, score_within
+from optimize.learning.protocol import Hyperparameters, Method
+from optimize.selection.leaderboard import MIN_ROWS
+from optimize.strategies.protocol import Strategy
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,15 +26,23 @@ class Plan:
 
 
 def make_plan(
-    method: Method, params: Hyperparameters, task: Task, samples: Sequence[Sample], budget: int | None
+    method: Method,
+    params: Hyperparameters,
+    task: Task,
+    samples: Sequence[Sample],
+    budget: int | None,
+    rivals: Sequence[Strategy] = (),
+    start: Strategy | None = None,
 ) -> Plan:
+    """`rivals` are the user's own strategies, and `start` is the incumbent."""
     splits = {name: [sample for sample in samples if sample.split == name] for name in SPLITS}
     targets = target_rows(samples)
     for name in SPLITS:
         if not any(row.split == name for row in targets):
             raise UserError(
-                f"The {name} split has no {'ambiguous ' * targets[0].ambiguous}rows. Learning needs them on at least "
-                "3 photos or groups, and a verdict on about 40. Add rows, raise data.limit, or use data.split=all."
+                f"The {name} split has no {'ambiguous rows' if targets[0].ambiguous else 'rows'}. Learning needs them "
+                "on at least 3 photos or groups, and a verdict on about 40. Add rows, raise data.limit, "
+                "or use data.split=all."
             )
     if params.rounds > (available := sum(row.split == "train" and not row.private for row in targets)):
         raise UserError(
@@ -44,26 +51,17 @@ def make_plan(
         )
     needs = method.needs(params, splits["train"], splits["validation"])
     plain = task.most_calls(1)
-    winner = task.most_calls(needs.per_request if task.asks_once else min(2, needs.per_request))
-    test_calls = len(splits["test"]) * (plain * (1 + bool(params.frames)) + winner)
+    learned = needs.per_request if task.asks_once else min(2, needs.per_request)
+    winner = task.most_calls(max([learned, *(rival.max_calls for rival in rivals)]))
+    incumbent = task.most_calls(start.max_calls) if start else 0
+    test_calls = len(splits["test"]) * (plain * (2 if params.frames else 1) + winner + incumbent)
     least = test_calls + plain * (1 + len(params.frames)) * min(MIN_ROWS, len(splits["validation"]))
     if budget is not None and budget < least:
         raise UserError(
             f"budget.student_calls={budget} is too small: testing takes up to {test_calls} calls, and choosing a "
             f"frame {least - test_calls}. Give at least {least}, or lower data.limit."
         )
-    learning_calls = min(plain * needs.student, (budget or math.inf) - test_calls)
+    given = incumbent + sum(task.most_calls(rival.max_calls) for rival in rivals)
+    wanted = plain * needs.student + given * (len(splits["train"]) + len(splits["validation"]))
+    learning_calls = min(wanted, (budget or math.inf) - test_calls)
     return Plan(splits, int(learning_calls), test_calls, needs.teacher)
-
-
-def score_test(
-    evaluator: Evaluator, findings: Findings, test: Sequence[Sample], calls_left: Callable[[], float] | None = None
-) -> tuple[dict[str, Outcomes], list[Sample]]:
-    """The outcomes, and the rows that the caps left room for."""
-    chosen = {
-        "direct": findings.leaderboard.direct,
-        "framed": findings.leaderboard.framed,
-        "selected": findings.selected,
-    }
-    outcomes, rows = score_within([(evaluator, one.strategy) for one in chosen.values()], test, calls_left)
-    return dict(zip(chosen, outcomes, strict=True)), rows

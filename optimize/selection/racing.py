@@ -1,6 +1,6 @@
 """Scores candidates on the same growing set of rows, and drops the clear losers on the way."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from evaluate.data.sample import Sample
 from evaluate.results import compare
@@ -12,6 +12,31 @@ _CLEAR = 1.3
 """Standard errors behind the leader. A candidate as good as the leader is that far behind one time in ten."""
 _CLEAR_ON_FEW = 2.5
 """On a few photos, the error itself is a rough guess."""
+
+Survivors = Callable[[list[Candidate], Sequence[Sample]], list[Candidate]]
+"""Given the candidates of a lap and all the rows so far, those that go on."""
+
+
+def _laps(
+    leaderboard: Leaderboard,
+    alive: list[Candidate],
+    rows: Sequence[Sample],
+    share: float,
+    survivors: Survivors,
+    fewest: int,
+) -> tuple[list[Candidate], int]:
+    """Who is left, after how many rows. Laps double, until fewer than `fewest` are left or the share is spent."""
+    done, kept = 0, int(leaderboard.calls_left() * (1 - share))
+    while done < len(rows) and len(alive) >= fewest:
+        lap = rows[done : done + max(FIRST_ROWS, done)]
+        scored = len(leaderboard.score(alive, lap, kept))
+        done += scored
+        if scored < len(lap):
+            break
+        going_on = survivors(alive, rows[:done])
+        leaderboard.add([one for one in alive if one not in going_on], f"dropped after {done} rows")
+        alive = going_on
+    return alive, done
 
 
 def race(
@@ -26,40 +51,33 @@ def race(
     With `places`, it picks a team: at most so many go on after the first lap, and the best two always do, since a
     weaker rewriter still makes a useful second opinion.
     """
-    alive, done, kept = list(candidates), 0, int(leaderboard.calls_left() * (1 - share))
-    while done < len(rows) and (len(alive) > 1 or places):
-        lap = rows[done : done + max(FIRST_ROWS, done)]
-        scored = leaderboard.score(alive, lap, kept)
-        done += len(scored)
-        alive = leaderboard.ordered(alive)
-        if len(scored) < len(lap) or done == len(rows):
-            break
-        errors = _CLEAR if len({row.group for row in rows[:done]}) >= MIN_GROUPS else _CLEAR_ON_FEW
-        safe = alive[: 2 if places else 1]
-        going_on = [c for c in alive if c in safe or not _is_behind(leaderboard, c, alive[0], rows[:done], errors)][
-            :places
-        ]
-        _note_dropped(leaderboard, [c for c in alive if c not in going_on], done)
-        alive = going_on
-    return alive
+
+    def near_the_leader(alive: list[Candidate], so_far: Sequence[Sample]) -> list[Candidate]:
+        ranked = leaderboard.ordered(alive)
+        if len(so_far) == len(rows):
+            return ranked
+        errors = _CLEAR if len({row.group for row in so_far}) >= MIN_GROUPS else _CLEAR_ON_FEW
+        safe = ranked[: 2 if places else 1]
+        return [c for c in ranked if c in safe or not _is_behind(leaderboard, c, ranked[0], so_far, errors)][:places]
+
+    alive, _ = _laps(leaderboard, list(candidates), rows, share, near_the_leader, fewest=1 if places else 2)
+    return leaderboard.ordered(alive) if len(alive) > 1 else alive
 
 
 def challenge(
     leaderboard: Leaderboard, holder: Candidate, challengers: Sequence[Candidate], rows: Sequence[Sample], share: float
 ) -> list[Candidate]:
     """The challengers that stay ahead of a candidate whose rows are scored, lap after lap."""
-    alive, done, kept = list(challengers), 0, int(leaderboard.calls_left() * (1 - share))
+
+    def ahead(alive: list[Candidate], so_far: Sequence[Sample]) -> list[Candidate]:
+        return [c for c in alive if c not in leaderboard.broken and _is_behind(leaderboard, holder, c, so_far, 0)]
+
     rows = [row for row in rows if row.id in leaderboard.outcomes[holder]]
-    while done < len(rows) and alive:
-        lap = rows[done : done + max(FIRST_ROWS, done)]
-        if len(leaderboard.score(alive, lap, kept)) < len(lap):
-            leaderboard.notes |= dict.fromkeys(alive, "the budget ran out")
-            return []
-        done += len(lap)
-        ahead = [c for c in alive if c not in leaderboard.broken and _is_behind(leaderboard, holder, c, rows[:done], 0)]
-        _note_dropped(leaderboard, [c for c in alive if c not in ahead], done)
-        alive = ahead
-    return alive if done else []
+    alive, done = _laps(leaderboard, list(challengers), rows, share, ahead, fewest=1)
+    if rows and done == len(rows):
+        return alive
+    leaderboard.add(alive, "the budget ran out")
+    return []
 
 
 def _is_behind(
@@ -67,10 +85,5 @@ def _is_behind(
 ) -> bool:
     targets = [row for row in rows if leaderboard.is_target(row)]
     lead = compare(leaderboard.outcomes[other], leaderboard.outcomes[one], targets, leaderboard.evaluator.task.metric)
-    ranks = [leaderboard.standing(candidate, rows).rank or 0 for candidate in (other, one)]
-    return lead is not None and ranks[0] - ranks[1] > errors * lead.error
-
-
-def _note_dropped(leaderboard: Leaderboard, dropped: Sequence[Candidate], rows: int) -> None:
-    for candidate in dropped:
-        leaderboard.notes.setdefault(candidate, f"dropped after {rows} rows")
+    ours, theirs = (leaderboard.standing(candidate, rows).net_score or 0 for candidate in (one, other))
+    return lead is not None and theirs - ours > errors * lead.error

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from evaluate.tasks.choices import chosen
-from evaluate.tasks.protocol import Question
+from evaluate.tasks.question import Question
 from optimize.prompts import prompt
 from optimize.strategies.protocol import DECIDER, DISAMBIGUATOR, Dialogue
 from optimize.strategies.reasoning import Reasoning, Thought
@@ -27,7 +27,7 @@ class DescribeDecide(Reasoning):
         return 2  # the second only to clarify, or after another model's description
 
     async def think(self, question: Question, dialogue: Dialogue) -> Thought:
-        return await self._go_on(Thought(), self._opening(prompt("describe_decide"), question), "reasoning", dialogue)
+        return await self._open(prompt("describe_decide"), question, "reasoning", dialogue)
 
     async def answer(self, question: Question, dialogue: Dialogue) -> str:
         thought = await self.think(question, dialogue)
@@ -49,13 +49,14 @@ class DescribeThen(Reasoning):
         return 2
 
     async def think(self, question: Question, dialogue: Dialogue) -> Thought:
-        return await self._go_on(Thought(), self._opening(prompt("describe"), question), "description", dialogue)
+        return await self._open(prompt("describe"), question, "description", dialogue)
 
     async def answer(self, question: Question, dialogue: Dialogue) -> str:
         description = inert((await self.think(question, dialogue)).text)
-        images, role = (question.images, "student") if self.image else ((), DECIDER)
-        informed = replace(question, images=images, before=f"Image description: {description}\n{question.before}")
+        informed, role = replace(question, before=f"Image description: {description}\n{question.before}"), "student"
+        if not self.image:
+            informed, role = informed.without_images(), DECIDER
         if not self.analyse:
             return await dialogue.text("answer", self.prompt.request(informed), role)
-        thought = await self._go_on(Thought(), self._opening(prompt("analyse"), informed), "reasoning", dialogue, role)
+        thought = await self._open(prompt("analyse"), informed, "reasoning", dialogue, role)
         return _decision(thought, question, dialogue)

@@ -1,45 +1,19 @@
-"""The plain prompt, which every other strategy ends in."""
+"""The base of all strategies that can be frozen, and the plain prompt, which every other strategy ends in."""
 
 from typing import ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
-
-from evaluate.models.protocol import Request, Turn
-from evaluate.tasks.protocol import Question
-from optimize.prompts import fill
+from evaluate.tasks.question import Question
+from optimize.strategies.prompt import Frozen, Prompt
 from optimize.strategies.protocol import Dialogue
 
-
-class Frozen(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-
-class Prompt(Frozen):
-    """How the student is asked for an answer. Decoding is always greedy."""
-
-    system: str = ""
-    template: str
-    """The answer frame, with `{instruction}`."""
-    max_tokens: int = Field(24, ge=1)
-    noun: str = "question"
-    """What the other prompts call an instruction."""
-
-    def turns(self, *turns: Turn) -> tuple[Turn, ...]:
-        return (Turn("system", self.system), *turns) if self.system else turns
-
-    def framed(self, question: Question, wording: str | None = None) -> str:
-        return fill(self.template, instruction=question.posed(wording))
-
-    def request(self, question: Question, wording: str | None = None, logprob: bool = False) -> Request:
-        turn = Turn("user", self.framed(question, wording), question.images)
-        return Request(self.turns(turn), self.max_tokens, logprob=logprob)
-
-    def sections(self) -> dict[str, str]:
-        return ({"system": self.system} if self.system else {}) | {"answer": self.template}
+__all__ = ["Direct", "Frozen", "Plain", "Prompt"]
 
 
 class Plain(Frozen):
-    """A strategy that needs no more of a model than chat with images."""
+    """A `Strategy` whose fields hold all that it knows, so that it can be frozen into an experience.
+
+    A subclass gives `max_calls` and `answer`. By default it needs no more of a model than chat with images.
+    """
 
     rewrites: ClassVar[bool] = True
 
@@ -49,6 +23,20 @@ class Plain(Frozen):
     def needs(self) -> frozenset[str]:
         return frozenset({"images"})
 
+    def sections(self, whole: bool = False) -> dict[str, str]:
+        """What it does, by title, for a person to read. Unless `whole`, long lists are cut short."""
+        settings = self.model_dump(exclude={"prompt", "name"})
+        if not settings:
+            return self.prompt.sections()
+        lines = [f"{name}: {value}" for name, value in settings.items()]
+        return {type(self).__name__: "\n".join(lines), **self.prompt.sections()}
+
+    async def clarify(self, question: Question, dialogue: Dialogue) -> str:
+        return question.instruction
+
+    async def answer(self, question: Question, dialogue: Dialogue) -> str:
+        return await dialogue.text("answer", self.prompt.request(question))
+
 
 class Direct(Plain):
     name: Literal["direct"] = "direct"
@@ -56,13 +44,3 @@ class Direct(Plain):
     @property
     def max_calls(self) -> int:
         return 1
-
-    def sections(self) -> dict[str, str]:
-        """The prompts, for a person to read."""
-        return self.prompt.sections()
-
-    async def clarify(self, question: Question, dialogue: Dialogue) -> str:
-        return question.instruction
-
-    async def answer(self, question: Question, dialogue: Dialogue) -> str:
-        return await dialogue.text("answer", self.prompt.request(question))

@@ -1,60 +1,57 @@
-"""Visual-O1 with empirical experience: rewrite (equation 8), then response synthesis (equation 9)."""
+"""Visual-O1 with empirical experience: rewrite, then response synthesis."""
 
+from dataclasses import replace
 from typing import Literal
 
 from pydantic import Field
 
-from evaluate.models.protocol import Request, Turn
-from evaluate.tasks.protocol import Question
+from evaluate.models.protocol import Request
+from evaluate.tasks.question import Question
 from optimize.prompts import fill, prompt
+from optimize.strategies.composed import Composed
 from optimize.strategies.direct import Plain
+from optimize.strategies.parts.empirical import FIRST_EXPERIENCE, REWRITE, SYNTHESIS, ExperienceRewriter, Synthesis
 from optimize.strategies.protocol import DISAMBIGUATOR, Dialogue
-from optimize.words import words
 
-FIRST_EXPERIENCE = "Repeat the question."
-_SYNTHESIS = prompt("synthesis")
+__all__ = ["FIRST_EXPERIENCE", "Empirical", "Joint", "advice_in"]
 
 
 class _Rewriting(Plain):
     experience: str = FIRST_EXPERIENCE
-    rewrite: str = "{experience} {instruction}"
+    rewrite: str = REWRITE
     rewrite_tokens: int = Field(32, ge=1)
     """Room for a rewrite, beyond the length of the instruction."""
 
+    @property
+    def rewriter(self) -> ExperienceRewriter:
+        return ExperienceRewriter(experience=self.experience, template=self.rewrite, max_tokens=self.rewrite_tokens)
+
     def rewrite_request(self, question: Question) -> Request:
-        return self._request(fill(self.rewrite, experience=self.experience, instruction=question.instruction), question)
-
-    def _request(self, text: str, question: Question) -> Request:
-        room = self.rewrite_tokens + len(question.instruction) // 4
-        return Request(self.prompt.turns(Turn("user", question.with_view(text), question.images)), room)
-
-    async def _rewritten(self, question: Question, dialogue: Dialogue) -> str:
-        return await dialogue.text("rewrite", self.rewrite_request(question), DISAMBIGUATOR) or question.instruction
+        return self.rewriter.request(question, self.prompt)
 
 
 class Empirical(_Rewriting):
     name: Literal["empirical"] = "empirical"
-    synthesis: str | None = _SYNTHESIS
+    synthesis: str | None = SYNTHESIS
     """Without one, the rewrite takes the original's place."""
+
+    @property
+    def composed(self) -> Composed:
+        parts = (self.rewriter, Synthesis(template=self.synthesis)) if self.synthesis else (self.rewriter,)
+        return Composed(prompt=self.prompt, parts=parts)
 
     @property
     def max_calls(self) -> int:
         return 2
 
-    def sections(self) -> dict[str, str]:
-        synthesis = {"synthesis": fill(self.synthesis, noun=self.prompt.noun)} if self.synthesis else {}
-        return {"rewrite": fill(self.rewrite, experience=self.experience), **synthesis, **self.prompt.sections()}
+    def sections(self, whole: bool = False) -> dict[str, str]:
+        return self.composed.sections(whole)
 
     async def clarify(self, question: Question, dialogue: Dialogue) -> str:
-        """What carries the instruction out takes one phrase, so the synthesis is the original in brackets."""
-        clear = await self._rewritten(question, dialogue)
-        alone = not self.synthesis or words(clear) == words(question.instruction)
-        return clear if alone else f"{clear} ({question.instruction})"
+        return await self.composed.clarify(question, dialogue)
 
     async def answer(self, question: Question, dialogue: Dialogue) -> str:
-        clear = await self._rewritten(question, dialogue)
-        both = fill(self.synthesis or "{clear}", clear=clear, instruction=question.instruction, noun=self.prompt.noun)
-        return await dialogue.text("answer", self.prompt.request(question, both))
+        return await self.composed.answer(question, dialogue)
 
 
 class Joint(_Rewriting):
@@ -65,9 +62,17 @@ class Joint(_Rewriting):
         return 3
 
     async def clarify(self, question: Question, dialogue: Dialogue) -> str:
-        clear = await self._rewritten(question, dialogue)
+        request = self.rewrite_request(question)
+        clear = await dialogue.text("rewrite", request, DISAMBIGUATOR) or question.instruction
         text = fill(prompt("joint"), clear=clear, instruction=question.instruction, noun=self.prompt.noun)
-        return await dialogue.text("joint", self._request(text, question), DISAMBIGUATOR) or clear
+        merging = replace(request, turns=self.prompt.chat(question, question.with_view(text)))
+        return await dialogue.text("joint", merging, DISAMBIGUATOR) or clear
 
     async def answer(self, question: Question, dialogue: Dialogue) -> str:
         return await dialogue.text("answer", self.prompt.request(question, await self.clarify(question, dialogue)))
+
+
+def advice_in(strategy: Plain | None) -> str:
+    """The teacher's experience that a strategy holds, or ""."""
+    holders = strategy.parts if isinstance(strategy, Composed) else [strategy]
+    return next(filter(None, (getattr(holder, "experience", "") for holder in holders)), "")

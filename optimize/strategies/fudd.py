@@ -8,7 +8,7 @@ from pydantic import Field
 
 from evaluate.models.lockstep import gather
 from evaluate.models.protocol import Request, Turn
-from evaluate.tasks.protocol import Question
+from evaluate.tasks.question import Question
 from optimize.prompts import fill, prompt
 from optimize.strategies.protocol import DISAMBIGUATOR, Dialogue
 from optimize.strategies.reasoning import Reasoning, Thought
@@ -35,18 +35,17 @@ class Fudd(Reasoning):
 
     async def think(self, question: Question, dialogue: Dialogue) -> Thought:
         """The reply in it is what tells the pairs apart."""
-        opening = self._opening(prompt("fudd_objects"), question, count=str(self.objects))
-        found = await self._go_on(Thought(), opening, "objects", dialogue)
+        found = await self._open(prompt("fudd_objects"), question, "objects", dialogue, count=str(self.objects))
         names = named_objects(found.text, found.cut_off)[: self.objects]
         dialogue.unparsed |= len(names) < 2
 
         async def difference(first: str, second: str) -> str:
-            turn = Turn("user", fill(prompt("fudd_pair"), first=first, second=second), question.images)
-            request = Request(self.prompt.turns(turn), self.max_tokens, stop=("\n",))
+            text = fill(prompt("fudd_pair"), first=first, second=second)
+            request = Request(self.prompt.chat(question, text), self.max_tokens, stop=("\n",))
             return await dialogue.text("difference", request, DISAMBIGUATOR)
 
         notes = await gather(difference(*pair) for pair in combinations(names, 2))
-        return Thought((opening, Turn("assistant", " ".join(dict.fromkeys(filter(None, notes))) or found.text)))
+        return Thought((found.turns[0], Turn("assistant", " ".join(dict.fromkeys(filter(None, notes))) or found.text)))
 
     async def answer(self, question: Question, dialogue: Dialogue) -> str:
         notes = (await self.think(question, dialogue)).text

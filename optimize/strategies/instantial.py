@@ -3,7 +3,7 @@
 from pydantic import Field
 
 from evaluate.models.protocol import Turn
-from evaluate.tasks.protocol import Question
+from evaluate.tasks.question import Question
 from optimize.prompts import fill, prompt
 from optimize.strategies.protocol import DISAMBIGUATOR, Dialogue
 from optimize.strategies.reasoning import Reasoning, Thought
@@ -35,8 +35,8 @@ class Instantial(Reasoning):
     async def think(self, question: Question, dialogue: Dialogue) -> Thought:
         parts = {"steps": self.reflection, "clear": self.explicit, "answer": self.synthesis}
         rules = [prompt(f"instantial_{name}") for name, used in parts.items() if used]
-        opening = self._opening("\n".join([*rules, "", "{framed}"]), question, budget=str(self.budget))
-        return await self._go_on(Thought(), opening, "reasoning", dialogue)
+        template = "\n".join([*rules, "", "{framed}"])
+        return await self._open(template, question, "reasoning", dialogue, budget=str(self.budget))
 
     async def clarify(self, question: Question, dialogue: Dialogue) -> str:
         if self.explicit:
@@ -74,19 +74,19 @@ class InstantialTurns(Reasoning):
 
     async def think(self, question: Question, dialogue: Dialogue) -> Thought:
         """It ends early on a full reward, or on a step that only repeats an earlier one."""
-        thought, turn = Thought(), self._opening(prompt("turns_first"), question, budget=str(self.budget))
+        thought = await self._open(prompt("turns_first"), question, "reasoning", dialogue, budget=str(self.budget))
         steps = []
         for left in reversed(range(self.budget)):
-            thought = await self._go_on(thought, turn, "reasoning", dialogue)  # equation 3
             if words(thought.text) in steps or not self.reflection:
                 break
             steps.append(words(thought.text))
             thought = await self._go_on(thought, Turn("user", prompt("turns_reflect")), "reflection", dialogue)  # 4
             score = reward(thought.text)
             dialogue.unparsed |= score is None
-            if (score or 0) >= _SURE:
+            if (score or 0) >= _SURE or not left:
                 break
             turn = Turn("user", fill(prompt("turns_next"), budget=str(left)))
+            thought = await self._go_on(thought, turn, "reasoning", dialogue)  # equation 3
         return thought
 
     async def answer(self, question: Question, dialogue: Dialogue) -> str:

@@ -1,32 +1,35 @@
 """What a strategy provides, and its line to the models."""
 
+import math
 from dataclasses import replace
 from typing import TYPE_CHECKING, Protocol
 
+from evaluate.answers import Decision, Step
 from evaluate.errors import UserError
 from evaluate.models.lockstep import call
 from evaluate.models.protocol import Model, ModelInfo, Reply, Request
-from evaluate.results import Step
-from evaluate.tasks.protocol import Helpers, Question
+from evaluate.tasks.question import Question
+from optimize.strategies.prompt import Prompt
 
 if TYPE_CHECKING:
-    from optimize.strategies.direct import Prompt
+    from evaluate.tasks.protocol import Helpers
 
 DISAMBIGUATOR, DECIDER = "disambiguator", "decider"
 """Roles that the student plays itself unless another model is given for them."""
 
 
 class Dialogue:
-    """Makes one row's calls and keeps their record."""
+    """Makes one row's calls and keeps their record. A failed call raises `CallFailed`, which ends the row."""
 
-    def __init__(self, student: Model, helpers: Helpers | None = None, group: str = "") -> None:
+    def __init__(self, student: Model, helpers: "Helpers | None" = None, group: str = "") -> None:
         self.student, self.helpers, self.group = student, helpers or {}, group
         self.steps: list[Step] = []
         self.unparsed = False
         """Whether a reply lacked what it was asked for."""
+        self.decision: Decision | None = None
+        """What stands behind the text that `Strategy.answer` returned, where the strategy records it."""
 
     async def ask(self, step: str, request: Request, role: str = "student") -> Reply:
-        """Raises `CallFailed`, which ends the row as a counted failure."""
         model = self.student if role == "student" else self.helpers.get(role, self.student)
         if request.logprob and model.info().always_logprob:
             request = replace(request, logprob=False)  # the same call as that of a strategy without the need
@@ -34,17 +37,29 @@ class Dialogue:
         self.steps.append(Step(step, reply.text, reply.finish == "length", reply.logprob, reply.usage))
         return reply
 
-    async def text(self, step: str, request: Request, role: str = "student") -> str:
-        """The reply's text, or "" when it was cut off: half a reply is neither an answer nor a rewrite."""
+    async def decide(self, step: str, request: Request, role: str = "student") -> Decision:
+        """Half a reply is neither an answer nor a rewrite, so one that was cut off has no text."""
         reply = await self.ask(step, request, role)
-        return "" if reply.finish == "length" else reply.text
+        if reply.finish == "length":
+            return Decision("", "cut off")
+        if not reply.text:
+            return Decision("", "empty")
+        return Decision(reply.text, probability=None if reply.logprob is None else math.exp(reply.logprob))
+
+    async def text(self, step: str, request: Request, role: str = "student") -> str:
+        """The reply's text, or "" when it was cut off."""
+        return (await self.decide(step, request, role)).text
 
 
 class Strategy(Protocol):
-    """A strategy holds all its prompts and settings, and no model. It is written for one row, and run in batches."""
+    """A way from an instruction to an answer. It holds all its prompts and settings, no model, and no state.
+
+    It is written for one row and run in batches, so it awaits nothing but the dialogue and `lockstep.gather`.
+    """
 
     @property
-    def prompt(self) -> "Prompt": ...
+    def prompt(self) -> Prompt:
+        """The frame in which it asks for the answer."""
 
     @property
     def rewrites(self) -> bool:
@@ -56,18 +71,23 @@ class Strategy(Protocol):
 
     @property
     def max_calls(self) -> int:
-        """The most calls that it makes for one question."""
+        """The most calls that it makes for one question. Budgets rely on this."""
 
-    async def clarify(self, question: Question, dialogue: Dialogue) -> str: ...
+    async def clarify(self, question: Question, dialogue: Dialogue) -> str:
+        """The instruction in clear words, or as it stands. It is never empty, and never the answer."""
 
-    async def answer(self, question: Question, dialogue: Dialogue) -> str: ...
+    async def answer(self, question: Question, dialogue: Dialogue) -> str:
+        """The answer alone, without any reasoning, or "" when the student gave none that can be used."""
 
 
 def require_abilities(who: str, needs: frozenset[str], model: ModelInfo, role: str = "student") -> None:
-    if lacking := sorted(needs - model.abilities.names()):
-        raise UserError(
-            f"{who} needs a {role} that supports {' and '.join(lacking)}, and {model.identity['name']} does not. "
-            f"Choose another {role}."
-            + " A text-only model can be the teacher, the judge or the decider."
-            * ("images" in lacking)
-        )
+    lacking = sorted(needs - model.abilities.names())
+    if not lacking:
+        return
+    message = (
+        f"{who} needs a {role} that supports {' and '.join(lacking)}, and {model.identity['name']} does not. "
+        f"Choose another {role}."
+    )
+    if "images" in lacking:
+        message += " A text-only model can be the teacher, the judge or the decider."
+    raise UserError(message)

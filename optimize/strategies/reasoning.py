@@ -7,7 +7,7 @@ from typing import ClassVar
 from pydantic import Field
 
 from evaluate.models.protocol import Request, Turn
-from evaluate.tasks.protocol import Question
+from evaluate.tasks.question import Question
 from optimize.prompts import fill, prompt
 from optimize.strategies.direct import Plain
 from optimize.strategies.protocol import DISAMBIGUATOR, Dialogue
@@ -22,6 +22,8 @@ class Thought:
 
     turns: tuple[Turn, ...] = ()
     cut_off: bool = False
+    history: tuple[Turn, ...] = ()
+    """The user's own earlier turns, which go before it."""
 
     @property
     def text(self) -> str:
@@ -43,23 +45,28 @@ class Reasoning(Plain):
 
     async def _restate(self, thought: Thought, question: Question, dialogue: Dialogue) -> str:
         turn = Turn("user", fill(prompt("restate"), noun=self.prompt.noun, instruction=question.instruction))
-        request = Request(self.prompt.turns(*thought.turns, turn), _REWRITE_TOKENS + len(question.instruction) // 4)
+        request = Request(
+            self.prompt.turns(*question.history, *thought.turns, turn), _REWRITE_TOKENS + len(question.instruction) // 4
+        )
         return await dialogue.text("rewrite", request, DISAMBIGUATOR) or question.instruction
 
     async def _go_on(
         self, thought: Thought, turn: Turn, step: str, dialogue: Dialogue, role: str = DISAMBIGUATOR
     ) -> Thought:
         turns = (*thought.turns, turn)
-        reply = await dialogue.ask(step, Request(self.prompt.turns(*turns), self.max_tokens), role)
-        return Thought((*turns, Turn("assistant", reply.text or "...")), reply.finish == "length")
+        reply = await dialogue.ask(step, Request(self.prompt.turns(*thought.history, *turns), self.max_tokens), role)
+        return Thought((*turns, Turn("assistant", reply.text or "...")), reply.finish == "length", thought.history)
 
-    def _opening(self, template: str, question: Question, **more: str) -> Turn:
+    async def _open(
+        self, template: str, question: Question, step: str, dialogue: Dialogue, role: str = DISAMBIGUATOR, **more: str
+    ) -> Thought:
         posed, framed = inert(question.posed()), inert(self.prompt.framed(question))
-        return Turn("user", fill(template, posed=posed, framed=framed, noun=self.prompt.noun, **more), question.images)
+        turn = question.turn(fill(template, posed=posed, framed=framed, noun=self.prompt.noun, **more))
+        return await self._go_on(Thought(history=question.history), turn, step, dialogue, role)
 
     async def _conclude(self, thought: Thought, question: Question, dialogue: Dialogue, role: str = "student") -> str:
         """One more turn, which asks for the answer in the frame."""
-        turns = self.prompt.turns(*thought.turns, Turn("user", self.prompt.framed(question)))
+        turns = self.prompt.turns(*question.history, *thought.turns, Turn("user", self.prompt.framed(question)))
         text = await dialogue.text("answer", Request(turns, self.prompt.max_tokens), role)
         return final_answer(text) or text
 
@@ -74,8 +81,7 @@ class ChainOfThought(Reasoning):
         return 2
 
     async def think(self, question: Question, dialogue: Dialogue) -> Thought:
-        opening = self._opening("{posed}\n{wording}", question, wording=self.wording)
-        return await self._go_on(Thought(), opening, "reasoning", dialogue)
+        return await self._open("{posed}\n{wording}", question, "reasoning", dialogue, wording=self.wording)
 
     async def answer(self, question: Question, dialogue: Dialogue) -> str:
         thought = await self.think(question, dialogue)

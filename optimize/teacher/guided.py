@@ -11,7 +11,7 @@ from optimize.prompts import fill, prompt
 from optimize.strategies.empirical import FIRST_EXPERIENCE
 from optimize.teacher.checks import token_count
 from optimize.teacher.reflection import Ask, Case
-from optimize.words import content_words, opens_a_question, words
+from optimize.words import content_words, is_question, words
 
 _FAULTS = {
     "answered": (
@@ -34,7 +34,7 @@ _SENTENCE_END = (".", "\n")
 def diagnose(case: Case) -> str:
     if words(case.rewrite) == words(case.instruction):
         return "repeated"
-    if case.noun == "question" and not (case.rewrite.endswith("?") or opens_a_question(case.rewrite)):
+    if case.noun == "question" and not is_question(case.rewrite):
         return "answered"
     original = content_words(case.instruction)
     return "drifted" if 2 * len(original & content_words(case.rewrite)) < len(original) else "unspecific"

@@ -15,6 +15,7 @@ from optimize.prompts import fill, placeholders, prompt
 from optimize.teacher.checks import objection, quotes, token_count
 
 SUMMARISE_AFTER_ROUND = 3
+_TERSE = re.compile(r"\b(?:one|single|two|few)[ -]words?\b|\b(?:brief|short|phrase|yes or no|number)", re.IGNORECASE)
 _REASON = re.compile(r"\A\W*reason\W*?:\**\s*([^\n]*)\n+", re.IGNORECASE)
 
 
@@ -32,12 +33,21 @@ class Case:
     score: float = 0.0
     """The last three are shown to the teacher only where the answer was scored."""
     noun: str = "question"
+    history: tuple[Turn, ...] = ()
 
     def report(self) -> str:
-        facts = {"Original request": self.instruction} | ({"Its rewrite": self.rewrite} if self.rewrite else {})
-        facts |= {} if self.answer is None else {"Its answer": self.answer, "Right answer": self.reference}
-        lines = [f"{label}: {json.dumps(text, ensure_ascii=False)}" for label, text in facts.items()]
-        return "\n".join(lines + ([] if self.answer is None else [f"Score: {self.score:.1f} of 1"]))
+        facts = [(f"Earlier, the {turn.role}", turn.text) for turn in self.history if turn.role != "system"]
+        facts.append(("Original request", self.instruction))
+        if self.rewrite:
+            facts.append(("Its rewrite", self.rewrite))
+        if self.answer is not None:
+            facts.append(("Its answer", self.answer))
+        if self.reference:
+            facts.append(("Right answer", self.reference))
+        lines = [f"{label}: {json.dumps(text, ensure_ascii=False)}" for label, text in facts]
+        if self.answer is not None:
+            lines.append(f"Score: {self.score:.1f} of 1")
+        return "\n".join(lines)
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +68,8 @@ class Reflection:
     instruction: str = ""
     why: str = ""
     """What went wrong in the case: in the teacher's words, or in the guided form as the code named it."""
+    in_experience: bool = False
+    """Whether what this round wrote is in the frozen experience."""
 
     @property
     def reasons(self) -> list[str]:
@@ -140,6 +152,7 @@ class Teacher:
     max_tokens: int
     sees: bool = True
     summarises: bool = True
+    keep_style: bool = False
 
     async def reflect(self, experience: str, case: Case, chain: int, round_: int) -> Reflection:
         """A rejected reflection leaves the experience as it was."""
@@ -186,6 +199,8 @@ class Teacher:
                 return "drops {instruction}"
             if keep and template not in text:
                 return "does not keep the user's template"
+            if self.keep_style and len(_TERSE.findall(text)) > len(_TERSE.findall(template)):
+                return "asks for a shorter answer than the user's"
             if token_count(text) > token_count(template) + self.max_tokens:
                 return "too long"
             if quotes(text, [case.instruction, case.reference], template):
@@ -222,6 +237,9 @@ class Teacher:
         try:
             return await call(self.model, request)
         except CallFailed as error:
+            if error.failure.kind == "unsupported" and len(request.images) > 1:  # a server may take only one
+                blind = tuple(replace(turn, images=()) for turn in request.turns)
+                return await self._draft(replace(request, turns=blind))
             if error.failure.kind in ("refused", "malformed", "context", "capped"):
                 return f"the call failed ({error})"
             raise UserError(

@@ -16,6 +16,7 @@ from optimize.baselines.adapter import AdapterCard
 from optimize.experience import Experience
 from optimize.learning.arms import Arm
 from optimize.strategies.direct import Direct
+from optimize.strategies.empirical import advice_in
 from optimize.strategies.protocol import Strategy
 from pipelines.config.compose import Config, build, listed
 from pipelines.config.settings import ScoringSettings, Section
@@ -54,8 +55,7 @@ class Sources:
         experience = text = None
         if (file := settings.experience) and (file.is_dir() or file.suffix == ".json"):
             experience = Experience.load(file)
-            parts = [experience.strategy, *getattr(experience.strategy, "rewriters", ())]
-            text = next(filter(None, (getattr(part, "experience", "") for part in parts)), None)
+            text = advice_in(experience.strategy) or None
         elif file and not (text := read_text(file).strip()):
             raise UserError(f"{file} is empty. Write in it what the student should do with an instruction.")
         cards = [AdapterCard.find(Path(folder)) for folder in listed(settings.adapter)]

@@ -44,7 +44,9 @@ def test_without_clear_labels_the_examples_are_rewrites_that_worked(tmp_path):
         return "Is it nice?" if "Rewrite" in last and last.rstrip(", shade")[-1] in "13579" else world(request)
 
     findings = Search().learn(problem_of(rows, Scripted(script, EVERYTHING)))
-    drawn = next(one for one in findings.leaderboard.candidates if one.name == "example set 0").strategy.examples
+    drawn = (
+        next(one for one in findings.leaderboard.candidates if one.name == "example set 0").strategy.parts[0].examples
+    )
     assert len(drawn) == 8
     assert all(example.clear.startswith("What colour is item") for example in drawn)
     assert findings.selected.kind == "learned"
@@ -54,9 +56,10 @@ def test_examples_come_from_train_and_no_row_meets_its_own(rows):
     student = world_student()
     findings = Search().learn(problem_of(rows, student))
     train = {row.instruction for row in rows if row.split == "train"}
-    assert {
-        e.instruction for c in findings.leaderboard.candidates for e in getattr(c.strategy, "examples", ())
-    } <= train
+    parts = [part for one in findings.leaderboard.candidates for part in getattr(one.strategy, "parts", ())]
+    quoted = {instruction for part in parts for instruction, _ in part.quoted}
+    assert quoted
+    assert quoted <= train
     own = {row.images[0].digest: row for row in rows if row.ambiguous}
     for request in student.requests:
         row = own[request.images[0].digest]

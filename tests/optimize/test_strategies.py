@@ -11,13 +11,12 @@ from optimize.experience import Experience
 from optimize.prompts import fill
 from optimize.strategies.direct import Direct, Prompt
 from optimize.strategies.empirical import Empirical
-from optimize.strategies.guarded import Guarded
-from optimize.strategies.rewriter import Example, Rewriter
-from optimize.strategies.screen import Screen
-from tests.scripted import EVERYTHING, Scripted, replying
+from optimize.strategies.parts.few_shot import Example, FewShotRewriter
+from optimize.strategies.parts.vagueness import VaguenessGate
+from tests.scripted import EVERYTHING, Scripted, guarded, replying
 
 PLAIN = Prompt(template="{instruction}")
-REWRITERS = tuple(Rewriter(template=f"{name} {{instruction}}") for name in ("one", "two"))
+REWRITERS = tuple(FewShotRewriter(template=f"{name} {{instruction}}") for name in ("one", "two"))
 
 
 def experience(strategy):
@@ -68,14 +67,14 @@ def disagreeing():
     [("rewrite", "b", 2), ("majority", "b", 5), ("confidence", "a", 5), ("likelihood", "b", 8)],
 )
 def test_each_rule_weighs_the_original_against_the_rewrites(combine, expected, calls):
-    strategy = Guarded(prompt=PLAIN, rewriters=REWRITERS, combine=combine)
+    strategy = guarded(prompt=PLAIN, rewriters=REWRITERS, combine=combine)
     found = answer(strategy, disagreeing())
     assert (found.text, len(found.steps), strategy.max_calls) == (expected, calls, calls)
 
 
-@pytest.mark.parametrize("guard", [{"sure": 0.6}, {"screen": Screen(weights={"thingy": 1}, threshold=0)}])
+@pytest.mark.parametrize("guard", [{"sure": 0.6}, {"screen": VaguenessGate(weights={"thingy": 1}, threshold=0)}])
 def test_a_sure_answer_or_a_clear_instruction_costs_one_call(guard):
-    found = answer(Guarded(prompt=PLAIN, rewriters=REWRITERS, combine="likelihood", **guard), disagreeing())
+    found = answer(guarded(prompt=PLAIN, rewriters=REWRITERS, combine="likelihood", **guard), disagreeing())
     assert (found.text, len(found.steps)) == ("a", 1)
 
 
@@ -83,7 +82,7 @@ def test_the_nearest_examples_are_real_turns_with_the_likest_last():
     examples = tuple(
         Example(instruction=text, clear=text.upper()) for text in ("mugs, count", "the sky", "cups, tally")
     )
-    turns = Rewriter(examples=examples, nearest=2).request(Question("cups, count", ()), PLAIN).turns
+    turns = FewShotRewriter(examples=examples, nearest=2).request(Question("cups, count", ()), PLAIN).turns
     assert [turn.text for turn in turns if turn.role == "assistant"] == ["CUPS, TALLY", "MUGS, COUNT"]
 
 
@@ -92,8 +91,11 @@ def test_the_nearest_examples_are_real_turns_with_the_likest_last():
     [
         Direct(prompt=Prompt(system="é {x}", template="{instruction}")),
         Empirical(prompt=PLAIN, experience="${oc.env:HOME}"),
-        Guarded(
-            prompt=PLAIN, rewriters=REWRITERS, combine="confidence", screen=Screen(weights={"a b": 0.5}, threshold=0.1)
+        guarded(
+            prompt=PLAIN,
+            rewriters=REWRITERS,
+            combine="confidence",
+            screen=VaguenessGate(weights={"a b": 0.5}, threshold=0.1),
         ),
     ],
 )
@@ -104,7 +106,7 @@ def test_an_experience_comes_back_from_its_file_unchanged(tmp_path, strategy):
 
 @pytest.mark.parametrize(
     ("content", "remedy"),
-    [({"format": 2}, "Upgrade"), ({"format": 1}, "strategy is missing"), ([], "not an experience")],
+    [({"format": 3}, "Upgrade"), ({"format": 1}, "strategy is missing"), ([], "not an experience")],
 )
 def test_a_file_that_cannot_be_used_says_why(tmp_path, content, remedy):
     (tmp_path / "x.json").write_text(json.dumps(content))
@@ -116,4 +118,4 @@ def test_another_student_is_warned_of_and_an_unable_one_refused(caplog):
     answer(Direct(prompt=PLAIN), replying("red", name="another"))
     assert "not the experience's own student" in caplog.text
     with pytest.raises(UserError, match="logprob"):
-        answer(Guarded(prompt=PLAIN, rewriters=REWRITERS, combine="confidence"), replying("red", abilities=Abilities()))
+        answer(guarded(prompt=PLAIN, rewriters=REWRITERS, combine="confidence"), replying("red", abilities=Abilities()))

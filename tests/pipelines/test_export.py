@@ -14,25 +14,24 @@ from evaluate.models import HostedModel
 from optimize.experience import Experience
 from optimize.strategies.direct import Direct, Prompt
 from optimize.strategies.empirical import Empirical
-from optimize.strategies.guarded import Guarded
-from optimize.strategies.rewriter import Example, Rewriter
-from optimize.strategies.screen import Screen
+from optimize.strategies.parts.few_shot import Example, FewShotRewriter
+from optimize.strategies.parts.vagueness import VaguenessGate
 from tests.cluster import kill
 from tests.commands import ROOT, children, client_of, free_port, hosted, listens, read, wait_until
-from tests.scripted import Endpoint, world_endpoint, write_world
+from tests.scripted import Endpoint, guarded, world_endpoint, write_world
 
 PROMPT = Prompt(system='Be """terse""" \\n {{x}}', template="Q: {instruction?} {not_ours}")
 EXAMPLES = tuple(Example(instruction=f"thingy {n}, hue", clear=f"What colour is item {n}?") for n in range(5))
-REWRITERS = (Rewriter(examples=EXAMPLES[:2], experience="Think."), Rewriter(examples=EXAMPLES, nearest=2))
-SCREEN = Screen(weights={"#question": -1, "thingy": 0.5, "#short": 0.2}, threshold=0)
+REWRITERS = (FewShotRewriter(examples=EXAMPLES[:2], experience="Think."), FewShotRewriter(examples=EXAMPLES, nearest=2))
+SCREEN = VaguenessGate(weights={"#question": -1, "thingy": 0.5, "#short": 0.2}, threshold=0)
 STRATEGIES = [
     Direct(prompt=PROMPT),
     Empirical(prompt=PROMPT, experience="Rewrite {it}."),
     Empirical(prompt=PROMPT, experience="Rewrite.", synthesis=None),
-    Guarded(prompt=PROMPT, rewriters=REWRITERS, combine="rewrite"),
-    Guarded(prompt=PROMPT, rewriters=REWRITERS, combine="rewrite", sure=0.9),
-    Guarded(prompt=PROMPT, rewriters=REWRITERS, combine="majority", screen=SCREEN),
-    Guarded(prompt=PROMPT, rewriters=REWRITERS, combine="confidence", screen=SCREEN, sure=0.9),
+    guarded(prompt=PROMPT, rewriters=REWRITERS, combine="rewrite"),
+    guarded(prompt=PROMPT, rewriters=REWRITERS, combine="rewrite", sure=0.9),
+    guarded(prompt=PROMPT, rewriters=REWRITERS, combine="majority", screen=SCREEN),
+    guarded(prompt=PROMPT, rewriters=REWRITERS, combine="confidence", screen=SCREEN, sure=0.9),
 ]
 INSTRUCTIONS = ["thingy 3, shade", "What colour is item 4?", "{clear} ${oc.env:HOME} <image> 9"]
 
@@ -112,7 +111,7 @@ def test_the_served_mlflow_model_sends_the_pipelines_very_requests(command, serv
 
 
 def test_what_a_format_cannot_run_is_named(command, server):
-    saved(Guarded(prompt=PROMPT, rewriters=REWRITERS, combine="likelihood"), server)
+    saved(guarded(prompt=PROMPT, rewriters=REWRITERS, combine="likelihood"), server)
     with pytest.raises(SystemExit, match=r"likelihood.*search\.portable=true"):
         command("export", "experience=e.json", "format=python")
     assert not Path("experience.py").exists()

@@ -1,0 +1,159 @@
+"""Proposes the search's candidates. Whether one is accepted is for `search` to find out."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from evaluate.data.sample import Sample
+from evaluate.models.lockstep import run
+from evaluate.results import Outcome, Outcomes
+from optimize.learning import examples
+from optimize.learning.cross_fitting import CrossFitted, Fitted
+from optimize.learning.protocol import Problem
+from optimize.selection.leaderboard import Candidate
+from optimize.strategies.composed import Composed
+from optimize.strategies.parts.confidence import ConfidenceGate
+from optimize.strategies.parts.empirical import FIRST_EXPERIENCE, Synthesis
+from optimize.strategies.parts.few_shot import FewShotRewriter
+from optimize.strategies.parts.protocol import Part
+from optimize.strategies.parts.vagueness import VaguenessGate
+from optimize.strategies.parts.voting import Likelihood, Vote
+from optimize.strategies.prompt import Prompt
+from optimize.teacher.reflection import Case, Reflection
+from optimize.words import unspaced_characters
+
+_WRONG = 0.5
+_TRIES = 2
+"""How many of the known failures a round tries, to find one that is still a failure."""
+_SURE = 0.9
+
+
+class Proposer:
+    """Its examples and its teacher see only training rows that are not private."""
+
+    def __init__(self, problem: Problem, rows: Sequence[Sample], targets: Sequence[Sample]) -> None:
+        self._problem, self._params, self._task = problem, problem.params, problem.evaluator.task
+        self._teacher = problem.params.teacher(problem.teacher)
+        self._train = [row for row in targets if row.split == "train" and not row.private]
+        self._unscored = [row for row in problem.unscored if not row.private]
+        self._readable = [row for row in rows if not row.private] + self._unscored
+        self._by_character = any(unspaced_characters(row.instruction) for row in self._readable)
+        self._bank: examples.Bank = {}
+
+    def frames(self, best: Candidate, outcomes: Outcomes, count: int) -> list[Candidate]:
+        """The teacher's versions of the best frame, each for another row that it gets wrong."""
+        template, keep = best.strategy.prompt.template, not self._params.frames
+        proposed = []
+        for number, row in enumerate(self._failures(outcomes)[:count], 1):
+            case, seed = self._case(row, outcomes[row.id]), [self._params.seed, number]
+            reflection = run(self._teacher.improve_frame(template, case, seed, keep))
+            candidate = self._problem.framing(f"teacher's frame {number}", reflection.after)
+            proposed.append(replace(candidate, reflection=reflection))
+        return proposed
+
+    def rewriters(self, prompt: Prompt) -> dict[str, FewShotRewriter]:
+        """By name. Those of the experience to continue from come first."""
+        labelled = self._train + [row for row in self._unscored if row.split == "train"]
+        self._bank = examples.bank_of((row, *pair) for row in labelled for pair in self._task.wordings(row))
+        settings: dict[str, dict[str, Any]] = {}
+        if len(self._bank) < examples.SHOWN:
+            self._bank |= examples.bootstrap(self._problem, prompt, [row for row in self._train if not row.clear])
+            settings["general examples"] = {"examples": examples.starter(self._task)}
+        if len(self._bank) >= examples.NEAREST:
+            for seed in range(self._params.seed, self._params.seed + self._params.seeds):
+                settings[f"example set {seed}"] = {"examples": examples.draw(self._bank, seed)}
+        if len(self._bank) > 2 * examples.SHOWN:
+            settings["nearest examples"] = {"examples": tuple(self._bank), "nearest": examples.NEAREST}
+        new = {name: FewShotRewriter(**one, by_character=self._by_character) for name, one in settings.items()}
+        return self._inherited() | new
+
+    def _inherited(self) -> dict[str, FewShotRewriter]:
+        start = self._problem.start
+        rewriters = start.parts_of(FewShotRewriter) if isinstance(start, Composed) else []
+        for example in {example for rewriter in rewriters for example in rewriter.examples}:
+            groups = {row.group for row in self._readable if example.instruction in dict(self._task.wordings(row))}
+            self._bank[example] = self._bank.get(example, set()) | groups
+        return {f"the incumbent's examples {number}": one for number, one in enumerate(rewriters, 1)}
+
+    def incumbent(self) -> Candidate | None:
+        """Call this after `rewriters`. Like the others, it is scored without the examples from a row's own group."""
+        start = self._problem.start
+        if not isinstance(start, Composed):
+            return start and Candidate("incumbent", "incumbent", start)
+        return Candidate("incumbent", "incumbent", start, stand_in=CrossFitted.of(start, self._fitted(start.parts)))
+
+    def alone(self, name: str, prompt: Prompt, rewriter: FewShotRewriter) -> Candidate:
+        """Answers every row by this rewriter's wording."""
+        return self._candidate(name, prompt, self._fitted([rewriter]))
+
+    def advised(self, prompt: Prompt, rewriter: FewShotRewriter, experience: str, name: str = "") -> Candidate:
+        return self.alone(name, prompt, rewriter.model_copy(update={"experience": experience}))
+
+    def advice(self, prompt: Prompt, rewriter: FewShotRewriter, outcomes: Outcomes) -> list[Reflection]:
+        """The paper's loop, on rows that are still answered wrongly. The teacher sees the answer and the reference."""
+        evaluator, waiting = self._problem.evaluator, self._failures(outcomes)
+        first = experience = rewriter.experience or FIRST_EXPERIENCE
+        rounds: list[Reflection] = []
+        while waiting and len(rounds) < self._params.rounds:
+            tried, latest = waiting[:_TRIES], outcomes
+            if experience != first:
+                current = self.advised(prompt, rewriter, experience).scored
+                if self._problem.calls_left() < _TRIES * evaluator.most_calls([current]):
+                    break
+                (latest,) = evaluator.score([current], tried)
+            row = next((row for row in tried if self._is_wrong(latest[row.id])), None)
+            del waiting[: waiting.index(row) + 1 if row else _TRIES]
+            if row:
+                case = self._case(row, latest[row.id])
+                rounds.append(run(self._teacher.reflect(experience, case, self._params.seed, len(rounds) + 1)))
+                experience = rounds[-1].after
+        return rounds
+
+    def combinations(self, prompt: Prompt, rewriters: Sequence[FewShotRewriter], logprob: bool) -> list[Candidate]:
+        """Ways to weigh the rewrites against the original, each only for instructions that look vague."""
+        gate, fitted = self._vagueness_gate(), self._fitted(rewriters)
+        proposed = [self._candidate("answer the best rewrite", prompt, [*gate, fitted[0]])]
+        if not self._task.asks_once:
+            return proposed
+
+        def propose(name: str, count: int, chooser: Part) -> None:
+            sure = [ConfidenceGate(threshold=_SURE)] if "logprob" in chooser.needs else []
+            parts = [*gate, *self._fitted(sure), *fitted[:count], *self._fitted([chooser])]
+            among = "the original and 1 rewrite" if count == 1 else f"the original and {count} rewrites"
+            proposed.append(self._candidate(f"{name} {among}", prompt, parts, keep_original=True))
+
+        for count in range(1, len(rewriters) + 1):
+            if logprob:
+                propose("surest answer to", count, Vote(by="confidence"))
+            elif count > 1:
+                propose("majority vote of", count, Vote(by="majority"))
+        propose("likeliest answer across", len(rewriters), Likelihood())
+        return proposed
+
+    def _vagueness_gate(self) -> list[Fitted]:
+        """None without enough rows of both kinds."""
+        rows = [replace(row, instruction=text) for row in self._readable for text, _ in self._task.wordings(row)]
+        if not VaguenessGate.can_learn_from(rows):
+            return []
+        return [Fitted.on(VaguenessGate(by_character=self._by_character), rows)]
+
+    def _fitted(self, parts: Sequence[Part]) -> list[Fitted]:
+        return [examples.held_out(p, self._bank) if isinstance(p, FewShotRewriter) else Fitted(p, {}) for p in parts]
+
+    def _candidate(self, name: str, prompt: Prompt, parts: list[Fitted], keep_original: bool = False) -> Candidate:
+        if self._params.keep_style:
+            parts = [*parts, Fitted(Synthesis(always=False), {})]
+        stand_in = CrossFitted.of(Composed(prompt=prompt, parts=(), keep_original=keep_original), parts)
+        return Candidate(name, "learned", stand_in.strategy, stand_in=stand_in)
+
+    def _failures(self, outcomes: Outcomes) -> list[Sample]:
+        return [row for row in self._train if row.id in outcomes and self._is_wrong(outcomes[row.id])]
+
+    def _is_wrong(self, outcome: Outcome) -> bool:
+        score = outcome.score(self._task.metric)
+        return score is not None and score < _WRONG
+
+    def _case(self, row: Sample, outcome: Outcome) -> Case:
+        task = self._task
+        scored = task.in_words(row, outcome.prediction), task.reference(row), outcome.score(task.metric) or 0
+        return Case(row.id, row.images, row.instruction, outcome.rewrite, *scored, task.noun, row.history)

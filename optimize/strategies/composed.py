@@ -1,0 +1,97 @@
+"""A strategy made of parts: decide whether to rewrite, rewrite, answer, and choose among the answers."""
+
+from collections import Counter
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BeforeValidator, PlainSerializer, SerializationInfo
+
+from evaluate.models.lockstep import gather
+from evaluate.tasks.question import Question
+from optimize.strategies.classes import from_stored, stored
+from optimize.strategies.direct import Plain
+from optimize.strategies.parts.protocol import Answerer, Attempt, Chooser, Gate, Part, Rewriter
+from optimize.strategies.protocol import Dialogue
+
+P = TypeVar("P", bound=Part)
+
+
+def _part(value: Any) -> Any:
+    return from_stored(value, Part) if isinstance(value, dict) else value
+
+
+def _stored(part: Part, info: SerializationInfo) -> dict[str, Any]:
+    """The module is left out of a hash, since a class may move from a notebook into a file."""
+    if info.exclude_defaults:
+        return {"class": type(part).__name__, **part.model_dump(mode="json", exclude_defaults=True)}
+    return stored(part)
+
+
+class Composed(Plain):
+    name: Literal["composed"] = "composed"
+    keep_original: bool = False
+    """Whether the original is answered beside its rewrites. It comes first, and so wins a tie."""
+    parts: tuple[Annotated[Part, BeforeValidator(_part), PlainSerializer(_stored)], ...]
+    """Those of one kind work in their order."""
+
+    async def answer(self, question: Question, dialogue: Dialogue) -> str:
+        attempt = self._attempt(question, dialogue)
+        attempt.wordings = [question.instruction]
+        if await self._should_rewrite(attempt, self.parts_of(Gate)):
+            rewrites = await gather(self._rewrite(attempt, rewriter) for rewriter in self._rewriters)
+            attempt.wordings = [question.instruction, *rewrites] if self.keep_original else rewrites
+        await gather(map(attempt.answer, dict.fromkeys(attempt.wordings)))
+        answers = [await attempt.answer(wording) for wording in attempt.wordings]
+        for chooser in self.parts_of(Chooser):
+            answers = await chooser.choose(attempt, answers)
+        dialogue.decision = answers[0]
+        return answers[0].text
+
+    async def clarify(self, question: Question, dialogue: Dialogue) -> str:
+        attempt = self._attempt(question, dialogue)
+        if not await self._should_rewrite(attempt, [gate for gate in self.parts_of(Gate) if not gate.answers_original]):
+            return question.instruction
+        return attempt.answerer.phrase(attempt, await self._rewrite(attempt, self._rewriters[0]))
+
+    def parts_of(self, kind: type[P] | Any) -> list[P]:
+        return [part for part in self.parts if isinstance(part, kind)]
+
+    @property
+    def needs(self) -> frozenset[str]:
+        return frozenset({"images"}).union(*(part.needs for part in self.parts))
+
+    @property
+    def max_calls(self) -> int:
+        wordings = len(self._rewriters)
+        if self.keep_original or not wordings or any(gate.answers_original for gate in self.parts_of(Gate)):
+            wordings += 1
+        working: list[Part] = [*self.parts_of(Gate), *self._rewriters, self._answerer, *self.parts_of(Chooser)]
+        return sum(part.most_calls(wordings) for part in working)
+
+    def sections(self, whole: bool = False) -> dict[str, str]:
+        total, seen, sections = Counter(part.title for part in self.parts), Counter[str](), {}
+        for part in self.parts:
+            seen[part.title] += 1
+            title = f"{part.title} {seen[part.title]}" if total[part.title] > 1 else part.title
+            sections[title] = part.describe(self.prompt, whole)
+        return sections | self.prompt.sections()
+
+    @property
+    def _rewriters(self) -> list[Rewriter]:
+        """With nothing to choose among their answers, only the first is of use."""
+        return self.parts_of(Rewriter) if self.parts_of(Chooser) else self.parts_of(Rewriter)[:1]
+
+    @property
+    def _answerer(self) -> Answerer:
+        return next(iter(self.parts_of(Answerer)), Answerer())
+
+    def _attempt(self, question: Question, dialogue: Dialogue) -> Attempt:
+        return Attempt(question, self.prompt, dialogue, self._answerer, logprob="logprob" in self.needs)
+
+    async def _should_rewrite(self, attempt: Attempt, gates: list[Gate]) -> bool:
+        for gate in gates:
+            if not await gate.should_rewrite(attempt):
+                return False
+        return bool(self._rewriters)
+
+    async def _rewrite(self, attempt: Attempt, rewriter: Rewriter) -> str:
+        return await rewriter.rewrite(attempt) or attempt.question.instruction

@@ -1,0 +1,25 @@
+"""Leaves an instruction alone when the student is sure of its answer."""
+
+from typing import ClassVar
+
+from pydantic import Field
+
+from optimize.strategies.parts.protocol import Attempt, Gate
+from optimize.strategies.prompt import Prompt
+
+
+class ConfidenceGate(Gate):
+    answers_original: ClassVar[bool] = True
+
+    threshold: float = Field(gt=0, le=1)
+
+    @property
+    def needs(self) -> frozenset[str]:
+        return frozenset({"logprob"})
+
+    def describe(self, prompt: Prompt, whole: bool) -> str:
+        return f"Only if the answer to the original is less than {self.threshold:.0%} probable."
+
+    async def should_rewrite(self, attempt: Attempt) -> bool:
+        original = await attempt.answer(attempt.question.instruction)
+        return (original.probability or 0) < self.threshold

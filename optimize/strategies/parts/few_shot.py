@@ -1,0 +1,93 @@
+"""Asks for a rewrite after worked examples."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+
+from pydantic import Field
+
+from evaluate.models.protocol import Request, Turn
+from evaluate.tasks.question import Question
+from optimize.prompts import fill, prompt
+from optimize.strategies.parts.protocol import Attempt, Rewriter
+from optimize.strategies.prompt import Frozen, Prompt
+from optimize.strategies.protocol import DISAMBIGUATOR
+from optimize.words import spaced_words, words
+
+
+class Example(Frozen):
+    instruction: str
+    clear: str
+    earlier: str = ""
+    """The turns that a follow-up came after."""
+
+
+def quoted_turns(history: Sequence[Turn]) -> str:
+    """As text inside a turn, where they cannot be taken for more examples."""
+    return "".join(f"Earlier, the {turn.role}: {turn.text}\n" for turn in history if turn.role != "system")
+
+
+class FewShotRewriter(Rewriter):
+    """The examples are real chat turns, since a small model copies those that stand inside one message."""
+
+    experience: str = ""
+    """The teacher's advice, which opens the first turn."""
+    template: str = prompt("rewrite")
+    examples: tuple[Example, ...] = ()
+    nearest: int | None = Field(None, ge=1)
+    """How many of the examples to pick for each request, by similarity. By default all are shown."""
+    max_tokens: int = Field(20, ge=1)
+    """Room for a rewrite, beyond the length of the instruction."""
+    by_character: bool = False
+    """For text without spaces between its words, of which each character may be a token or more."""
+
+    @property
+    def quoted(self) -> Sequence[tuple[str, str]]:
+        return [(example.instruction, example.clear) for example in self.examples]
+
+    async def rewrite(self, attempt: Attempt) -> str:
+        return await attempt.dialogue.text("rewrite", self.request(attempt.question, attempt.prompt), DISAMBIGUATOR)
+
+    def request(self, question: Question, base: Prompt) -> Request:
+        turns = []
+        for example in self._shown(question.instruction):
+            asked = fill(self.template, instruction=example.instruction, noun=base.noun)
+            turns += [Turn("user", example.earlier + asked), Turn("assistant", example.clear)]
+        asked = question.with_view(fill(self.template, instruction=question.instruction, noun=base.noun))
+        turns.append(Turn("user", quoted_turns(question.history) + asked))
+        turns[0] = replace(turns[0], text=f"{self.experience}\n{turns[0].text}".lstrip())
+        # What more requests share goes first, to be computed once: fixed examples, or else the image.
+        with_image = 0 if self.nearest else -1
+        turns[with_image] = replace(turns[with_image], images=question.images)
+        system = [turn for turn in question.history if turn.role == "system"]
+        length = 2 * len(question.instruction) if self.by_character else len(question.instruction) // 4
+        return Request(base.turns(*system, *turns), self.max_tokens + length, stop=("\n",))
+
+    def _shown(self, instruction: str) -> list[Example]:
+        if not self.nearest:
+            return list(self.examples)
+        own = _trigrams(instruction, self.by_character)
+
+        def similarity(example: Example) -> float:
+            theirs = _trigrams(example.instruction, self.by_character)
+            return len(own & theirs) / max(1, len(own | theirs))
+
+        return sorted(self.examples, key=similarity)[-self.nearest :]
+
+    def describe(self, prompt: Prompt, whole: bool) -> str:
+        lines = [self.experience, fill(self.template, noun=prompt.noun)]
+        if self.nearest:
+            lines.append(f"As earlier chat turns, the {self.nearest} of {len(self.examples)} most similar examples:")
+        elif self.examples:
+            lines.append("Examples, as earlier chat turns:")
+        shown = self.examples if whole else self.examples[: self.nearest]
+        lines += [f"  {example.instruction} -> {example.clear}" for example in shown]
+        if shown != self.examples:
+            lines.append("  ...")
+        return "\n".join(lines).strip()
+
+
+@functools.lru_cache(maxsize=4096)
+def _trigrams(text: str, by_character: bool) -> frozenset[str]:
+    padded = f" {' '.join(words(text) if by_character else spaced_words(text))} "
+    return frozenset(padded[at : at + 3] for at in range(len(padded) - 2))

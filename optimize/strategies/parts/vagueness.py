@@ -1,0 +1,77 @@
+"""Tells a vague instruction from a clear one by its words, at no call."""
+
+import re
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import TYPE_CHECKING, Self
+
+from pydantic import Field
+
+from optimize.strategies.parts.protocol import Attempt, Gate, folds
+from optimize.strategies.prompt import Prompt
+from optimize.words import is_question, opens_a_question, words
+
+if TYPE_CHECKING:
+    from evaluate.data.sample import Sample
+
+_MIN_OF_EACH = 8
+_MAX_WEIGHTS = 2000
+_FALSE_ALARMS = 0.05
+"""The share of clear instructions that may be taken for vague. It keeps their cost close to one call."""
+
+
+class VaguenessGate(Gate):
+    """A linear classifier."""
+
+    threshold: float = 0
+    weights: dict[str, float] = Field(default_factory=dict)
+    by_character: bool = False
+    """For text without spaces between its words."""
+
+    def describe(self, prompt: Prompt, whole: bool) -> str:
+        return "Only if a classifier takes its words for vague."
+
+    async def should_rewrite(self, attempt: Attempt) -> bool:
+        return self.vagueness(attempt.question.instruction) > self.threshold
+
+    def vagueness(self, instruction: str) -> float:
+        return sum(value * self.weights.get(name, 0.0) for name, value in self._features(instruction).items())
+
+    def _features(self, instruction: str) -> dict[str, float]:
+        """Case and the final mark are left out: people type them or not, whatever they ask."""
+        if self.by_character:
+            tokens, asks = words(instruction), is_question(instruction.rstrip("?\uff1f "))
+        else:
+            tokens, asks = re.findall(r"\w+|[,']", instruction.lower()), opens_a_question(instruction)
+        found = dict.fromkeys([*tokens, *map(" ".join, pairwise(["^", *tokens, "$"]))], 1.0)
+        return found | {"#bias": 3.0, "#question": 2.0 if asks else 0.0, "#short": 0.4 * max(0, 7 - len(tokens))}
+
+    @staticmethod
+    def can_learn_from(rows: "Sequence[Sample]") -> bool:
+        """Whether each fold has enough rows of both kinds."""
+        if not rows:
+            return False
+        counts = [sum(row.ambiguous == kind for row in kept) for kept, _ in folds(rows) for kind in (True, False)]
+        return min(counts) >= _MIN_OF_EACH
+
+    def fit(self, rows: "Sequence[Sample]") -> Self:
+        from sklearn.feature_extraction import DictVectorizer
+        from sklearn.linear_model import LogisticRegression
+
+        vectorizer = DictVectorizer(sparse=True)
+        features = vectorizer.fit_transform([self._features(row.instruction) for row in rows])
+        model = LogisticRegression(fit_intercept=False, class_weight="balanced", max_iter=1000)
+        model.fit(features, [row.ambiguous for row in rows])
+        weights = {name: round(float(w), 3) for name, w in zip(vectorizer.feature_names_, model.coef_[0], strict=True)}
+        largest = sorted(weights, key=lambda name: -abs(weights[name]))[:_MAX_WEIGHTS]
+        return self.model_copy(update={"weights": {name: weights[name] for name in largest}})
+
+    def cross_fit(self, rows: "Sequence[Sample]") -> tuple[Self, dict[str, Self]]:
+        """The threshold is set on held-out rows."""
+        import numpy as np
+
+        whole, without = super().cross_fit(rows)
+        clear = [without[row.group].vagueness(row.instruction) for row in rows if not row.ambiguous]
+        # Where the kinds lie well apart, the classifier's own boundary, 0, leaves room for wordings not yet seen.
+        update = {"threshold": max(0.0, round(float(np.quantile(clear, 1 - _FALSE_ALARMS, method="higher")), 4))}
+        return whole.model_copy(update=update), {group: one.model_copy(update=update) for group, one in without.items()}
