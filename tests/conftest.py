@@ -63,13 +63,21 @@ def without_ray(monkeypatch):
 
 
 @pytest.fixture
-def command(workplace, store, without_ray, monkeypatch):
+def opening_calls():
+    """Without this, `command` leaves out each endpoint's opening call, so that a server sees the work alone."""
+
+
+@pytest.fixture
+def command(workplace, store, without_ray, monkeypatch, request):
     """Runs a command in this process, with the real gateway and no cluster. Returns out/summary.json, if any."""
     from optimize.scoring import in_turn
     from pipelines.cluster import remote
+    from pipelines.cluster.gateway import Gateway
     from tests.commands import read
 
     monkeypatch.setattr(remote, "in_tasks", in_turn)
+    if "opening_calls" not in request.fixturenames:
+        monkeypatch.setattr(Gateway, "call_endpoints", lambda _: None)
 
     def run(name, *arguments, out="out"):
         places = {"ask": [], "preview": [], "export": [f"mlflow.uri={store}"]}

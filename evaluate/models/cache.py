@@ -39,7 +39,8 @@ class CachedModel:
         self._unanswered: list[tuple[str, ...]] = []
 
     def info(self) -> ModelInfo:
-        return self._info
+        """An endpoint may learn from its first reply that it thinks, which changes its tariff."""
+        return replace(self._info, tariff=self._model.info().tariff)
 
     def is_cold(self) -> bool:
         """Whether the store has nothing to use from this model, which is then sure to be needed."""

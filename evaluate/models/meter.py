@@ -7,8 +7,8 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 
 from evaluate.errors import CapReached
-from evaluate.models.protocol import Failure, Model, ModelInfo, Request, Result
-from evaluate.models.spending import SpendingCap, is_billed
+from evaluate.models.protocol import Failure, Model, ModelInfo, Reply, Request, Result
+from evaluate.models.spending import SpendingCap
 
 
 @dataclass(slots=True)
@@ -68,25 +68,36 @@ class MeteredModel:
             self._admitted |= new
         return new
 
-    def complete(
-        self, requests: Sequence[Request], check_with: Callable[[Sequence[Request]], list[Result]] | None = None
-    ) -> list[Result]:
-        """With `check_with`, that answers instead of the model, and the calls are checks: they cost tokens alone."""
-        is_check = check_with is not None
-        new, results = set() if is_check else self.admit(requests), list[Result]()
+    def complete(self, requests: Sequence[Request]) -> list[Result]:
+        new = self.admit(requests)
         try:
-            while len(results) < len(requests):
-                with self._affordable(requests[len(results) :], is_check) as batch:
-                    found = (check_with or self._model.complete)(batch)
-                    distinct = {request.key: (request, result) for request, result in zip(batch, found, strict=True)}
-                    with self._lock:
-                        for request, result in distinct.values():
-                            self._record(request, result, is_check)
-                results += found
+            return self._send(self._model.complete, requests, is_check=False)
         except CapReached:
             with self._lock:
                 self._admitted -= new - self._counted
             raise
+
+    def check(self, model: Callable[[Sequence[Request]], list[Result]], requests: Sequence[Request]) -> list[Result]:
+        """Asks `model`, which goes past the cache. The calls count against the tokens and the money alone."""
+        return self._send(model, requests, is_check=True)
+
+    def read_tariff(self) -> None:
+        """Again, since a first call may have changed it."""
+        if self._share:
+            self._share.tariff = self._model.info().tariff
+
+    def _send(
+        self, model: Callable[[Sequence[Request]], list[Result]], requests: Sequence[Request], is_check: bool
+    ) -> list[Result]:
+        results: list[Result] = []
+        while len(results) < len(requests):
+            with self._affordable(requests[len(results) :], is_check) as batch:
+                found = model(batch)
+                distinct = {request.key: (request, result) for request, result in zip(batch, found, strict=True)}
+                with self._lock:
+                    for request, result in distinct.values():
+                        self._record(request, result, is_check)
+            results += found
         return results
 
     def _affordable(self, requests: Sequence[Request], is_check: bool) -> AbstractContextManager[Sequence[Request]]:
@@ -99,7 +110,8 @@ class MeteredModel:
         is_sent_again = not result.cached and request.key in self._computed
         if self._spending and self._share and (is_check or is_new or is_sent_again):
             self._spending.charge(self._share, request, result, is_check)
-        if not result.cached and is_billed(result):
+        was_billed = isinstance(result, Reply) or result.usage.prompt_tokens or result.usage.completion_tokens
+        if was_billed and not result.cached:
             self._tally.prompt_tokens += result.usage.prompt_tokens
             self._tally.completion_tokens += result.usage.completion_tokens
             self._tally.money += self._tariff.money(result.usage)

@@ -1,15 +1,21 @@
 """The gateway that every call of a run passes, and the run's handle on it. Neither needs Ray."""
 
 import math
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from evaluate.errors import CapReached
+from evaluate.models import HostedModel
 from evaluate.models.cache import CachedModel, ReplyStore
+from evaluate.models.endpoint import Endpoint
+from evaluate.models.health import ReplyWatch, call_once, opening_request, reach_for_free
 from evaluate.models.meter import MeteredModel, Tally
 from evaluate.models.protocol import Model, ModelInfo, Request, Result
+from evaluate.models.recheck import Recheck
 from evaluate.models.spending import SpendingCap
 from optimize.scoring import Spread, in_turn
 from pipelines.config.settings import Budget
@@ -23,7 +29,11 @@ class Setup:
     """For each role, the first role that has the same model."""
     cache_dir: Path
     budget: Budget
-    refresh: bool = False
+    refresh: bool
+    planned_calls: int
+    """The most that the first model will get."""
+    known_weights: frozenset[str]
+    """The roles whose model's identity pins its weights, and which run on this cluster."""
 
 
 class Gateway:
@@ -39,10 +49,48 @@ class Gateway:
             role: MeteredModel(self.cached[first], caps.get(role), self._spending, role)
             for role, first in setup.served_as.items()
         }
+        self._models, self._served_as = models, setup.served_as
+        self._rechecks: dict[str, Recheck] = {}
+        self._watches: dict[str, ReplyWatch] = {}
+        for number, (role, first) in enumerate(setup.served_as.items()):
+            may_change = role not in setup.known_weights
+            if may_change and _can_be_asked_again(models[first]):
+                self._rechecks[role] = self._rechecks.get(first) or Recheck(
+                    self.cached[first], self._afresh(role), role
+                )
+            self._watches[role] = ReplyWatch(role, None if number else setup.planned_calls, stops=may_change)
         return {role: meter.info() for role, meter in self._meters.items()}
 
+    def _afresh(self, role: str) -> Callable[[Sequence[Request]], list[Result]]:
+        return partial(self._meters[role].check, self.cached[self._served_as[role]].afresh)
+
+    def call_endpoints(self) -> None:
+        """Each one once, so that a wrong name, key or address shows before the work starts."""
+        for role, model in self._models.items():
+            meter = self._meters[role]
+            if isinstance(model, HostedModel) and meter.cap != 0:
+                # The teacher is shown photos only late in a run, so a text-only one has to show now.
+                request = opening_request(with_image=model.images and self._served_as.get("teacher") == role)
+                if meter.cap is not None:
+                    meter.admit([request])
+                with suppress(CapReached):  # the work will say which cap is too low
+                    self._rechecks[role].note(call_once(role, request, self._afresh(role)))
+            elif isinstance(model, Endpoint) and meter.cap != 0:
+                reach_for_free(role, model)
+        for meter in self._meters.values():
+            meter.read_tariff()
+
     def complete(self, role: str, requests: Sequence[Request]) -> list[Result]:
-        return self._meters[role].complete(requests)
+        if role in self._rechecks:
+            self._rechecks[role].before(requests)
+        results = self._meters[role].complete(requests)
+        self._watches[role].note(requests, results)
+        return results
+
+    def check_replies(self) -> None:
+        """After the work. Raises if the first model has given no usable reply."""
+        for watch in self._watches.values():
+            watch.finish()
 
     def limit_student(self, calls: int | None, kept: int) -> None:
         self._meters["student"].cap = calls
@@ -60,6 +108,11 @@ class Gateway:
         for model in self.cached.values():
             model.close()
         self._store.close()
+
+
+def _can_be_asked_again(model: Model) -> bool:
+    """An image generator gives another picture each time, at a price."""
+    return isinstance(model, HostedModel) or not isinstance(model, Endpoint)
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,6 +144,13 @@ class Served:
 
     def _call(self, method: str, *arguments: Any) -> Any:
         return getattr(self._gateway, method)(*arguments)
+
+    @contextmanager
+    def checked(self) -> Iterator[None]:
+        """Around the work: the endpoints answer before it, and the replies were of some use after it."""
+        self._call("call_endpoints")
+        yield
+        self._call("check_replies")
 
     def tallies(self) -> dict[str, Tally]:
         """The calls so far."""

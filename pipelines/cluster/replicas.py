@@ -48,7 +48,7 @@ class Replica:
             os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, shown))
         if this_node() == driver.node:
             os.chdir(driver.folder)
-        self._outbox, self._model = Outbox(), pickled.load()
+        self._model = pickled.load()
         if isinstance(self._model, LocalModel) and this_node() != driver.node:
             self._model.cache_dir = None
             if driver.adapter_files:
@@ -56,7 +56,9 @@ class Replica:
                 self._model.adapter = Path(self._folder.name)
                 for name, content in driver.adapter_files.items():
                     (self._model.adapter / name).write_bytes(content)
-        return self._model.info()
+        info = self._model.info()
+        self._outbox = Outbox()  # only now, since the driver says where the model runs
+        return info
 
     def load(self) -> None:
         self._model.complete([])

@@ -11,6 +11,7 @@ from evaluate.models import LocalModel, Model
 from evaluate.models.endpoint import Endpoint
 from evaluate.models.meter import Tally
 from evaluate.tasks.protocol import Task
+from evaluate.tasks.ris.models import Proposer
 from optimize.scoring import Evaluator
 from pipelines.cluster.gateway import Served, Setup
 from pipelines.cluster.pickling import NotPortable, Pickled
@@ -53,10 +54,11 @@ def serving(settings: RunSettings, models: dict[str, Model], calls: int) -> Iter
     """
     served_as = {role: next(n for n, one in models.items() if _same(one, model)) for role, model in models.items()}
     distinct = {role: models[role] for role in served_as.values()}
-    setup = Setup(served_as, settings.cache_dir, settings.budget, settings.refresh)
+    known_weights = frozenset(role for role, model in models.items() if isinstance(model, LocalModel | Proposer))
+    setup = Setup(served_as, settings.cache_dir, settings.budget, settings.refresh, calls, known_weights)
     with ExitStack() as undo:
         served = _served(settings, distinct, setup, undo)
-        with progress(lambda: next(iter(served.tallies().values())).calls, calls):
+        with progress(lambda: next(iter(served.tallies().values())).calls, calls), served.checked():
             yield served
 
 
@@ -83,7 +85,7 @@ def _same(one: Model, other: Model) -> bool:
     """Whether two roles can share a model, which is then loaded once."""
     if one is other or type(one) is not type(other):
         return one is other
-    if isinstance(one, LocalModel | Endpoint):
+    if isinstance(one, LocalModel):
         return vars(one) == vars(other)  # the settings, and not what is loaded
     try:
         return bool(one == other)
@@ -104,6 +106,7 @@ def cost(tallies: dict[str, Tally], seconds: float) -> dict[str, Any]:
         "cached_calls": sum(tally.cached for tally in students),
         **{f"{role}_calls": tally.computed for role, tally in ({"teacher": Tally()} | others).items()},
         **{f"cached_{role}_calls": tally.cached for role, tally in others.items()},
+        "check_calls": sum(tally.checks for tally in tallies.values()),
         "failed_calls": sum(tally.failed for tally in tallies.values()),
         "prompt_tokens": sum(tally.prompt_tokens for tally in tallies.values()),
         "completion_tokens": sum(tally.completion_tokens for tally in tallies.values()),

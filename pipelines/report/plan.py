@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from evaluate.data.sample import Sample
+from evaluate.errors import UserError
 from evaluate.models import LocalModel, Model
 from evaluate.models.endpoint import Endpoint
 from evaluate.models.protocol import ModelInfo, Usage
 from evaluate.tasks.protocol import Task
+from pipelines.cluster.start import users_session_is_open
 from pipelines.config.settings import RunSettings
 from pipelines.report.terminal import say, show_facts
 
@@ -30,6 +32,18 @@ def where_it_runs(model: LocalModel, info: ModelInfo) -> str:
     return f"on {device} in {info.identity['precision']}"
 
 
+def _planned_device(model: LocalModel, settings: RunSettings) -> str:
+    """Loads no weights. Another node may have another processor, so there the replicas tell, when they start."""
+    if settings.ray.address or users_session_is_open():
+        return f"device={model.device} and precision={model.precision} on the cluster's nodes"
+    try:
+        return where_it_runs(model, model.model_copy().info())
+    except UserError as error:
+        if not settings.dry_run:
+            raise
+        return f"which cannot run here ({error})"  # a dry run may plan for another machine
+
+
 def show_plan(
     settings: RunSettings, task: Task, facts: dict[str, str], models: dict[str, Model], loads: dict[str, Load]
 ) -> None:
@@ -38,20 +52,25 @@ def show_plan(
     for role, model in models.items():
         load = loads.get(role) or loads["others"]
         lines[role] = getattr(model, "name", type(model).__name__)
+        if isinstance(model, LocalModel):
+            lines[role] += f", {_planned_device(model, settings)}"
         if role in (*loads, "student") or isinstance(model, Endpoint):
             lines[role] += f", at most {load.calls:,} calls"
         if not isinstance(model, Endpoint):
             continue
         info = model.info()
-        photos = len({image.name for row in load.rows for image in task.pictures(row)}) * info.abilities.images
-        per_call = max(len(row.images) for row in load.rows) * info.abilities.images
+        photos = len({image.name for row in load.rows for image in task.pictures(row)})
+        per_call = max(len(row.images) for row in load.rows)
+        if not info.abilities.images:
+            photos = per_call = 0
         photos = min(photos, load.calls * max(1, per_call))
         lines[role] += f"; text and {f'up to {photos:,}' if photos else 'no'} photos go to {model.host}"
         prompt = _TEXT_TOKENS + per_call * info.tariff.image_tokens
         usage = Usage(prompt, load.reply_tokens + info.tariff.reasoning_tokens)
         tokens += load.calls * (usage.prompt_tokens + usage.completion_tokens)
         money += load.calls * info.tariff.money(usage)
-        unpriced += [] if model.priced else [f"{role}.{key}" for key in model.price_keys]
+        if not model.priced:
+            unpriced += [f"{role}.{key}" for key in model.price_keys]
     priced = f"for a price, set {', '.join(unpriced)}" if unpriced else f"{money:,.2f} at your prices"
     estimate = f"about {tokens:,} tokens if every call is made; {priced}" if tokens else "nothing: no endpoint is used"
     caps = ", ".join(f"{name} {cap:,}" for name, cap in settings.budget if cap is not None)

@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
@@ -33,6 +34,33 @@ def test_every_gpu_is_used_and_one_is_shared():
 def test_what_a_cluster_can_never_give_is_an_error(gpus, options):
     with pytest.raises(UserError, match="the cluster has"):
         gpus_given(gpus, student=options)
+
+
+def test_a_named_gpu_is_the_one_used_and_the_student_takes_the_others():
+    models = {"student": LocalModel(name="s"), "teacher": LocalModel(name="t", device="cuda:1")}
+    places = place(models, [Node("a", 8, 3)])
+    assert {role: [one.gpu_index for one in found] for role, found in places.items()} == {
+        "student": [0, 2],
+        "teacher": [1],
+    }
+    for nodes, cause in (([Node("a", 8, 1)], "counts from 0"), ([Node("a", 8, 2), Node("b", 8, 2)], "Ray picks")):
+        with pytest.raises(UserError, match=cause):
+            place(models, nodes)
+
+
+@pytest.mark.parametrize("device", ["auto", "cuda"])
+def test_an_autoscaler_with_no_gpu_up_is_asked_for_one(device):
+    (one,) = place({"student": LocalModel(name="s", device=device)}, [Node("head", 4, 0)], most_gpus=8)["student"]
+    assert (one.gpus, one.node) == (1, None)
+
+
+def test_the_plan_shows_the_device_and_the_precision_and_leaves_them_open_on_a_cluster(command, tiny_model, capsys):
+    write_world(Path())
+    job = ["data.path=rows.jsonl", "student=hf", f"student.name={tiny_model}", "student.precision=float32"]
+    command("evaluate", *job, "student.device=cpu", "dry_run=true")
+    assert "on cpu in float32" in capsys.readouterr().out
+    command("evaluate", *job, "ray.address=auto", "dry_run=true")
+    assert "device=auto and precision=float32 on the cluster's nodes" in capsys.readouterr().out
 
 
 def test_an_address_where_nothing_listens_is_an_error():

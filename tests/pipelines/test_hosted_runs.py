@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from evaluate.data.portable import data_url
+from evaluate.models.health import OPENING
 from tests.commands import hosted, read
 from tests.scripted import Endpoint, completion, texts_of, world_endpoint, write_world
 
@@ -16,7 +17,7 @@ PRICES = [f"{role}.{kind}_price=1000" for role in ("student", "teacher") for kin
 
 
 @pytest.fixture(autouse=True)
-def world(workplace):
+def world(workplace, opening_calls):
     write_world(workplace, photos=40)
 
 
@@ -33,7 +34,9 @@ def test_a_cap_is_never_passed_and_the_run_ends_with_the_best_so_far(command, ca
         first = command("optimize", "data.path=rows.jsonl", *hosted(server), *PRICES, cap)
         paid = sum(charged)
         again = command("optimize", "data.path=rows.jsonl", *hosted(server), *PRICES, cap)
-    assert 20000 < paid == sum(charged) <= 60000
+    assert 20000 < paid <= 60000
+    assert (again["cost"]["student_calls"], again["cost"]["teacher_calls"]) == (0, 0)
+    assert again["cost"]["money"] == pytest.approx((sum(charged) - paid) / 1000), "the checks are counted"
     assert first["cost"]["money"] == pytest.approx(paid / 1000)
     assert (first["results"], first["selected"]) == (again["results"], again["selected"])
     assert first["results"]["selected"]["ambiguous"]["n"] == 20
@@ -50,7 +53,7 @@ def test_the_teachers_cap_rejects_its_rounds_and_the_search_goes_on(command):
 def test_evaluate_scores_the_rows_that_fit_under_a_cap(command, capsys):
     with Endpoint(WORLD) as server:
         summary = command("evaluate", "data.path=rows.jsonl", *hosted(server, "student"), "budget.student_calls=31")
-    assert (len(server.bodies), summary["left_out"]) == (30, 90)
+    assert (len(server.bodies), summary["left_out"]) == (31, 90), "the opening call is one of the 31"
     assert "Only 30 of 120 rows" in capsys.readouterr().err
 
 
@@ -75,7 +78,8 @@ def test_paid_failures_are_counted_shown_and_not_paid_for_again(command, capsys)
             general = command("evaluate", "data.path=rows.jsonl", *hosted(server, "student"))["results"]["direct"][
                 "general"
             ]
-    assert (len(server.bodies), general["n"], general["failed"], general["score"]) == (120, 39, 1, 1)
+    assert sum("item 7?" in texts_of(body)[-1] for body in server.bodies) == 1
+    assert (len(server.bodies), general["n"], general["failed"], general["score"]) == (120 + 2 + 8, 39, 1, 1)
     assert "1 rows failed" in capsys.readouterr().out
 
 
@@ -111,3 +115,29 @@ def test_a_private_photo_and_its_rows_reach_no_endpoint_no_example_and_no_report
     assert not any(data_url(Path(f"{n}.png").read_bytes(), 1024) in sent for n in range(20))
     assert "xyzzy" not in sent + Path("out/experience.json").read_text() + Path("out/report.html").read_text()
     assert summary["results"]["selected"]["general"]["n"] > 5 or "student" in remote
+
+
+@pytest.mark.parametrize(
+    ("response", "cause"),
+    [
+        ((404, {"error": {"message": "no such model"}}), "no such model"),
+        ((503, {"error": {"message": "loading"}}), "teacher failed its first call.*loading"),
+        ((400, {"error": {"message": "image input is not supported"}}), r"images=false"),
+    ],
+)
+def test_a_bad_teacher_fails_before_the_student_works(command, response, cause):
+    with Endpoint(WORLD) as student, Endpoint(lambda _: response) as teacher:
+        models = [*hosted(student, "student"), *hosted(teacher, "teacher"), "teacher.retries=0"]
+        with pytest.raises(SystemExit, match=cause):
+            command("optimize", "data.path=rows.jsonl", *models)
+    assert [texts_of(body) for body in student.bodies + teacher.bodies] == [[OPENING]] * 2
+
+
+@pytest.mark.parametrize(("reply", "cause"), [(completion(""), "empty"), (completion("Well,", "length"), "cut off")])
+def test_useless_replies_stop_the_run_and_do_not_outlive_the_fix(command, reply, cause):
+    with Endpoint(lambda _: (200, reply)) as server:
+        arguments = ["data.path=rows.jsonl", "data.limit=30", *hosted(server, "student")]
+        with pytest.raises(SystemExit, match=f"replies of the student were {cause}"):
+            command("evaluate", *arguments)
+        server.respond = WORLD
+        assert command("evaluate", *arguments)["results"]["direct"]["general"]["score"] == 1

@@ -15,6 +15,8 @@ from tests.scripted import ADVICE, Endpoint, world_endpoint, write_world
 
 PAPER = ["method=paper", "rounds=2", "seeds=2", "data.path=rows.jsonl", "gate.slices=[site]"]
 KEYS = ["student.api_key_env=MY_KEY", "teacher.api_key_env=MY_KEY"]
+CHECKS = 2 * (1 + 8)
+"""A resumed run opens the student and the teacher, and asks each for up to 8 cached replies again."""
 
 
 def sent(server):
@@ -43,7 +45,8 @@ def test_two_runs_share_a_cache_and_a_store(unbroken):
     assert [entry["ambiguous"]["score"] for entry in summary["results"].values()] == [0, 0, 1]
     assert (summary["verdict"]["gain"], summary["verdict"]["general"]) == ("proven", "undetermined")
     assert all(text in first.stdout for text in ("Plan", "over seeds only", ADVICE, "mlflow ui", "pipelines.export"))
-    assert all("calls, up to" in line for line in first.stderr.splitlines()), "no library's noise"
+    ours = ("calls, up to", "cached replies")
+    assert all(any(text in line for text in ours) for line in first.stderr.splitlines()), "no library's noise"
 
     client = client_of(f"sqlite:///{folder}/artifacts/runs/mlflow.db")
     runs = {child.info.run_name: child for child in children(client, summary["run_id"])}
@@ -69,7 +72,7 @@ def ctrl_c(process):
     return finish(process, 130)
 
 
-def test_a_killed_run_ends_as_an_unbroken_one_and_repeats_no_answered_call(unbroken, tmp_path):
+def test_a_killed_run_ends_as_an_unbroken_one_and_repeats_only_its_checks(unbroken, tmp_path):
     write_world(tmp_path)
     world, state, released = world_endpoint(extras=False), {"allowed": 0}, threading.Event()
     answered, unanswered = Counter(), []
@@ -91,7 +94,8 @@ def test_a_killed_run_ends_as_an_unbroken_one_and_repeats_no_answered_call(unbro
             released.set(), released.clear(), unanswered.clear()
         state["allowed"] = 10**6
         run(tmp_path, "optimize", *arguments)
-    assert answered == Counter(set(sent(unbroken[2])))
+    assert set(answered) == set(sent(unbroken[2]))
+    assert answered.total() - len(answered) <= 2 * CHECKS
     assert frozen(tmp_path / "out") == frozen(unbroken[0] / "a")
     client = client_of(f"sqlite:///{tmp_path}/artifacts/runs/mlflow.db")
     (parent,) = client.search_runs(["1"], "tags.command = 'optimize'")
@@ -110,4 +114,6 @@ def test_a_full_disk_stops_the_run_with_the_remedy_and_it_resumes(unbroken, tmp_
         finish(start(tmp_path, "optimize", *arguments, before=["unshare", "-rm", "sh", "-c", script, "sh"]))
     assert "Free some disk space" in (tmp_path / "full.log").read_text()
     assert frozen(tmp_path / "out") == frozen(unbroken[0] / "a")
-    assert sent(server).total() - len(sent(server)) <= 1, "only the reply that found no room is asked for again"
+    assert sent(server).total() - len(sent(server)) <= 1 + CHECKS, (
+        "only the reply that found no room is asked for again"
+    )

@@ -1,0 +1,120 @@
+"""Stops a run whose model cannot serve it: at one opening call, or once all its replies prove useless."""
+
+import logging
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from PIL import Image
+
+from evaluate.data.images import Picture
+from evaluate.errors import UserError
+from evaluate.models.endpoint import Endpoint
+from evaluate.models.protocol import Failure, Request, Result, Turn
+
+log = logging.getLogger(__name__)
+OPENING = "Reply with the word OK."
+_PROBE_TOKENS, _ANSWER_TOKENS = 4, 64
+"""A probe of what a model can do asks for at most the first, and a thought that may be cut off for over the second."""
+_PATIENCE, _TEACHER_PATIENCE, _FEWEST = 24, 12, 3
+
+
+def opening_request(with_image: bool) -> Request:
+    """It holds nothing of the user's."""
+    turn = Turn("user", OPENING)
+    if with_image:
+        turn = replace(turn, images=(Picture.of(Image.new("RGB", (64, 64), "white")),))
+    return Request((turn,), max_tokens=16)
+
+
+def is_probe(request: Request) -> bool:
+    """Whether it only tests what a model can do. Its reply says nothing of how the model does at the work."""
+    return request.max_tokens <= _PROBE_TOKENS and not request.images
+
+
+def call_once(role: str, request: Request, ask: Callable[[Sequence[Request]], list[Result]]) -> Result:
+    """Raises if the work would fail too. A reply that is refused or cut off may be this request's fault alone."""
+    (result,) = ask([request])
+    if isinstance(result, Failure) and result.kind in ("unavailable", "rejected", "unsupported"):
+        text_only = request.images and not result.retryable
+        remedy = f"If it takes no images, set {role}.images=false." if text_only else "Check its name and base_url."
+        raise UserError(f"The {role} failed its first call ({result.message}). {remedy}")
+    return result
+
+
+def reach_for_free(role: str, endpoint: Endpoint) -> None:
+    """For an endpoint whose every reply is dear. Listing its models shows a wrong address or key, and little else."""
+    import openai
+
+    try:
+        endpoint.client().with_options(max_retries=min(2, endpoint.retries)).models.with_raw_response.list()
+    except openai.APIConnectionError as error:
+        raise UserError(f"The {role}, {endpoint.label}, cannot be reached ({error}). Check its base_url.") from None
+    except openai.APIStatusError as error:
+        if error.status_code == 401 and "scope" not in error.response.text:  # a key may be barred from the list alone
+            raise UserError(f"The {role}, {endpoint.label}, refused the key. Check its api_key_env.") from None
+
+
+class ReplyWatch:
+    """Notices that a role has not given one usable reply. A single one, to any prompt, ends the watch.
+
+    A wordy prompt may come before a terse one, so answers that are cut off stop the run only once they are a quarter
+    of the `planned_calls`. Unless `stops`, there is a warning at the end instead.
+    """
+
+    def __init__(self, role: str, planned_calls: int | None, stops: bool) -> None:
+        self._role, self._planned, self._stops = role, planned_calls, stops
+        self._lock = threading.Lock()
+        self._has_usable = False
+        self._empty: dict[str, str] = {}
+        self._cut_off: dict[str, int] = {}
+
+    def note(self, requests: Sequence[Request], results: Sequence[Result]) -> None:
+        if self._has_usable:
+            return
+        with self._lock:
+            for request, result in zip(requests, results, strict=True):
+                self._sort(request, result)
+            if self._stops and not self._has_usable and self._is_enough():
+                raise UserError(self._cause())
+
+    def finish(self) -> None:
+        """At the end of the work, which may have been too short for `note` to judge."""
+        if self._has_usable or len(self._empty) + len(self._cut_off) < _FEWEST:
+            return
+        if self._stops and self._planned is not None:
+            raise UserError(self._cause())
+        log.warning("%s", self._cause())
+
+    def _sort(self, request: Request, result: Result) -> None:
+        if is_probe(request):
+            return
+        if isinstance(result, Failure):
+            if result.kind == "malformed":
+                self._empty[request.key] = result.message
+        elif not result.text.strip() and not result.scores:
+            self._empty[request.key] = ""
+        elif result.finish == "length" and not request.start and self._role != "judge":  # its first word is enough
+            self._cut_off[request.key] = request.max_tokens
+        else:
+            self._has_usable = True
+
+    def _is_enough(self) -> bool:
+        if self._role == "teacher":
+            return len(self._empty) + len(self._cut_off) >= _TEACHER_PATIENCE
+        answers = sum(limit <= _ANSWER_TOKENS for limit in self._cut_off.values())
+        too_many_answers = self._planned is not None and answers >= max(_PATIENCE, self._planned / 4)
+        return too_many_answers or (len(self._empty) >= _PATIENCE and not self._cut_off)
+
+    def _cause(self) -> str:
+        role, count = self._role, len(self._empty) + len(self._cut_off)
+        thinking = f"If it thinks first, raise {role}.reasoning_tokens, or set {role}.reasoning_effort=none."
+        if len(self._cut_off) > len(self._empty):
+            limit = min(self._cut_off.values())
+            remedy = "Choose a teacher that keeps to its instructions."
+            if role != "teacher":
+                remedy = "Raise prompt.max_tokens, or ask for a short answer in prompt.template."
+            return f"All {count} replies of the {role} were cut off, at {limit} tokens or more. {remedy} {thinking}"
+        if said := next(filter(None, self._empty.values()), ""):
+            return f"All {count} replies of the {role} were empty: {said}."
+        return f"All {count} replies of the {role} were empty. Check the server's chat template. {thinking}"
