@@ -176,6 +176,7 @@ def gemma3():
         vision_config=VISION | {"patch_size": 4, "vision_use_head": False},
         **{"mm_tokens_per_image": 64, "boi_token_index": 263, "eoi_token_index": 264, "image_token_index": 265},
         tie_word_embeddings=False,
+        initializer_range=0.3,
     )
     words = _tokenizer(["<eos>", "<pad>", "<bos>", "<start_of_turn>", "<end_of_turn>"], bos="<bos>", **named)
     turn = (

@@ -58,6 +58,8 @@ def train(student: LocalModel, lora: Lora, seed: int, total: int, before: Progre
     """The same losses and weights, wherever the stretches were cut."""
     import torch
 
+    from evaluate.models.engine.limits import RejectedInput
+
     trainer = _trainer(student.model_dump_json(), lora, seed)
     trainer.restore(before)
     began, losses = time.monotonic(), list(before.losses)
@@ -68,6 +70,8 @@ def train(student: LocalModel, lora: Lora, seed: int, total: int, before: Progre
             losses.append(trainer.step(batch, lora.learning_rate * rate))
         except torch.OutOfMemoryError:
             raise UserError("Training ran out of memory. Lower lora.batch_size, and raise lora.accumulation.") from None
+        except RejectedInput as error:
+            raise UserError(f"A sample of step {len(losses) + 1} cannot be learned: {error}. Remove its row.") from None
         if not math.isfinite(losses[-1]):
             raise UserError(f"The loss is {losses[-1]} at step {len(losses)}. Lower lora.learning_rate.")
     if trainer.model.device.type == "cuda":

@@ -94,21 +94,37 @@ def assert_as_generate(folder, replies, tokens_of):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_family_gives_the_tokens_of_generate_on_the_fast_path(family, folder_of, drafts, tmp_path):
-    for _ in ("encoding the images", "reading them from the cache"):
-        model = LocalModel(
-            name=folder_of(family), precision="float32", device="cpu", image_splitting=True, cache_dir=tmp_path
-        )
-        assert isinstance(model.engine().path, SharedPrefixes)
-        model.engine().path.decoder.pass_tokens = 50  # so that passes would end inside an image
-        replies = model.complete(REQUESTS)
-    assert model.engine().path.images.encoded == 0
-    assert_as_generate(folder_of(family), replies, drafts)
+    name = folder_of(family)
+    model = LocalModel(name=name, precision="float32", device="cpu", image_splitting=True, cache_dir=tmp_path)
+    path = model.engine().path
+    assert isinstance(path, SharedPrefixes)
+    for request in REQUESTS:
+        path.prompter(request, "")
+    encoded = path.images.encoded
+    path.images._recent.clear()  # so that the features come from their files
+    path.decoder.pass_tokens = 100  # so that passes would end inside an image
+    assert_as_generate(name, model.complete(REQUESTS), drafts)
+    assert path.images.encoded == encoded
+
+
+def test_the_real_smolvlm2_gives_the_tokens_of_generate(drafts):
+    name = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
+    model, request = LocalModel(name=name, precision="float32", device="cpu"), ask("What is this?", WIDE, max_tokens=6)
+    (reply,) = model.complete([request])
+    processor = stock_processor(name)
+    processor.image_processor.do_image_splitting = False
+    inputs = processor.apply_chat_template(
+        messages_of(request), add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
+    )
+    output = model.engine().model.generate(**inputs, max_new_tokens=6, do_sample=False, use_cache=True)
+    assert drafts[request] == output[0, inputs["input_ids"].shape[1] :].tolist()
+    assert reply.text
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_family_answers_with_the_defaults_whatever_its_batch(family, folder_of):
     model = LocalModel(name=folder_of(family), device="cpu")
-    together = model.complete(REQUESTS)
+    together = model.complete(REQUESTS[:4])
     model.engine().path.decoder.forget()
     (alone,) = model.complete([REQUESTS[3]])
     assert (alone.text, alone.logprob) == (together[3].text, pytest.approx(together[3].logprob, abs=1e-3))

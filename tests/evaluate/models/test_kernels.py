@@ -12,6 +12,7 @@ FBGEMM = (torch.ops.quantized, "linear_with_input_q_dq_qweight_dq_output_fp32")
 ONEDNN = (torch.ops.onednn, "qlinear_pointwise")
 FLOAT = (torch.ops.mkldnn, "_linear_pointwise")
 INT_MM = (torch, "_int_mm")
+SCORED = Request(MIXED[1].turns, continuations=("one reply",))
 
 
 def forget_trials():
@@ -53,6 +54,11 @@ def test_vnni_with_and_without_bfloat16_are_told_apart(model_with, monkeypatch):
     assert without != with_it
 
 
+@pytest.fixture(scope="module")
+def exact(tiny_model):
+    return LocalModel(name=str(tiny_model), precision="float32").complete([SCORED])[0].scores
+
+
 @pytest.mark.parametrize("how", ["missing", "wrong"])
 @pytest.mark.parametrize(
     ("calls", "instructions", "precision", "expected"),
@@ -67,13 +73,11 @@ def test_vnni_with_and_without_bfloat16_are_told_apart(model_with, monkeypatch):
     ],
 )
 def test_a_call_that_fails_its_trial_is_replaced(
-    model_with, monkeypatch, caplog, how, calls, instructions, precision, expected
+    model_with, exact, monkeypatch, caplog, how, calls, instructions, precision, expected
 ):
-    request = Request(MIXED[1].turns, continuations=("one reply",))
-    (exact,) = model_with(precision="float32").complete([request])[0].scores
     for call in calls:
         spoil(monkeypatch, call, how)
     model = model_with(*instructions, precision=precision)
-    assert model.complete([request])[0].scores[0] == pytest.approx(exact, rel=0.05)
+    assert model.complete([SCORED])[0].scores == pytest.approx(exact, rel=0.05)
     assert expected.items() <= model.info().identity.items()
     assert caplog.text.count("does not work in torch") == len(calls)
