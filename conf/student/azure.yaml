@@ -3,5 +3,5 @@ defaults:
   - /student/openai@_here_
   - _self_
 
-api_key_env: AZURE_OPENAI_API_KEY
-api_version: "2024-10-21"
+api_key_env: AZURE_OPENAI_API_KEY # the name of the variable that holds the key
+api_version: 2025-04-01-preview # not sent when base_url ends in /openai/v1

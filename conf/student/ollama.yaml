@@ -1,8 +1,8 @@
-# student=ollama student.name=llava:7b
+# student=ollama student.name=qwen3-vl:8b-instruct
 defaults:
   - /student/openai@_here_
   - _self_
 
-base_url: http://localhost:11434/v1
-concurrency: 2
-timeout: 600 # the first request loads the model
+base_url: http://localhost:11434/v1 # Ollama's usual address
+concurrency: 2 # the most requests in flight
+timeout: 600 # seconds for one request; the first loads the model

@@ -1,7 +1,7 @@
-# student=vllm student.name=Qwen/Qwen2.5-VL-7B-Instruct
+# student=vllm student.name=Qwen/Qwen3-VL-8B-Instruct
 defaults:
   - /student/openai@_here_
   - _self_
 
-base_url: http://localhost:8000/v1
-concurrency: 32
+base_url: http://localhost:8000/v1 # vLLM's usual address
+concurrency: 32 # the most requests in flight

@@ -1,12 +1,13 @@
 _target_: evaluate.tasks.synthesis.Synthesis
 generator:
-  name: null
-  base_url: null # OpenAI's own
-  api_key_env: null
-  api_version: null
-  size: 1024x1024
+  name: null # the image model's name at the endpoint, such as gpt-image-2.6-flare
+  base_url: null # the address, usually ending in /v1; by default OpenAI's own
+  api_key_env: null # the name of the variable that holds the key
+  api_version: null # Azure's
+  size: 1024x1024 # WIDTHxHEIGHT, or auto
   edits: false # send the reference image too, to the edits endpoint
-  image_price: null
-  concurrency: 4
-  timeout: 300
-  retries: 5
+  extra_body: null # more parameters for every request, such as {quality:low}
+  image_price: null # for one image
+  concurrency: 4 # the most requests in flight
+  timeout: 300 # seconds for one request
+  retries: 5 # after a rate limit, a server error, a time-out or a dropped connection

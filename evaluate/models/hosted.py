@@ -90,6 +90,13 @@ class HostedModel(Endpoint):
             return "Going on without it, so its replies may vary from call to call."
         return super()._going_on_without(parameter)
 
+    def _complete(self, request: Request) -> Result:
+        result = super()._complete(request)
+        if len(request.images) > 1 and isinstance(result, Failure) and result.kind in ("unsupported", "rejected"):
+            # A task may go on without this reply, and then no failed row shows the cause.
+            self._say_once("several images", f"turned down a request with several images ({result.message}).")
+        return result
+
     def _attempt(self, request: Request, without: frozenset[str]) -> Result:
         if request.continuations:
             return Failure("unsupported", f"{self.name} takes no continuations")
@@ -99,13 +106,10 @@ class HostedModel(Endpoint):
         if request.start:
             messages.append({"role": "assistant", "content": request.start})
         body = {"model": self.name, "messages": messages, "extra_body": self._parameters(request, without)}
-        result = self.send(
+        return self.send(
             lambda client: client.chat.completions.with_raw_response.create(**body),
             lambda text: read_completion(text, request, self.label, self._room(without)),
         )
-        if isinstance(result, Failure) and result.kind == "unsupported" and len(request.images) > 1:
-            self._say_once("several images", f"cannot answer about several images at once ({result.message}).")
-        return result
 
     def _parameters(self, request: Request, without: frozenset[str]) -> dict[str, Any]:
         """Without `stop`, on which some servers fail and which would end thoughts. The reply is cut here instead."""

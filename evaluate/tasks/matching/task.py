@@ -3,6 +3,7 @@
 import random
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -14,14 +15,18 @@ from evaluate.data.sample import Sample
 from evaluate.data.tables import Columns, Record, Table, cell_value
 from evaluate.errors import UserError
 from evaluate.files import digest
-from evaluate.models.lockstep import gather
+from evaluate.models.lockstep import CallFailed, gather
+from evaluate.models.protocol import Failure
 from evaluate.tasks.choices import chosen, listed
 from evaluate.tasks.drawing import RIGHT, WRONG, label
 from evaluate.tasks.matching import builtin, readers
 from evaluate.tasks.protocol import Helpers, Measure, Question, Response, Solver, Task
 
 Prediction = dict[str, list[int | None]]
-"""The caption chosen for each image under "captions", and the image for each caption under "images"."""
+"""The caption chosen for each image under "captions", and the image for each caption under "images".
+
+"images" is empty where the student takes only one image a request.
+"""
 
 _PAIRED = [0, 1]
 _IMAGES = ("the first image", "the second image")
@@ -84,10 +89,8 @@ class Matching(Task):
 
     def read_prediction(self, value: Any) -> Prediction:
         value = cell_value(value, "prediction")
-        sides = [value.get(key) if isinstance(value, dict) else None for key in ("captions", "images")]
-        if not all(
-            isinstance(side, list) and len(side) == 2 and all(n in (0, 1, None) for n in side) for side in sides
-        ):
+        sides = value if isinstance(value, dict) else {}
+        if not (_is_pair(sides.get("captions")) and (_is_pair(sides.get("images")) or sides.get("images") == [])):
             raise ValueError('write the prediction as {"captions": [0, 1], "images": [0, 1]}, with null for undecided.')
         return {key: [None if n is None else int(n) for n in value[key]] for key in ("captions", "images")}
 
@@ -105,21 +108,22 @@ class Matching(Task):
         return list(dict.fromkeys(tag.strip() for tag in [*own.split(","), *more]))
 
     async def solve(self, sample: Sample, solver: Solver) -> Prediction:
-        return await self._matched(sample.images, sample.instruction.split("\n"), sample.setting.swapped, solver)
+        return await self._matched(sample, sample.instruction.split("\n"), sample.setting.swapped, solver)
 
     async def measure(self, sample: Sample, prediction: Prediction, helpers: Helpers) -> dict[str, Measure]:
         """Without position bias, half of the decided choices go to the first option."""
         text, image = (prediction[key] == _PAIRED for key in ("captions", "images"))
-        measures = {
-            "text": Measure(float(text)),
-            "image": Measure(float(image)),
-            "group": Measure(float(text and image)),
-        }
+        measures = {"text": Measure(float(text))}
+        if prediction["images"]:
+            measures |= {"image": Measure(float(image)), "group": Measure(float(text and image))}
+        elif self.metric != "text":
+            raise CallFailed(Failure("unsupported", "the prediction chooses no images, so it has only metric=text"))
+        first_offered = 1 if sample.setting.swapped else 0
         for key, name in (("captions", "picks_first_caption"), ("images", "picks_first_image")):
-            measures[name] = Measure(
-                prediction[key].count(int(sample.setting.swapped)), 2 - prediction[key].count(None)
-            )
-        return measures | {"undecided": Measure(sum(side.count(None) for side in prediction.values()), 4)}
+            if prediction[key]:
+                measures[name] = Measure(prediction[key].count(first_offered), 2 - prediction[key].count(None))
+        choices = [*prediction["captions"], *prediction["images"]]
+        return measures | {"undecided": Measure(choices.count(None), len(choices))}
 
     def baselines(self, samples: Sequence[Sample], helpers: Helpers) -> dict[str, list[Any]]:
         def guess(rng: random.Random) -> Prediction:
@@ -146,6 +150,8 @@ class Matching(Task):
                 ("captions", 0, "image {} picks caption {}"),
                 ("images", _PANEL, "caption {} picks image {}"),
             ):
+                if not prediction[key]:
+                    continue
                 choice = prediction[key][side]
                 text = words.format(side + 1, "?" if choice is None else choice + 1)
                 label(sheet, ((side + 0.5) * (_PANEL + 4), y), text, RIGHT if choice == side else WRONG)
@@ -155,31 +161,50 @@ class Matching(Task):
         captions = [caption.strip() for caption in re.split(r"\n| \| ", sample.instruction)]
         if sorted([len(sample.images), len(captions)]) not in ([1, 2], [2, 2]):
             raise UserError('Matching needs two images, as image=[a.jpg,b.jpg], or two captions, as "one | another".')
-        prediction = await self._matched(sample.images, captions, False, solver)
+        prediction = await self._matched(sample, captions, False, solver)
         return Response(self.in_words(sample, prediction), prediction)
 
-    async def _matched(
-        self, images: Sequence[Picture], captions: Sequence[str], swapped: bool, solver: Solver
-    ) -> Prediction:
+    async def _matched(self, sample: Sample, captions: Sequence[str], swapped: bool, solver: Solver) -> Prediction:
         """A caption is clarified without the images, which would give the answer away."""
-        captions = await gather(solver.reword(Question(caption, ())) for caption in captions)
-        step = -1 if swapped else 1
+        unseen = tuple(replace(turn, images=()) for turn in sample.history)
+        captions = await gather(solver.reword(Question(caption, (), history=unseen)) for caption in captions)
+        order = _PAIRED[::-1] if swapped else _PAIRED
 
         async def choice(lettered: str, plain: str, shown: Sequence[Picture], options: Sequence[str]) -> int | None:
             text = f"{lettered}\n{listed(options)}" if self.letters else plain
-            index = chosen(await solver.decide(Question(text, tuple(shown), options=tuple(options))), options)
+            question = Question(text, tuple(shown), options=tuple(options), history=sample.history)
+            index = chosen(await solver.decide(question), options)
             if index is None:
                 solver.note_unparsed()
-            return None if index is None else _PAIRED[::step][index]
+            return None if index is None else order[index]
 
-        offered = captions[::step]
-        either = "Does this image show " + " or ".join(f'"{one}"' for one in offered) + "?"
-        by_image = [
-            choice("Which caption fits the image?", either, [one], offered) for one in images if len(captions) == 2
-        ]
-        by_caption = [
-            choice(f"{asked}?", f"{asked}, the first or the second?", images[::step], _IMAGES)
-            for asked in (f'Which image shows "{one}"' for one in captions if len(images) == 2)
-        ]
-        choices = await gather([*by_image, *by_caption])
-        return {"captions": choices[: len(by_image)], "images": choices[len(by_image) :]}
+        async def caption_for_each_image() -> list[int | None]:
+            if len(captions) < 2:
+                return []
+            offered = [captions[side] for side in order]
+            either = f'Does this image show "{offered[0]}" or "{offered[1]}"?'
+            return await gather(
+                choice("Which caption fits the image?", either, [one], offered) for one in sample.images
+            )
+
+        async def image_for_each_caption() -> list[int | None]:
+            if len(sample.images) < 2:
+                return []
+            shown = [sample.images[side] for side in order]
+            asked = [f'Which image shows "{caption}"' for caption in captions]
+            try:
+                return await gather(
+                    choice(f"{one}?", f"{one}, the first or the second?", shown, _IMAGES) for one in asked
+                )
+            except CallFailed as error:
+                text_is_enough = self.metric == "text" and len(captions) == 2
+                if text_is_enough and error.failure.kind in ("unsupported", "rejected"):
+                    return []
+                raise
+
+        by_image, by_caption = await gather([caption_for_each_image(), image_for_each_caption()])
+        return {"captions": by_image, "images": by_caption}
+
+
+def _is_pair(choices: Any) -> bool:
+    return isinstance(choices, list) and len(choices) == 2 and all(choice in (0, 1, None) for choice in choices)

@@ -3,12 +3,14 @@ import json
 import pytest
 
 from evaluate.data.dataset import DataSpec, load
+from evaluate.data.portable import data_url
+from evaluate.models import HostedModel
 from evaluate.results import score_predictions, summarise
 from evaluate.tasks.matching import Matching
 from optimize.scoring import Evaluator
 from optimize.strategies.direct import Direct, Prompt
 from optimize.strategies.empirical import Empirical
-from tests.scripted import Scripted, replying
+from tests.scripted import Endpoint, Scripted, completion, replying
 
 PLAIN = Prompt(template="{instruction}")
 
@@ -66,3 +68,28 @@ def test_the_real_ground_truth_scores_one_by_each_tag_of_a_tag_file(shared, tmp_
     truth = task.read_prediction({"captions": [0, 1], "images": [0, 1]})
     scores = summarise(score_predictions(task, rows, [truth] * len(rows), {}), rows, task)["general"]
     assert (scores["n"], scores["score"], scores["by_tag"]["Zoo"]["n"], scores["by_tag"]["real"]["n"]) == (42, 1, 2, 12)
+
+
+def test_a_server_that_takes_one_image_gives_the_text_score_alone(items, caplog):
+    def respond(body):
+        *images, _ = body["messages"][0]["content"]
+        if len(images) > 1:
+            return 400, {"error": {"message": "At most 1 image(s) may be provided in one prompt."}}
+        return 200, completion(captions[images[0]["image_url"]["url"]])
+
+    captions = {
+        data_url(image.read(), 1024): caption
+        for image, caption in zip(items[0].images, items[0].instruction.split("\n"), strict=True)
+    }
+    with Endpoint(respond) as server:
+        student = HostedModel(name="m", base_url=server.url)
+        (by_text,), (by_group,) = (
+            Evaluator(Matching(metric=metric), student).score([Direct(prompt=PLAIN)], items[:1])[0].values()
+            for metric in ("text", "group")
+        )
+    assert (by_text.score("text"), by_text.failure) == (1, None)
+    assert not {"image", "group"} & set(by_text.measures)
+    assert "At most 1 image" in by_group.failure.message
+    assert caplog.text.count("At most 1 image") == 1
+    assert Matching().read_prediction(json.dumps(by_text.prediction)) == {"captions": [0, 1], "images": []}
+    assert Matching().illustrate(items[0], by_text.prediction).width

@@ -1,0 +1,2 @@
+defaults:
+  - /student/anthropic@_here_

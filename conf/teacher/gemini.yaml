@@ -1,0 +1,2 @@
+defaults:
+  - /student/gemini@_here_

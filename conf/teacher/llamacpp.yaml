@@ -1,0 +1,2 @@
+defaults:
+  - /student/llamacpp@_here_

@@ -1,0 +1,2 @@
+defaults:
+  - /student/openrouter@_here_
