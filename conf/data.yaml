@@ -2,14 +2,18 @@ defaults:
   - task: vqa
   - _self_
 
-metric: null # the task's own
+metric: null # the measure that drives selection; by default the task's own
 seed: 0 # of the splits, the built-in set and the learning
-cache_dir: artifacts/runs/cache
+cache_dir: artifacts/runs/cache # where replies, and images that were embedded or fetched, are kept
 data:
-  path: null # the built-in set
-  images: null
-  limit: null
-  split: all
-  ambiguous: null
+  path: null # a file of rows, a chat log, or a folder in a known layout; by default the built-in set
+  images: null # the folder that image paths start from; by default the file's own
+  limit: null # take only the first so many rows
+  split: all # or train, validation, test, or a subset such as testA
+  ambiguous: null # a second file, whose rows are marked or added as ambiguous
   columns: {} # your names for ours: data.columns.image=photo
+  sheet: null # a workbook's sheet, by name or number; by default the first that has a header
+  encoding: null # of a text file, such as gbk or cp1251; by default it is detected
   allow_outside: false # whether a row may name a file outside the image folder
+  fetch_images: false # whether an image that a row names by a web address is downloaded, once
+  replies_are_answers: false # whether a chat log's replies are the references

@@ -1,4 +1,4 @@
-# python -m pipelines.screen data.path=rows.csv teacher=openai teacher.name=gpt-4o
+# python -m pipelines.screen data.path=rows.csv teacher=openai teacher.name=gpt-6.2-sol teacher.reasoning_effort=low
 defaults:
   - run
   - teacher: smolvlm_500m

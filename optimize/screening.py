@@ -46,21 +46,22 @@ class Label:
 class Screener:
     teacher: Model
     task: Task
-    draft_answers: bool
+    drafting: Prompt | None = None
+    """The prompt under which it answers the rows that have no answer, if it is to."""
 
     def labels(self, rows: Sequence[Sample]) -> list[Label | Failure]:
         return run(gather(map(self._label, rows)))
 
     async def _label(self, row: Sample) -> Label | Failure:
-        """The teacher sees the image and the instruction, and none of the row's labels."""
+        """The teacher sees the images, the instruction and the earlier turns, and none of the row's labels."""
         info = self.teacher.info()
         question = Question(row.instruction, row.images, history=row.history)
         if not info.abilities.images:
-            question = replace(question, images=(), history=tuple(replace(turn, images=()) for turn in row.history))
+            question = question.without_images()
         try:
             label = await (self._in_steps if info.small and info.abilities.continuations else self._at_once)(question)
-            if self.draft_answers and row.target is None:
-                request = self._prompt().request(question, label.clear or None)
+            if self.drafting and row.target is None:
+                request = self.drafting.request(question, label.clear or None)
                 return replace(label, answer=(await Dialogue(self.teacher).text("answer", request)).rstrip("."))
         except CallFailed as error:
             return error.failure
@@ -71,7 +72,11 @@ class Screener:
 
     async def _at_once(self, question: Question) -> Label:
         quoted = json.dumps(question.instruction, ensure_ascii=False)
-        turns = (Turn("user", fill(prompt("screen"), instruction=quoted, noun=self.task.noun), question.images),)
+        text = fill(prompt("screen"), instruction=quoted, noun=self.task.noun)
+        if earlier := [{turn.role: turn.text} for turn in question.history if turn.role != "system"]:
+            text = f"The conversation so far: {json.dumps(earlier, ensure_ascii=False)}\n\n{text}"
+        before = dict.fromkeys(one for turn in question.history for one in turn.images if one not in question.images)
+        turns = (Turn("user", text, (*before, *question.images)),)
         for attempt in range(_ATTEMPTS):
             reply = await call(self.teacher, Request(turns, 200 + len(quoted) // 2, 0.7 * attempt, attempt))
             if label := read_label(reply.text):
@@ -87,7 +92,7 @@ class Screener:
         for number, example in enumerate(shown[::2]):
             shown.insert((3 * number + 5) % len(shown), Example(instruction=example.clear, clear=example.clear))
         dialogue, noun = Dialogue(self.teacher), self.task.noun
-        request = FewShotRewriter(examples=tuple(shown)).request(replace(question, images=()), self._prompt())
+        request = FewShotRewriter(examples=tuple(shown)).request(Question(question.instruction, ()), self._prompt())
         if words(await dialogue.text("repeat", request)) == words(question.instruction):
             return Label(False)
         turns = []

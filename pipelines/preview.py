@@ -10,6 +10,8 @@ from pipelines.config.command import command
 from pipelines.config.compose import Config
 from pipelines.config.settings import DataSettings
 
+log = logging.getLogger("pipelines")
+
 
 def preview(config: Config) -> None:
     """Print the rows as they were read, as JSON Lines in our layout. Loads no model.
@@ -21,8 +23,15 @@ def preview(config: Config) -> None:
     task = settings.make_task()
     data = load(task, settings.data, settings.seed, settings.cache_dir, photos="if there")
     if any(not image.digest for image in data.samples[0].images):
-        logging.getLogger("pipelines").warning("The photos are not there. Set data.images to their folder.")
-    folder = (settings.data.images or data.file.parent) if settings.data.path else None
+        log.warning("The photos are not there. Set data.images to their folder.")
+    if data.system:
+        log.info("All rows share one system text, which is taken as your prompt of today.")
+    if unanswered := sum(sample.target is None for sample in data.samples):
+        log.info("%s of %s rows have no %s.", unanswered, len(data.samples), task.target_columns[0])
+    folder = None
+    if settings.data.path:
+        is_outside = settings.data.images or ".." in data.images.parts[len(data.file.parent.parts) :]
+        folder = data.images if is_outside else data.file.parent
     sys.stdout.buffer.write(json_lines(to_row(data.as_read[s.id], folder, task) for s in data.samples).encode())
     sys.stdout.flush()
 

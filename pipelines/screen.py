@@ -19,6 +19,7 @@ from evaluate.models.protocol import Failure
 from evaluate.results import check_failures
 from evaluate.tasks.protocol import Task
 from optimize.screening import MOST_CALLS, Label, Screener, agreement
+from optimize.strategies.direct import Prompt
 from optimize.strategies.protocol import require_abilities
 from pipelines.cluster.session import cost, make_models, serving, without_private
 from pipelines.config.command import command
@@ -41,7 +42,7 @@ class Settings(RunSettings):
 def screen(config: Config) -> None:
     """Have the teacher mark each row as ambiguous or not, with a type, a reason and a clear wording.
 
-    visual-o1 screen data.path=rows.csv teacher=openai teacher.name=gpt-4o output_dir=screened
+    visual-o1 screen data.path=rows.csv teacher=openai teacher.name=gpt-6.2-sol output_dir=screened
     visual-o1 screen data.path=questions.csv draft_answers=true
     """
     began = time.monotonic()
@@ -63,10 +64,12 @@ def screen(config: Config) -> None:
 
             tracker.wait()
             teacher = served.models["teacher"]
-            require_abilities(
-                "draft_answers", frozenset(["images"] * settings.draft_answers), teacher.info(), "teacher"
-            )
-            screener = Screener(teacher, task, settings.draft_answers)
+            drafting = None
+            if settings.draft_answers:
+                style = task.style(rows, bool(data.system))
+                drafting = Prompt(system=data.system, template=style.frames[0], max_tokens=style.max_tokens)
+                require_abilities("draft_answers", frozenset({"images"}), teacher.info(), "teacher")
+            screener = Screener(teacher, task, drafting)
             parts = [rows[first : first + _ROWS_PER_TASK] for first in range(0, len(rows), _ROWS_PER_TASK)]
             found = [label for part in in_tasks([partial(screener.labels, part) for part in parts]) for label in part]
             tallies = served.tallies()
@@ -102,12 +105,13 @@ def screen(config: Config) -> None:
 
 def _line(row: Sample, label: Label | Failure | None, model: str, task: Task, folder: Path) -> dict[str, Any]:
     """The images are copied, so that the folder can be handed to whoever corrects the labels."""
-    images = []
-    for image in row.images:
+
+    def copied(image: Picture) -> Picture:
         if not (file := folder / "images" / image.digest[:8] / Path(image.name).name).exists():
             write_atomically(file, image.read())
-        images.append(Picture(file))
-    row = replace(row, images=tuple(images))
+        return Picture(file)
+
+    row = row.with_images(copied)
     if not isinstance(label, Label):
         why = f"not screened: {label.message}" if label else "not screened: private"
         return to_row(row, folder, task) | {"reason": why}

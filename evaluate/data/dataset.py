@@ -1,28 +1,27 @@
 """Loads and checks a data set, so that all that is wrong with it is known before a model loads."""
 
-import logging
-import time
+import io
 from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, field_validator
 
-from evaluate.data.images import Picture
+from evaluate.data.chats import LOGGED_REPLY, rows_of_log, shared_system
+from evaluate.data.columns import warn_of_near_misses
 from evaluate.data.memory import records_of
 from evaluate.data.paths import ImageFolder
-from evaluate.data.rows import to_sample
+from evaluate.data.photos import with_checked_images, with_privacy
+from evaluate.data.records import IN_MEMORY, Reading, Record, Table, refuse, shortened
+from evaluate.data.rows import COLUMNS, to_sample
 from evaluate.data.sample import Sample
 from evaluate.data.splits import assign_splits, join_groups
-from evaluate.data.tables import IN_MEMORY, Reading, Record, Table, refuse
 from evaluate.errors import UserError
 from evaluate.files import digest
 from evaluate.tasks.protocol import Task
 
-log = logging.getLogger(__name__)
-_PROGRESS_SECONDS = 5
+_NO_AMBIGUITY = ("", "none", "no", "false", "0", "-", "n/a", "na", "nan", "null", "clear", "general", "unambiguous")
 
 Photos = Literal["needed", "if there", "unused"]
 
@@ -41,6 +40,22 @@ class DataSpec(BaseModel):
     """The user's name for each of our columns."""
     allow_outside: bool = False
     """Whether a row may name a file outside the image folder."""
+    sheet: str | None = Field(None, coerce_numbers_to_str=True)
+    """A workbook's sheet, by name or by its number from 1."""
+    encoding: str | None = Field(None, coerce_numbers_to_str=True)
+    replies_are_answers: bool = False
+    """Whether a logged reply is the reference of a row that has no other."""
+    fetch_images: bool = False
+    """Whether an image that a row names by a web address is downloaded."""
+
+    @field_validator("encoding")
+    @classmethod
+    def _is_encoding(cls, name: str | None) -> str | None:
+        try:
+            io.TextIOWrapper(io.BytesIO(), name or "utf-8")
+        except LookupError:
+            raise ValueError("no such encoding. Write one such as utf-8, gbk, cp1251 or shift_jis") from None
+        return name
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,7 +64,9 @@ class Dataset:
     images: Path
     samples: list[Sample]
     as_read: dict[str, Sample]
-    """By id, before groups and splits were worked out."""
+    """By id, before groups and splits were worked out, and with the system text still in each history."""
+    system: str = ""
+    """The system text that all rows share. It is the user's prompt of today, and no part of the samples."""
 
 
 def load(
@@ -59,28 +76,33 @@ def load(
 
     `photos="if there"` allows for a layout's image folder being absent.
     """
-    if rows is None:
-        table = _table(task, spec.path or task.builtin(cache_dir / "builtin", seed, spec.limit), spec)
-    elif spec.path:
+    if rows is not None and spec.path:
         raise UserError(f"Both rows and data.path={spec.path} are given. Leave one out.")
-    else:
-        table = _table(task, IN_MEMORY, spec, records_of(rows))
+    in_memory = () if rows is None else records_of(rows)
+    path = IN_MEMORY if rows is not None else spec.path or task.builtin(cache_dir / "builtin", seed, spec.limit)
+    table = _table(task, path, spec, Reading(spec.sheet, spec.encoding, spec.split, cache_dir, in_memory))
     if not table.records:
         raise UserError(f"{table.file} has no rows. Add some, or check data.path.")
-    allow_outside = spec.allow_outside or photos == "unused" or rows is not None
-    samples = _samples(table, ImageFolder(table.images, cache_dir, allow_outside), task)
+    unused = photos == "unused"
+    folder = ImageFolder(
+        table.images, cache_dir, spec.allow_outside or unused or rows is not None, spec.fetch_images or unused
+    )
+    samples = _samples(table, folder, task)
     places = {sample.id: record.place for sample, record in zip(samples, table.records, strict=True)}
+    system = shared_system([sample.history for sample in samples])
     if spec.ambiguous:
-        second = _table(task, spec.ambiguous, spec)
-        samples = _with_ambiguous(samples, second, ImageFolder(second.images, cache_dir, allow_outside), task)
-    private = {image.name for sample in samples if sample.private for image in sample.images}
+        second = _table(task, spec.ambiguous, spec, Reading(cache_dir=cache_dir))
+        samples = _with_ambiguous(samples, second, folder.at(second.images), task)
+    private = {image for sample in samples if sample.private for image in sample.all_images}
     samples = _limited(samples, spec.limit)
     if photos == "needed" or (photos == "if there" and table.images.is_dir()):
-        samples = _with_checked_images(samples, table.file, places, task)
-    chosen = [s for s in assign_splits(join_groups(_with_privacy(samples, private)), seed) if _is_in(s, spec.split)]
+        samples = with_checked_images(samples, table.file, places, task, folder.checked)
+    as_read = {sample.id: sample for sample in samples}
+    samples = [replace(s, history=s.history[1:]) if s.history[:1] == (system,) else s for s in samples]
+    chosen = [s for s in assign_splits(join_groups(with_privacy(samples, private)), seed) if _is_in(s, spec.split)]
     if not chosen:
         raise UserError(f"{table.file} has no rows in data.split={spec.split}. Use all, train, validation or test.")
-    return Dataset(table.file, table.images, chosen, {sample.id: sample for sample in samples})
+    return Dataset(table.file, table.images, chosen, as_read, system.text if system else "")
 
 
 def _is_in(sample: Sample, split: str) -> bool:
@@ -92,7 +114,10 @@ def fingerprint(samples: Sequence[Sample], task: Task) -> str:
     labels = [(s.id, s.instruction, s.ambiguous, s.ambiguity, s.clear, s.split, s.group, s.private) for s in samples]
     settings = [s.setting and s.setting.digest for s in samples]
     targets = [None if s.target is None else task.write_target(s.target) for s in samples]
-    return digest([labels, targets, settings, [[image.digest for image in s.images] for s in samples]])
+    content: list[Any] = [labels, targets, settings, [[image.digest for image in s.images] for s in samples]]
+    if any(sample.history for sample in samples):  # and only then, since run folders resume by this hash
+        content.append([[(t.role, t.text, [image.digest for image in t.images]) for t in s.history] for s in samples])
+    return digest(content)
 
 
 def require_targets(data: Dataset, task: Task) -> None:
@@ -117,11 +142,33 @@ def scorable(data: Dataset, task: Task) -> list[Sample]:
     return rows
 
 
-def _table(task: Task, path: Path, spec: DataSpec, in_memory: Sequence[Record] = ()) -> Table:
+def _table(task: Task, path: Path, spec: DataSpec, reading: Reading) -> Table:
     if spec.images and not spec.images.is_dir():
         raise UserError(f"data.images={spec.images} is not a folder. Check the path.")
-    table = task.read(path, Reading({ours: theirs for ours, theirs in spec.columns.items() if theirs}, in_memory))
-    return replace(table, images=spec.images) if spec.images else table
+    reading.update({ours: theirs for ours, theirs in spec.columns.items() if theirs})
+    table = task.read(path, reading)
+    records = rows_of_log(table.file, table.records, task.needs_image)
+    if table.records and not records:
+        raise UserError(f"{table.file} has no request with an image and a text. Log the images too, or their paths.")
+    if spec.replies_are_answers and path != spec.ambiguous:
+        _take_replies(table.file, records, task)
+    if not any("ambiguous" in record.fields for record in records):
+        for record in records:
+            if str(record.fields.get("ambiguity")).strip().lower() not in _NO_AMBIGUITY:
+                record.fields["ambiguous"] = True
+    warn_of_near_misses(table.file, records, COLUMNS, task.target_columns)
+    return Table(table.file, records, spec.images or table.images)
+
+
+def _take_replies(file: Path, records: Sequence[Record], task: Task) -> None:
+    if not task.answers_in_text:
+        raise UserError(f"data.replies_are_answers needs written answers, which task={task.name} does not have.")
+    if not any(LOGGED_REPLY in record.fields or record.problem for record in records):
+        raise UserError(f"data.replies_are_answers: {file} has no logged reply. Leave the key out.")
+    for record in records:
+        has_own = any(record.fields.get(column) not in (None, "", []) for column in task.target_columns)
+        if record.fields.get(LOGGED_REPLY) and not has_own:
+            record.fields.update(task.write_target((record.fields.pop(LOGGED_REPLY),)))
 
 
 def _samples(table: Table, images: ImageFolder, task: Task) -> list[Sample]:
@@ -134,7 +181,8 @@ def _samples(table: Table, images: ImageFolder, task: Task) -> list[Sample]:
             problems.append(f"{record.place}: {error}")
             continue
         if sample.id in places:
-            problems.append(f"{record.place}: id {sample.id} is also on {places[sample.id]}. Make the ids distinct.")
+            name = shortened(sample.id, 60)
+            problems.append(f"{record.place}: id {name} is also on {places[sample.id]}. Make the ids distinct.")
         places.setdefault(sample.id, record.place)
         samples.append(sample)
     refuse(table.file, problems)
@@ -144,7 +192,11 @@ def _samples(table: Table, images: ImageFolder, task: Task) -> list[Sample]:
 def _with_ambiguous(samples: list[Sample], second: Table, images: ImageFolder, task: Task) -> list[Sample]:
     """A row of the second file marks the row with its image and instruction, or is added. An id alone marks too."""
     rows = {sample.id: sample for sample in samples}
-    marks = [record for record in second.records if "id" in record.fields and "instruction" not in record.fields]
+    marks = [
+        record
+        for record in second.records
+        if record.fields.get("id") is not None and not record.fields.get("instruction")
+    ]
     problems = []
     for record in marks:
         if known := rows.get(str(record.fields["id"]).strip()):
@@ -155,7 +207,8 @@ def _with_ambiguous(samples: list[Sample], second: Table, images: ImageFolder, t
     refuse(second.file, problems)
 
     def content(sample: Sample) -> tuple[str, ...]:
-        return sample.instruction, *(Path(image.name).name for image in sample.images)
+        earlier = [turn.text for turn in sample.history if turn.role != "system"]
+        return sample.instruction, *map(images.label, sample.images), *earlier
 
     ids = {content(sample): sample.id for sample in samples}
     marking = {record.place for record in marks}
@@ -177,49 +230,3 @@ def _limited(samples: list[Sample], limit: int | None) -> list[Sample]:
         return first
     share = round(len(first) * len(other) / len(samples))
     return first[: len(first) - share] + other[:share]
-
-
-def _with_privacy(samples: list[Sample], names: set[str]) -> list[Sample]:
-    """A photo that is private in one row is private in all, under any name."""
-    hidden = names | {i.digest for s in samples for i in s.images if i.digest and i.name in names}
-    if not hidden:
-        return samples
-    return [replace(s, private=True) if any({i.name, i.digest} & hidden for i in s.images) else s for s in samples]
-
-
-def _with_checked_images(samples: list[Sample], file: Path, places: dict[str, str], task: Task) -> list[Sample]:
-    def check(picture: Picture) -> Picture | str:
-        try:
-            return Picture.of(picture)
-        except UserError as error:
-            return str(error)
-
-    def place(name: str) -> str:
-        return f"{places.get(name, 'data.ambiguous')} (id {name})"
-
-    users: dict[Picture, str] = {}
-    for sample in samples:
-        for image in sample.images:
-            users.setdefault(image, sample.id)
-    checked, problems, shown = {}, [], time.monotonic()
-    pool = ThreadPoolExecutor(4)
-    try:
-        for number, (image, result) in enumerate(zip(users, pool.map(check, users), strict=True)):
-            if isinstance(result, str):
-                problems.append(f"{place(users[image])}: {result}")
-            else:
-                checked[image] = result
-            if time.monotonic() - shown > _PROGRESS_SECONDS:
-                log.info("Checked %s of %s images.", f"{number:,}", f"{len(users):,}")
-                shown = time.monotonic()
-    finally:
-        pool.shutdown(cancel_futures=True)
-    refuse(file, problems)
-    samples = [replace(sample, images=tuple(checked[image] for image in sample.images)) for sample in samples]
-    for sample in samples:
-        try:
-            task.check(sample)
-        except ValueError as error:
-            problems.append(f"{place(sample.id)}: {error}")
-    refuse(file, problems)
-    return samples

@@ -9,7 +9,7 @@ from PIL import Image
 
 from evaluate.data.images import file_bytes
 from evaluate.data.portable import as_png
-from evaluate.data.tables import Record, to_record
+from evaluate.data.records import Record, to_record
 from evaluate.errors import UserError
 
 _KINDS = "a list of dicts, a pandas DataFrame or a Hugging Face Dataset"

@@ -1,31 +1,101 @@
-"""Finds the file that a row names, and keeps it inside the image folder."""
+"""Finds the image that a row names, and keeps it inside the image folder."""
 
+import base64
 import os
 import re
 import unicodedata
+import urllib.parse
 from pathlib import Path
 from typing import Any
 
-from evaluate.data.images import Picture
+from evaluate.data.cells import cell_value, is_listing, quoted, text_of
+from evaluate.data.downloads import fetch, without_secrets
+from evaluate.data.images import MAX_FILE_BYTES, Picture
 from evaluate.files import digest, write_atomically
+
+_UNPACKED, _FETCHED = "unpacked", "fetched"
+_LONGEST_PATH = 1000
+_ENDINGS = {b"\xff\xd8": ".jpg", b"\x89PNG": ".png", b"GIF8": ".gif", b"RIFF": ".webp"}
 
 
 class ImageFolder:
-    def __init__(self, folder: Path, cache_dir: Path, allow_outside: bool) -> None:
-        self.folder, self._cache_dir, self._allow_outside = folder.absolute(), cache_dir, allow_outside
-        self._root = os.path.join(os.path.realpath(folder), "")
+    """Its methods raise ValueError with the cause and the remedy."""
+
+    def __init__(self, folder: Path, cache_dir: Path, allow_outside: bool, may_fetch: bool = False) -> None:
+        self.folder, self._cache_dir = folder.absolute(), cache_dir.absolute()
+        self._allow_outside, self._may_fetch = allow_outside, may_fetch
+        roots = (folder, cache_dir / _UNPACKED, cache_dir / _FETCHED)
+        self._roots = tuple(os.path.join(os.path.realpath(root), "") for root in roots)
         self._found: dict[str, Picture] = {}
+        self._addresses: dict[Picture, str] = {}
+
+    def at(self, folder: Path) -> "ImageFolder":
+        """For a second file. What it has to fetch, this one's `checked` fetches."""
+        other = ImageFolder(folder, self._cache_dir, self._allow_outside, self._may_fetch)
+        other._addresses = self._addresses
+        return other
+
+    def label(self, picture: Picture) -> str:
+        """What two files call the same image: its file's name, with its hash if it was embedded without one."""
+        path = Path(picture.name)
+        is_nameless = path.stem == "image" and path.is_relative_to(self._cache_dir)
+        return path.parent.name if is_nameless else path.name
+
+    def pictures(self, cell: Any) -> tuple[Picture, ...]:
+        """From a name, from bytes alone or as Hugging Face's Parquet files hold them, or from a list of these."""
+        if is_listing(cell) or (isinstance(cell, str) and cell.strip() == "[]"):
+            cell = cell_value(cell, "image")
+        pictures = []
+        for one in cell if isinstance(cell, list) else [cell]:
+            if isinstance(one, Picture):
+                pictures.append(one)
+            elif isinstance(one, bytes):
+                pictures.append(self.unpacked(one, None))
+            elif isinstance(one, dict) and isinstance(one.get("bytes"), bytes):
+                pictures.append(self.unpacked(one["bytes"], one.get("path")))
+            elif name := text_of(one.get("path", one) if isinstance(one, dict) else one, "image"):
+                pictures.append(self.picture(name))
+        return tuple(pictures)
 
     def picture(self, name: str) -> Picture:
+        """From a path, a data: URL, or a web address, whose file is not there until `checked`."""
+        if name[:5].lower() == "data:":
+            data = _decoded(name)
+            ending = next((ending for start, ending in _ENDINGS.items() if data.startswith(start)), "")
+            return self.unpacked(data, f"image{ending}")
         if name not in self._found:
-            self._found[name] = Picture(self.path(name))
+            is_address = re.match(r"(?i)https?://", name)
+            self._found[name] = self._to_fetch(name) if is_address else Picture(self.path(name))
         return self._found[name]
 
+    def checked(self, picture: Picture) -> Picture:
+        """Fetches it first, unless an earlier run did. Raises UserError."""
+        if self._may_fetch and picture in self._addresses and not os.path.exists(picture.name):
+            fetch(self._addresses[picture], Path(picture.name))
+        return Picture.of(picture)
+
+    def unpacked(self, data: bytes, name: Any) -> Picture:
+        return unpacked(self._cache_dir, data, name)
+
+    def _to_fetch(self, url: str) -> Picture:
+        if not self._may_fetch:
+            raise ValueError(
+                f"image is the address {without_secrets(url)}. Set data.fetch_images=true to download it, or give "
+                "a file's path."
+            )
+        picture = Picture(self._cache_dir / _FETCHED / digest(url)[:24] / _file_name(url.partition("?")[0]))
+        self._addresses[picture] = url
+        return picture
+
     def path(self, name: str) -> Path:
-        """Raises ValueError if it leads outside, since the file may be sent to an endpoint."""
+        """Refuses one that leads outside, since the file may be sent to an endpoint."""
+        if len(name) > _LONGEST_PATH:
+            raise ValueError(f"image is {quoted(name)}, which is too long for a path. Give a path or a data: URL.")
+        if name.startswith("file://"):
+            name = re.sub(r"^/(?=[A-Za-z]:)", "", urllib.parse.unquote(name.removeprefix("file://")))
         name = name.replace("\\", "/")
-        if re.match(r"[a-z]+://", name):
-            raise ValueError(f"image is the address {name[:80]}. Download it, and give the file's path.")
+        if re.match(r"[a-z][a-z0-9]+://", name):
+            raise ValueError(f"image is the address {without_secrets(name)}. Download it, and give the file's path.")
         spellings = [name]
         if not name.isascii():  # macOS stores accents apart from their letters
             spellings += [unicodedata.normalize(form, name) for form in ("NFC", "NFD")]
@@ -36,17 +106,42 @@ class ImageFolder:
         if len(spellings) > 1:
             name = next((one for one in spellings if os.path.isfile(self.folder / one)), name)
         path = self.folder / name
-        if not self._allow_outside and not os.path.realpath(path).startswith(self._root):
+        if not self._allow_outside and not os.path.realpath(path).startswith(self._roots):
             raise ValueError(
                 f"{name} leads outside the image folder {self.folder}. Set data.images to a folder that holds it, or "
                 "data.allow_outside=true."
             )
         return path
 
-    def unpacked(self, data: bytes, name: Any) -> Picture:
-        """An image from inside a data file, as a file of the cache, so that rows need not carry their bytes."""
-        base = re.sub(r"[^\w.-]", "_", Path(str(name or "")).name)[-100:].strip(".") or "image"
-        file = self._cache_dir.absolute() / "unpacked" / digest(data)[:24] / base
-        if not file.exists():
-            write_atomically(file, data)
-        return Picture(file)
+
+def unpacked(cache_dir: Path, data: bytes, name: Any) -> Picture:
+    """An image from inside a data file, as a file of the cache, so that rows need not carry their bytes."""
+    file = cache_dir.absolute() / _UNPACKED / digest(data)[:24] / _file_name(str(name or ""))
+    if not file.exists():
+        write_atomically(file, data)
+    return Picture(file)
+
+
+def images_beside(file: Path, first: Any) -> Path:
+    """The folder that a file's image paths start from: its own, or images/ beside its folder data/."""
+    beside = file.parent / ".." / "images"
+    if file.absolute().parent.name != "data" or not isinstance(first, str) or os.path.isfile(file.parent / first):
+        return file.parent
+    return beside if os.path.isfile(beside / first) else file.parent
+
+
+def _file_name(name: str) -> str:
+    return re.sub(r"[^\w.-]", "_", Path(name).name)[-100:].strip(".") or "image"
+
+
+def _decoded(url: str) -> bytes:
+    head, _, body = url.partition(",")
+    if len(body) * 3 // 4 > MAX_FILE_BYTES:
+        raise ValueError(f"an image's data: URL is over {MAX_FILE_BYTES:,} bytes. Scale it down.")
+    if not head.lower().endswith(";base64"):
+        return urllib.parse.unquote_to_bytes(body)
+    try:
+        bare = "".join(urllib.parse.unquote(body).split()).rstrip("=")
+        return base64.b64decode(bare + "=" * (-len(bare) % 4), altchars="-_", validate=True)
+    except ValueError:
+        raise ValueError(f"an image's data: URL, {quoted(url)}, is not valid base64. Log it whole.") from None

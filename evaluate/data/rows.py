@@ -2,70 +2,52 @@
 
 import json
 import os
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from evaluate.data.cells import BadCell, quoted
+from evaluate.data.cells import text_of as text_of
+from evaluate.data.chats import read_history, written_history
 from evaluate.data.images import Picture
 from evaluate.data.paths import ImageFolder
-from evaluate.data.sample import SPLITS, Sample
-from evaluate.data.tables import Record, cell_value
+from evaluate.data.records import Record, listed
+from evaluate.data.sample import SPLIT_NAMES, Sample
 from evaluate.tasks.protocol import Task
 
-COLUMNS = ("id", "image", "instruction", "ambiguous", "ambiguity", "clear", "split", "group", "private")
+_LABELS = ("ambiguity", "clear", "split", "group", "private")
+COLUMNS = ("id", "image", "instruction", "history", "ambiguous", *_LABELS)
 MAX_INSTRUCTION = 20_000
 
-_FLAGS = dict.fromkeys(["true", "yes", "y", "1", "1.0"], True) | dict.fromkeys(
-    ["false", "no", "n", "0", "0.0", ""], False
-)
-SPLIT_NAMES = {name: name for name in (*SPLITS, "")} | dict.fromkeys(["val", "valid", "dev"], "validation")
-SPLIT_NAMES |= dict.fromkeys(["testa", "testb"], "test")
-
-
-def text_of(value: Any, column: str) -> str:
-    """A cell as text. Raises ValueError, like all here, with the cause and the remedy."""
-    if isinstance(value, list | dict | bytes):
-        raise ValueError(f"{column} must be text, not {json.dumps(value, default=repr)[:60]}.")
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
-    text = "" if value is None or value != value else str(value).strip()  # NaN is pandas' empty cell
-    if not text.isascii() and text.encode(errors="ignore").decode() != text:
-        raise ValueError(f"{column} holds half of a Unicode character. Retype it.")
-    return text
+_FLAGS = dict.fromkeys(["true", "yes", "y", "1"], True) | dict.fromkeys(["false", "no", "n", "0", ""], False)
 
 
 def _choice(fields: dict[str, Any], column: str, choices: dict[str, Any], remedy: str) -> Any:
     text = text_of(fields.get(column), column)
-    if text.lower() not in choices:
-        raise ValueError(f"{column} is {text!r}. Write {remedy}.")
-    return choices[text.lower()]
-
-
-def _pictures(cell: Any, images: ImageFolder) -> tuple[Picture, ...]:
-    """From a path, from bytes as Hugging Face's Parquet files hold them, or from a list of either."""
-    if isinstance(cell, str) and cell.lstrip().startswith('["'):
-        cell = cell_value(cell, "image")
-    pictures = []
-    for one in cell if isinstance(cell, list) else [cell]:
-        data, name = (one.get("bytes"), one.get("path")) if isinstance(one, dict) else (one, one)
-        if isinstance(data, bytes):
-            pictures.append(images.unpacked(data, None if name is data else name))
-        elif name := text_of(name, "image"):
-            pictures.append(images.picture(name))
-    return tuple(pictures)
+    key = re.sub(r"(?<=\d)\.0+$", "", text.lower())
+    if key not in choices:
+        raise ValueError(f"{column} is {quoted(text)}. Write {remedy}.")
+    return choices[key]
 
 
 def to_sample(record: Record, number: int, images: ImageFolder, task: Task) -> Sample:
+    """Raises ValueError with the cause and the remedy."""
     if record.problem:
         raise ValueError(record.problem)
     fields = record.fields
-    pictures = _pictures(fields.get("image"), images)
+    for column in task.target_columns:
+        if isinstance(fields.get(column), BadCell):
+            raise ValueError(str(fields[column]))
+    history = read_history(fields.get("history"), images)
+    latest = next((turn.images for turn in reversed(history) if turn.images), ())
+    pictures = images.pictures(fields.get("image")) or latest
     instruction = text_of(fields.get("instruction"), "instruction")
     for column, present in (("image", pictures or not task.needs_image), ("instruction", instruction)):
         if not present:
             raise ValueError(
                 f"{column} is missing or empty. Fill it in, or set data.columns.{column}. "
-                f"The row has: {', '.join(fields)}."
+                f"The row has: {listed([*fields], 30)}."
             )
     if len(instruction) > MAX_INSTRUCTION:
         raise ValueError(f"instruction has over {MAX_INSTRUCTION:,} characters. Shorten it.")
@@ -82,6 +64,7 @@ def to_sample(record: Record, number: int, images: ImageFolder, task: Task) -> S
         split=_choice(fields, "split", SPLIT_NAMES, "train, validation or test, or leave it empty"),
         private=_choice(fields, "private", _FLAGS, "true or false"),
         setting=setting,
+        history=history,
         extra={
             name: _plain(value)
             for name, value in fields.items()
@@ -100,12 +83,20 @@ def _plain(value: Any) -> Any:
 def to_row(sample: Sample, folder: Path | None, task: Task) -> dict[str, Any]:
     """The sample as a line of a file in `folder`, or anywhere."""
     base = os.path.join(folder.absolute(), "") if folder else ""
-    paths = [image.name.removeprefix(base) for image in sample.images]
-    image = {"image": paths[0] if len(paths) == 1 else paths} if paths else {}
-    row = {"id": sample.id, **image, "instruction": sample.instruction}
-    labels = {name: getattr(sample, name) for name in COLUMNS[4:] if getattr(sample, name)}
-    target = {} if sample.target is None else task.write_target(sample.target)
-    return {**row, **target, "ambiguous": sample.ambiguous, **labels, **sample.extra}
+
+    def path_of(image: Picture) -> str:
+        return image.name.removeprefix(base)
+
+    row: dict[str, Any] = {"id": sample.id}
+    if paths := [path_of(image) for image in sample.images]:
+        row["image"] = paths[0] if len(paths) == 1 else paths
+    row["instruction"] = sample.instruction
+    if sample.history:
+        row["history"] = written_history(sample.history, path_of)
+    if sample.target is not None:
+        row |= task.write_target(sample.target)
+    labels = {name: getattr(sample, name) for name in _LABELS if getattr(sample, name)}
+    return {**row, "ambiguous": sample.ambiguous, **labels, **sample.extra}
 
 
 def renamed(record: Record, **theirs: str) -> Record:

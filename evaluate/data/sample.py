@@ -1,13 +1,15 @@
 """One row of a data set."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from evaluate.data.images import Picture
 from evaluate.models.protocol import Turn
 
 SPLITS = ("train", "validation", "test")
+SPLIT_NAMES = {name: name for name in (*SPLITS, "")} | dict.fromkeys(["val", "valid", "dev"], "validation")
+SPLIT_NAMES |= dict.fromkeys(["testa", "testb"], "test")
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +40,11 @@ class Sample:
         """The row's own images, then the others of its earlier turns."""
         earlier = dict.fromkeys(image for turn in self.history for image in turn.images if image not in self.images)
         return (*self.images, *earlier)
+
+    def with_images(self, change: Callable[[Picture], Picture]) -> "Sample":
+        """The row with each image changed, in its earlier turns too."""
+        history = tuple(replace(turn, images=tuple(map(change, turn.images))) for turn in self.history)
+        return replace(self, images=tuple(map(change, self.images)), history=history)
 
 
 def target_rows(samples: Sequence[Sample]) -> list[Sample]:

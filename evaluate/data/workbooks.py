@@ -1,58 +1,137 @@
-"""Reads the files that are not text: Excel and Parquet."""
+"""Reads an Excel workbook as it looks on the screen."""
 
-import datetime
-import re
+import logging
 import warnings
 import zipfile
-from collections.abc import Iterator
+from bisect import bisect_left, bisect_right
+from collections.abc import Collection
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import openpyxl
+from openpyxl.cell.read_only import ReadOnlyCell
+from openpyxl.styles.numbers import BUILTIN_FORMATS, BUILTIN_FORMATS_MAX_SIZE
+from openpyxl.worksheet._reader import FORMULA_TAG, VALUE_TAG, WorkSheetParser
+
+from evaluate.data.cells import BadCell
+from evaluate.data.formats import shown
+from evaluate.data.grids import TITLE_LINES, address, grid_records, is_header, no_header
+from evaluate.data.records import Record, listed
 from evaluate.errors import UserError
 
+log = logging.getLogger(__name__)
 
-def sheets(file: Path) -> Iterator[list[list[Any]]]:
-    """Each visible sheet's rows."""
-    import openpyxl
 
+@dataclass
+class _Sheet:
+    rows: dict[int, dict[int, Any]] = field(default_factory=dict)
+    """Only the cells that hold something, so that an empty cell far out costs nothing."""
+    merged: list[Any] = field(default_factory=list)
+    hidden: list[int] = field(default_factory=list)
+    uncomputed: list[str] = field(default_factory=list)
+
+
+def workbook_records(file: Path, known: Collection[str], wanted: str | None) -> list[Record]:
+    """The rows of the wanted sheet, or of the first visible one that has a header."""
     try:
-        with warnings.catch_warnings(action="ignore", category=UserWarning):  # about styles and extensions
-            values, formulas = (openpyxl.load_workbook(file, True, data_only=flag) for flag in (True, False))
-            for sheet, source in zip(values.worksheets, formulas.worksheets, strict=True):
-                if sheet.sheet_state == "visible":
-                    sheet.reset_dimensions()  # some programs write wrong ones
-                    source.reset_dimensions()
-                    rows = [[_shown(cell) for cell in row] for row in sheet.iter_rows()]
-                    _keep_typed_text(rows, source)
-                    yield rows
-    except (zipfile.BadZipFile, KeyError, SyntaxError, ValueError) as error:
+        with file.open("rb") as stream, warnings.catch_warnings(action="ignore", category=UserWarning):  # of styles
+            book = openpyxl.load_workbook(stream, read_only=True, data_only=True)
+            for source in _candidates(file, book, wanted):
+                sheet = _read(source)
+                tops = list(sheet.rows)[:TITLE_LINES]
+                if start := next((number for number in tops if is_header(sheet.rows[number], known)), None):
+                    others = [one.title for one in book.worksheets if one is not source and _has_cells(one)]
+                    if others and wanted is None:
+                        names = listed([repr(name) for name in others])
+                        log.warning(
+                            "%s: the sheet %r is read, and not %s. data.sheet picks one.", file, source.title, names
+                        )
+                    return _records(file, sheet, start)
+    except (zipfile.BadZipFile, LookupError, SyntaxError, ValueError, OSError) as error:
         raise UserError(f"{file} is not an Excel workbook ({error}). Save it as .xlsx or as CSV.") from None
+    raise no_header(str(file) if wanted is None else f"The sheet {wanted} of {file}", known)
 
 
-def _shown(cell: Any) -> Any:
-    """The value as the sheet shows it, where that differs: 007, or a date."""
-    value = cell.value
-    if isinstance(value, datetime.date | datetime.time):
-        return value.isoformat().removesuffix("T00:00:00")
-    if type(value) is int and re.fullmatch("0{2,}", cell.number_format):
-        return str(value).zfill(len(cell.number_format))
-    return value
+def _candidates(file: Path, book: Any, wanted: str | None) -> list[Any]:
+    if wanted is None:
+        return [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
+    by_number = {str(number): sheet for number, sheet in enumerate(book.worksheets, 1)}
+    by_name = {sheet.title.strip().casefold(): sheet for sheet in book.worksheets}
+    if sheet := (by_number | by_name).get(wanted.strip().casefold()):
+        return [sheet]
+    raise UserError(f"data.sheet={wanted}: {file} has no such sheet. It has: {listed(book.sheetnames, 30)}.")
 
 
-def _keep_typed_text(rows: list[list[Any]], source: Any) -> None:
-    """A formula that was never computed has no value. It is what someone typed, and is kept as text."""
-    for row, typed in zip(rows, source.iter_rows(values_only=True), strict=True):
-        for index, text in enumerate(typed):
-            if row[index] is None and isinstance(text, str):
-                row[index] = text
+class _Parser(WorkSheetParser):
+    """openpyxl's own row iterator pads each row to its last cell, and drops the merged ranges. Its parser does not."""
+
+    def parse_cell(self, element: Any) -> dict[str, Any] | None:
+        if len(element) == 0 and element.get("r") is None:
+            self.col_counter += 1
+        if len(element) == 0:
+            return None
+        cell: dict[str, Any] = super().parse_cell(element)
+        formula = element.find(FORMULA_TAG)
+        is_empty_text = element.get("t") == "str" and element.find(VALUE_TAG) is not None
+        if cell["value"] is None and formula is not None and not is_empty_text:
+            cell |= {"value": f"={formula.text or ''}", "data_type": "f"}
+        return None if cell["value"] is None else cell
 
 
-def parquet_rows(file: Path) -> Iterator[dict[str, Any]]:
-    import pyarrow
-    import pyarrow.parquet
+def _parser(source: Any, stream: Any) -> _Parser:
+    book = source.parent
+    return _Parser(stream, source._shared_strings, True, book.epoch, book._date_formats, book._timedelta_formats)
 
+
+def _has_cells(source: Any) -> bool:
+    with source._get_source() as stream:
+        return any(any(cells) for _, cells in _parser(source, stream).parse())
+
+
+def _read(source: Any) -> _Sheet:
+    sheet = _Sheet()
+    with source._get_source() as stream:
+        parser = _parser(source, stream)
+        for number, cells in parser.parse():
+            for cell in filter(None, cells):
+                sheet.rows.setdefault(number, {})[cell["column"]] = _value(ReadOnlyCell(source, **cell))
+                if cell["data_type"] == "f":
+                    sheet.uncomputed.append(address(number, cell["column"]))
+            if parser.row_dimensions.pop(str(number), {}).get("hidden") in ("1", "true"):
+                sheet.hidden.append(number)
+    sheet.merged = list(parser.merged_cells.mergeCell) if parser.merged_cells else []
+    return sheet
+
+
+def _value(cell: Any) -> Any:
+    if cell.data_type == "e":
+        return BadCell(f"cell {cell.coordinate} shows the error {cell.value}. Correct it.")
+    if isinstance(cell.value, str | bool):
+        return cell.value
+    code = cell.style_array.numFmtId
     try:
-        for batch in pyarrow.parquet.ParquetFile(file).iter_batches(256):
-            yield from batch.to_pylist()
-    except (pyarrow.ArrowException, OSError) as error:
-        raise UserError(f"{file} is not a Parquet file ({error}). Write it again.") from None
+        if code < BUILTIN_FORMATS_MAX_SIZE and code not in BUILTIN_FORMATS:
+            raise ValueError(f"number {code}, which depends on the country")
+        return shown(cell.value, cell.number_format, cell.parent.parent.epoch)
+    except ValueError as error:
+        return BadCell(f"cell {cell.coordinate} has a format that cannot be read ({error}). Format it as text.")
+
+
+def _records(file: Path, sheet: _Sheet, start: int) -> list[Record]:
+    numbers, header = [number for number in sheet.rows if number > start], sheet.rows[start]
+    for area in sheet.merged:
+        value = sheet.rows.get(area.min_row, {}).get(area.min_col)
+        if area.min_row > start and value is not None:
+            covered = {column: value for column in header if area.min_col <= column <= area.max_col}
+            for number in numbers[bisect_left(numbers, area.min_row) : bisect_right(numbers, area.max_row)]:
+                sheet.rows[number] |= covered
+    if hidden := [str(number) for number in sheet.hidden if number in sheet.rows]:
+        log.warning("%s: hidden rows are read too: %s. Delete them to leave them out.", file, listed(hidden))
+    if sheet.uncomputed:
+        log.warning(
+            "%s: formulas that were never computed are read as text: %s. Open the file in a spreadsheet and save it.",
+            file,
+            listed(sheet.uncomputed),
+        )
+    return grid_records(file, "row", (start, header), ((number, sheet.rows[number]) for number in numbers))

@@ -1,6 +1,7 @@
 """Reads rows in the layout of the paper's release, RefCOCO as it is distributed, and regions from a COCO file."""
 
 import functools
+import os
 import pickle
 import re
 from dataclasses import replace
@@ -11,7 +12,14 @@ from evaluate.data.rows import renamed
 from evaluate.data.tables import Columns, Record, Table, data_file, read_json, read_records
 from evaluate.errors import UserError
 
-_IMAGE_FOLDERS = ("images", "train2014", "../images/mscoco/images/train2014", "../images/train2014", "../train2014")
+_IMAGE_FOLDERS = (
+    "images",
+    "train2014",
+    "../images/mscoco/images/train2014",
+    "../images/train2014",
+    "../train2014",
+    "../images",
+)
 
 
 def read(path: Path, columns: Columns) -> Table:
@@ -21,9 +29,11 @@ def read(path: Path, columns: Columns) -> Table:
     else:
         found = read_records(file, ("sent", "img_name", "image", "instruction"), columns)
         records = [_with_subset(renamed(one, id="sent_id", image="img_name", instruction="sent")) for one in found]
-    first = str(records[0].fields.get("image")) if records else ""
+    first = records[0].fields.get("image") if records else ""
+    if not isinstance(first, str) or re.match("data:|https?:", first):  # embedded, or on the web
+        return Table(file, records, file.parent)
     folders = [file.parent, *(file.parent / name for name in _IMAGE_FOLDERS)]
-    return Table(file, records, next((one for one in folders if (one / first[:255]).is_file()), file.parent / "images"))
+    return Table(file, records, next((one for one in folders if os.path.isfile(one / first)), file.parent / "images"))
 
 
 def _with_subset(record: Record) -> Record:

@@ -1,6 +1,5 @@
 """The two ways in which the student walks a route."""
 
-import functools
 import math
 import re
 from collections.abc import Sequence
@@ -17,13 +16,8 @@ MOST_WAYS = 16
 _TURNS = ("ahead", "to the right", "behind", "to the left")
 
 
-@functools.lru_cache(maxsize=65536)
-def checked(picture: Picture) -> Picture:
-    return Picture.of(picture)
-
-
 def about(instruction: str, view: View) -> Question:
-    return Question(instruction, (), view=view) if isinstance(view, str) else Question(instruction, (checked(view),))
+    return Question(instruction, (), view=view) if isinstance(view, str) else Question(instruction, (Picture.of(view),))
 
 
 def _ways(episode: Episode, here: str) -> list[str]:
@@ -75,7 +69,7 @@ async def _choice(instruction: str, episode: Episode, path: Sequence[str], solve
         turn = _TURNS[round((episode.house.heading(before[-1], way) - facing) / math.tau * 4) % 4]
         seen = episode.house.view(before[-1], way)
         if isinstance(seen, Picture) and shown:
-            images.append(checked(seen))
+            images.append(Picture.of(seen))
             seen = f"image {len(images)}"
         move = f"{episode.house.length([before[-1], way]):.0f} m {turn}"
         return f"{move}, to {seen}" if seen and isinstance(seen, str) else move

@@ -16,15 +16,24 @@ from evaluate.files import digest
 from evaluate.tasks.vln.house import House, View
 
 _IMAGES = (".png", ".jpg", ".jpeg", ".webp")
+_R2R_SPLITS = {"R2R_train.json": "train", "R2R_val_unseen.json": "test"}
 _PER_INSTRUCTION = ("ambiguous", "ambiguity", "clear")
 
 
 def read(path: Path, columns: Columns, connectivity: Path | None, views: Path | None) -> Table:
-    file = data_file(path, sorted(path.glob("R2R*.json")))
+    """A folder with R2R's train and val unseen files gives the first to learn on, and the second as test."""
+    files = {path / name: split for name, split in _R2R_SPLITS.items()}
+    if not all(file.is_file() for file in files):
+        files = {data_file(path, sorted(path.glob("R2R*.json"))): ""}
+    records = []
+    for file, split in files.items():
+        for record in read_records(file, ("scan", "path"), columns):
+            if split:
+                record = replace(record, place=f"{file.name}, {record.place}", fields={"split": split} | record.fields)
+            records += _instructions(record)
     connectivity, views = connectivity or _beside(file, "connectivity"), views or _beside(file, "views")
-    records = [row for record in read_records(file, ("scan", "path"), columns) for row in _instructions(record)]
     houses = Houses(connectivity)
-    return Table(file, [replace(record, setting=houses) for record in records], views)
+    return Table(path if len(files) > 1 else file, [replace(record, setting=houses) for record in records], views)
 
 
 def _beside(file: Path, name: str) -> Path:

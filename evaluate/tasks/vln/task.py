@@ -106,9 +106,12 @@ class Vln(Task):
         return [view for view in sample.setting.house.views.values() if isinstance(view, Picture)]
 
     def check(self, sample: Sample) -> None:
+        """The house keeps its views' hashes, so that a view that changes during the run is noticed."""
+        views = sample.setting.house.views
         try:
-            for picture in self.pictures(sample):
-                agents.checked(picture)
+            for way, view in views.items():
+                if isinstance(view, Picture) and not view.digest:
+                    views[way] = view.checked()
         except UserError as error:
             raise ValueError(str(error)) from None
 

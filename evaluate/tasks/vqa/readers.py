@@ -1,42 +1,53 @@
-"""Reads VQA data in our own layout, VizWiz's and VQAv2's."""
+"""Reads VQA data in our own layout, VizWiz's, VQAv2's and Hugging Face's."""
 
-import ast
-import json
+import logging
+import os
+import re
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from evaluate.data.rows import renamed, text_of
-from evaluate.data.tables import (
-    SUFFIXES,
-    Columns,
-    Record,
-    Table,
-    data_file,
-    item_records,
-    read_json,
-    read_records,
-    read_text,
-)
+from evaluate.data.cells import cell_value, is_listing, quoted, text_of
+from evaluate.data.paths import images_beside
+from evaluate.data.records import listed
+from evaluate.data.rows import renamed
+from evaluate.data.tables import SUFFIXES, Columns, Record, Table, data_file, item_records, read_json, read_records
 from evaluate.errors import UserError
+
+log = logging.getLogger(__name__)
+_PHRASE = r"[^\s;|]+(?: [^\s;|]+){0,2}"
+_WORD = r"[^\W\d]+"
+_TYPED_LIST = re.compile(rf"{_PHRASE}(?: *[;\uff1b\n] *{_PHRASE})+;?|{_WORD}(?: *[,/\u3001] *{_WORD})+")
 
 
 def read(path: Path, columns: Columns) -> Table:
     file = _file_in(path) if path.is_dir() else path
-    if file.suffix == ".json" and (text := read_text(file).lstrip()).startswith("{") and '"questions"' in text:
+    if _is_vqav2(file):
         return _vqav2(file)
     records = read_records(file, ("image", "instruction", "question", "answers", "id"), columns)
     first = records[0].fields if records else {}
-    if file.suffix == ".json" and "question" in first and not {"instruction", "id"} & set(first):
+    is_vizwiz = file.suffix == ".json" and "question" in first and not {"instruction", "id"} & set(first)
+    records = [renamed(record, instruction="question") for record in records]
+    ids = [str(record.fields.get("question_id", "")) for record in records]
+    if len(set(ids) - {"", "None"}) == len(records):  # wordings of one question may share its id
+        records = [renamed(record, id="question_id") for record in records]
+    _warn_of_typed_lists(file, records)
+    if is_vizwiz:
         return _vizwiz(file, records)
-    return Table(file, [renamed(record, instruction="question") for record in records], file.parent)
+    return Table(file, records, images_beside(file, first.get("image")))
 
 
 def read_answers(fields: dict[str, Any]) -> tuple[str, ...] | None:
-    """A list, one answer, or in a CSV cell a JSON list or answers with | between them."""
-    value = fields.get("answers", fields.get("answer"))
+    """A list, one answer, or in a CSV cell a printed list or answers with | between them."""
+    value = _answers_cell(fields)
     if isinstance(value, str):
-        value = _list_in(value.strip()) if value.strip()[:1] + value.strip()[-1:] == "[]" else value.split("|")
+        try:
+            value = cell_value(value, "answers") if _is_list(value) else value.split("|")
+        except ValueError as error:
+            raise ValueError(f'{str(error).removesuffix(".")}, such as ["red", "pink"], or as red|pink.') from None
+    if isinstance(value, dict) and "answer" in value:  # Hugging Face turns a list of objects inside out
+        value = value["answer"]
     answers = []
     for one in value if isinstance(value, list) else [value]:
         one = one["answer"] if isinstance(one, dict) and "answer" in one else one
@@ -44,14 +55,33 @@ def read_answers(fields: dict[str, Any]) -> tuple[str, ...] | None:
     return tuple(answer for answer in answers if answer) or None
 
 
-def _list_in(cell: str) -> Any:
-    try:
-        return json.loads(cell)
-    except (ValueError, RecursionError):
-        try:
-            return ast.literal_eval(cell)  # as pandas writes a list
-        except (ValueError, SyntaxError, TypeError, RecursionError):
-            raise ValueError(f'answers is {cell[:60]!r}. Write a list as ["red", "pink"] or red|pink.') from None
+def _answers_cell(fields: dict[str, Any]) -> Any:
+    return fields.get("answer") if fields.get("answers") in (None, "") else fields["answers"]
+
+
+def _is_list(cell: str) -> bool:
+    return is_listing(cell) or (cell.lstrip().startswith("[") and cell.rstrip().endswith("]"))
+
+
+def _warn_of_typed_lists(file: Path, records: Sequence[Record]) -> None:
+    cells = [(record.place, _answers_cell(record.fields)) for record in records]
+    short = [(place, cell) for place, cell in cells if isinstance(cell, str) and len(cell) < 200]
+    if typed := [
+        (place, cell) for place, cell in short if _TYPED_LIST.fullmatch(cell.strip()) and cell.lower() != "n/a"
+    ]:
+        log.warning(
+            "%s: %s is read as one answer (%s). Several answers are separated by |.",
+            file,
+            quoted(typed[0][1]),
+            listed([place for place, _ in typed]),
+        )
+
+
+def _is_vqav2(file: Path) -> bool:
+    if file.suffix != ".json" or not os.access(file, os.R_OK):
+        return False
+    content = file.read_bytes()
+    return b'"questions"' in content and b'"data_subtype"' in content
 
 
 def _file_in(folder: Path) -> Path:
@@ -65,12 +95,16 @@ def _vizwiz(file: Path, records: list[Record]) -> Table:
     """The photos of val.json are in val/, beside it or beside its folder. An item's id is its photo's name."""
     names = [str(record.fields.get("image")) for record in records]
     folders = [file.with_suffix(""), file.parent.parent / file.stem, file.parent]
-    images = next((folder for folder in folders if (folder / names[0]).is_file()), folders[0])
-    if len(set(names)) == len(names):
+    images = next((folder for folder in folders if os.path.isfile(folder / names[0])), None)
+    if images is None:
+        beside = images_beside(file, names[0])
+        is_elsewhere = beside != file.parent or re.match(r"data:|https?:|\[|None$", names[0])
+        images = beside if is_elsewhere else folders[0]
+    if len(set(names)) == len(names) and not names[0].startswith("data:"):
         records = [
             replace(r, fields={"id": Path(name).name, **r.fields}) for r, name in zip(records, names, strict=True)
         ]
-    return Table(file, [renamed(record, instruction="question") for record in records], images)
+    return Table(file, records, images)
 
 
 def _vqav2(file: Path) -> Table:

@@ -1,0 +1,109 @@
+"""Rows as a file holds them, before a task reads them, and how their faults are listed."""
+
+import functools
+import re
+import unicodedata
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from evaluate.errors import UserError
+
+IN_MEMORY = Path("<rows>")
+"""Stands where a file would, for rows that a program passed."""
+MAX_ROW = 5_000_000
+"""Characters in a row of a text file."""
+TOO_LONG = f"the row has over {MAX_ROW:,} characters. Keep images in files of their own."
+_KINDS_SHOWN = 50
+_LISTED_APART = 3
+_PARTICULARS = re.compile(r"""(?<!\w)'.*?'(?!\w)|".*?"|\S*[\d/\\]\S*|The row has: .*""")
+"""What differs between rows with the same fault: values, numbers and paths."""
+
+Columns = Mapping[str, str]
+"""The user's name for each of our columns."""
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    place: str
+    """Such as "line 7"."""
+    fields: dict[str, Any]
+    problem: str = ""
+    """Why the row could not be parsed, so that it can be listed with the other bad rows."""
+    setting: Any = None
+    """What the task's reader found for the row in other files."""
+
+
+@dataclass(frozen=True, slots=True)
+class Table:
+    """Records in our own layout, and the folder that their image paths start from."""
+
+    file: Path
+    records: list[Record]
+    images: Path
+
+
+@dataclass(eq=False)
+class Reading(dict[str, str]):
+    """The `Columns` that `load` gives a task's reader, with what else `read_records` must know of the source."""
+
+    sheet: str | None = None
+    encoding: str | None = None
+    split: str = "all"
+    """Shards of other splits need not be read."""
+    cache_dir: Path | None = None
+    """Where a Parquet file's images go as it is read, so that it need not fit in memory."""
+    in_memory: Sequence[Record] = ()
+
+
+def to_record(place: str, value: Any) -> Record:
+    if not isinstance(value, dict):
+        return Record(place, {}, 'not an object. Write each row as {"image": ..., "instruction": ...}.')
+    fields = {column_name(name): cell for name, cell in value.items()}
+    if len(fields) < len(value):
+        names = [column_name(name) for name in value]
+        twice = next(name for name in names if names.count(name) > 1)
+        if len({repr(cell) for name, cell in value.items() if column_name(name) == twice}) > 1:
+            return Record(place, {}, f"the column {twice} appears twice, in two spellings. Rename or remove one.")
+    return Record(place, fields)
+
+
+def item_records(items: Iterable[Any]) -> list[Record]:
+    return [to_record(f"item {number}", item) for number, item in enumerate(items, 1)]
+
+
+@functools.lru_cache(maxsize=1024)
+def column_name(name: str) -> str:
+    return unicodedata.normalize("NFKC", re.sub("[\ufeff\u200b-\u200f]", "", name)).strip().lower()
+
+
+def listed(names: Sequence[str], most: int = 10) -> str:
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(shortened(name, 60) for name in names[:most]) + more
+
+
+def shortened(text: str, most: int) -> str:
+    """With its middle left out, if it is longer than that."""
+    return text if len(text) <= most else f"{text[: most // 2]}...{text[-most // 2 :]}"
+
+
+def refuse(file: Path, problems: list[str]) -> None:
+    """List all faults at once, each given as "place: fault". One that many rows share is said once."""
+    if not problems:
+        return
+    kinds: dict[str, list[tuple[str, str]]] = {}
+    for problem in problems:
+        place, _, fault = problem.partition(": ")
+        fault = shortened(re.sub(r"\S{300,}", lambda word: shortened(word[0], 100), fault), 1000)
+        kinds.setdefault(_PARTICULARS.sub("", fault), []).append((shortened(place, 100), fault))
+    lines = []
+    for rows in list(kinds.values())[:_KINDS_SHOWN]:
+        if len(rows) <= _LISTED_APART and len({fault for _, fault in rows}) == len(rows):
+            lines += [f"{place}: {fault}" for place, fault in rows]
+        else:
+            lines += [": ".join(rows[0]), f"  Likewise: {listed([place for place, _ in rows[1:]], 20)}."]
+    if len(kinds) > _KINDS_SHOWN:
+        lines.append(f"... and {len(kinds) - _KINDS_SHOWN} more kinds")
+    count = "a problem" if len(problems) == 1 else f"{len(problems)} problems"
+    raise UserError("\n  ".join([f"{file} has {count}:", *lines]))

@@ -1,0 +1,156 @@
+import base64
+import functools
+import http.server
+import io
+import threading
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from evaluate.data import downloads
+from evaluate.data.dataset import DataSpec, fingerprint, load, scorable
+from evaluate.data.images import Picture
+from evaluate.data.rows import to_row
+from evaluate.data.tables import MAX_ROW, csv_text
+from evaluate.errors import UserError
+from evaluate.files import json_lines
+from evaluate.tasks.vqa import Vqa
+
+
+def turn(role, text, *images):
+    parts = [{"type": "image_url", "image_url": {"url": image}} for image in images]
+    return {"role": role, "content": [{"type": "text", "text": text}, *parts] if images else text}
+
+
+def data_url(data):
+    return f"data:image/png;base64,{base64.b64encode(data).decode()}"
+
+
+SYSTEM, OPENING = turn("system", "Be kind."), [turn("user", "what is this", "0.png"), turn("assistant", "A mug.")]
+CHAT = [SYSTEM, *OPENING, turn("user", "and the colour")]
+
+
+@pytest.fixture
+def read(tmp_path):
+    (tmp_path / "log").mkdir()
+    for number in range(3):
+        Image.new("RGB", (4, 4), (number, 0, 0)).save(tmp_path / f"log/{number}.png")
+
+    def read(rows, name="log.jsonl", **spec):
+        (tmp_path / "log" / name).write_text(csv_text(rows) if name.endswith(".csv") else json_lines(rows))
+        return load(Vqa(), DataSpec(path=tmp_path / "log" / name, **spec), 0, tmp_path / "cache")
+
+    return read
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        CHAT,
+        {"messages": CHAT, "model": "m"},
+        {"custom_id": "1", "method": "POST", "url": "/v1/chat/completions", "body": {"model": "m", "messages": CHAT}},
+        {"messages": [*CHAT, turn("assistant", "Red.")]},
+        {"image": "0.png", "instruction": "and the colour", "history": CHAT[:-1]},
+    ],
+)
+def test_each_layout_gives_the_same_row(read, tmp_path, line):
+    data, photo = read([line]), Picture.of(tmp_path / "log/0.png")
+    (row,) = data.samples
+    assert (data.system, row.id, row.instruction) == ("Be kind.", "1", "and the colour")
+    assert (row.images, row.target) == ((photo,), None)
+    assert [(t.role, t.text, t.images) for t in row.history] == [
+        ("user", "what is this", (photo,)),
+        ("assistant", "A mug.", ()),
+    ]
+
+
+def test_system_texts_that_differ_stay_with_their_rows(read):
+    data = read([{"messages": CHAT}, {"messages": [turn("developer", "Be curt."), *CHAT[1:]]}])
+    assert (data.system, [row.history[0].text for row in data.samples]) == ("", ["Be kind.", "Be curt."])
+
+
+def test_a_reply_is_a_reference_only_if_the_user_says_so(read):
+    reply = turn("assistant", "Red | white.")
+    lines = [
+        {"messages": [*CHAT, reply]},
+        {"request": {"messages": CHAT}, "response": {"choices": [{"message": reply}]}},
+        {"messages": [*CHAT, reply], "answers": ["pink"]},
+        {"messages": [*CHAT, reply | {"weight": 0}]},
+    ]
+    data = read(lines, replies_are_answers=True)
+    assert [row.target for row in data.samples] == [("Red | white.",), ("Red | white.",), ("pink",), None]
+    assert [row.id for row in scorable(read(lines), Vqa())] == ["3"]
+    with pytest.raises(UserError, match=r"metric=judge.*data\.replies_are_answers"):
+        scorable(read(lines[:2]), Vqa())
+
+
+def test_requests_that_are_no_question_about_a_photo_are_named_and_bad_ones_refused(read, caplog):
+    audio = {"role": "user", "content": [{"type": "input_audio", "input_audio": {}}]}
+    tools = [{"role": "assistant", "content": None, "tool_calls": [{}]}, {"role": "tool", "content": "7"}]
+    chats = [[turn("user", "hello")], [*OPENING, audio], [OPENING[0], *tools, *CHAT[2:]]]
+    (row,) = read([{"messages": chat} for chat in chats]).samples
+    assert (row.id, len(row.history)) == ("3", 2)
+    assert all(said in caplog.text for said in ("no image: line 1", "input_audio", "left out of line 3"))
+    chats = [[turn("robot", "x")], [turn("user", "x", "data:image/png;base64,<cut>")], [turn("user", "x", "../a.png")]]
+    with pytest.raises(UserError, match=r"(?s)line 1: .*'robot'.*line 2: .*base64.*line 3: .*outside"):
+        read([{"messages": chat} for chat in chats])
+
+
+def test_earlier_images_are_checked_grouped_and_kept_private(read, tmp_path):
+    embedded = data_url((tmp_path / "log/0.png").read_bytes())
+    follows = {"messages": [turn("user", "see", embedded), turn("assistant", "Yes."), turn("user", "this", "1.png")]}
+    private = {"messages": OPENING, "metadata": {"private": "true"}}
+    rows = read([follows, private, {"messages": [turn("user", "x", "2.png")]}]).samples
+    assert [row.private for row in rows] == [True, True, False]
+    assert rows[0].group == rows[1].group != rows[2].group
+    assert read([follows, private], limit=1).samples[0].private
+    with pytest.raises(UserError, match=r"line 1.*gone\.png does not exist"):
+        read([{"image": "1.png", "instruction": "x", "history": [turn("user", "see", "gone.png")]}])
+
+
+@pytest.mark.parametrize("name", ["again.jsonl", "again.csv"])
+def test_a_log_with_a_large_photo_comes_back_from_its_preview(read, tmp_path, name):
+    noise = io.BytesIO()
+    Image.fromarray(np.random.default_rng(0).integers(0, 256, (1200, 1200, 3), np.uint8)).save(noise, "BMP")
+    assert len(data_url(noise.getvalue())) > MAX_ROW
+    data = read([{"messages": [SYSTEM, turn("user", "see", data_url(noise.getvalue())), *CHAT[2:]]}])
+    again = read([to_row(row, tmp_path / "log", Vqa()) for row in data.as_read.values()], name)
+    assert (again.system, again.samples) == (data.system, data.samples)
+
+
+def test_history_is_in_the_fingerprint_only_where_there_is_some(read):
+    row = {"image": "0.png", "instruction": "x"}
+    histories = [{}, {"history": []}, {"history": OPENING[1:]}, {"history": [turn("assistant", "A cup.")]}]
+    none, empty, *others = (fingerprint(read([row | one]).samples, Vqa()) for one in histories)
+    assert none == empty
+    assert len({none, *others}) == 3
+
+
+def test_a_web_address_is_fetched_only_when_allowed_once_and_within_the_limits(read, tmp_path, monkeypatch):
+    asked = []
+
+    class Photos(http.server.SimpleHTTPRequestHandler):
+        def log_request(self, *_):
+            asked.append(self.path)
+
+    server = http.server.HTTPServer(("127.0.0.1", 0), functools.partial(Photos, directory=tmp_path / "log"))
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+
+    def lines(name):
+        return [{"messages": [turn("user", "x", f"http://127.0.0.1:{server.server_port}/{name}?key=secret")]}] * 2
+
+    with server:
+        with pytest.raises(UserError, match=r"0\.png\. Set data\.fetch_images=true"):
+            read(lines("0.png"))
+        for _ in range(2):
+            photo = read(lines("0.png"), fetch_images=True).samples[1].images[0]
+        assert (photo.digest, asked) == (Picture.of(tmp_path / "log/0.png").digest, ["/0.png?key=secret"])
+        for name, cause in (("gone.png", "404"), ("log.jsonl", "not an image")):
+            with pytest.raises(UserError, match=f"line 1.*{name} cannot be fetched.*{cause}"):
+                read(lines(name), fetch_images=True)
+        monkeypatch.setattr(downloads, "MAX_FILE_BYTES", 10)
+        with pytest.raises(UserError, match="over 10 bytes"):
+            read(lines("1.png"), fetch_images=True)
+        server.shutdown()
