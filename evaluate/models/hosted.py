@@ -11,11 +11,12 @@ from evaluate.data.images import Picture
 from evaluate.data.portable import data_url
 from evaluate.models.completions import read_completion
 from evaluate.models.endpoint import OPENAI, Endpoint
-from evaluate.models.protocol import Abilities, Failure, ModelInfo, Request, Result, Tariff, Turn
+from evaluate.models.protocol import Abilities, Failure, ModelInfo, Reply, Request, Result, Tariff, Turn
 
 REASONING_TOKENS = 4096
 REASONING_NAMES = r"(o\d|gpt-5)(?!.*chat)"
 """Stored caches and experiences give these names room to think. No parameter is chosen by name."""
+_OLLAMA_CONTEXT, _OLLAMA_IMAGE_TOKENS = 4096, 768
 
 
 class HostedModel(Endpoint):
@@ -95,6 +96,12 @@ class HostedModel(Endpoint):
         if len(request.images) > 1 and isinstance(result, Failure) and result.kind in ("unsupported", "rejected"):
             # A task may go on without this reply, and then no failed row shows the cause.
             self._say_once("several images", f"turned down a request with several images ({result.message}).")
+        if isinstance(result, Reply) and "fp_ollama" in result.served_by and _may_overflow_ollama(request):
+            self._say_once(
+                "overflow",
+                f"got a prompt of over {_OLLAMA_CONTEXT} tokens. Ollama drops the start of a prompt that overflows, "
+                "images included, without an error. Make sure that OLLAMA_CONTEXT_LENGTH is large enough.",
+            )
         return result
 
     def _attempt(self, request: Request, without: frozenset[str]) -> Result:
@@ -138,6 +145,12 @@ class HostedModel(Endpoint):
             {"type": "image_url", "image_url": {"url": _data_url(one, self.image_size)}} for one in turn.images
         ]
         return {"role": turn.role, "content": [*parts, {"type": "text", "text": turn.text}]}
+
+
+def _may_overflow_ollama(request: Request) -> bool:
+    """By its default context, its own reckoning for an image, and four bytes of text to a token."""
+    text_tokens = sum(len(turn.text.encode()) for turn in request.turns) / 4
+    return text_tokens + _OLLAMA_IMAGE_TOKENS * len(request.images) > _OLLAMA_CONTEXT
 
 
 @functools.lru_cache(maxsize=64)

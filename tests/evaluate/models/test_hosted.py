@@ -2,16 +2,22 @@ import base64
 import email.utils
 import io
 import pickle
+import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from types import SimpleNamespace
 
+import openai
 import pytest
 from PIL import Image
 
 from evaluate.data.images import Picture
+from evaluate.data.portable import as_png, data_url
 from evaluate.errors import UserError
 from evaluate.models import HostedModel, Request, Turn, endpoint
+from evaluate.tasks.synthesis.generator import Generator
 from tests.scripted import Endpoint, completion
 
 HELLO = Request((Turn("user", "hello"),))
@@ -124,3 +130,160 @@ def test_a_key_that_a_server_quotes_is_not_repeated(monkeypatch):
     monkeypatch.setenv("MY_KEY", "sk-very-secret")
     for response in ((400, {"error": "bad sk-very-secret"}), (200, "<html>sk-very-secret</html>")):
         assert "[key]" in asked(response, api_key_env="MY_KEY")[0].message
+
+
+def rejecting(*names):
+    def respond(body):
+        if name := next((name for name in names if name in body), None):
+            return 400, {"error": {"message": f"Unsupported parameter: '{name}' is not supported with this model."}}
+        return 200, completion("hi")
+
+    return respond
+
+
+def test_rejected_parameters_are_left_out_from_then_on_and_said_once(caplog):
+    sampled = [replace(HELLO, temperature=0.7, seed=seed) for seed in range(8)]
+    with Endpoint(rejecting("max_tokens", "temperature", "top_k")) as server:
+        model = HostedModel(name="any", base_url=server.url, extra_body={"top_k": 1, "top_p": 0.5})
+        identity = model.info().identity
+        assert {reply.text for reply in model.complete(sampled)} == {"hi"}
+        server.bodies.clear()
+        pickle.loads(pickle.dumps(model)).complete(sampled[:1])
+    (body,) = server.bodies
+    assert body.keys() - {"model", "messages"} == {"max_completion_tokens", "seed", "top_p"}
+    assert (body["max_completion_tokens"], model.info().tariff.reasoning_tokens) == (32 + 4096, 4096)
+    assert [caplog.text.count(f"rejects {name}") for name in ("max_tokens", "temperature", "top_k")] == [1, 1, 1]
+    assert model.info().identity == identity
+    assert model == HostedModel(**model.model_dump())
+    assert model.model_copy(update={"name": "other"}).info().tariff.reasoning_tokens == 0
+
+
+def test_a_request_is_never_sent_without_a_limit():
+    with Endpoint(rejecting("max_tokens", "max_completion_tokens")) as server:
+        (failure,) = HostedModel(name="m", base_url=server.url).complete([HELLO])
+    assert (failure.kind, len(server.bodies)) == ("rejected", 2)
+    with pytest.raises(ValueError, match="leave out max_tokens"):
+        HostedModel(name="m", extra_body={"max_tokens": 10**6})
+
+
+def test_a_parameter_is_kept_when_leaving_it_out_did_not_help():
+    responses = [(400, {"error": "Invalid text: what temperature is it"})] * 2 + [(200, completion("hi"))]
+    with Endpoint(lambda _: responses.pop(0)) as server:
+        model = HostedModel(name="m", base_url=server.url)
+        assert model.complete([HELLO])[0].kind == "rejected"
+        model.complete([HELLO])
+    assert server.bodies[-1]["temperature"] == 0
+
+
+def test_the_new_settings_are_sent_and_are_in_the_identity_only_when_set():
+    released = {"kind": "openai", "name": "gpt-5", "base_url": endpoint.OPENAI, "image_size": 1024}
+    assert HostedModel(name="gpt-5").info().identity == released | {"reasoning_tokens": 4096}
+    settings = {"reasoning_effort": "none", "extra_body": {"top_k": 1}}
+    assert HostedModel(name="gpt-5", **settings).info().identity == released | {"reasoning_tokens": 0, **settings}
+    body = asked((200, completion("hi")), reasoning_effort="low", extra_body={"top_k": 1})[1].bodies[0]
+    assert (body["reasoning_effort"], body["top_k"], body["max_tokens"]) == ("low", 1, 32 + 4096)
+
+
+@pytest.mark.parametrize("settings", [{}, {"reasoning_tokens": 9}, {"reasoning_effort": "low", "api_version": "v"}])
+def test_a_model_is_made_again_from_what_an_experience_stores(settings):
+    model = HostedModel(name="m", base_url="http://localhost:1", **settings)
+    assert HostedModel.from_identity(model.info().identity | model.info().connection) == model
+
+
+def test_the_tokens_of_a_retried_attempt_count():
+    broken = (200, completion("re", "error"))
+    reply, _ = asked(broken, (200, completion("red")), retries=1)
+    assert (reply.text, reply.usage.prompt_tokens, reply.usage.completion_tokens) == ("red", 14, 4)
+
+
+def test_a_wait_for_a_rate_limit_is_as_long_as_the_body_asks_and_is_shown(monkeypatch, caplog):
+    waits = []
+    monkeypatch.setattr(endpoint, "time", SimpleNamespace(sleep=waits.append, perf_counter=time.perf_counter))
+    limited = (429, [{"error": {"message": "Slow down", "details": [{"retryDelay": "41s"}]}}])
+    assert asked(limited, limited, (200, completion("hi")), retries=2)[0].text == "hi"
+    assert waits == [41, 41]
+    assert caplog.text.count("rate limit. Waiting 41 s (status 429: Slow down") == 1
+
+
+def test_requests_go_side_by_side_and_all_callers_together_stay_within_the_concurrency():
+    full, lock, in_flight, seen = threading.Barrier(3), threading.Lock(), set(), []
+
+    def respond(body):
+        text = body["messages"][0]["content"]
+        with lock:
+            in_flight.add(text)
+            seen.append(len(in_flight))
+        full.wait(20)
+        time.sleep(0.05)  # for a fourth to arrive, if one can
+        with lock:
+            in_flight.remove(text)
+        return 200, completion(text)
+
+    def ask(texts):
+        return [reply.text for reply in model.complete([Request((Turn("user", text),)) for text in texts])]
+
+    with Endpoint(respond) as server, ThreadPoolExecutor(3) as callers:
+        model = HostedModel(name="m", base_url=server.url, concurrency=3, retries=0)
+        assert ask("xyz") == list("xyz")
+        assert list(callers.map(ask, ["abc", "def", "ghi"])) == [list("abc"), list("def"), list("ghi")]
+    assert max(seen) == 3
+
+
+def test_a_prompt_that_ollama_may_have_shortened_in_silence_is_warned_of(caplog):
+    from_ollama = (200, completion("hi") | {"system_fingerprint": "fp_ollama"})
+    six_images = Request((Turn("user", "hello", (Picture.of(Image.new("RGB", (8, 8))),) * 6),))
+    asked(from_ollama)
+    asked((200, completion("hi")), request=six_images)
+    assert not caplog.text
+    asked(from_ollama, request=six_images)
+    assert "OLLAMA_CONTEXT_LENGTH" in caplog.text
+
+
+def test_a_users_own_client_is_used_with_its_address_and_key():
+    with Endpoint(lambda _: (200, completion("hi"))) as server:
+        address, model = server.url.removesuffix("/v1"), HostedModel(name="mine")
+        model.use_client(openai.AzureOpenAI(azure_endpoint=address, api_key="theirs", api_version="v9"))
+        assert model.complete([HELLO])[0].text == "hi"
+    assert (server.paths, server.keys) == (["/openai/deployments/mine/chat/completions?api-version=v9"], ["theirs"])
+    assert model.url == address
+
+
+@pytest.mark.parametrize(
+    ("path", "version", "used"),
+    [
+        ("", None, "/openai/v1/"),
+        ("/openai/v1/", "2025-04-01-preview", "/openai/v1/"),
+        ("/openai/deployments/mine", "2025-04-01-preview", "/openai/"),
+    ],
+)
+def test_each_form_of_azures_address_is_understood(path, version, used):
+    resource = "https://r.openai.azure.com"
+    client = HostedModel(name="mine", base_url=resource + path, api_version=version).client()  # which sends nothing
+    assert str(client.base_url) == resource + used
+
+
+def test_without_pillow_a_plain_image_keeps_its_size_and_another_names_the_remedy(monkeypatch):
+    png, gif = as_png(Image.new("RGB", (64, 64))), io.BytesIO()
+    Image.new("RGB", (8, 8)).save(gif, "GIF")
+    unscaled = data_url(png, 64)
+    monkeypatch.setitem(sys.modules, "PIL", None)
+    with pytest.warns(UserWarning, match="full size"):
+        assert data_url(png, 32) == unscaled
+    with pytest.raises(RuntimeError, match="Install pillow"):
+        data_url(gif.getvalue(), 32)
+
+
+def test_the_generator_goes_on_without_response_format_and_counts_its_tokens(tmp_path):
+    drawn = {"data": [{"b64_json": base64.b64encode(as_png(Image.new("RGB", (8, 8)))).decode()}]}
+    responses = [
+        (400, {"error": {"message": "Unknown parameter: 'response_format'."}}),
+        (200, drawn | {"usage": {"input_tokens": 9, "output_tokens": 272}}),
+        (400, {"error": {"code": "moderation_blocked", "message": "Your request was rejected."}}),
+        (200, {"error": {"code": 502, "message": "Provider down"}}),
+    ]
+    with Endpoint(lambda _: responses.pop(0)) as server:
+        generator = Generator(name="mine", base_url=server.url, folder=tmp_path, retries=0)
+        reply, flagged, broken = (generator.complete([HELLO])[0] for _ in range(3))
+    assert (Picture.of(reply.text).size, reply.usage.completion_tokens) == ((8, 8), 272)
+    assert (flagged.kind, broken.kind) == ("refused", "unavailable")
+    assert ["response_format" in body for body in server.bodies] == [True, False, False, False]
