@@ -173,14 +173,16 @@ def _clustered(
     return Estimate(round(value, 12), round(error, 12), count, tuple(pulls.tolist()), tuple(shares.tolist()), limits)
 
 
-def chance_of_a_drop(lead: Estimate) -> float:
-    """One-sided: how often two equal models would differ by as much in this direction.
-
-    Between equal models each group's change is as likely to have either sign. This is McNemar's test over groups.
-    """
+def noise_between_equals(lead: Estimate) -> float:
+    """The standard deviation of a difference, were each group's change as likely to have either sign."""
     changes = np.array(lead.pulls) + lead.value * np.array(lead.shares)
-    spread = math.sqrt(float(changes @ changes))
-    return NormalDist().cdf(lead.value / spread) if spread > _HAIR else 1.0
+    return math.sqrt(float(changes @ changes))
+
+
+def chance_of_a_drop(lead: Estimate) -> float:
+    """How often two equal models would differ by as much, in this direction: McNemar's test over groups."""
+    noise = noise_between_equals(lead)
+    return NormalDist().cdf(lead.value / noise) if noise > _HAIR else 1.0
 
 
 def t_test(differences: Sequence[float]) -> float | None:

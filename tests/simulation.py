@@ -20,7 +20,7 @@ from evaluate.tasks.vqa import Vqa
 from optimize.learning.protocol import Hyperparameters, Problem
 from optimize.learning.search import Search
 from optimize.scoring import Evaluator
-from optimize.selection.plan import make_plan, score_test
+from optimize.selection.plan import make_plan
 from optimize.selection.verdict import judge_test
 from optimize.strategies.direct import Prompt
 from tests.scripted import world_student
@@ -148,6 +148,17 @@ def simulate(truth, photos, seed, tests=1, method=None):
     findings = method.learn(problem)
     for number in range(tests):
         rows = rows_of(2 * photos + number * quarter, quarter, "test")
-        outcomes, rows = score_test(problem.evaluator, findings, rows)
-        verdicts.append(judge_test(outcomes, rows, {}, "accuracy", TOLERANCE))
+        verdicts.append(verdict_on(rows, problem, findings))
     return findings.selected, verdicts
+
+
+def verdict_on(rows, problem, findings):
+    """The very candidate that the gate chose answers the test rows."""
+    chosen = {
+        "direct": findings.leaderboard.direct,
+        "framed": findings.leaderboard.framed,
+        "selected": findings.selected,
+    }
+    distinct = list(dict.fromkeys(chosen.values()))
+    scored = dict(zip(distinct, problem.evaluator.score([one.strategy for one in distinct], rows), strict=True))
+    return judge_test({name: scored[one] for name, one in chosen.items()}, rows, {}, "accuracy", TOLERANCE)

@@ -1,20 +1,27 @@
 """Candidates, their outcomes on held-out rows, and the gate."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from evaluate.data.sample import Sample
 from evaluate.renamed import released_names
-from evaluate.results import Outcomes, check_failures, scored
-from evaluate.statistics import ratio
+from evaluate.results import Outcomes, check_failures, compare, scored
+from evaluate.statistics import noise_between_equals, ratio
 from optimize.scoring import Evaluator
+from optimize.selection.failures import own_failures_as_wrong, too_many
+from optimize.selection.margins import Margin, luck_of_the_best
 from optimize.strategies.direct import Plain
 from optimize.strategies.protocol import Strategy
 from optimize.teacher.reflection import Reflection
 
 MIN_ROWS = 12
 """When the budget leaves fewer rows than this to compare on, a win would be luck."""
+_FROZEN_BY_LUCK = 0.15
+"""How often the gate may pass a learned candidate where none is better than the frame."""
+_GENERAL_CREDIT = 0.5
+"""What a frame's gain on the general rows counts for, beside one on the target rows. A loss there counts in full."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,26 +116,44 @@ class Leaderboard:
         share = self.evaluator.max_failed_share
         for candidate in candidates:
             outcomes = self.outcomes[candidate]
-            failures = [outcome.failure for outcome in outcomes.values() if outcome.failure]
-            check_failures([f for f in failures if candidate is self.direct or f.retryable], len(outcomes), share)
-            if len(failures) > share * len(outcomes):
+            failures = {name: outcome.failure for name, outcome in outcomes.items() if outcome.failure}
+            fatal = {name: one for name, one in failures.items() if candidate is self.direct or one.retryable}
+            if too_many(fatal, len(outcomes), self.rows, share):
+                check_failures(list(fatal.values()), len(outcomes), share)
+            own = own_failures_as_wrong(outcomes, self.outcomes.values())
+            if too_many(own, len(outcomes), self.rows, share):
                 self.broken.add(candidate)
-                self.notes[candidate] = f"dropped: {len(failures)} rows failed ({failures[0].message})"
+                self.notes[candidate] = f"dropped: {len(own)} rows failed ({failures[next(iter(own))].message})"
+
+    def _charged(self, candidate: Candidate) -> Outcomes:
+        """What selection goes by. A row that fails for every candidate stays without a score."""
+        return self.outcomes[candidate] | own_failures_as_wrong(self.outcomes[candidate], self.outcomes.values())
 
     def mean(self, candidate: Candidate, rows: Sequence[Sample]) -> float | None:
-        outcomes = self.outcomes[candidate]
+        outcomes = self._charged(candidate)
         measures = [outcomes[row.id].measures[self.evaluator.task.metric] for row in scored(rows, outcomes)]
         return ratio(measures) if measures else None
 
+    def _gain(self, candidate: Candidate, other: Candidate, rows: Sequence[Sample]) -> float:
+        shared = scored(rows, self._charged(candidate), self._charged(other))
+        return (self.mean(candidate, shared) or 0) - (self.mean(other, shared) or 0)
+
+    def _noise(self, candidate: Candidate, other: Candidate, rows: Sequence[Sample]) -> float:
+        lead = compare(self._charged(candidate), self._charged(other), rows, self.evaluator.task.metric)
+        return noise_between_equals(lead) if lead else 0.0
+
+    def _by_kind(self, rows: Sequence[Sample]) -> tuple[list[Sample], list[Sample]]:
+        """The target rows, and the general ones."""
+        return [row for row in rows if self.is_target(row)], [row for row in rows if not self.is_target(row)]
+
     def standing(self, candidate: Candidate, rows: Sequence[Sample] | None = None) -> Standing:
         """A frame's loss is against direct. A learned candidate may not give back what the frame won, either."""
-        outcomes = self.outcomes[candidate]
+        outcomes = self._charged(candidate)
         rows = scored(self.rows if rows is None else rows, outcomes)
-        targets, general = [r for r in rows if self.is_target(r)], [r for r in rows if not self.is_target(r)]
-        loss = 0.0
-        for other in (self.direct, self.framed) if candidate.kind == "learned" else (self.direct,):
-            shared = scored(general, self.outcomes[other])
-            loss = max(loss, (self.mean(other, shared) or 0) - (self.mean(candidate, shared) or 0))
+        targets, general = self._by_kind(rows)
+        loss = max(0.0, self._gain(self.direct, candidate, general))
+        if candidate.kind == "learned":
+            loss = max(loss, self._gain(self.framed, candidate, general))
         target = self.mean(candidate, targets)
         net_score = None if target is None else round(target - loss, 9)
         calls = sum(len(outcomes[row.id].steps) for row in targets) / len(targets) if targets else None
@@ -136,24 +161,61 @@ class Leaderboard:
             len(rows), target, self.mean(candidate, general), net_score, calls, self.notes.get(candidate, "")
         )
 
+    def _merit(self, candidate: Candidate, rows: Sequence[Sample], per_call: float) -> float:
+        """Its net score, with credit for what its frame gains on the general rows, less the price of its calls."""
+        standing = self.standing(candidate, rows)
+        if standing.net_score is None:
+            return -math.inf
+        frame = self.framed if candidate.kind == "learned" else candidate
+        general_gain = max(0.0, self._gain(frame, self.direct, self._by_kind(rows)[1]))
+        return standing.net_score + _GENERAL_CREDIT * general_gain - per_call * (standing.calls or 0)
+
+    def margin(self, one: Candidate, other: Candidate, rows: Sequence[Sample], per_call: float = 0.0) -> Margin:
+        """By how much `one` leads `other`, on those of the rows that both were scored on."""
+        shared = scored(rows, self._charged(one), self._charged(other))
+        targets, general = self._by_kind(shared)
+        if not targets:
+            return Margin(0.0, 0.0)
+        noise = self._noise(one, other, targets)
+        if one.kind != "learned":  # luck on the general rows can lift only a frame
+            noise = math.hypot(noise, self._noise(one, other, general))
+        return Margin(self._merit(one, shared, per_call) - self._merit(other, shared, per_call), noise)
+
     def ordered(self, candidates: Sequence[Candidate], per_call: float = 0.0) -> list[Candidate]:
-        """By net score on the rows that all were scored on, less `per_call` for each call. Ties keep their order.
+        """Best first on the rows that all were scored on, less `per_call` for each call. Ties keep their order.
 
         Those that were dropped for failures or never scored are left out, unless that is all of them.
         """
         sound = [c for c in candidates if c not in self.broken and self.outcomes[c]] or list(candidates[:1])
-        shared = scored(self.rows, *(self.outcomes[candidate] for candidate in sound))
-
-        def merit(candidate: Candidate) -> float:
-            standing = self.standing(candidate, shared)
-            return -1.0 if standing.net_score is None else standing.net_score - per_call * (standing.calls or 0)
-
-        return sorted(sound, key=merit, reverse=True)
+        shared = scored(self.rows, *map(self._charged, sound))
+        return sorted(sound, key=lambda candidate: self._merit(candidate, shared, per_call), reverse=True)
 
     def best(self, candidates: Sequence[Candidate], per_call: float = 0.0) -> Candidate:
         return self.ordered(candidates, per_call)[0]
 
     def gate(self, learned: Sequence[Candidate], per_call: float = 0.0) -> Candidate:
-        """A learned candidate must rank above `framed`, which ranked above direct to become that."""
-        holders = [self.incumbent, self.framed] if self.incumbent else [self.framed]
-        return self.best([*holders, *learned], per_call)
+        """The candidate to freeze. To be that, a learned one must lead `framed` and any incumbent beyond luck.
+
+        The more learned candidates were tried, the luckier the best of them is, and the larger a lead it needs.
+        """
+        holders, fallback = [self.framed], self.framed
+        incumbent = self.incumbent
+        if incumbent and self._has_a_standing(incumbent):
+            holders.append(incumbent)
+            if not self._leads(self.framed, incumbent, 1, per_call):
+                fallback = incumbent
+        tried = sum(one.kind == "learned" and bool(outcomes) for one, outcomes in self.outcomes.items())
+        for candidate in self.ordered([fallback, *learned], per_call):
+            if candidate is fallback:
+                break
+            if all(self._leads(candidate, holder, max(1, tried), per_call) for holder in holders):
+                return candidate
+            self.add([candidate], "ahead, but by no more than chance would give")
+        return fallback
+
+    def _has_a_standing(self, candidate: Candidate) -> bool:
+        enough_rows = len(self.outcomes.get(candidate, ())) >= min(MIN_ROWS, len(self.rows))
+        return enough_rows and candidate not in self.broken
+
+    def _leads(self, one: Candidate, other: Candidate, best_of: int, per_call: float) -> bool:
+        return self.margin(one, other, self.rows, per_call).exceeds(luck_of_the_best(best_of, _FROZEN_BY_LUCK))

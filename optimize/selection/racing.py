@@ -3,15 +3,14 @@
 from collections.abc import Callable, Sequence
 
 from evaluate.data.sample import Sample
-from evaluate.results import compare
-from evaluate.statistics import MIN_GROUPS
 from optimize.selection.leaderboard import Candidate, Leaderboard
+from optimize.selection.margins import luck_of_the_best
 
 FIRST_ROWS = 24
-_CLEAR = 1.3
-"""Standard errors behind the leader. A candidate as good as the leader is that far behind one time in ten."""
-_CLEAR_ON_FEW = 2.5
-"""On a few photos, the error itself is a rough guess."""
+_DROPPED_BY_LUCK = 0.1
+"""How often a lap may drop a candidate that is as good as all the others."""
+_CHALLENGER_BEHIND = 1.0
+"""Standard deviations. A challenger is scored at an extra cost, so it leaves sooner."""
 
 Survivors = Callable[[list[Candidate], Sequence[Sample]], list[Candidate]]
 """Given the candidates of a lap and all the rows so far, those that go on."""
@@ -56,9 +55,10 @@ def race(
         ranked = leaderboard.ordered(alive)
         if len(so_far) == len(rows):
             return ranked
-        errors = _CLEAR if len({row.group for row in so_far}) >= MIN_GROUPS else _CLEAR_ON_FEW
+        luck = luck_of_the_best(max(1, len(ranked) - 1), _DROPPED_BY_LUCK)
         safe = ranked[: 2 if places else 1]
-        return [c for c in ranked if c in safe or not _is_behind(leaderboard, c, ranked[0], so_far, errors)][:places]
+        near = [one for one in ranked if one in safe or not leaderboard.margin(ranked[0], one, so_far).exceeds(luck)]
+        return near[:places]
 
     alive, _ = _laps(leaderboard, list(candidates), rows, share, near_the_leader, fewest=1 if places else 2)
     return leaderboard.ordered(alive) if len(alive) > 1 else alive
@@ -67,10 +67,15 @@ def race(
 def challenge(
     leaderboard: Leaderboard, holder: Candidate, challengers: Sequence[Candidate], rows: Sequence[Sample], share: float
 ) -> list[Candidate]:
-    """The challengers that stay ahead of a candidate whose rows are scored, lap after lap."""
+    """The challengers that end ahead of a candidate whose rows are scored.
+
+    One leaves early when it is well behind, or when it has scored just as the holder on every photo.
+    """
 
     def ahead(alive: list[Candidate], so_far: Sequence[Sample]) -> list[Candidate]:
-        return [c for c in alive if c not in leaderboard.broken and _is_behind(leaderboard, holder, c, so_far, 0)]
+        least = 0.0 if len(so_far) == len(rows) else -_CHALLENGER_BEHIND
+        sound = [one for one in alive if one not in leaderboard.broken]
+        return [one for one in sound if leaderboard.margin(one, holder, so_far).exceeds(least)]
 
     rows = [row for row in rows if row.id in leaderboard.outcomes[holder]]
     alive, done = _laps(leaderboard, list(challengers), rows, share, ahead, fewest=1)
@@ -78,12 +83,3 @@ def challenge(
         return alive
     leaderboard.add(alive, "the budget ran out")
     return []
-
-
-def _is_behind(
-    leaderboard: Leaderboard, one: Candidate, other: Candidate, rows: Sequence[Sample], errors: float
-) -> bool:
-    targets = [row for row in rows if leaderboard.is_target(row)]
-    lead = compare(leaderboard.outcomes[other], leaderboard.outcomes[one], targets, leaderboard.evaluator.task.metric)
-    ours, theirs = (leaderboard.standing(candidate, rows).net_score or 0 for candidate in (one, other))
-    return lead is not None and theirs - ours > errors * lead.error

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from evaluate.data.sample import Sample, target_rows
 from evaluate.errors import UserError
-from evaluate.results import Outcome, Outcomes
+from evaluate.results import Outcomes
 from evaluate.statistics import MIN_GROUPS
 from optimize.selection import wording
 from optimize.selection.decision import Action, Gain, Verdict, Withheld
@@ -71,7 +71,7 @@ def judge_test(
         return _without_claims(verdict, broken)
     if (groups := verdict.over["direct"].groups) < MIN_GROUPS:
         return _without_claims(verdict, Withheld("too few photos", wording.too_few(groups, test_share)))
-    finished = [row for row in rows if not _cut_off(direct[row.id])]
+    finished = [row for row in rows if not direct[row.id].cut_off]
     if cut_off := len(rows) - len(finished):
         if verdict.champion and not judged_on(finished).champion:
             return _without_claims(verdict, Withheld("baseline cut off", wording.rests_on_cut_off(cut_off, len(rows))))
@@ -110,12 +110,8 @@ def _judge(
     return Verdict(gain, selected, frame, photos, vague=vague, only_a_frame=only_a_frame)
 
 
-def _cut_off(outcome: Outcome) -> bool:
-    return bool(outcome.steps) and outcome.prediction == "" and outcome.steps[-1].cut_off
-
-
 def _broken_baseline(direct: Outcomes, rows: Sequence[Sample]) -> Withheld | None:
-    cut_off = sum(_cut_off(direct[row.id]) for row in rows)
+    cut_off = sum(direct[row.id].cut_off for row in rows)
     failures = [failure for row in rows if (failure := direct[row.id].failure)]
     if cut_off + len(failures) <= MAX_BROKEN_SHARE * len(rows):
         return None

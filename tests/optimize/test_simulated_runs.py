@@ -1,46 +1,56 @@
-"""The gate and the verdict, on simulated scores whose truth is known."""
+"""The search, the gate and the verdict together, where the truth is known. benchmarks/verdicts.py has the full size."""
 
-import numpy as np
 import pytest
 
-from evaluate.data.sample import Sample
-from evaluate.results import Outcome, compare
-from evaluate.tasks.protocol import Measure
-from evaluate.tasks.vqa import Vqa
-from optimize.scoring import Evaluator
-from optimize.selection.leaderboard import Candidate, Leaderboard
-from optimize.selection.verdict import judge_test
-
-RUNS = 600
+from optimize.learning.paper import Paper
+from optimize.learning.search import Search
+from optimize.selection.racing import FIRST_ROWS, challenge, race
+from tests.simulation import Truth, problem_of, rows_of, simulate
 
 
-def rows_of(groups):
-    return [Sample(f"{g}-{n}", (), "", group=str(g), ambiguous=n > 0) for g in range(groups) for n in range(2 + g % 3)]
+def test_the_simulated_student_scores_as_it_is_told():
+    problem, rows = problem_of(Truth(frame=0.2, frame_on_clear=-0.1), 10, 0, Search()), rows_of(0, 1200, "test")
+    strategies = [problem.leaderboard(rows).direct.strategy, problem.frames()[0].strategy]
+    direct, framed = problem.evaluator.score(strategies, rows)
+    for vague, gain in [(True, 0.2), (False, -0.1)]:
+        ids = [row.id for row in rows if row.ambiguous == vague]
+        scores = [sum(one[name].score("accuracy") for name in ids) / len(ids) for one in (direct, framed)]
+        assert (scores[0], scores[1] - scores[0]) == pytest.approx((0.5, gain), abs=0.035)
 
 
-def drawn(rng, rows, ease, lead=0.0):
-    """Photos differ in ease, and in how well they suit the candidate."""
-    chances = ease + rng.uniform(-0.2, 0.2, len(ease)) + lead
-    return {row.id: Outcome("", {"accuracy": Measure(float(rng.random() < chances[int(row.group)]))}) for row in rows}
+def test_among_equals_a_learned_candidate_is_seldom_frozen_and_a_gain_seldom_claimed():
+    runs = [simulate(Truth(), 40, seed, tests=2) for seed in range(20)]
+    verdicts = [verdict for _, verdicts in runs for verdict in verdicts]
+    assert sum(frozen.kind == "learned" for frozen, _ in runs) <= 0.2 * len(runs)
+    assert {verdict.action for verdict in verdicts} != {"withheld"}
+    assert sum(verdict.champion or verdict.gain == "proven" for verdict in verdicts) <= 0.05 * len(verdicts)
 
 
-def test_equal_candidates_are_seldom_proven_better():
-    rng, rows, proven = np.random.default_rng(0), rows_of(30), 0
-    direct, *learned = (Candidate(str(n), "learned" if n else "direct", None) for n in range(6))
-    for _ in range(RUNS):
-        leaderboard, ease = Leaderboard(Evaluator(Vqa(), None), rows, direct, lambda: 0), rng.uniform(0.3, 0.7, (2, 30))
-        leaderboard.outcomes = {one: drawn(rng, rows, ease[0]) for one in (direct, *learned)}
-        test = {one: drawn(rng, rows, ease[1]) for one in leaderboard.outcomes}
-        outcomes = {"selected": test[leaderboard.gate(learned)], "direct": test[direct], "framed": test[direct]}
-        proven += judge_test(outcomes, rows, {}, "accuracy", 0.02).gain in ("proven", "frame only")
-    assert 0 < proven <= 0.05 * RUNS
+def test_a_true_gain_is_frozen_and_then_proven():
+    runs = [simulate(Truth(rewrite=0.2), 160, seed) for seed in range(3)]
+    assert [frozen.kind for frozen, _ in runs] == ["learned"] * 3
+    assert sum(verdict.action == "deploy" for _, (verdict,) in runs) >= 2
 
 
-@pytest.mark.parametrize("groups", [40])
-def test_the_intervals_cover_the_truth(groups):
-    rng, rows, covered = np.random.default_rng(0), rows_of(groups), 0
-    for _ in range(RUNS):
-        ease = rng.uniform(0.3, 0.7, groups)
-        low, high = compare(drawn(rng, rows, ease, 0.1), drawn(rng, rows, ease), rows, "accuracy").interval
-        covered += low <= 0.1 <= high
-    assert 0.92 <= covered / RUNS <= 0.98
+@pytest.mark.parametrize("photos", [40, 100])
+def test_a_loss_that_the_test_rows_happen_to_miss_is_not_called_safe(photos):
+    truth = Truth(frame=0.3, frame_on_clear=-0.05, steady_on_clear=True)
+    frozen, verdicts = simulate(truth, photos, 0, tests=20, method=Paper())
+    assert frozen.kind != "direct"
+    assert any(verdict.slices["general"].value == 0 for verdict in verdicts)
+    assert sum(verdict.safety("general") == "safe" for verdict in verdicts) <= 0.05 * len(verdicts)
+
+
+@pytest.mark.parametrize("as_challenger", [False, True])
+def test_a_frame_that_is_ten_points_better_seldom_leaves_the_first_lap(as_challenger):
+    left = 0
+    for seed in range(100):
+        problem = problem_of(Truth(frame=0.1, frames=("very brief",)), 12, seed, Search())
+        leaderboard, frames = problem.leaderboard(problem.train + problem.validation), problem.frames()
+        if as_challenger:
+            leaderboard.score([leaderboard.direct], leaderboard.rows)
+            challenge(leaderboard, leaderboard.direct, [frames[1]], leaderboard.rows, 1)
+        else:
+            race(leaderboard, [leaderboard.direct, *frames], leaderboard.rows, 1)
+        left += len(leaderboard.outcomes[frames[1]]) == FIRST_ROWS < len(leaderboard.rows)
+    assert left <= 5
