@@ -20,9 +20,9 @@ _NOT_WORDS = frozenset({"input", "flagged_input", "ctx", "url", "links", "@type"
 _BAD_KEY = r"valid api.key|api.key.(not valid|invalid|expired)|incorrect api key|missing.*authorization"
 _NO_QUOTA = r"insufficient_quota|credit balance|billing.hard.limit|api usage limits|PerDay|models-per-day"
 _NO_MODEL = r"model_not_found|invalid.model\b|not a valid model|model name format|model \S+ not found"
-_FLAGGED_AS_403 = r"moderation|flagged|guardrail|request blocked"
+_FLAGGED_AS_403 = r"moderation|flagged|request blocked(:| by)"
 _FILTERED = (
-    r"content.(filter|policy|management)|ResponsibleAI|moderation|flagged|safety system|invalid_prompt"
+    r"content.(filter|policy|management)|ResponsibleAI|moderation.blocked|flagged|safety system|invalid_prompt"
     r"|data_inspection_failed"
 )
 _OVERFLOW = (
@@ -54,7 +54,8 @@ def read_error(status: int, body: str, model: str) -> Failure:
         raise UserError(f"{model} refused the key ({said}). Set api_key_env to the variable that holds it.")
     if status == 402 or (status < 500 and says(_NO_QUOTA)):
         raise UserError(f"{model} has no quota left ({said}). Add credit or wait, then run the same command to resume.")
-    if status == 403 and (says(_FLAGGED_AS_403) or '"flagged_input"' in body):
+    is_flagged = '"flagged_input"' in body or (says(_FLAGGED_AS_403) and not says("your (account|organi[sz]ation)"))
+    if status == 403 and is_flagged:
         return Failure("refused", said)
     if says("PROHIBITED_CONTENT") or (status != 403 and not is_busy and says(_FILTERED)):
         return Failure("refused", said)
