@@ -46,8 +46,9 @@ def problem(outcome: Outcome) -> str:
     """Why the row has no answer, where a call failed or ran out of tokens."""
     if outcome.failure:
         return f"failed, {outcome.failure.kind}: {outcome.failure.message}"
-    if outcome.prediction == "" and outcome.steps and outcome.steps[-1].cut_off:
-        return f"{_CUT_OFF} after: {outcome.steps[-1].text}"
+    if outcome.cut_off:
+        texts = [step.text for step in outcome.steps if step.cut_off]
+        return f"{_CUT_OFF} after: {texts[-1]}" if texts else _CUT_OFF
     return ""
 
 

@@ -34,7 +34,7 @@ def warnings(summary: dict[str, Any]) -> list[str]:
 def remarks(summary: dict[str, Any]) -> list[str]:
     """On what was scored, and how."""
     said = []
-    if no_frame_won(summary):
+    if no_frame_won(summary) and any(one["kind"] == "frame" for one in summary.get("candidates", [])):
         said.append("No answer frame, a template that says how to word the answer, did better than your prompt.")
     if count := summary.get("unlabelled"):
         said.append(f"{count:,} rows came without a right answer.")

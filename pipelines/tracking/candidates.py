@@ -130,7 +130,7 @@ def _params(candidate: Candidate) -> dict[str, str]:
             params[f"prompt/{title}"] = text
         else:
             params |= {f"prompt/{title}/line {number:02}": line.strip() for number, line in enumerate(lines, 1)}
-    params["strategy"] = candidate.strategy.name
+    params["strategy"] = getattr(candidate.strategy, "name", type(candidate.strategy).__name__)
     for name, number in (("seed", candidate.seed), ("round", candidate.round)):
         if number is not None:
             params[name] = str(number)

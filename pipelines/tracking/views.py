@@ -9,9 +9,10 @@ from pipelines.tracking.client import connect
 
 PLACE = "place"
 OUTCOME = "outcome"
+_TAG_WIDTHS = {OUTCOME: 260, "selected": 90}
 _NAME, _DATE = "attributes.`Run Name`", "runDateAndNestInfo"
 """The UI's own columns, which cannot be hidden."""
-_RELEASED_COLUMNS = ("val_rank", "val_target", "val_general", "val_rows", "val_calls")
+_RELEASED_COLUMNS = ("val_rank", "selected", "val_target", "val_general", "val_rows", "val_calls")
 """All that the candidates of the first release have."""
 
 
@@ -21,13 +22,13 @@ def link(experiment_id: str, run_id: str) -> str:
 
 
 def save(uri: str, run_id: str, columns: Sequence[str]) -> None:
-    """`columns` are metrics and `OUTCOME`, from the left. The order is by `PLACE`, or else by the first, downwards."""
+    """`columns` are metrics and tags, from the left. The order is by `PLACE`, or else by the first, downwards."""
     client = connect(uri)
     run = client.get_run(run_id).info
     widths = {}
     for name in columns:
-        if name == OUTCOME:
-            widths[f"tags.`{name}`"] = 200
+        if name in _TAG_WIDTHS:
+            widths[f"tags.`{name}`"] = _TAG_WIDTHS[name]
         else:
             widths[f"metrics.`{name}`"] = 40 + 7 * len(name)
     state = {

@@ -1,9 +1,19 @@
 import json
-import shutil
 from pathlib import Path
 
 import pytest
 
+from evaluate.comparison import comparison
+from evaluate.data.sample import Sample
+from evaluate.models import Failure, Turn
+from evaluate.results import Outcome, Step, scoreboard
+from evaluate.tasks.protocol import Measure
+from evaluate.tasks.vqa import Vqa
+from optimize.selection.verdict import judge_test
+from pipelines.report import ranking
+from pipelines.report.ending import show_evaluation
+from pipelines.report.page import Report, render, summary_html
+from tests.browser import needs_chromium, opened
 from tests.commands import hosted, read
 from tests.scripted import Endpoint, texts_of, world_endpoint, write_world
 
@@ -25,18 +35,12 @@ def test_photos_can_be_kept_out_of_the_report(command):
     assert ("thingy" in page, "image/jpeg" in page, "<script" in page) == (True, False, False)
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="Chromium is not on the PATH")
+@needs_chromium
 def test_the_page_opens_with_the_verdict_works_offline_filters_and_fits_a_phone(command):
-    from playwright.sync_api import sync_playwright
-
     address, requests = optimized(command).as_uri(), []
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
-        page.on("request", lambda request: requests.append(request.url))
-        page.set_viewport_size({"width": 375, "height": 700})
-        page.goto(address)
-        assert page.inner_text("h1").startswith("The gain over the best answer frame is proven")
-        assert "Reason: It stayed vague." in page.inner_text(".round")
+    with opened(address, 375, 700, requests) as page:
+        assert "proven better than your prompt" in page.inner_text(".verdict.good h1")
+        assert "Reason: It stayed vague." in page.text_content(".round")
         assert HOSTILE in page.inner_text(".card")
         assert page.title() != "ran"
         assert page.evaluate("document.documentElement.scrollWidth") <= 375
@@ -47,3 +51,45 @@ def test_the_page_opens_with_the_verdict_works_offline_filters_and_fits_a_phone(
             shown.append(page.locator(".card:visible").count())
     assert shown == [36, 24, 0]
     assert [url for url in requests if not url.startswith("data:")] == [address]
+
+
+def test_candidates_on_few_rows_follow_the_comparable_ones_and_the_winner_leads():
+    found = [("lucky", 24, 0.9), ("unscored", 0, None), ("costly", 90, 0.6), ("winner", 90, 0.5), ("weak", 90, 0.3)]
+    candidates = [{"name": name, "rows": rows} | ({"rank": rank} if rank else {}) for name, rows, rank in found]
+    order = [one["name"] for one in ranking.in_order(candidates, "winner")]
+    assert order == ["winner", "costly", "weak", "lucky", "unscored"]
+
+
+@pytest.fixture
+def troubled():
+    """An evaluation in which the user's prompt is cut off on half of the rows, and the other entry fails on one."""
+    task, history = Vqa(), (Turn("user", "Is that a <b>cat</b>?"), Turn("assistant", "It is."))
+    rows = [Sample(str(n), (), "and its colour", ("red",), str(n), True, history=history) for n in range(20)]
+    right = Outcome("red", {task.metric: Measure(1)}, (Step("answer", "red"),))
+    cut = Outcome("", {task.metric: Measure(0)}, (Step("answer", "The colour of", cut_off=True),))
+    direct = {row.id: cut if int(row.id) % 2 else right for row in rows}
+    other = {row.id: right for row in rows} | {"0": Outcome(failure=Failure("refused", "<i>flagged</i>"))}
+    outcomes = {"direct": direct, HOSTILE: other}
+    verdict = judge_test({"direct": direct, "selected": other}, rows, {}, task.metric, 0.02)
+    summary = scoreboard(task, rows, outcomes, {}) | {
+        "verdict": verdict.as_json(),
+        "comparison": comparison(outcomes, rows, task.metric),
+        "cost": {"prompt_tokens": 0, "completion_tokens": 0, "money": 0, "seconds": 0},
+        "models": {"student": "pupil-7b", "judge": "umpire-1"},
+        "unlabelled": 12,
+        "judge_agreement": {"rows": 8, "agreement": 0.75, "kappa": 0.5},
+    }
+    return Report(summary, task, rows, outcomes, HOSTILE, photos=False)
+
+
+def test_cut_off_answers_failed_rows_and_the_judge_are_plain_wherever_scores_are_shown(troubled, capsys):
+    show_evaluation(troubled.summary, Path())
+    page, fragment = render(troubled), summary_html(troubled.summary)
+    for shown in (page, fragment, capsys.readouterr().out):
+        for text in ("10 of the answers were cut off", "1 rows failed", "12 rows came without", "kappa 0.50"):
+            assert text in shown
+    for html in (page, fragment):
+        assert all(text in html for text in ("Student: pupil-7b", "Change nothing yet", "&lt;script&gt;"))
+        assert "<script" not in html
+    for text in ('"verdict withheld"', "cut off after: The colour of", "refused: &lt;i&gt;flagged", "&lt;b&gt;cat"):
+        assert text in page

@@ -12,15 +12,18 @@ from filelock import FileLock
 
 from evaluate.errors import UserError
 from optimize.experience import Experience
+from optimize.learning.protocol import Findings
 from pipelines.config.compose import compose
 from pipelines.config.settings import MlflowSettings
 from pipelines.tracking import client
 from pipelines.tracking.address import database
+from pipelines.tracking.candidates import CandidateRuns
 from pipelines.tracking.folder import RunFolder
 from pipelines.tracking.registry import fetch_run_files, load_experience
 from pipelines.tracking.store import Tracker
 from pipelines.tracking.worker import Worker
-from tests.commands import ROOT, client_of, read
+from tests.commands import ROOT, children, client_of, read
+from tests.scripted import problem_of, world_student
 
 
 def tracker_of(uri, name="out", experiment="visual-o1", command="optimize"):
@@ -111,3 +114,31 @@ def test_a_database_that_another_program_has_locked_ends_in_one_message(workplac
         with pytest.raises(UserError, match="is locked: another process holds its database"):
             finished("sqlite:///held.db?timeout=0.1", "a", "locked")
     assert capfd.readouterr().err == ""
+
+
+def test_candidates_are_in_the_store_while_the_search_goes_on_and_a_resumed_run_repeats_none(workplace, store, rows):
+    reader, problem = client_of(store), problem_of(rows, world_student())
+    leaderboard, frame = problem.leaderboard(problem.validation), problem.frames()[0]
+
+    def freeze(candidate):
+        return Experience(task="vqa", strategy=candidate.strategy, needs=(), student={})
+
+    def found(tracker):
+        runs = children(reader, tracker.run_id)
+        return sorted((run.info.run_name, run.info.status, run.data.metrics["rows scored"]) for run in runs)
+
+    with pytest.raises(KeyboardInterrupt), tracker_of(store, experiment="live") as tracker:  # noqa: PT012
+        leaderboard.on_scored = CandidateRuns(tracker).update
+        for count in (6, 12):
+            leaderboard.score([leaderboard.direct, frame], leaderboard.rows[:count])
+            tracker.background.submit(int).result()
+            assert found(tracker) == [("direct", "RUNNING", count), (frame.name, "RUNNING", count)]
+        raise KeyboardInterrupt
+    assert [status for _, status, _ in found(tracker)] == ["KILLED", "KILLED"]
+
+    for _ in range(2):
+        with tracker_of(store, experiment="live") as tracker:
+            live = CandidateRuns(tracker)
+            live.update(leaderboard)
+            live.finish(Findings(leaderboard, frame, []), freeze, {})
+        assert found(tracker) == [("direct", "FINISHED", 12), (frame.name, "FINISHED", 12)]
