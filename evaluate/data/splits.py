@@ -5,10 +5,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import cycle
 
-import numpy as np
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
-
 from evaluate.data.sample import SPLITS, Sample, by_group
 from evaluate.files import digest
 
@@ -18,11 +14,14 @@ _DEAL = ("train", "validation", "test", "train")
 
 def join_groups(samples: Sequence[Sample]) -> list[Sample]:
     """Rows that share a given group, or an image by path or by bytes, become one group."""
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
     keys = [_shared_keys(sample) for sample in samples]
     nodes = {key: number for number, key in enumerate(dict.fromkeys(key for own in keys for key in own))}
     starts = [nodes[own[0]] for own in keys for _ in own]
     ends = [nodes[key] for own in keys for key in own]
-    links = coo_array((np.ones(len(starts)), (starts, ends)), shape=(len(nodes), len(nodes)))
+    links = coo_array(([1.0] * len(starts), (starts, ends)), shape=(len(nodes), len(nodes)))
     labels = connected_components(links, directed=False)[1]
     components = [labels[nodes[own[0]]] for own in keys]
     # A group's name must not depend on the order of the rows, or on where the files are.
