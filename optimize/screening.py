@@ -102,7 +102,8 @@ class Screener:
         opening = f"The {noun} does not say"
         turn = Turn("user", fill(prompt("screen_reason"), instruction=question.instruction, noun=noun))
         reason = await dialogue.text("reason", Request((turn,), 24, stop=(".", "\n"), start=opening))
-        clear = await dialogue.text("rewrite", starter(self.task).request(question, self._prompt()))
+        rewriter = FewShotRewriter(examples=starter(self.task))
+        clear = await dialogue.text("rewrite", rewriter.request(question, self._prompt()))
         return Label(True, TYPES[scores.index(max(scores))], reason and f"{opening}{reason}.", clear)
 
 

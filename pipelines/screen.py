@@ -62,7 +62,7 @@ def screen(config: Config) -> None:
         with serving(settings, models, calls) as served:
             from pipelines.cluster.remote import in_tasks
 
-            tracker.wait()
+            tracker.log_data(data.samples)
             teacher = served.models["teacher"]
             drafting = None
             if settings.draft_answers:

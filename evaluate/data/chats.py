@@ -121,7 +121,7 @@ def _row(fields: dict[str, Any], request: dict[str, Any], number: int, needs_ima
     while not last.text and earlier and earlier[-1].role == "user":  # the words, and then the photo by itself
         before = earlier.pop()
         last = _Message("user", before.text, (*before.images, *last.images))
-    images = [*last.images, *unplaced]
+    images = list(last.images or unplaced)
     if not last.text:
         raise _UnusableError("their last user turn has no text")
     if needs_image and not images and not any(message.images for message in earlier):

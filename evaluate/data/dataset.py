@@ -97,9 +97,10 @@ def load(
     samples = _limited(samples, spec.limit)
     if photos == "needed" or (photos == "if there" and table.images.is_dir()):
         samples = with_checked_images(samples, table.file, places, task, folder.checked)
+    samples = with_privacy(samples, private)
     as_read = {sample.id: sample for sample in samples}
     samples = [replace(s, history=s.history[1:]) if s.history[:1] == (system,) else s for s in samples]
-    chosen = [s for s in assign_splits(join_groups(with_privacy(samples, private)), seed) if _is_in(s, spec.split)]
+    chosen = [s for s in assign_splits(join_groups(samples), seed) if _is_in(s, spec.split)]
     if not chosen:
         raise UserError(f"{table.file} has no rows in data.split={spec.split}. Use all, train, validation or test.")
     return Dataset(table.file, table.images, chosen, as_read, system.text if system else "")

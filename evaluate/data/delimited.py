@@ -22,7 +22,8 @@ def delimited_records(file: Path, known: Collection[str], encoding: str | None) 
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW))
     start, delimiter, header = _header(file, lines, known)
     reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True, strict=True)
-    rows, broken = [], []
+    rows: list[tuple[int, Cells]] = []
+    broken: list[Record] = []
     while True:
         number = start + reader.line_num + 1
         try:

@@ -26,7 +26,7 @@ _CONTRACTIONS = [
 ]
 _WORDS = _NUMBERS | {"none": "0"} | {word.replace("'", ""): word for word in _CONTRACTIONS}
 _ARTICLES = ("a", "an", "the")
-_BOOLEANS = {("true",): ("yes",), ("false",): ("no",)}
+_BOOLEANS: dict[tuple[str, ...], tuple[str, ...]] = {("true",): ("yes",), ("false",): ("no",)}
 _VQA_REFERENCES = 10
 _PUNCTUATION = ';/[]"{}()=+\\_-><@`,?!'
 _BLEU = BLEU(max_ngram_order=1, tokenize="none", smooth_method="none", effective_order=True)

@@ -36,7 +36,7 @@ def tokens(text: str) -> list[str]:
     text = regex.sub(r"(?<=\d)(?=[\u00b2\u00b3\u00b9\u2070-\u2079])", "^", text)  # nor is ten squared 102
     text = _SILENT.sub("", unicodedata.normalize("NFKC", text).casefold()).translate(_SAME)
     text = regex.sub(r"\d", lambda digit: str(unicodedata.digit(digit[0], digit[0])), text)
-    found = []
+    found: list[str] = []
     for token in _TOKEN.finditer(text):
         found += _numbers(token) if token["number"] else [token[0].replace(".", "")]
     return found

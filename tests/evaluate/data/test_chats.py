@@ -104,7 +104,7 @@ def test_earlier_images_are_checked_grouped_and_kept_private(read, tmp_path):
     rows = read([follows, private, {"messages": [turn("user", "x", "2.png")]}]).samples
     assert [row.private for row in rows] == [True, True, False]
     assert rows[0].group == rows[1].group != rows[2].group
-    assert read([follows, private], limit=1).samples[0].private
+    assert read([follows, private], limit=1).as_read["1"].private
     with pytest.raises(UserError, match=r"line 1.*gone\.png does not exist"):
         read([{"image": "1.png", "instruction": "x", "history": [turn("user", "see", "gone.png")]}])
 
