@@ -1,6 +1,7 @@
 """Starts an embedded Ray cluster that stays on loopback, or joins the user's, and leaves the process as it was."""
 
 import faulthandler
+import importlib
 import logging
 import os
 import secrets
@@ -24,12 +25,13 @@ _embedded = threading.Event()
 
 
 def import_ray() -> Any:
-    """Ray, without the variable that its import sets and the hook that it puts on every log record."""
-    factory = logging.getLogRecordFactory()
-    with _environment({}):
-        import ray
-    logging.setLogRecordFactory(factory)
-    return ray
+    """Ray, without what its import leaves behind: a variable, a hook on every log record, and advice on widgets."""
+    if "ray" not in sys.modules:
+        factory = logging.getLogRecordFactory()
+        with _environment({}), _quiet(logging.getLogger("ray.widgets")), warnings.catch_warnings(action="ignore"):
+            importlib.import_module("ray")
+        logging.setLogRecordFactory(factory)
+    return importlib.import_module("ray")
 
 
 def usable_cores() -> int:
