@@ -148,10 +148,17 @@ class Experience(Frozen):
     def _with_source(self, **changes: Any) -> "Experience":
         return self.model_copy(update={"source": self.source.model_copy(update=changes)})
 
-    def direct_prompt(self) -> Prompt | None:
-        """The user's own prompt when it was learned, if the file records that."""
-        recorded = self.source.scores.get("direct_prompt")
-        return Prompt(**recorded) if recorded else None
+    def direct_prompt(self, task: Task) -> Prompt:
+        """The user's own prompt when it was learned.
+
+        The first release did not record it. There, a template that holds no frame of the task's is the user's.
+        """
+        if recorded := self.source.scores.get("direct_prompt"):
+            return Prompt(**recorded)
+        own = self.strategy.prompt
+        if any(frame in own.template for frame in task.frames) and self.source.candidate != "direct":
+            return own.model_copy(update={"template": task.frames[0]})
+        return own
 
     def text(self, whole: bool = False) -> str:
         """The prompts, for a person to read. Unless `whole`, a bank of examples is cut short."""

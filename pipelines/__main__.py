@@ -8,6 +8,7 @@ COMMANDS = {
     "evaluate": "compare strategies, an experience, adapters or a file of predictions",
     "finetune": "train a LoRA adapter, as a baseline",
     "screen": "find and type the ambiguous instructions in a data set",
+    "serve": "apply an experience to an application's requests, as an OpenAI-compatible server",
     "export": "write out a run's frozen experience",
     "ask": "put one image and one instruction through an experience",
     "preview": "print the rows as they were read",

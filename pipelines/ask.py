@@ -15,27 +15,29 @@ from evaluate.models.lockstep import CallFailed
 from optimize.experience import Experience
 from pipelines.config.command import command
 from pipelines.config.compose import Config, build, listed
-from pipelines.config.settings import Folder, Section, make_model, student_for, with_task_of
+from pipelines.config.entries import experience_of
+from pipelines.config.settings import Folder, MlflowSettings, Section, make_model, student_for, with_task_of
 from pipelines.report.terminal import say
 
 log = logging.getLogger("pipelines")
 
 
 class Settings(Section):
-    experience: Path | None
+    experience: str | None
     image: str | None
     instruction: str = Field(pattern=r"\S")
     to: Path | None
     task: dict[str, Any]
     student: dict[str, Any]
     cache_dir: Folder
+    mlflow: MlflowSettings
 
 
 def ask(config: Config) -> None:
     """Put an image and an instruction through an experience. The answer goes to stdout, the steps to stderr.
 
     visual-o1 ask image=photo.jpg instruction="the far one, what shade?"
-    visual-o1 ask experience=experience.json image=photo.jpg instruction="the far one, what shade?"
+    visual-o1 ask experience=champion image=photo.jpg instruction="the far one, what shade?"
     visual-o1 ask task=ris image=photo.jpg instruction="the pup" to=mask.png
     visual-o1 ask task=matching image=[a.jpg,b.jpg] instruction="pup on top | kitty on top"
     """
@@ -43,7 +45,7 @@ def ask(config: Config) -> None:
     if settings.to and settings.to.suffix.lower() not in (".png", ".jpg", ".jpeg"):
         raise UserError(f"to={settings.to} is no picture's name. End it in .png or .jpg.")
     file = settings.experience
-    experience = Experience.load(file) if file else Experience.shipped(build("task", settings.task).name)
+    experience = experience_of(file, settings, config) if file else Experience.shipped(build("task", settings.task).name)
     task = build("task", with_task_of(experience, config).values["task"])
     if task.name != experience.task:
         raise UserError(f"{file} was learned for another task. Use task={experience.task}.")
@@ -56,8 +58,10 @@ def ask(config: Config) -> None:
         for step in answer.steps:
             if step.text:
                 log.info("%s: %s", step.name, step.text)
+    if answer.status == "cut off":
+        raise UserError("The student's answer was cut off. Raise max_tokens in the experience's prompt.")
     if not answer.text:
-        raise UserError("The student's answer was empty or cut off. Raise max_tokens in the experience's prompt.")
+        raise UserError("The student's answer was empty. Try other words, or another student.")
     say(answer.text)
     if answer.picture:
         names = (Path(f"{task.name}-{number}.png") for number in count(1))

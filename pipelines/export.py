@@ -18,18 +18,18 @@ from pipelines.config.compose import Config, build
 from pipelines.config.settings import MlflowSettings, Section, student_for
 from pipelines.report.terminal import say
 from pipelines.tracking.mlflow_model import save_model
-from pipelines.tracking.registry import find_run
-from pipelines.tracking.store import connect, database, explaining
+from pipelines.tracking.registry import load_experience
+from pipelines.tracking.client import explaining
 
 log = logging.getLogger("pipelines")
-_NAMES = {"json": "experience.json", "text": "experience.txt", "python": "experience.py", "mlflow": "experience-model"}
+_NAMES = {"json": "experience.json", "yaml": "experience.yaml", "text": "experience.txt", "python": "experience.py", "mlflow": "experience-model"}
 
 
 class Settings(Section):
     run: str = Field(pattern=r"^[\w-]+$")
-    experience: Path | None
+    experience: str | None
     task: str | None = Field(pattern=r"^[\w-]+$")
-    format: Literal["json", "text", "python", "mlflow"]
+    format: Literal["json", "yaml", "text", "python", "mlflow"]
     to: Path | None
     student: dict[str, Any]
     mlflow: MlflowSettings
@@ -39,16 +39,19 @@ def export(config: Config) -> None:
     """Write out a frozen experience: that of the latest run, of an alias, or of any run or candidate by its id.
 
     visual-o1 export run=latest to=experience.json
+    visual-o1 export run=champion format=yaml to=edited.yaml
     visual-o1 export run=champion format=python to=deploy/experience.py
     visual-o1 export experience=experience.json format=mlflow to=model
     """
     settings = config.checked(Settings)
-    experience = Experience.load(settings.experience) if settings.experience else _of_run(settings)
+    experience = load_experience(settings.experience or settings.run, settings.mlflow, settings.task)
     path = settings.to or Path(_NAMES[settings.format])
     path = path / _NAMES[settings.format] if path.is_dir() and settings.format != "mlflow" else path
     if settings.format in ("python", "mlflow") and experience.task not in BUILTIN:
         raise UserError(f"format={settings.format} cannot run your own task, {experience.task}. Use format=json.")
-    if settings.format == "json":
+    if settings.format == "yaml" and path.suffix.lower() not in (".yaml", ".yml"):
+        raise UserError(f"to={path} would not load back as YAML. End it in .yaml.")
+    if settings.format in ("json", "yaml"):
         experience.save(path)
     elif settings.format == "text":
         write_atomically(path, experience.text(whole=True) + "\n")
@@ -67,25 +70,11 @@ def export(config: Config) -> None:
     say(f"Wrote {experience.source.candidate or 'the experience'} to {path}")
 
 
-def _of_run(settings: Settings) -> Experience:
-    if (file := database(settings.mlflow.uri)) and not file.is_file():
-        raise UserError(f"There are no runs in {file}. Run optimize first, or set mlflow.uri as it was for that run.")
-    with explaining(settings.mlflow.uri), tempfile.TemporaryDirectory() as scratch:
-        client = connect(settings.mlflow.uri)
-        run_id = find_run(client, settings.mlflow.experiment, settings.run, settings.task)
-        if "experience.json" not in [artifact.path for artifact in client.list_artifacts(run_id)]:
-            raise UserError(
-                f"Run {run_id} has no experience. Choose a finished optimize run, or one of its candidates."
-            )
-        return Experience.load(client.download_artifacts(run_id, "experience.json", scratch))
-
-
 def _student(experience: Experience, config: Config) -> HostedModel | LocalModel:
     """The model holds the name of the key's variable, and never the key."""
     if experience.student.get("kind") == "openai" and not config.given & {"student", "student.name"}:
-        own = {key: value for key, value in experience.student.items() if key != "kind"}
-        log.info("The model will call %s. To give it a key, name the student in full.", own["base_url"])
-        return HostedModel(**own)
+        log.info("The model will call %s. To give it a key, name the student in full.", experience.student["base_url"])
+        return HostedModel.from_identity(experience.student)
     student = build("student", student_for(experience.own_student, config))
     if not isinstance(student, HostedModel | LocalModel):
         raise UserError("format=mlflow cannot carry a model of your own. Choose student=hf or student=openai.")

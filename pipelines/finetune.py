@@ -1,5 +1,6 @@
 """The `finetune` command."""
 
+import logging
 import math
 import os
 import time
@@ -9,24 +10,24 @@ from typing import Any
 
 from pydantic import Field
 
-from evaluate.data.dataset import fingerprint, load, require_targets
+from evaluate.data.dataset import fingerprint, load, scorable
 from evaluate.data.images import Picture
 from evaluate.data.sample import Sample
 from evaluate.errors import UserError
 from evaluate.files import digest, json_lines, write_atomically
 from evaluate.models import LocalModel
 from evaluate.models.meter import Tally
-from evaluate.tasks.protocol import Question, Task
+from evaluate.tasks.protocol import Task
 from optimize.baselines import augment, checkpoint
 from optimize.baselines.adapter import CARD, AdapterCard
 from optimize.baselines.augment import Augmentation, Lesson
 from optimize.baselines.lora import Lora, Progress, train
 from optimize.strategies.direct import Prompt
 from pipelines.cluster.placement import place
-from pipelines.cluster.session import cost, evaluator_of, served_here
+from pipelines.cluster.session import cost, evaluator_of, serving
 from pipelines.cluster.start import cluster
 from pipelines.config.command import command
-from pipelines.config.compose import Config, flattened
+from pipelines.config.compose import Config
 from pipelines.config.settings import AnsweringSettings, make_model
 from pipelines.report.plan import Load, show_plan
 from pipelines.report.terminal import progress, show_facts
@@ -54,15 +55,16 @@ def finetune(config: Config) -> None:
         raise UserError("finetune needs the student's weights. Choose a local one, such as student=hf.")
     if not task.answers_in_text:
         raise UserError(f"finetune trains on written answers, which task={task.name} does not have. Use task=vqa.")
-    prompt = settings.prompt.read(task)
+    given_prompt = settings.prompt.read(task)
     data = load(task, settings.data, settings.seed, settings.cache_dir)
-    require_targets(data, task)
-    if not (rows := [row for row in data.samples if row.split == "train" and not row.private]):
+    labelled = [row for row in scorable(data, task) if row.target is not None]
+    prompt = settings.prompt.of_today(task, labelled, data.system, None)
+    if not (rows := [row for row in labelled if row.split == "train" and not row.private]):
         raise UserError("The train split has no rows that are not private. Add rows, or use data.split=all.")
     count = len(rows) if settings.augmentation == "none" else settings.samples
     steps = settings.steps or math.ceil(count / settings.lora.per_step)
     count = min(count, steps * settings.lora.per_step)
-    contents = {"data_hash": fingerprint(rows, task), "prompt_hash": digest(prompt.model_dump())}
+    contents = {"data_hash": fingerprint(rows, task), "prompt_hash": digest(given_prompt.model_dump())}
     folder = RunFolder("finetune", config, settings.output_dir, contents)
     facts = {"train": f"{len(rows)} rows", "steps": f"{steps:,}, on {count:,} samples", "output": str(folder.path)}
     calls = count * augment.CALLS[settings.augmentation]
@@ -71,18 +73,18 @@ def finetune(config: Config) -> None:
         return
 
     tags = {"command": "finetune", "task": task.name, "data_hash": contents["data_hash"]}
-    with Tracker(settings.mlflow, folder, tags, dict(flattened(config.values))) as tracker:
+    with Tracker(settings.mlflow, folder, tags, config.described()) as tracker:
         with cluster(settings.ray.address):
             tracker.wait()
             lessons, tallies = _lessons(settings, task, student, prompt, rows, count)
             write_atomically(folder.path / "samples.jsonl", json_lines(lesson.as_row() for lesson in lessons))
             done = _train(settings, student, prompt, lessons, steps, folder, tracker)
         card = AdapterCard(
-            student=student.model_dump(include={"name", "revision", "image_splitting"}),
+            student=student.model_dump(include={"name", "revision", "image_splitting", "image_size"}),
             prompt=prompt,
             augmentation=settings.augmentation,
             run_id=tracker.run_id,
-            learned_from=tuple(sorted({image.digest for row in rows for image in row.images})),
+            learned_from=tuple(sorted({image.digest for row in rows for image in row.all_images})),
         )
         for name, content in {CARD: card.model_dump_json(indent=1).encode(), **done.files}.items():
             write_atomically(folder.path / "adapter" / name, content)
@@ -109,7 +111,7 @@ def _lessons(
     if settings.augmentation == "noised":
         return augment.noised(task, augment.drawn(rows, count, settings.seed), settings.seed), {}
     clear = augment.drawn([row for row in rows if not row.ambiguous] or rows, count, settings.seed)
-    with served_here(settings, {"student": student}, count * augment.CALLS[settings.augmentation]) as served:
+    with serving(settings, {"student": student}, count * augment.CALLS[settings.augmentation]) as served:
         evaluator, extra = evaluator_of(settings, task, served), settings.augmentation == "extra"
         return augment.by_the_student(evaluator, prompt, clear, settings.seed, extra), served.tallies()
 
@@ -124,11 +126,13 @@ def _train(
     tracker: Tracker,
 ) -> Progress:
     """Each stretch of steps is a Ray task, and the driver saves what it returns."""
-    from pipelines.cluster.remote import call, fetch, nodes, on_node
+    from pipelines.cluster.remote import call, fetch, most_gpus, nodes, on_node
 
     lora, file = settings.lora, folder.path / "checkpoint.zip"
     spec = student.model_copy(update={"replicas": 1, "cache_dir": None})
-    (where,) = place({"student": spec}, nodes())["student"]
+    (where,) = place({"student": spec}, nodes(), most_gpus())["student"]
+    if settings.ray.address and not where.on_gpu:
+        logging.getLogger("pipelines").warning("Training runs on the CPU: the cluster has no GPU.")
     options: dict[str, Any] = {"num_gpus": where.gpus}
     options |= {"scheduling_strategy": on_node(where.node)} if where.node else {}
     threads = os.environ.get("OMP_NUM_THREADS") or str(where.threads)
@@ -139,7 +143,7 @@ def _train(
             batches = []
             for step in range(first, min(steps, first + lora.save_every)):
                 batch = [lessons[n % len(lessons)] for n in range(step * lora.per_step, (step + 1) * lora.per_step)]
-                requests = [prompt.request(Question(one.instruction, one.images)) for one in batch]
+                requests = [prompt.request(one.question()) for one in batch]
                 batches.append(
                     [(r.with_embedded_images(loaded), x.answer) for r, x in zip(requests, batch, strict=True)]
                 )

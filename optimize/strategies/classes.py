@@ -32,7 +32,7 @@ def from_stored(content: dict[str, Any], base: type[M]) -> M:
             raise UserError(f"The experience needs {name}, which this release lacks. Correct it, or upgrade Visual-O1.")
         raise UserError(
             f"The experience needs your own class {name}, which was in {module}. Import that before you load it; "
-            "for a command, add imports=[MODULE]."
+            "for a command, add --import MODULE."
         )
     kind = ([kind for kind in named if kind.__module__ == module] or named)[-1]
     return kind.model_validate({key: value for key, value in content.items() if key not in ("class", "module")})

@@ -1,11 +1,12 @@
 """Composes a command's configuration with Hydra, and turns what is wrong with it into one message."""
 
 import difflib
-import functools
-import operator
+import os
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -22,13 +23,15 @@ from evaluate.errors import UserError, explained
 S = TypeVar("S", bound=BaseModel)
 
 _LITERAL = re.compile(
-    r"instruction|image|experience|adapter|predictions|run|to|output_dir|cache_dir|mlflow\.\w+|ray\.address"
+    r"instruction|image|experience|adapter|predictions|baseline|start|capture|host|run|to|output_dir|cache_dir|mlflow\.\w+|ray\.address"
     r"|task\.(rubric|regions|tag_file|connectivity|views)|data\.(path|images|ambiguous|sheet|encoding|columns\.\w+)"
     r"|prompt\.(system|template)|(\w+|task\.generator)\.(name|revision|base_url|api_version|api_key_env)"
 )
 """Keys whose values are text or paths. They bypass Hydra, which would trip on a comma and expand `${...}`."""
-_ROLES = ("judge", "disambiguator", "decider")
-"""They choose from the student's options."""
+MODEL_ROLES = ("student", "teacher", "judge", "disambiguator", "decider")
+_OPEN = r"data\.columns\.|arms\.|task\.segmenter\.|\w+(\.generator)?\.extra_body\."
+"""Below these, the keys are the user's own."""
+_COMPOSING = threading.RLock()
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +42,8 @@ class Config:
     folder: str | None
     command: str
     overrides: tuple[str, ...]
+    assigned: Mapping[str, Any] = field(default_factory=dict)
+    """The values that came from a Python call."""
 
     def checked(self, settings: type[S]) -> S:
         try:
@@ -46,12 +51,13 @@ class Config:
         except ValidationError as error:
             raise UserError(explained(error)) from None
 
-    def yaml(self) -> str:
-        return yaml.safe_dump(self.values, sort_keys=False, allow_unicode=True)
+    def described(self) -> dict[str, Any]:
+        """A JSON value for each dotted key, with objects by their class and their settings."""
+        return dict(flattened(_described(self.values)))
 
     def choosing(self, group: str, name: str) -> "Config":
         """As if the user had chosen that option too."""
-        return compose(self.command, [f"{group}={name}", *self.overrides], self.folder)
+        return compose(self.command, [f"{group}={name}", *self.overrides], self.folder, self.assigned)
 
     def option(self, group: str, name: str) -> dict[str, Any]:
         """One file of a config group."""
@@ -63,21 +69,22 @@ class Config:
         return values
 
 
-def compose(command: str, overrides: Sequence[str], folder: str | None = None) -> Config:
+def compose(command: str, overrides: Sequence[str], folder: str | None = None, assigned: Mapping[str, Any] | None = None) -> Config:
+    """`overrides` are as typed, and `assigned` holds values for dotted keys."""
     if odd := [override for override in overrides if "=" not in override]:
         raise UserError(f"{odd[0]!r} is not key=value. Put quotes around a value that has spaces.")
-    pairs = [(key, value) for key, _, value in (override.partition("=") for override in overrides)]
-    # The plus that Hydra wants before a new key is allowed, and not needed, for these.
-    pairs = [
-        (re.sub(r"^\++(?=experiment$|data\.columns|task\.segmenter\.|(disambiguator|decider)$)", "", k), v)
-        for k, v in pairs
-    ]
-    pairs = [
-        (f"++{key}" if re.match(r"data\.columns$|arms\.|task\.segmenter\.", key) else key, value)
-        for key, value in pairs
-    ]
-    literal = {key: _unquoted(value) for key, value in pairs if _LITERAL.fullmatch(key)}
-    parsed = [f"{'student@' * (key in _ROLES)}{key}={value}" for key, value in pairs if key not in literal]
+    literal: dict[str, Any] = {}
+    given, parsed = set(assigned or ()), []
+    for key, _, value in (override.partition("=") for override in overrides):
+        # The plus that Hydra wants before a new key is allowed, and not needed, for these.
+        key = re.sub(r"^\++(?=experiment$|data\.columns|task\.segmenter\.|(disambiguator|decider)$)", "", key)
+        given.add(key.lstrip("+"))
+        if _LITERAL.fullmatch(key):
+            literal[key] = _unquoted(value)
+        elif key in MODEL_ROLES[2:]:  # they choose from the student's options
+            parsed.append(f"student@{key}={value}")
+        else:
+            parsed.append(f"++{key}={value}" if re.match(rf"data\.columns$|{_OPEN}", key) else f"{key}={value}")
     with _hydra():
         try:
             values = _composed(command, [*_search_path(folder), *parsed])
@@ -88,23 +95,35 @@ def compose(command: str, overrides: Sequence[str], folder: str | None = None) -
             if unknown := re.match(r"Could not override '([^']+)'", str(error)):
                 raise _unknown_key(unknown[1], _composed(command, [])) from None
             raise UserError(f"{' '.join(parsed)} cannot be read: {str(error).splitlines()[0]}") from None
-    for key, value in literal.items():
-        if key not in _keys(values) and not (key.startswith("data.columns.") and "data" in values):
-            raise _unknown_key(key, values)
-        *sections, last = key.split(".")
-        functools.reduce(operator.getitem, sections, values)[last] = value
-    return Config(values, frozenset(key.lstrip("+") for key, _ in pairs), folder, command, tuple(overrides))
+    for key, one in (literal | dict(assigned or {})).items():
+        _assign(values, key, one)
+    return Config(values, frozenset(given), folder, command, tuple(overrides), assigned or {})
 
 
-def listed(value: str | list[str] | None) -> list[str]:
-    """One path, or [several,paths]."""
-    if isinstance(value, str) and value.startswith("[") and value.endswith("]") and not Path(value).exists():
+def _assign(values: dict[str, Any], key: str, value: Any) -> None:
+    *sections, last = key.split(".")
+    section = values
+    for name in sections:
+        section = section.get(name) if isinstance(section, dict) else None  # type: ignore[assignment]
+    may_be_new = re.match(_OPEN, key) or (key in MODEL_ROLES[3:] and "arms" in values)
+    if not isinstance(section, dict) or (last not in section and not may_be_new):
+        raise _unknown_key(key, values)
+    section[last] = value
+
+
+def listed(value: Any) -> list[Any]:
+    """One path or object, or [several,of,them]."""
+    if isinstance(value, str) and value.startswith("[") and value.endswith("]") and not os.path.exists(value):
         return [one.strip().strip("'\"") for one in value[1:-1].split(",") if one.strip()]
-    return [value] if isinstance(value, str) else list(value or [])
+    if isinstance(value, list):
+        return value
+    return [] if value is None else [value]
 
 
-def build(key: str, values: dict[str, Any], **more: Any) -> Any:
-    """The object that a section's `_target_` names, with those of the sections inside it."""
+def build(key: str, values: Any, **more: Any) -> Any:
+    """The object that a section's `_target_` names, with those of the sections inside it. An object stays as it is."""
+    if not isinstance(values, dict):
+        return values
     arguments = {
         name: build(f"{key}.{name}", value) if isinstance(value, dict) and value.get("_target_") else value
         for name, value in values.items()
@@ -122,8 +141,17 @@ def build(key: str, values: dict[str, Any], **more: Any) -> Any:
         raise UserError(f"{key}: {error}. Check its keys.") from None
 
 
-def _hydra() -> Any:
-    return hydra.initialize_config_module("conf", version_base="1.3")
+@contextmanager
+def _hydra() -> Iterator[None]:
+    """Hydra has one global state, which the caller's own application may be using."""
+    with _COMPOSING:
+        theirs = GlobalHydra.instance().hydra
+        GlobalHydra.instance().clear()
+        try:
+            with hydra.initialize_config_module("conf", version_base="1.3"):
+                yield
+        finally:
+            GlobalHydra.instance().hydra = theirs
 
 
 def _search_path(folder: str | None) -> list[str]:
@@ -147,12 +175,27 @@ def _unquoted(value: str) -> str | None:
     return None if value == "null" else value
 
 
-def flattened(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def flattened(values: dict[str, Any], prefix: str = "", keep_empty: bool = False) -> Iterator[tuple[str, Any]]:
     for name, value in values.items():
-        if isinstance(value, dict):
-            yield from flattened(value, f"{prefix}{name}.")
+        if isinstance(value, dict) and (value or not keep_empty):
+            yield from flattened(value, f"{prefix}{name}.", keep_empty)
         else:
             yield prefix + name, value
+
+
+def _described(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _described(one) for name, one in value.items()}
+    if isinstance(value, list):
+        return [_described(one) for one in value]
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if hasattr(value, "content_hash"):
+        return value.content_hash()
+    name = getattr(value, "__name__", type(value).__name__)
+    if isinstance(value, BaseModel):
+        return {"class": name, **value.model_dump(mode="json", fallback=lambda one: type(one).__name__)}
+    return {"class": name, **_described(value.info().identity)} if hasattr(value, "info") else name
 
 
 def _keys(values: dict[str, Any]) -> list[str]:

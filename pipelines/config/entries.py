@@ -1,7 +1,8 @@
-"""What `evaluate` is to score: strategies, an experience, adapters, and the rows that none of them has seen."""
+"""What the user names for scoring: strategies, experiences, adapters, and the rows that none of them has seen."""
 
 import logging
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,15 +12,16 @@ from pydantic import BaseModel, Field
 from evaluate.data.sample import Sample
 from evaluate.data.tables import read_text
 from evaluate.errors import UserError
-from evaluate.tasks.protocol import Task
 from optimize.baselines.adapter import AdapterCard
-from optimize.experience import Experience
+from optimize.experience import SUFFIXES, Experience
 from optimize.learning.arms import Arm
-from optimize.strategies.direct import Direct
+from optimize.learning.continuing import hashes_of
+from optimize.strategies.direct import Direct, Prompt
 from optimize.strategies.empirical import advice_in
 from optimize.strategies.protocol import Strategy
 from pipelines.config.compose import Config, build, listed
 from pipelines.config.settings import ScoringSettings, Section
+from pipelines.tracking.registry import load_experience
 
 log = logging.getLogger("pipelines")
 
@@ -30,44 +32,77 @@ class ReasoningLimits(Section):
 
 
 class EvaluateSettings(ScoringSettings):
-    strategies: list[str]
-    experience: Path | None
+    strategies: list[Any]
+    experience: Any
     adapter: str | list[str] | None
-    predictions: Path | None
+    predictions: str | list[str] | None
+    baseline: str | None
     keep_seen: bool
     reasoning: ReasoningLimits
     arms: dict[str, Arm]
-    disambiguator: dict[str, Any] | None = None
-    decider: dict[str, Any] | None = None
+    disambiguator: Any = None
+    decider: Any = None
+
+
+def experience_of(reference: Any, settings: Any, config: Config) -> Experience:
+    """From an object, a file, a run's folder or id, `latest` or an alias. An alias is of the task that was named."""
+    if isinstance(reference, Experience):
+        return reference
+    if not isinstance(reference, str):
+        raise UserError(f"An experience cannot be a {type(reference).__name__}. Give an Experience, a path or an alias.")
+    task = build("task", settings.task).name if "task" in config.given else None
+    return load_experience(reference, settings.mlflow, task)
+
+
+def entry_names(kind: str, references: Sequence[Any]) -> list[str]:
+    """One alone is named by its kind, and each of several by as little of its path as tells them apart."""
+    if len(references) == 1:
+        return [kind]
+    paths = [Path(one) if isinstance(one, str) else Path(str(n)) for n, one in enumerate(references, 1)]
+    for labels in ([path.stem for path in paths], [path.name for path in paths], [str(path) for path in paths]):
+        if len(set(labels)) == len(labels):
+            return [f"{kind}: {label}" for label in labels]
+    raise UserError(f"{kind} names the same one twice. Leave one out.")
 
 
 @dataclass(frozen=True, slots=True)
 class Sources:
     """The files that the user named."""
 
-    experience: Experience | None
+    experiences: dict[str, Experience]
     text: str | None
-    """For the empirical strategies: the user's own, or that of the experience."""
+    """For the empirical strategies: the user's own, or that of the first experience."""
     adapters: dict[str, tuple[Path, AdapterCard]]
 
     @classmethod
-    def read(cls, settings: EvaluateSettings) -> "Sources":
-        experience = text = None
-        if (file := settings.experience) and (file.is_dir() or file.suffix == ".json"):
-            experience = Experience.load(file)
-            text = advice_in(experience.strategy) or None
-        elif file and not (text := read_text(file).strip()):
-            raise UserError(f"{file} is empty. Write in it what the student should do with an instruction.")
+    def read(cls, settings: EvaluateSettings, config: Config) -> "Sources":
+        references = listed(settings.experience)
+        texts = [_advice(Path(one)) for one in references if _is_text_file(one)]
+        if len(texts) > 1:
+            raise UserError("experience takes one text file. Score the others in runs of their own, with baseline=.")
+        references = [one for one in references if not _is_text_file(one)]
+        found = [experience_of(one, settings, config) for one in references]
+        experiences = dict(zip(entry_names("experience", references), found, strict=True))
         cards = [AdapterCard.find(Path(folder)) for folder in listed(settings.adapter)]
-        names = [f"adapter, {card.augmentation}" for _, card in cards]
+        names = ["adapter"] if len(cards) == 1 else [f"adapter, {card.augmentation}" for _, card in cards]
         if len(set(names)) < len(names):
             names = [f"adapter {number}" for number in range(1, len(cards) + 1)]
-        return cls(experience, text, dict(zip(["adapter"] if len(cards) == 1 else names, cards, strict=True)))
+        text = next(iter(texts), None) or (advice_in(found[0].strategy) if found else None)
+        return cls(experiences, text or None, dict(zip(names, cards, strict=True)))
+
+    @property
+    def first(self) -> Experience | None:
+        """Its task, its student and the prompt that it was learned against hold for the whole run."""
+        return next(iter(self.experiences.values()), None)
+
+    @property
+    def learned_from(self) -> set[str]:
+        sources = [*(one.source for one in self.experiences.values()), *(card for _, card in self.adapters.values())]
+        return {digest for source in sources for digest in source.learned_from}
 
     def unseen(self, samples: Sequence[Sample]) -> list[Sample]:
-        seen = set(self.experience.source.learned_from if self.experience else ())
-        seen = seen.union(*(card.learned_from for _, card in self.adapters.values()))
-        rows = [sample for sample in samples if not any(image.digest in seen for image in sample.images)]
+        seen = self.learned_from
+        rows = [sample for sample in samples if seen.isdisjoint(hashes_of(sample))]
         if not rows:
             raise UserError("All of these images were learned from. Use data.split=test, or keep_seen=true.")
         if len(rows) < len(samples):
@@ -75,30 +110,64 @@ class Sources:
         return rows
 
 
-def strategies_of(config: Config, settings: EvaluateSettings, task: Task, sources: Sources) -> dict[str, Strategy]:
+def _is_text_file(reference: Any) -> bool:
+    return isinstance(reference, str) and Path(reference).is_file() and Path(reference).suffix.lower() not in SUFFIXES
+
+
+def _advice(file: Path) -> str:
+    text = read_text(file).strip()
+    if not text:
+        raise UserError(f"{file} is empty. Write in it what the student should do with an instruction.")
+    if re.search(r"(?m)^\[answer\]$", text):
+        raise UserError(
+            f"{file} is a text export, which is for reading and does not load back. "
+            "Export with format=yaml, edit that file, and give it as the experience."
+        )
+    return text
+
+
+def named_strategies(config: Config, wanted: Sequence[Any], prompt: Prompt) -> dict[str, Strategy]:
+    """Each is the name of a file in strategy/, or in Python a class or an object, which has a prompt of its own."""
+    strategies: dict[str, Strategy] = {}
+    for one in wanted:
+        if isinstance(one, str):
+            strategies[one] = build(one, config.option("strategy", one), prompt=prompt)
+            continue
+        strategy = one(prompt=prompt) if isinstance(one, type) else one
+        if not hasattr(strategy, "max_calls"):
+            raise UserError(f"strategies holds {one!r:.60}. Give a name, or a strategy, which has max_calls and answer.")
+        name = type(strategy).__name__
+        strategies[f"{name} {len(strategies) + 1}" if name in strategies else name] = strategy
+    return strategies
+
+
+def strategies_of(config: Config, settings: EvaluateSettings, prompt: Prompt, sources: Sources) -> dict[str, Strategy]:
     """By the name of their entry. Where several are compared, direct is among them."""
-    names = list(dict.fromkeys(settings.strategies))
-    if sources.text and not sources.experience and not any(name.startswith("empirical") for name in names):
-        names.append("empirical")
-    nothing = not (names or sources.experience or sources.adapters or settings.predictions)
-    if "direct" not in names and (nothing or settings.arms or len(names) > 1):
-        names.insert(0, "direct")
-    prompt, ablation = settings.prompt.read(task), settings.ablation
-    wishes = settings.reasoning.model_dump(exclude_none=True) | ({"experience": sources.text} if sources.text else {})
-    wishes |= {"synthesis": None} if ablation.no_synthesis else {}
-    wishes |= {"reflection": False} if ablation.no_reflection else {}
-    if ablation.no_reflection:
-        wishes.pop("experience", None)
-    strategies = {}
-    for name in names:
-        strategy = build(name, config.option("strategy", name), prompt=prompt)
-        if isinstance(strategy, BaseModel):
-            strategy = strategy.model_copy(update={k: v for k, v in wishes.items() if k in type(strategy).model_fields})
-        strategies[name] = strategy
-    if experience := sources.experience:
-        if experience.task != task.name:
-            raise UserError(f"{settings.experience} was learned for another task. Add task={experience.task}.")
-        if not sources.text and any(name.startswith("empirical") for name in names):
-            log.info("%s holds no teacher's advice, so empirical uses the starting experience.", settings.experience)
-        strategies["experience"] = experience.strategy
-    return strategies | {name: Direct(prompt=card.prompt or prompt) for name, (_, card) in sources.adapters.items()}
+    wanted = list(settings.strategies)
+    if sources.text and not sources.experiences and not any(str(one).startswith("empirical") for one in wanted):
+        wanted.append("empirical")
+    nothing = not (wanted or sources.experiences or sources.adapters or settings.predictions)
+    several = len(set(map(str, wanted))) > 1 or len(sources.experiences) > 1
+    if "direct" not in wanted and (nothing or several or settings.arms):
+        wanted.insert(0, "direct")
+    wishes = _wishes(settings, sources)
+    strategies = named_strategies(config, wanted, prompt)
+    for name, strategy in strategies.items():
+        if isinstance(strategy, BaseModel) and name in wanted:
+            update = {key: value for key, value in wishes.items() if key in type(strategy).model_fields}
+            strategies[name] = strategy.model_copy(update=update)
+    adapters = {name: Direct(prompt=card.prompt or prompt) for name, (_, card) in sources.adapters.items()}
+    frozen: Mapping[str, Any] = {name: experience.strategy for name, experience in sources.experiences.items()}
+    return {**strategies, **frozen, **adapters}
+
+
+def _wishes(settings: EvaluateSettings, sources: Sources) -> dict[str, Any]:
+    """The fields to set in whichever strategies have them."""
+    wishes = settings.reasoning.model_dump(exclude_none=True)
+    if settings.ablation.no_synthesis:
+        wishes["synthesis"] = None
+    if settings.ablation.no_reflection:
+        wishes["reflection"] = False
+    elif sources.text:
+        wishes["experience"] = sources.text
+    return wishes

@@ -1,13 +1,15 @@
 """The keys that several commands share, checked, and the objects that they stand for."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from evaluate.data.dataset import DataSpec
+from evaluate.data.sample import Sample
+from evaluate.tasks.function_metric import with_metric
 from evaluate.data.tables import read_text
 from evaluate.errors import UserError
 from evaluate.models import LocalModel, Model
@@ -19,6 +21,7 @@ from optimize.strategies.direct import Prompt
 from pipelines.config.compose import Config, build
 
 Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+_OWN_PROMPT_TOKENS = 256
 
 
 class Section(BaseModel):
@@ -29,10 +32,11 @@ class PromptFiles(Section):
     system: Path | None
     template: Path | None
     frames: bool
+    short_frames: bool
     max_tokens: int | None = Field(ge=1)
 
     def read(self, task: Task) -> Prompt:
-        """The user's prompt of today."""
+        """The user's prompt of today, as far as the settings alone tell it."""
         template = task.frames[0]
         if self.template:
             template = read_text(self.template).strip().replace("{question}", "{instruction}")
@@ -42,6 +46,20 @@ class PromptFiles(Section):
             )
         system = read_text(self.system).strip() if self.system else ""
         return Prompt(system=system, template=template, max_tokens=self.max_tokens or task.max_tokens, noun=task.noun)
+
+    def of_today(self, task: Task, rows: Sequence[Sample], system: str, experience: Experience | None) -> Prompt:
+        """The prompt to beat. What the settings leave open comes from the rows, or from the experience's own run."""
+        given, recorded = self.read(task), experience and experience.direct_prompt(task)
+        system = given.system or system or (recorded.system if recorded else "")
+        style = task.style(rows, bool(system))
+        template, room = style.frames[0], style.max_tokens
+        if self.template or system:  # a baseline that is cut off would be beaten for nothing
+            room = max(room, _OWN_PROMPT_TOKENS)
+        if self.template:
+            template = given.template
+        elif recorded:
+            template, room = recorded.template, max(room, recorded.max_tokens)
+        return Prompt(system=system, template=template, max_tokens=self.max_tokens or room, noun=task.noun)
 
 
 class MlflowSettings(Section):
@@ -54,17 +72,20 @@ class RaySettings(Section):
 
 
 class DataSettings(Section):
-    task: dict[str, Any]
-    metric: str | None
+    task: Any
+    metric: str | Callable[..., Any] | None
     seed: int = Field(ge=0)
     cache_dir: Folder
     data: DataSpec
 
     def make_task(self) -> Task:
-        task = build("task", self.task, **({"metric": self.metric} if self.metric else {}))
+        named = {"metric": self.metric} if isinstance(self.metric, str) else {}
+        if named and isinstance(self.task, Task):
+            raise UserError(f"The task is an object, which has its own metric. Give it metric={self.metric!r} there.")
+        task = build("task", self.task, **named)
         if not isinstance(task, Task):
             raise UserError("task._target_ must name a subclass of evaluate.tasks.protocol.Task.")
-        return task
+        return with_metric(task, self.metric) if callable(self.metric) else task
 
 
 class Budget(Section):
@@ -85,7 +106,7 @@ class RunSettings(DataSettings):
 
 
 class AnsweringSettings(RunSettings):
-    student: dict[str, Any]
+    student: Any
     prompt: PromptFiles
 
 
@@ -99,32 +120,43 @@ class ReportSettings(Section):
 
 
 class ScoringSettings(AnsweringSettings):
-    teacher: dict[str, Any]
-    judge: dict[str, Any]
+    teacher: Any
+    judge: Any
     seeds: int = Field(ge=1)
     reflection: Teaching
     ablation: Ablation
     gate: Gate
     report: ReportSettings
 
-    def params(self, task: Task, **more: Any) -> Hyperparameters:
-        prompt = self.prompt.read(task)
-        frames = tuple(frame for frame in task.frames if self.prompt.frames and frame != prompt.template)
+    def params(
+        self, task: Task, rows: Sequence[Sample], system: str, experience: Experience | None, **more: Any
+    ) -> Hyperparameters:
+        """`system` is the text that the rows share, and `experience` the one that is scored or continued."""
+        prompt = self.prompt.of_today(task, rows, system, experience)
+        frames = task.style(rows, bool(prompt.system)).frames
+        keep_style = frames != task.frames and not self.prompt.short_frames
+        if self.prompt.short_frames:
+            frames += task.frames
+        if experience:
+            frames += (experience.strategy.prompt.template,)
+        others = tuple(frame for frame in dict.fromkeys(frames) if self.prompt.frames and frame != prompt.template)
         shared = self.model_dump(include={"seeds", "seed", "ablation"})
-        return Hyperparameters(prompt=prompt, frames=frames, teaching=self.reflection, **shared, **more)
+        return Hyperparameters(prompt=prompt, frames=others, keep_style=keep_style, teaching=self.reflection, **shared, **more)
 
 
-def make_model(role: str, values: dict[str, Any], cache_dir: Path) -> Model:
-    """Loads nothing and calls nothing."""
-    model: Model = build(role, values)
-    if isinstance(model, LocalModel):
-        model.cache_dir = cache_dir
-    return model
+def make_model(role: str, values: Any, cache_dir: Path) -> Model:
+    """From its settings, or the user's own object, which is left unchanged. Loads nothing and calls nothing."""
+    model = build(role, values)
+    if not (hasattr(model, "info") and hasattr(model, "complete")):
+        raise UserError(f"{role} is a {type(model).__name__}. Give a LocalModel, a HostedModel, or an object with info and complete.")
+    if isinstance(model, LocalModel) and not model.cache_dir:
+        return model.model_copy(update={"cache_dir": cache_dir})
+    return cast(Model, model)
 
 
-def student_for(own: Callable[[], LocalModel], config: Config) -> dict[str, Any]:
+def student_for(own: Callable[[], LocalModel], config: Config) -> Any:
     """The student that the user chose, or else the one that an experience or an adapter was made with."""
-    chosen: dict[str, Any] = config.values["student"]
+    chosen = config.values["student"]
     if config.given & {"student", "student.name"}:
         return chosen
     kept = own().model_dump(exclude_unset=True)
@@ -136,5 +168,7 @@ def with_task_of(experience: Experience, config: Config) -> Config:
     if "task" not in config.given:
         config = config.choosing("task", experience.task)
     task = config.values["task"]
+    if not isinstance(task, dict):
+        return config
     kept = {key: v for key, v in experience.task_settings.items() if key in task and f"task.{key}" not in config.given}
     return replace(config, values=config.values | {"task": task | kept})

@@ -11,25 +11,32 @@ from filelock import FileLock, Timeout
 from evaluate.data.tables import read_json
 from evaluate.errors import UserError
 from evaluate.files import digest, json_lines, write_atomically, write_json
-from pipelines.config.compose import Config, flattened
+from pipelines.config.compose import Config
 
 FORMAT = 1
 _RUNS = Path("artifacts/runs")
 OUTPUTS = (
     *("summary.json", "predictions.jsonl", "report.html", "experience.json", "reflections.jsonl"),
-    *("submission.json", "screened.jsonl", "screened.csv"),
+    *("submission.json", "screened.jsonl", "screened.csv", "frame.json"),
 )
 _FREE = re.compile(
     r"output_dir|cache_dir|max_failed_share|dry_run|refresh|(mlflow|ray|report)\..*|data\.(path|images|allow_outside)"
     r"|[\w.]+\.(concurrency|timeout|retries|api_key_env|memory_gb|replicas|save_every)"
 )
 """Keys that cannot change a result, or whose content is hashed instead."""
+_ADVISED = re.compile(
+    r"budget\..*|prompt\.max_tokens|reflection\.\w*tokens"
+    r"|[\w.]+\.(reasoning_tokens|reasoning_effort|api_version|images|image_tokens|\w+_price|extra_body.*)"
+)
+"""Keys that our messages advise changing. The run then goes on in the same folder, as a new run in MLflow."""
+_OF_A_MODEL = re.compile(r"(student|teacher|judge|disambiguator|decider|task\.generator)\..*")
+"""These may change too, while the folder has no result."""
 
 
 class RunFolder:
     def __init__(self, command: str, config: Config, path: Path | None, contents: dict[str, Any]) -> None:
         """`contents` holds what the config only names, such as the hash of the data."""
-        settings = {key: value for key, value in flattened(config.values) if not _FREE.fullmatch(key)}
+        settings = {key: value for key, value in config.described().items() if not _FREE.fullmatch(key)}
         identity = json.loads(json.dumps({"command": command, **settings, **contents}))
         self.path = path or (_RUNS / f"{command}-{digest(identity)[:8]}").absolute()
         self._state: dict[str, Any] = {"format": FORMAT, "identity": identity, "token": uuid.uuid4().hex}
@@ -42,10 +49,20 @@ class RunFolder:
         if not isinstance(state, dict) or state.get("format") != FORMAT:
             raise UserError(f"{self.path / 'run.json'} is not of a run that can be resumed. Choose another output_dir.")
         old, new = state["identity"], self._state["identity"]
-        if changes := [f"{k}: was {old.get(k)}, is {new.get(k)}" for k in old if old.get(k) != new.get(k)]:
-            lines = "\n  ".join(changes if old["command"] == new["command"] else changes[:1])
-            raise UserError(f"{self.path} holds another run. Choose another output_dir. What differs:\n  {lines}")
-        self._state = state
+        # A key that the folder does not know is from a later release, or is one that its other keys account for.
+        changed = [key for key in old if old[key] != new.get(key)]
+        if refused := [key for key in changed if not self._may_change(key, changed)]:
+            lines = [f"{key}: was {old[key]}, is {new.get(key)}" for key in refused]
+            shown = "\n  ".join(lines if old["command"] == new["command"] else lines[:1])
+            raise UserError(f"{self.path} holds another run. Choose another output_dir. What differs:\n  {shown}")
+        if not changed:
+            self._state["token"] = state["token"]
+
+    def _may_change(self, key: str, changed: list[str]) -> bool:
+        if key in ("prompt_hash", "scored_hash"):  # which cover the room for an answer
+            return "prompt.max_tokens" in changed
+        has_result = any((self.path / name).exists() for name in ("summary.json", "checkpoint.zip"))
+        return bool(_ADVISED.fullmatch(key) or (_OF_A_MODEL.fullmatch(key) and not has_result))
 
     @property
     def token(self) -> str:
@@ -69,7 +86,11 @@ class RunFolder:
 
     def write_results(self, summary: dict[str, Any], predictions: list[dict[str, Any]]) -> None:
         write_atomically(self.path / "predictions.jsonl", json_lines(predictions))
+        (self.path / "frame.json").unlink(missing_ok=True)  # of an earlier verdict
         self.write_summary(summary)
+
+    def summary(self) -> dict[str, Any]:
+        return dict(read_json(self.path / "summary.json"))
 
     def write_summary(self, summary: dict[str, Any]) -> None:
         write_json(self.path / "summary.json", {"format": FORMAT, **summary})

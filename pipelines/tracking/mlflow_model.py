@@ -1,15 +1,17 @@
 """Saves an experience as an MLflow model that carries our code with it."""
 
+import inspect
 import shutil
 import tempfile
 from importlib.metadata import version
+from importlib import import_module
 from pathlib import Path
 
 from evaluate.errors import UserError
 from evaluate.models import HostedModel, LocalModel
 from optimize.experience import Experience
 
-_NEEDED = ("mlflow", "numpy", "openai", "pillow", "pillow-heif", "pydantic", "sacrebleu")
+_NEEDED = ("chardet", "mlflow", "numpy", "openai", "pillow", "pillow-heif", "pydantic", "pyyaml", "regex", "sacrebleu")
 _FOR_WEIGHTS = ("accelerate", "torch", "transformers")
 _FOR_TASK = {"ris": ("pycocotools", "scipy", *_FOR_WEIGHTS), "vln": ("networkx",)}
 
@@ -22,7 +24,14 @@ def save_model(experience: Experience, student: HostedModel | LocalModel, folder
 
     if folder.exists() and not (folder.is_dir() and ((folder / "MLmodel").is_file() or not any(folder.iterdir()))):
         raise UserError(f"to={folder} exists and is no MLflow model. Choose a new folder.")
-    needed = {*_NEEDED, *_FOR_TASK.get(experience.task, ()), *(_FOR_WEIGHTS * isinstance(student, LocalModel))}
+    needed = {*_NEEDED, *_FOR_TASK.get(experience.task, ())}
+    if isinstance(student, LocalModel):
+        needed.update(_FOR_WEIGHTS)
+    code = [str(Path(__file__).parents[2] / package) for package in ("evaluate", "optimize")]
+    own_modules = [name for name in experience.modules() if not name.startswith("optimize.")]
+    for package in {name.partition(".")[0] for name in own_modules}:
+        file = Path(inspect.getfile(import_module(package)))
+        code.append(str(file.parent if file.name == "__init__.py" else file))
     folder.absolute().parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.absolute().parent) as scratch:
         experience.save(file := Path(scratch, "experience.json"))
@@ -30,10 +39,10 @@ def save_model(experience: Experience, student: HostedModel | LocalModel, folder
             Path(scratch, "model"),
             python_model=str(Path(__file__).with_name("pyfunc.py")),
             artifacts={"experience": str(file)},
-            model_config={"student": student.model_dump(mode="json", exclude={"cache_dir"})},
-            code_paths=[str(Path(__file__).parents[2] / package) for package in ("evaluate", "optimize")],
+            model_config={"student": student.model_dump(mode="json", exclude={"cache_dir"}), "modules": own_modules},
+            code_paths=code,
             signature=ModelSignature(
-                Schema([ColSpec("string", "image", required=False), ColSpec("string", "instruction")])
+                Schema([ColSpec("string", "image", required=False), ColSpec("string", "instruction"), ColSpec("string", "history", required=False)])
             ),
             pip_requirements=[f"{name}=={version(name).partition('+')[0]}" for name in sorted(needed)],
         )

@@ -3,6 +3,7 @@
 import base64
 import json
 import re
+from importlib import import_module
 from typing import Any
 
 import pandas
@@ -16,22 +17,33 @@ from optimize.experience import Experience
 
 
 class ExperienceModel(PythonModel):
-    """Takes rows of `instruction` and `image`, in base64, with spaces between several. It never reads a path."""
+    """Takes rows of `instruction` and `image`, in base64, with spaces between several. It never reads a path.
+
+    `history` may hold the earlier turns, as a JSON list of OpenAI's messages.
+    """
 
     def load_context(self, context: Any) -> None:
+        for module in context.model_config.get("modules", ()):  # the user's own, which the model carries
+            import_module(module)
         self._experience = Experience.load(context.artifacts["experience"])
         settings = dict(context.model_config["student"])
         self._student = (HostedModel if "base_url" in settings else LocalModel)(**settings)
 
     def predict(self, context: Any, model_input: pandas.DataFrame, params: Any = None) -> pandas.DataFrame:
         try:
-            requests = [(_images(row.get("image")), row["instruction"]) for row in model_input.to_dict("records")]
+            requests = [_request(row) for row in model_input.to_dict("records")]
             if self._experience.task == "synthesis":  # the generator is the caller's
-                return pandas.DataFrame({"answer": [self._experience.clarify(*one, self._student) for one in requests]})
+                clear = [self._experience.clarify(i, text, self._student, history) for i, text, history in requests]
+                return pandas.DataFrame({"answer": clear})
             answers = self._experience.answer_all(requests, self._student)
         except (UserError, ValueError) as error:
             raise MlflowException.invalid_parameter_value(str(error)) from None
         return pandas.DataFrame([{"answer": one.text, "prediction": json.dumps(one.prediction)} for one in answers])
+
+
+def _request(row: dict[str, Any]) -> tuple[list[bytes], str, Any]:
+    history = row.get("history")
+    return _images(row.get("image")), row["instruction"], json.loads(history) if isinstance(history, str) and history else ()
 
 
 def _images(cell: Any) -> list[bytes]:

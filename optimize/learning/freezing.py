@@ -1,0 +1,95 @@
+"""From what a method found to experiences, and to the record of how they were learned."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from typing import Any
+
+from evaluate.models import ModelInfo
+from evaluate.tasks.protocol import Task
+from optimize.experience import Experience, Source
+from optimize.learning.protocol import Findings
+from optimize.selection.leaderboard import Candidate
+from optimize.strategies.empirical import advice_in
+from optimize.teacher.reflection import Reflection
+
+
+@dataclass(frozen=True, slots=True)
+class Freezer:
+    """Makes an experience of any candidate, with the scores that this candidate earned."""
+
+    task: Task
+    findings: Findings
+    summary: dict[str, Any]
+    student: ModelInfo
+    data_hash: str
+    learned_from: Collection[str]
+
+    def __call__(self, candidate: Candidate) -> Experience:
+        source = Source(
+            run_id=self.summary["run_id"],
+            candidate=candidate.name,
+            data_hash=self.data_hash,
+            learned_from=tuple(sorted(self.learned_from)),
+        )
+        experience = Experience(
+            task=self.task.name,
+            task_settings=self.task.model_dump(include=set(self.task.frozen_keys)),
+            strategy=candidate.strategy,
+            needs=tuple(sorted(candidate.strategy.needs)),
+            student=self.student.identity | self.student.connection,
+            source=source,
+        )
+        return experience.with_scores(self._scores(candidate))
+
+    def _scores(self, candidate: Candidate) -> dict[str, Any]:
+        leaderboard = self.findings.leaderboard
+        validation = [row for row in leaderboard.rows if row.split == "validation"]
+        scores = {
+            "metric": self.task.metric,
+            "direct_prompt": leaderboard.direct.strategy.prompt.model_dump(),
+            "selection": {"on": _selection_rows(self.findings), **leaderboard.standing(candidate).scores()},
+            "validation": leaderboard.standing(candidate, validation).scores(),
+        }
+        for entry, tested in (("framed", leaderboard.framed), ("selected", self.findings.selected)):
+            if candidate is tested:
+                scores["test"] = {kind: one["score"] for kind, one in self.summary["results"][entry].items()}
+        if candidate is self.findings.selected:
+            scores["gain"] = self.summary["verdict"]["gain"]
+        return scores
+
+
+def _selection_rows(findings: Findings) -> str:
+    return "train and validation" if any(row.split == "train" for row in findings.leaderboard.rows) else "validation"
+
+
+def marked_reflections(findings: Findings) -> list[Reflection]:
+    """The teacher's rounds, each saying whether the selected candidate holds what it wrote, or builds on it."""
+    strategy = findings.selected.strategy
+    accepted = [one for one in findings.reflections if one.status == "accepted"]
+    held = [one for one in accepted if not one.round and one.after == strategy.prompt.template]
+    wrote_it = [one for one in accepted if one.round and one.after == advice_in(strategy)]
+    if last := next((one for one in wrote_it if findings.selected.seed in (None, one.chain)), None):
+        held += [one for one in accepted if one.chain == last.chain and 0 < one.round <= last.round]
+    return [replace(one, in_experience=one in held) for one in findings.reflections]
+
+
+def learning_summary(findings: Findings) -> dict[str, Any]:
+    """That part of summary.json."""
+    leaderboard, reflections = findings.leaderboard, marked_reflections(findings)
+    candidates = []
+    for candidate in leaderboard.candidates:
+        standing = leaderboard.standing(candidate)
+        more = {"calls_spent": leaderboard.spent.get(candidate), "note": standing.note}
+        candidates.append({"name": candidate.name, "kind": candidate.kind, **standing.scores(), **more})
+    return {
+        "selected": findings.selected.name,
+        "selection_rows": _selection_rows(findings),
+        "candidates": candidates,
+        "reflections": {
+            "rounds": len(reflections),
+            "accepted": sum(one.status == "accepted" for one in reflections),
+            "summarised": sum(bool(one.before_summary) for one in reflections),
+            "in_experience": sum(one.in_experience for one in reflections),
+        },
+        **findings.details,
+    }

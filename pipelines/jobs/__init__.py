@@ -1,0 +1,1 @@
+"""What `optimize` and `evaluate` do, for the commands and for the Python calls alike."""

@@ -1,0 +1,231 @@
+"""An `optimize` run: read and check, plan, learn, test once, freeze, and record."""
+
+import logging
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from pydantic import Field
+
+from evaluate.agreement import judge_agreement
+from evaluate.comparison import comparison
+from evaluate.data.dataset import fingerprint, load, scorable
+from evaluate.data.sample import Sample, target_rows
+from evaluate.data.splits import with_training_rows
+from evaluate.errors import UserError
+from evaluate.files import digest, json_lines, write_atomically
+from evaluate.models import Model
+from evaluate.results import Outcomes, score_baselines, scoreboard
+from evaluate.statistics import MIN_GROUPS
+from evaluate.tasks.protocol import Task
+from optimize.experience import Experience
+from optimize.learning.continuing import hashes_of, with_unseen_test
+from optimize.learning.freezing import Freezer, learning_summary, marked_reflections
+from optimize.learning.protocol import Findings, Hyperparameters, Method, Problem, SearchLimits
+from optimize.scoring import Evaluator, score_within
+from optimize.selection.leaderboard import Leaderboard
+from optimize.selection.plan import Plan, make_plan
+from optimize.selection.verdict import judge_test, slice_rows
+from optimize.strategies.direct import Direct, Plain
+from optimize.strategies.protocol import Strategy, require_abilities
+from pipelines.cluster.gateway import Served
+from pipelines.cluster.session import cost, evaluator_of, make_models, serving, without_private
+from pipelines.config.compose import Config, build
+from pipelines.config.entries import experience_of, named_strategies
+from pipelines.config.settings import ScoringSettings, student_for, with_task_of
+from pipelines.jobs.result import Result
+from pipelines.report.ending import show_optimization
+from pipelines.report.page import Report
+from pipelines.report.plan import Load, show_plan
+from pipelines.tracking.candidates import CandidateRuns
+from pipelines.tracking.champion import register
+from pipelines.tracking.folder import RunFolder
+from pipelines.tracking.outputs import publish
+from pipelines.tracking.store import Tracker
+
+log = logging.getLogger("pipelines")
+
+
+class Settings(ScoringSettings):
+    method: Any
+    start: Any
+    strategies: list[Any]
+    rounds: int = Field(ge=1)
+    search: SearchLimits
+
+
+@dataclass(frozen=True, slots=True)
+class _Job:
+    """All that is settled before a model loads."""
+
+    settings: Settings
+    task: Task
+    method: Method
+    params: Hyperparameters
+    models: dict[str, Model]
+    start: Experience | None
+    strategies: dict[str, Plain]
+    rows: list[Sample]
+    plan: Plan
+    slices: dict[str, list[Sample]]
+    hashes: dict[str, str]
+
+    @property
+    def capped(self) -> bool:
+        return bool(self.settings.budget.tokens or self.settings.budget.money)
+
+    @property
+    def seen(self) -> set[str]:
+        """The hashes of all that this run, and those that it continues, may learn from."""
+        inherited = self.start.source.learned_from if self.start else ()
+        return {*inherited, *(one for row in self.rows if row.split != "test" for one in hashes_of(row))}
+
+
+def run_optimization(config: Config, rows: Iterable[Any] | None = None, ending: bool = False) -> Result:
+    """`rows` take the place of data.path. With `ending`, the terminal is told the verdict and what to do next."""
+    began = time.monotonic()
+    settings = config.checked(Settings)
+    start = experience_of(settings.start, settings, config) if settings.start else None
+    if start:
+        config = with_task_of(start, config)
+    job = _prepare(config, start, rows)
+    settings, task = job.settings, job.task
+    folder = RunFolder("optimize", config, settings.output_dir, job.hashes)
+    _show_plan(job, folder)
+    if settings.dry_run:
+        return Result({}, folder.path)
+
+    tags = {"command": "optimize", "task": task.name, "data_hash": job.hashes["data_hash"]}
+    with Tracker(settings.mlflow, folder, tags, config.described() | job.hashes) as tracker:
+        candidate_runs = CandidateRuns(tracker)
+        with serving(settings, job.models, job.plan.student_calls) as served:
+            tracker.log_data(job.rows)  # so a bad store is found before any work is paid for
+            evaluator = evaluator_of(settings, task, served)
+            findings = _learn(job, evaluator, served, candidate_runs.update)
+            outcomes, test = _test(job, evaluator, served, findings)
+            summary = _summary(job, evaluator, outcomes, test) | learning_summary(findings)
+            summary["models"] = {role: model.info().identity["name"] for role, model in served.models.items()}
+            student, tallies = evaluator.student.info(), served.tallies()
+        summary |= {"cost": cost(tallies, time.monotonic() - began), "run_id": tracker.run_id}
+
+        freeze = Freezer(task, findings, summary, student, job.hashes["data_hash"], job.seen)
+        experience, frame = freeze(findings.selected), freeze(findings.leaderboard.framed)
+        reflections = marked_reflections(findings)
+        experience.save(folder.path / "experience.json")
+        write_atomically(folder.path / "reflections.jsonl", json_lines(map(asdict, reflections)))
+        report = Report(summary, task, test, outcomes, "selected", settings.report.photos, framed=outcomes["framed"])
+        publish(replace(report, reflections=reflections, sections=experience.strategy.sections()), folder, tracker)
+        candidate_runs.finish(findings, freeze, summary)
+        alias = register(tracker, summary, experience, frame, start)
+    if ending:
+        show_optimization(summary, folder.path, settings.mlflow.uri, tracker.link, alias)
+    else:
+        log.info("%s", alias)
+    return Result(folder.summary(), folder.path, experience, frame)
+
+
+def _prepare(config: Config, start: Experience | None, in_memory: Iterable[Any] | None) -> _Job:
+    settings = config.checked(Settings)
+    task, method = settings.make_task(), build("method", settings.method)
+    if start and start.task != task.name:
+        raise UserError(f"start was learned for another task. Use task={start.task}.")
+    given_prompt = settings.prompt.read(task)
+    strategies = named_strategies(config, settings.strategies, given_prompt)
+    if unfit := [name for name, strategy in strategies.items() if not isinstance(strategy, Plain)]:
+        raise UserError(f"strategies: {unfit[0]} cannot be frozen. Derive it from optimize.strategies.direct.Plain.")
+    student = student_for(start.own_student, config) if start else settings.student
+    judge = settings.judge if task.needs_judge else None
+    scorers = make_models(settings, task.helpers(settings.cache_dir), student=student, judge=judge)
+    models = scorers | make_models(settings, {}, teacher=settings.teacher)
+
+    data = load(task, settings.data, settings.seed, settings.cache_dir, rows=in_memory)
+    scorable(data, task)
+    rows = with_training_rows(data.samples, settings.seed)
+    if start:
+        fixed = {row.group for row in rows if data.as_read[row.id].split}
+        rows = with_unseen_test(rows, start.source.learned_from, fixed, settings.seed)
+    rows = without_private(rows, scorers)
+    scored = [row for row in rows if task.can_score(row)]
+    task = task.fitted(rows)
+
+    params = settings.params(task, rows, data.system, start, rounds=settings.rounds, search=settings.search)
+    rivals, incumbent = list(strategies.values()), start.strategy if start else None
+    plan = make_plan(method, params, task, scored, settings.budget.student_calls, rivals, incumbent)
+    hashes = {"data_hash": fingerprint(rows, task), "prompt_hash": digest([given_prompt.model_dump(), task.fingerprint()])}
+    hashes["sources_hash"] = digest([data.system, start and start.content_hash(), [repr(one) for one in rivals]])
+    slices = slice_rows(scored, settings.gate.slices)
+    return _Job(settings, task, method, params, models, start, strategies, rows, plan, slices, hashes)
+
+
+def _show_plan(job: _Job, folder: RunFolder) -> None:
+    plan, facts = job.plan, {}
+    for name, rows in plan.splits.items():
+        vague, groups = sum(row.ambiguous for row in rows), len({row.group for row in rows})
+        facts[name] = f"{len(rows)} rows, {vague} ambiguous, in {groups} groups"
+    facts["test"] += f"; {plan.test_calls:,} student calls are kept for them"
+    if unscored := sum(not job.task.can_score(row) for row in job.rows):
+        facts["no answer"] = f"{unscored} more rows, which are not scored; learning uses them where it needs none"
+    if job.start:
+        facts["to beat"] = f"{job.start.source.candidate or 'the experience'}; nothing that it learned from is tested"
+    taught = [row for row in target_rows(plan.splits["train"]) if not row.private]
+    teacher_calls = min(n for n in (plan.teacher_calls, job.settings.budget.teacher_calls) if n is not None)
+    loads = {"teacher": Load(teacher_calls, taught, 300), "others": Load(plan.student_calls, job.rows)}
+    if job.task.needs_judge:
+        loads["judge"] = Load(plan.student_calls, job.rows, 8)
+    show_plan(job.settings, job.task, facts | {"output": str(folder.path)}, job.models, loads)
+    if (groups := len({row.group for row in target_rows(plan.splits["test"])})) < MIN_GROUPS:
+        log.warning("A verdict needs %d test photos or groups, and there are %d. %s", MIN_GROUPS, groups, job.task.more_groups)
+
+
+def _learn(job: _Job, evaluator: Evaluator, served: Served, on_scored: Callable[[Leaderboard], None]) -> Findings:
+    teacher, direct, student = served.models["teacher"], Direct(prompt=job.params.prompt), evaluator.student.info()
+    for name, strategy in {f"task={job.task.name}": direct, **job.strategies}.items():
+        require_abilities(name, strategy.needs, student)
+    if job.start:
+        job.start.check_student(student)
+    if job.params.teaching.form == "guided" and not teacher.info().abilities.start:
+        raise UserError("reflection.form=guided needs a teacher whose reply can be started. Use form=free.")
+    served.limit_student(job.plan.learning_calls, kept=job.plan.test_calls)
+    train, validation = job.plan.splits["train"], job.plan.splits["validation"]
+    if job.capped:  # one row tells what a call costs
+        evaluator.score([direct], validation[:1])
+    problem = Problem(
+        *(job.params, evaluator, teacher, train, validation),
+        calls_left=lambda: int(served.calls_left()),
+        unscored=[row for row in job.rows if row.split != "test" and not job.task.can_score(row)],
+        start=job.start.strategy if job.start else None,
+        strategies=job.strategies,
+        on_scored=on_scored,
+    )
+    return job.method.learn(problem)
+
+
+def _test(job: _Job, evaluator: Evaluator, served: Served, findings: Findings) -> tuple[dict[str, Outcomes], list[Sample]]:
+    """The one look at the test rows: the outcomes, and the rows that the caps left room for."""
+    leaderboard = findings.leaderboard
+    tested: dict[str, Strategy] = {"direct": leaderboard.direct.scored, "framed": leaderboard.framed.scored}
+    if job.start:
+        tested["incumbent"] = job.start.strategy  # type: ignore[assignment]
+    tested["selected"] = findings.selected.strategy  # type: ignore[assignment]
+    served.limit_student(job.plan.student_calls)
+    entries = [(evaluator, strategy) for strategy in tested.values()]
+    outcomes, rows = score_within(entries, job.plan.splits["test"], served.calls_left if job.capped else None)
+    return dict(zip(tested, outcomes, strict=True)), rows
+
+
+def _summary(job: _Job, evaluator: Evaluator, outcomes: dict[str, Outcomes], test: list[Sample]) -> dict[str, Any]:
+    task, planned = job.task, len(job.plan.splits["test"])
+    baselines = score_baselines(task, test, evaluator.helpers)
+    rivals = {name: found for name, found in baselines.items() if name not in task.ceilings}
+    caveats = [f"A cap left room for only {len(test)} of the {planned} test rows."] if len(test) < planned else []
+    seen = job.seen | {row.group for row in job.rows if row.split != "test"}
+    tolerance = job.settings.gate.tolerance
+    verdict = judge_test(outcomes | rivals, test, job.slices, task.metric, tolerance, caveats=caveats, seen_groups=seen)
+    return {
+        **scoreboard(task, test, outcomes, baselines),
+        "unlabelled": sum(row.target is None for row in job.rows),
+        **judge_agreement(task, test, outcomes["selected"], evaluator.helpers),
+        "verdict": verdict.as_json(),
+        "comparison": comparison(outcomes, test, task.metric),
+    }
