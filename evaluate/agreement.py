@@ -33,6 +33,10 @@ def judge_agreement(task: Task, samples: Sequence[Sample], outcomes: Outcomes, h
     from sklearn.metrics import accuracy_score, cohen_kappa_score
 
     by_judge = [judged[row.id].measures["judge"].value >= _MATCH for row in rows]
-    by_label = [max(outcomes[row.id].measures[name].value for name in ("accuracy", "token_f1")) >= _MATCH for row in rows]
+    by_label = [
+        max(outcomes[row.id].measures[name].value for name in ("accuracy", "token_f1")) >= _MATCH for row in rows
+    ]
     kappa = float(cohen_kappa_score(by_judge, by_label)) if len({*by_judge, *by_label}) > 1 else None
-    return {"judge_agreement": {"rows": len(rows), "agreement": float(accuracy_score(by_label, by_judge)), "kappa": kappa}}
+    return {
+        "judge_agreement": {"rows": len(rows), "agreement": float(accuracy_score(by_label, by_judge)), "kappa": kappa}
+    }

@@ -45,7 +45,9 @@ def ask(config: Config) -> None:
     if settings.to and settings.to.suffix.lower() not in (".png", ".jpg", ".jpeg"):
         raise UserError(f"to={settings.to} is no picture's name. End it in .png or .jpg.")
     file = settings.experience
-    experience = experience_of(file, settings, config) if file else Experience.shipped(build("task", settings.task).name)
+    experience = (
+        experience_of(file, settings, config) if file else Experience.shipped(build("task", settings.task).name)
+    )
     task = build("task", with_task_of(experience, config).values["task"])
     if task.name != experience.task:
         raise UserError(f"{file} was learned for another task. Use task={experience.task}.")

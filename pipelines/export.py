@@ -1,7 +1,6 @@
 """The `export` command."""
 
 import logging
-import tempfile
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,12 +16,18 @@ from pipelines.config.command import command
 from pipelines.config.compose import Config, build
 from pipelines.config.settings import MlflowSettings, Section, student_for
 from pipelines.report.terminal import say
+from pipelines.tracking.client import explaining
 from pipelines.tracking.mlflow_model import save_model
 from pipelines.tracking.registry import load_experience
-from pipelines.tracking.client import explaining
 
 log = logging.getLogger("pipelines")
-_NAMES = {"json": "experience.json", "yaml": "experience.yaml", "text": "experience.txt", "python": "experience.py", "mlflow": "experience-model"}
+_NAMES = {
+    "json": "experience.json",
+    "yaml": "experience.yaml",
+    "text": "experience.txt",
+    "python": "experience.py",
+    "mlflow": "experience-model",
+}
 
 
 class Settings(Section):

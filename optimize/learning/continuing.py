@@ -35,7 +35,9 @@ def with_unseen_test(
     for group, other in zip(leaving, spare, strict=False):
         moves |= {group: other.split, other.group: "test"}
     if overruled := set(leaving) & set(fixed):
-        log.warning("%d photos or groups are moved out of your test split, since start learned from them.", len(overruled))
+        log.warning(
+            "%d photos or groups are moved out of your test split, since start learned from them.", len(overruled)
+        )
     moved = [replace(row, split=moves.get(row.group, row.split)) for row in rows]
     if not any(row.split == "test" for row in moved):
         raise UserError("start has learned from all of these photos, so none can test it. Add rows about new photos.")

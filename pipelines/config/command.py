@@ -55,7 +55,9 @@ def _import_all(modules: Sequence[str]) -> None:
         try:
             import_module(module)
         except ImportError as error:
-            raise UserError(f"--import {module}: {error}. Give a module in the working directory or --config-dir.") from None
+            raise UserError(
+                f"--import {module}: {error}. Give a module in the working directory or --config-dir."
+            ) from None
 
 
 def _stopping_politely(job: Callable[[Config], None], config: Config) -> None:

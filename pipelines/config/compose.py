@@ -69,7 +69,9 @@ class Config:
         return values
 
 
-def compose(command: str, overrides: Sequence[str], folder: str | None = None, assigned: Mapping[str, Any] | None = None) -> Config:
+def compose(
+    command: str, overrides: Sequence[str], folder: str | None = None, assigned: Mapping[str, Any] | None = None
+) -> Config:
     """`overrides` are as typed, and `assigned` holds values for dotted keys."""
     if odd := [override for override in overrides if "=" not in override]:
         raise UserError(f"{odd[0]!r} is not key=value. Put quotes around a value that has spaces.")

@@ -49,7 +49,9 @@ def experience_of(reference: Any, settings: Any, config: Config) -> Experience:
     if isinstance(reference, Experience):
         return reference
     if not isinstance(reference, str):
-        raise UserError(f"An experience cannot be a {type(reference).__name__}. Give an Experience, a path or an alias.")
+        raise UserError(
+            f"An experience cannot be a {type(reference).__name__}. Give an Experience, a path or an alias."
+        )
     task = build("task", settings.task).name if "task" in config.given else None
     return load_experience(reference, settings.mlflow, task)
 
@@ -135,7 +137,9 @@ def named_strategies(config: Config, wanted: Sequence[Any], prompt: Prompt) -> d
             continue
         strategy = one(prompt=prompt) if isinstance(one, type) else one
         if not hasattr(strategy, "max_calls"):
-            raise UserError(f"strategies holds {one!r:.60}. Give a name, or a strategy, which has max_calls and answer.")
+            raise UserError(
+                f"strategies holds {one!r:.60}. Give a name, or a strategy, which has max_calls and answer."
+            )
         name = type(strategy).__name__
         strategies[f"{name} {len(strategies) + 1}" if name in strategies else name] = strategy
     return strategies

@@ -9,10 +9,10 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from evaluate.data.dataset import DataSpec
 from evaluate.data.sample import Sample
-from evaluate.tasks.function_metric import with_metric
 from evaluate.data.tables import read_text
 from evaluate.errors import UserError
 from evaluate.models import LocalModel, Model
+from evaluate.tasks.function_metric import with_metric
 from evaluate.tasks.protocol import Task
 from optimize.experience import Experience
 from optimize.learning.protocol import Ablation, Hyperparameters, Teaching
@@ -141,14 +141,18 @@ class ScoringSettings(AnsweringSettings):
             frames += (experience.strategy.prompt.template,)
         others = tuple(frame for frame in dict.fromkeys(frames) if self.prompt.frames and frame != prompt.template)
         shared = self.model_dump(include={"seeds", "seed", "ablation"})
-        return Hyperparameters(prompt=prompt, frames=others, keep_style=keep_style, teaching=self.reflection, **shared, **more)
+        return Hyperparameters(
+            prompt=prompt, frames=others, keep_style=keep_style, teaching=self.reflection, **shared, **more
+        )
 
 
 def make_model(role: str, values: Any, cache_dir: Path) -> Model:
     """From its settings, or the user's own object, which is left unchanged. Loads nothing and calls nothing."""
     model = build(role, values)
     if not (hasattr(model, "info") and hasattr(model, "complete")):
-        raise UserError(f"{role} is a {type(model).__name__}. Give a LocalModel, a HostedModel, or an object with info and complete.")
+        raise UserError(
+            f"{role} is a {type(model).__name__}. Give a model, such as LocalModel(name=...) or HostedModel(name=...)."
+        )
     if isinstance(model, LocalModel) and not model.cache_dir:
         return model.model_copy(update={"cache_dir": cache_dir})
     return cast(Model, model)

@@ -47,9 +47,13 @@ class Baseline:
             else:
                 outcomes[line["strategy"]][line["id"]] = _with_score(line["score"], task.metric)
         if not any(found[row].measures for found in outcomes.values() for row in found.keys() & instructions.keys()):
-            raise UserError(f"baseline={reference} has scored none of these rows. Use the same data, with the same ids.")
+            raise UserError(
+                f"baseline={reference} has scored none of these rows. Use the same data, with the same ids."
+            )
         if changed:
-            log.warning("%d rows, such as %s, have another instruction now, and are not compared.", len(changed), min(changed))
+            log.warning(
+                "%d rows, such as %s, have another instruction now, and are not compared.", len(changed), min(changed)
+            )
         return cls(reference, outcomes, _subject(summary))
 
     def regression(
@@ -66,10 +70,14 @@ class Baseline:
         Every other experience or file of predictions with a namesake is checked too. The first that regressed is told.
         """
         pairs = {subject: subject if subject in self.outcomes else self.subject}
-        pairs |= {name: name for name in today if name in self.outcomes and name.startswith(("experience", "predictions"))}
+        pairs |= {
+            name: name for name in today if name in self.outcomes and name.startswith(("experience", "predictions"))
+        }
         checks = []
         for name, earlier in pairs.items():
-            ours = {row: one if one.failure else _with_score(one.score(metric), metric) for row, one in today[name].items()}
+            ours = {
+                row: one if one.failure else _with_score(one.score(metric), metric) for row, one in today[name].items()
+            }
             found = check_regression(ours, self.outcomes[earlier], rows, slices, metric, tolerance)
             checks.append(found.as_json() | {"baseline": self.reference, "entry": name, "baseline_entry": earlier})
         return next((check for check in checks if check["regressed"]), checks[0])

@@ -164,7 +164,9 @@ def _content(strategy: Any) -> dict[str, Any]:
     return strategy.model_dump(mode="json") if hasattr(strategy, "model_dump") else {}
 
 
-def _models(settings: EvaluateSettings, task: Task, student: Any, sources: Sources, entries: set[str]) -> dict[str, Model]:
+def _models(
+    settings: EvaluateSettings, task: Task, student: Any, sources: Sources, entries: set[str]
+) -> dict[str, Model]:
     """By role. Each adapter is a role of its own."""
     judge = settings.judge if task.needs_judge else None
     if not entries:
@@ -200,7 +202,10 @@ def _rows(settings: EvaluateSettings, task: Task, data: Dataset, sources: Source
 def _show_plan(job: _Job, folder: RunFolder) -> None:
     settings = job.settings
     rounds = settings.seeds * sum(arm.rounds for arm in settings.arms.values())
-    loads = {"others": Load(job.calls, job.rows, 64), "teacher": Load(settings.reflection.most_calls(rounds), job.train, 300)}
+    loads = {
+        "others": Load(job.calls, job.rows, 64),
+        "teacher": Load(settings.reflection.most_calls(rounds), job.train, 300),
+    }
     if job.task.needs_judge:  # each entry, the constant answer, and the check against the labels
         loads["judge"] = Load(max(job.calls, len(job.rows) * len(job.given)) + 2 * len(job.rows), job.rows, 8)
     facts = {"rows": str(len(job.rows)), "output": str(folder.path)}
@@ -261,8 +266,14 @@ def _summary(job: _Job, scored: Scored, models: Helpers) -> dict[str, Any]:
     }
     if scored.seeds:
         summary["seeds"] = scored.seeds
-    caveats = [f"A cap left room for only {len(rows)} of the {len(job.rows)} rows."] if len(rows) < len(job.rows) else []
-    summary |= verdict_on(subject, scored, task, summary, baselines, job.slices, tolerance, caveats, job.sources.learned_from)
+    caveats = (
+        [f"A cap left room for only {len(rows)} of the {len(job.rows)} rows."] if len(rows) < len(job.rows) else []
+    )
+    summary |= verdict_on(
+        subject, scored, task, summary, baselines, job.slices, tolerance, caveats, job.sources.learned_from
+    )
     if job.baseline:
-        summary["regression"] = job.baseline.regression(scored.outcomes, subject, rows, job.slices, task.metric, tolerance)
+        summary["regression"] = job.baseline.regression(
+            scored.outcomes, subject, rows, job.slices, task.metric, tolerance
+        )
     return summary

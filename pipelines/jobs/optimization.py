@@ -152,7 +152,10 @@ def _prepare(config: Config, start: Experience | None, in_memory: Iterable[Any] 
     params = settings.params(task, rows, data.system, start, rounds=settings.rounds, search=settings.search)
     rivals, incumbent = list(strategies.values()), start.strategy if start else None
     plan = make_plan(method, params, task, scored, settings.budget.student_calls, rivals, incumbent)
-    hashes = {"data_hash": fingerprint(rows, task), "prompt_hash": digest([given_prompt.model_dump(), task.fingerprint()])}
+    hashes = {
+        "data_hash": fingerprint(rows, task),
+        "prompt_hash": digest([given_prompt.model_dump(), task.fingerprint()]),
+    }
     hashes["sources_hash"] = digest([data.system, start and start.content_hash(), [repr(one) for one in rivals]])
     slices = slice_rows(scored, settings.gate.slices)
     return _Job(settings, task, method, params, models, start, strategies, rows, plan, slices, hashes)
@@ -175,7 +178,9 @@ def _show_plan(job: _Job, folder: RunFolder) -> None:
         loads["judge"] = Load(plan.student_calls, job.rows, 8)
     show_plan(job.settings, job.task, facts | {"output": str(folder.path)}, job.models, loads)
     if (groups := len({row.group for row in target_rows(plan.splits["test"])})) < MIN_GROUPS:
-        log.warning("A verdict needs %d test photos or groups, and there are %d. %s", MIN_GROUPS, groups, job.task.more_groups)
+        log.warning(
+            "A verdict needs %d test photos or groups, and there are %d. %s", MIN_GROUPS, groups, job.task.more_groups
+        )
 
 
 def _learn(job: _Job, evaluator: Evaluator, served: Served, on_scored: Callable[[Leaderboard], None]) -> Findings:
@@ -201,7 +206,9 @@ def _learn(job: _Job, evaluator: Evaluator, served: Served, on_scored: Callable[
     return job.method.learn(problem)
 
 
-def _test(job: _Job, evaluator: Evaluator, served: Served, findings: Findings) -> tuple[dict[str, Outcomes], list[Sample]]:
+def _test(
+    job: _Job, evaluator: Evaluator, served: Served, findings: Findings
+) -> tuple[dict[str, Outcomes], list[Sample]]:
     """The one look at the test rows: the outcomes, and the rows that the caps left room for."""
     leaderboard = findings.leaderboard
     tested: dict[str, Strategy] = {"direct": leaderboard.direct.scored, "framed": leaderboard.framed.scored}

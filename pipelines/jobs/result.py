@@ -24,7 +24,9 @@ class Result:
             lines += [verdict["advice"], *verdict["sentences"]]
         lines += self.summary.get("regression", {}).get("sentences", [])
         for name, entry in self.summary.get("results", {}).items():
-            lines.append(f"{name}: " + ", ".join(f"{100 * one['score']:.1f} on {kind} rows" for kind, one in entry.items()))
+            lines.append(
+                f"{name}: " + ", ".join(f"{100 * one['score']:.1f} on {kind} rows" for kind, one in entry.items())
+            )
         return "\n".join([*lines, f"The files are in {self.output_dir}" if self.summary else "A dry run."])
 
     def _repr_html_(self) -> str | None:

@@ -3,8 +3,8 @@
 import inspect
 import shutil
 import tempfile
-from importlib.metadata import version
 from importlib import import_module
+from importlib.metadata import version
 from pathlib import Path
 
 from evaluate.errors import UserError
@@ -42,7 +42,13 @@ def save_model(experience: Experience, student: HostedModel | LocalModel, folder
             model_config={"student": student.model_dump(mode="json", exclude={"cache_dir"}), "modules": own_modules},
             code_paths=code,
             signature=ModelSignature(
-                Schema([ColSpec("string", "image", required=False), ColSpec("string", "instruction"), ColSpec("string", "history", required=False)])
+                Schema(
+                    [
+                        ColSpec("string", "image", required=False),
+                        ColSpec("string", "instruction"),
+                        ColSpec("string", "history", required=False),
+                    ]
+                )
             ),
             pip_requirements=[f"{name}=={version(name).partition('+')[0]}" for name in sorted(needed)],
         )

@@ -43,7 +43,11 @@ class ExperienceModel(PythonModel):
 
 def _request(row: dict[str, Any]) -> tuple[list[bytes], str, Any]:
     history = row.get("history")
-    return _images(row.get("image")), row["instruction"], json.loads(history) if isinstance(history, str) and history else ()
+    return (
+        _images(row.get("image")),
+        row["instruction"],
+        json.loads(history) if isinstance(history, str) and history else (),
+    )
 
 
 def _images(cell: Any) -> list[bytes]:

@@ -17,6 +17,7 @@ def world(workplace):
 
 
 def test_all_strategies_are_compared_with_direct_in_one_table(command, store, capsys):
+    write_world(Path(), photos=20)
     Path("mine.txt").write_text(ADVICE)
     with Endpoint(WORLD) as server:
         names = f"strategies=[{','.join(STRATEGIES)}]"
@@ -25,7 +26,7 @@ def test_all_strategies_are_compared_with_direct_in_one_table(command, store, ca
     assert sorted(summary["results"]) == sorted(table) == STRATEGIES
     assert (table["empirical"]["ambiguous"]["difference"], table["empirical"]["relative"]["calls"]) == (1, 2)
     assert table["cot"]["ambiguous"]["p_corrected"] == 1
-    assert (table["fudd"]["parse_failures"], table["cot"]["parse_failures"]) == (36, 0)
+    assert (table["fudd"]["parse_failures"], table["cot"]["parse_failures"]) == (60, 0)
     assert (summary["verdict"]["subject"], summary["verdict"]["gain"]) == ("empirical", "proven")
     joint = next(row for row in read("out/predictions.jsonl") if row["strategy"] == "empirical_joint")
     assert [step["name"] for step in joint["steps"]] == ["rewrite", "joint", "answer"]
