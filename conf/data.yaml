@@ -1,5 +1,5 @@
 defaults:
-  - task: vqa
+  - task: vqa # what is asked of the model
   - _self_
 
 metric: null # the measure that drives selection; by default the task's own

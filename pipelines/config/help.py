@@ -25,11 +25,7 @@ def explained_keys(config: Config) -> str:
 
     for name, value in (dict.fromkeys(roles) | config.values | _unchosen(meanings, config)).items():
         group = "student" if name in roles else name
-        if (
-            not _folder(group).is_dir()
-            or isinstance(config.values.get(name), str)
-            or config.command == "export" == name
-        ):
+        if not _folder(group).is_dir() or (name == "task" and not isinstance(value, dict)):
             for key, one in flattened({name: value}, keep_empty=True):
                 add(key, one, key)
             continue

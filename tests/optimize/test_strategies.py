@@ -1,5 +1,6 @@
 import json
 import math
+from dataclasses import replace
 
 import pytest
 from PIL import Image
@@ -9,11 +10,13 @@ from evaluate.models import Abilities, Reply
 from evaluate.tasks.protocol import Question
 from optimize.experience import Experience
 from optimize.prompts import fill
+from optimize.strategies.composed import Composed
 from optimize.strategies.direct import Direct, Prompt
 from optimize.strategies.empirical import Empirical
 from optimize.strategies.parts.few_shot import Example, FewShotRewriter
+from optimize.strategies.parts.protocol import Rewriter
 from optimize.strategies.parts.vagueness import VaguenessGate
-from tests.scripted import EVERYTHING, Scripted, guarded, replying
+from tests.scripted import EVERYTHING, Scripted, guarded, problem_of, replying, world_student
 
 PLAIN = Prompt(template="{instruction}")
 REWRITERS = tuple(FewShotRewriter(template=f"{name} {{instruction}}") for name in ("one", "two"))
@@ -119,3 +122,57 @@ def test_another_student_is_warned_of_and_an_unable_one_refused(caplog):
     assert "not the experience's own student" in caplog.text
     with pytest.raises(UserError, match="logprob"):
         answer(guarded(prompt=PLAIN, rewriters=REWRITERS, combine="confidence"), replying("red", abilities=Abilities()))
+
+
+@pytest.mark.parametrize(("reply", "status"), [("red", "answered"), ("", "empty"), (Reply("re", "length"), "cut off")])
+@pytest.mark.parametrize(
+    "strategy", [Direct(prompt=PLAIN), guarded(prompt=PLAIN, rewriters=REWRITERS, combine="majority")]
+)
+def test_an_answer_says_why_it_has_no_text(strategy, reply, status):
+    assert answer(strategy, replying(reply)).status == status
+
+
+class Recall(Rewriter):
+    """Knows the rows that it was fitted on."""
+
+    groups: tuple[str, ...] = ()
+
+    def fit(self, rows):
+        return Recall(groups=tuple(sorted({row.group for row in rows})))
+
+    async def rewrite(self, attempt):
+        return "What colour is item 1?" if attempt.dialogue.group in self.groups else ""
+
+
+def test_a_new_part_is_fitted_on_train_cross_fitted_stored_and_shown(rows, tmp_path):
+    student = world_student()
+    problem = replace(problem_of(rows, student), strategies={"mine": Composed(prompt=PLAIN, parts=(Recall(),))})
+    (candidate,) = problem.own_candidates(PLAIN)
+    assert set(candidate.strategy.parts[0].groups) == {row.group for row in problem.train}
+    problem.evaluator.score([candidate.scored], problem.train)
+    assert {request.turns[0].text for request in student.requests} == {row.instruction for row in problem.train}
+    experience(candidate.strategy).save(tmp_path / "experience.json")
+    loaded = Experience.load(tmp_path)
+    assert (loaded.format, loaded.strategy) == (2, candidate.strategy)
+    assert "[rewrite]\nRecall" in loaded.text()
+
+
+def test_the_nearest_examples_and_the_classifier_work_on_text_without_spaces(rows):
+    texts = ("桌上有几个苹果", "那个杯子啥色儿", "外面天气好不好")
+    rewriter = FewShotRewriter(
+        examples=tuple(Example(instruction=t, clear=t) for t in texts), nearest=1, by_character=True
+    )
+    assert rewriter.request(Question("杯子色", ()), PLAIN).turns[1].text == texts[1]
+    things = "杯子 桌子 汽车 房子 衣服 帽子".split()
+    wording = {True: "那{}啥色儿", False: "图中的{}是什么颜色"}
+    chinese = [replace(row, instruction=wording[row.ambiguous].format(things[n % 5])) for n, row in enumerate(rows)]
+    gate, _ = VaguenessGate(by_character=True).cross_fit(chinese)
+    assert (
+        gate.vagueness(wording[True].format("帽子")) > gate.threshold >= gate.vagueness(wording[False].format("帽子"))
+    )
+
+
+@pytest.mark.parametrize("history", [["hello"], [{"role": "user"}], [{"role": "tool", "content": "x"}]])
+def test_a_history_of_the_wrong_shape_says_how_to_write_it(history):
+    with pytest.raises(UserError, match="Write each turn"):
+        experience(Direct(prompt=PLAIN)).answer(Image.new("RGB", (4, 4)), "huh", replying("red"), history=history)

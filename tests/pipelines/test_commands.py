@@ -104,9 +104,12 @@ def test_a_dry_run_names_the_photos_the_host_and_the_price_and_leaves_nothing(ca
 
 
 @pytest.mark.parametrize("name", COMMANDS)
-def test_help_shows_examples_and_keys(name, capsys):
+def test_help_shows_examples_and_explains_every_key(name, capsys):
     importlib.import_module(f"pipelines.{name}").main(["--help"])
-    assert re.search(rf"(?s)\nvisual-o1 {name} .*Keys.*\w+: ", capsys.readouterr().out)
+    examples, keys = capsys.readouterr().out.split("Keys:")
+    assert f"\nvisual-o1 {name} " in examples
+    assert ("student.base_url=" in keys) == (name not in ("preview", "screen"))
+    assert [line for line in re.findall(r"(?m)^  [\w.]+=.*", keys) if not re.search(r"\S  +\w", line)] == []
 
 
 def test_predictions_need_no_photos_and_a_missing_one_is_counted(capsys, store):

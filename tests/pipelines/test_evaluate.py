@@ -68,6 +68,7 @@ def test_the_ablations_follow_the_papers_protocol(command):
 
 
 def test_the_ablations_change_what_is_learned(command):
+    write_world(Path(), photos=40)
     with Endpoint(WORLD) as server:
         switches = [f"ablation.{name}=true" for name in ("one_sample", "no_synthesis", "no_summary")]
         command("optimize", "data.path=rows.jsonl", "method=paper", "rounds=5", "seeds=1", *switches, *hosted(server))

@@ -1,0 +1,1 @@
+_target_: own_strategy.LookFirst

@@ -1,0 +1,75 @@
+"""Rows with earlier turns, a system text, or no answer."""
+
+import json
+import runpy
+from pathlib import Path
+
+import pytest
+
+import visual_o1
+from evaluate.models import Abilities
+from optimize.experience import Experience
+from tests.commands import ROOT, read
+from tests.scripted import Endpoint, Scripted, replying, world_endpoint, world_student, write_world
+
+HISTORY = [{"role": "user", "content": "Is there a mug?"}, {"role": "assistant", "content": "Yes, by the sink."}]
+
+
+@pytest.fixture
+def keys(workplace, store, without_ray):
+    return {"student": world_student(), "mlflow": {"uri": store}}
+
+
+def test_every_call_of_every_strategy_sees_the_earlier_turns(keys):
+    rows = [row | {"history": HISTORY} for row in read(write_world(Path(), photos=1))]
+    strategies = [file.stem for file in (ROOT / "conf/strategy").glob("*.yaml")]
+    keys["student"] = student = replying("a mug, a sink", abilities=Abilities(logprob=True))
+    visual_o1.evaluate(rows, strategies=strategies, experience=Experience.shipped(), **keys)
+    assert len(student.requests) > len(strategies)
+    assert all("Yes, by the sink." in " ".join(turn.text for turn in one.turns) for one in student.requests)
+    assert all(len(one.images) <= 1 for one in student.requests)
+
+
+def test_a_chat_logs_system_text_and_the_users_own_words_reach_the_answer(keys, command):
+    system = {"role": "system", "content": "Contesta con una frase."}
+    log = []
+    for row in read(write_world(Path(), photos=24)):
+        content = [
+            {"type": "image_url", "image_url": {"url": row.pop("image")}},
+            {"type": "text", "text": row.pop("instruction")},
+        ]
+        log.append(row | {"messages": [system, *HISTORY, {"role": "user", "content": content}]})
+    Path("log.jsonl").write_text("\n".join(map(json.dumps, log)))
+    experience = visual_o1.optimize(
+        "log.jsonl", teacher=world_student(), rounds=1, seeds=1, output_dir="run", **keys
+    ).experience
+    asked = [one for one in keys["student"].requests if one.images]
+    assert {one.turns[0].text for one in asked} == {system["content"]}
+    assert not any("word" in one.turns[-1].text or "Short answer" in one.turns[-1].text for one in asked)
+
+    command("export", "experience=run", "format=python")
+    with Endpoint(world_endpoint(extras=True)) as server:
+        student = visual_o1.HostedModel(name="scripted", base_url=server.url)
+        assert experience.answer("3.png", "thingy 3, shade", student, history=HISTORY).text == "colour3"
+        ours, server.bodies = server.bodies, []
+        exported = runpy.run_path("experience.py")["Experience"](base_url=server.url)
+        assert exported.answer("3.png", "thingy 3, shade", HISTORY) == "colour3"
+    assert server.bodies == ours
+    assert ours[-1]["messages"][:3] == [system, *HISTORY]
+    assert all(text in json.dumps(ours[-1]["messages"][-1]) for text in ("thingy 3, shade", "What colour is item 3?"))
+
+
+def test_rows_without_answers_are_counted_never_scored_and_give_examples(keys):
+    rows = read(write_world(Path(), photos=24))
+    rows = [row | ({"answers": None} if row["id"].endswith("-2") else {"clear": None}) for row in rows]
+    result = visual_o1.optimize(rows, teacher=world_student(), rounds=1, seeds=1, **keys)
+    assert (result.summary["unlabelled"], result.summary["results"]["direct"]["ambiguous"]["n"]) == (24, 6)
+    assert "gimme hue" in result.experience.text()
+
+
+def test_a_judge_scores_by_its_rubric_alone_and_is_checked_against_the_labelled_rows(keys):
+    rows = [row | {"answers": None} if n >= 18 else row for n, row in enumerate(read(write_world(Path(), photos=12)))]
+    lenient = Scripted(lambda request: "Yes" if request.images else "No", name="judge")
+    summary = visual_o1.evaluate(rows, metric="judge", judge=lenient, **keys).summary
+    assert (summary["results"]["direct"]["general"]["n"], summary["results"]["direct"]["general"]["score"]) == (12, 0.5)
+    assert summary["judge_agreement"] == {"rows": 18, "agreement": pytest.approx(1 / 3), "kappa": 0}
