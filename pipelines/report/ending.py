@@ -52,7 +52,7 @@ def show_evaluation(summary: dict[str, Any], folder: Path) -> None:
     if "verdict" in summary:
         _show_verdict(summary["verdict"])
     if regression := summary.get("regression"):
-        headline, *details = regression["sentences"]
+        headline, *details = notices.regression(summary)
         say(f"\n{headline}", _STYLES["bad" if regression["regressed"] else "neutral"])
         for sentence in details:
             say(sentence)

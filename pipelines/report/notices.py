@@ -32,19 +32,29 @@ def warnings(summary: dict[str, Any]) -> list[str]:
 
 
 def remarks(summary: dict[str, Any]) -> list[str]:
-    """On what was scored, and how."""
+    """What the table of scores does not show."""
     said = []
     if no_frame_won(summary) and any(one["kind"] == "frame" for one in summary.get("candidates", [])):
         said.append("No answer frame, a template that says how to word the answer, did better than your prompt.")
+    said += [one["text"] for one in summary.get("differences", [])]
     if count := summary.get("unlabelled"):
         said.append(f"{count:,} rows came without a right answer.")
     if judge := summary.get("judge_agreement"):
         kappa = "" if judge["kappa"] is None else f" (Cohen's kappa {judge['kappa']:.2f})"
         said.append(
-            f"On the {judge['rows']:,} rows with a right answer, the judge agrees with it {judge['agreement']:.0%} "
-            f"of the time{kappa}."
+            f"The judge agrees with the right answer on {judge['agreement']:.0%} of {judge['rows']:,} rows "
+            f"that have one{kappa}."
         )
     return said
+
+
+def regression(summary: dict[str, Any]) -> list[str]:
+    """The comparison with an earlier run, if there is one. The first sentence is its headline."""
+    if "regression" not in summary:
+        return []
+    found = summary["regression"]
+    today, earlier = labels.entry(found["entry"]), labels.entry(found["baseline_entry"])
+    return [*found["sentences"], f"Compared: {today} in this run, with {earlier} in {found['baseline']}."]
 
 
 def models(summary: dict[str, Any]) -> str:

@@ -22,7 +22,6 @@ class Report:
     subject: str
     """The entry that the page is about."""
     photos: bool
-    prompt: str = ""
     framed: Outcomes | None = None
     reflections: Sequence[Reflection] = ()
     sections: Mapping[str, str] = field(default_factory=dict)

@@ -28,27 +28,3 @@ def show_seeds(title: str, seeds: dict[str, Any]) -> None:
 
 def show_cost(cost: dict[str, Any]) -> None:
     say(f"\n{figures.cost_sentence(cost)}")
-
-
-def show_results(title: str, summary: dict[str, Any]) -> None:
-    from pipelines.report.ending import _show_scores
-
-    _show_scores(title, summary)
-
-
-def show_evaluation(summary: dict[str, Any]) -> None:
-    from pathlib import Path
-
-    from pipelines.report import ending
-
-    ending.show_evaluation(summary, Path())
-
-
-def show_verdict(verdict: dict[str, Any]) -> None:
-    from pipelines.report.ending import _show_verdict
-
-    _show_verdict(verdict)
-
-
-def show_candidates(summary: dict[str, Any]) -> None:
-    show_table("Candidates", *figures.candidate_table(summary))

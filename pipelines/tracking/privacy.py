@@ -44,7 +44,8 @@ class PrivateRows:
 
         A file that is not known here, such as a submission, stays behind if the run has a private row.
         """
-        whole, rewritten = [], {}
+        whole: list[Path] = []
+        rewritten: dict[str, str] = {}
         for file in files:
             if file.name == "screened.jsonl":
                 lines = [line for line in _lines(file) if not line.get("private") and line["id"] not in self.ids]

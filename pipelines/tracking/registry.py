@@ -5,18 +5,14 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from evaluate.errors import UserError
 from optimize.experience import Experience
-from optimize.learning.protocol import Findings
-from optimize.selection.leaderboard import Candidate
 from pipelines.config.settings import MlflowSettings
 from pipelines.tracking import prompts, runs
 from pipelines.tracking.address import database
-from pipelines.tracking.store import Tracker
 from pipelines.tracking.worker import Worker
 
 Reference = str | os.PathLike[str]
@@ -86,22 +82,3 @@ def _find(
             "Run optimize first, or set mlflow.uri as it was for that run."
         )
     return worker.submit(settings.uri, prompts.find, settings.experiment, wanted, task, commands).result()
-
-
-def log_candidates(tracker: Tracker, findings: Findings, freeze: Callable[[Candidate], Experience]) -> None:
-    from pipelines.tracking.candidates import CandidateRuns
-
-    CandidateRuns(tracker).finish(findings, freeze, {})
-
-
-def register(tracker: Tracker, experience: Experience, verdict: str, champion: bool) -> str:
-    tags = {"run_id": tracker.run_id, "file": "experience.json"}
-    version = prompts.Version(experience.task, experience.text(), verdict, tags)
-    holder = tracker.call(prompts.aliased, experience.task, prompts.CHAMPION)
-    return (
-        f"prompts:/visual-o1-{experience.task}/{tracker.call(prompts.add_version, version, champion, holder).version}"
-    )
-
-
-def find_run(client: Any, experiment_name: str, wanted: str, task: str | None) -> str:
-    return prompts.find(client.tracking_uri, experiment_name, wanted, task, ["optimize"]).run_id

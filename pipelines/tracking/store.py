@@ -12,13 +12,10 @@ from evaluate.files import json_lines
 from pipelines.config.compose import flattened
 from pipelines.config.settings import MlflowSettings
 from pipelines.tracking import client, datasets, runs, views
-from pipelines.tracking.address import absolute, database, without_password
-from pipelines.tracking.client import connect, explaining
+from pipelines.tracking.address import absolute, without_password
 from pipelines.tracking.folder import OUTPUTS, RunFolder
 from pipelines.tracking.privacy import PrivateRows
 from pipelines.tracking.worker import Worker
-
-__all__ = ["Tracker", "absolute", "connect", "database", "explaining", "without_password"]
 
 log = logging.getLogger("pipelines")
 T = TypeVar("T")
