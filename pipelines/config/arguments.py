@@ -13,7 +13,8 @@ _WHOLE = ("columns", "extra_body", "arms", "segmenter")
 
 def from_arguments(command: str, keys: Mapping[str, Any]) -> Config:
     """A group such as `student` takes an option's name, a dict of its keys, or an object."""
-    chosen, assigned = {}, {}
+    chosen: dict[str, str] = {}
+    assigned: dict[str, Any] = {}
     for key, value in keys.items():
         if key in _GROUPS and isinstance(value, str):
             chosen[key] = value

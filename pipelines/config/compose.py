@@ -23,7 +23,7 @@ from evaluate.errors import UserError, explained
 S = TypeVar("S", bound=BaseModel)
 
 _LITERAL = re.compile(
-    r"instruction|image|experience|adapter|predictions|baseline|start|capture|host|key_env|run|to|output_dir|cache_dir|mlflow\.\w+|ray\.address"
+    r"instruction|image|experience|adapter|predictions|baseline|start|capture|host|key_env|abstain\.reply|run|to|output_dir|cache_dir|mlflow\.\w+|ray\.address"
     r"|task\.(rubric|regions|tag_file|connectivity|views)|data\.(path|images|ambiguous|sheet|encoding|columns\.\w+)"
     r"|prompt\.(system|template)|(\w+|task\.generator)\.(name|revision|base_url|api_version|api_key_env)"
 )
