@@ -62,10 +62,6 @@ def serving(settings: RunSettings, models: dict[str, Model], calls: int) -> Iter
             yield served
 
 
-served_here = serving
-"""Inside `cluster()`, it uses that cluster."""
-
-
 def _served(settings: RunSettings, models: dict[str, Model], setup: Setup, undo: ExitStack) -> Served:
     try:
         pickled = {role: Pickled(model, f"The {role}") for role, model in models.items()}

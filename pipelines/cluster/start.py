@@ -13,7 +13,7 @@ import tempfile
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -130,7 +130,7 @@ def _quiet(logger: logging.Logger) -> Iterator[None]:
 def _private_home(folder: Path, undo: ExitStack) -> dict[str, str]:
     """The variables for an embedded cluster. It asks the clouds' metadata addresses where it runs, unless its HOME
     holds ray_bootstrap_config.yaml."""
-    from ray._raylet import AuthenticationTokenLoader
+    from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
     (folder / "ray_bootstrap_config.yaml").write_text("{}")
     (folder / ".ray").mkdir(0o700)
@@ -163,11 +163,24 @@ def _embed(folder: str) -> None:
             log_to_driver=False,
             _temp_dir=folder,
         )
-    except Exception as error:  # Ray's time-out is a plain Exception
+    except BaseException as error:  # Ray's time-out is a plain Exception
+        _end_half_started(folder)
+        if not isinstance(error, Exception):
+            raise
         raise UserError(
             f"Ray did not start ({_first_line(error)}). The machine may be short of cores, memory or room in "
             f"{Path(folder).parent}. Free some, and run the same command again."
         ) from None
+
+
+def _end_half_started(folder: str) -> None:
+    """`ray.shutdown` knows nothing of a node whose start failed. Its processes have its folder in their arguments."""
+    import psutil  # type: ignore[import-untyped]  # Ray brings it
+
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            if any(folder in argument for argument in child.cmdline()):
+                child.kill()
 
 
 def _check_reachable(address: str) -> None:

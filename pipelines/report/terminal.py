@@ -79,14 +79,6 @@ def showing_logs() -> Iterator[None]:
             logger.setLevel(level)
 
 
-def show_logs() -> None:
-    """The same, for the rest of a command's process."""
-    for logger in map(logging.getLogger, _PACKAGES):
-        logger.handlers, logger.propagate = [_Handler()], False
-        logger.setLevel(logging.INFO)
-    logging.getLogger("hydra").setLevel(logging.CRITICAL)
-
-
 class _NotebookLine:
     """A line that is written over, which a notebook shows with no widget installed."""
 

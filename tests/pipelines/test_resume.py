@@ -54,7 +54,11 @@ def test_two_runs_share_a_cache_and_a_store(unbroken):
     child = runs["seed 1 round 2"].data
     assert (child.params["seed"], child.params["round"], child.metrics["val_rank"]) == ("1", "2", 1)
     champion = client.load_prompt("prompts:/visual-o1-vqa@champion", cache_ttl_seconds=0)
-    assert (champion.version, ADVICE in champion.template) == (2, True)
+    assert ADVICE in champion.template
+    outputs = [process.stdout for process in unbroken[1]]
+    (winner,) = [text for text in outputs if "and has the alias champion" in text]
+    assert f"version {champion.version} of the prompt" in winner
+    assert sum(f"stays on version {champion.version}" in text for text in outputs) == 1
     assert set(server.keys) == {f"Bearer {KEY}"}
 
 
