@@ -1,0 +1,76 @@
+"""Who may use the proxy, and whose key goes upstream."""
+
+import hmac
+import ipaddress
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from urllib.parse import urlsplit
+
+from evaluate.errors import UserError
+from pipelines.proxy.errors import ApiError
+
+_CREDENTIALS = ("authorization", "api-key", "openai-organization", "openai-project")
+
+
+@dataclass(frozen=True, slots=True)
+class Access:
+    """With neither a key of its own nor `pass_keys`, it admits the programs on this machine."""
+
+    key: str = field(default="", repr=False)
+    pass_keys: bool = False
+
+    @classmethod
+    def of(cls, host: str, key_env: str | None, pass_keys: bool) -> "Access":
+        """Refuses settings under which strangers could use the student."""
+        if key_env and pass_keys:
+            raise UserError(
+                "A client sends one key, for the proxy or for the endpoint. Leave out key_env or pass_keys."
+            )
+        if key_env:
+            key = os.environ.get(key_env, "").strip()
+            if not (key and key.isascii() and key.isprintable()):
+                shown = key_env if key_env.isupper() else "named by key_env"  # or else it may be the key itself
+                raise UserError(f"The variable {shown} holds no key. Export it, with the key that clients are to send.")
+            return cls(key)
+        if not pass_keys and not _is_loopback(host):
+            raise UserError(
+                f"host={host} lets other machines in. Set key_env to a variable that holds the key that clients must "
+                "send, or pass_keys=true to send each client's own key to the endpoint."
+            )
+        return cls(pass_keys=pass_keys)
+
+    def admit(self, headers: Mapping[str, str]) -> dict[str, str]:
+        """The client's headers that go upstream. Raises `ApiError` for a client that may not come in."""
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        given = headers.get("api-key") or (bearer.strip() if scheme.lower() == "bearer" else "")
+        if self.pass_keys:
+            credentials = {name: headers[name] for name in _CREDENTIALS if name in headers}
+            if not given or not all(value.isascii() for value in credentials.values()):
+                raise ApiError(401, "Send your key for the endpoint, as Authorization: Bearer KEY.", "invalid_api_key")
+            return credentials | {"authorization": f"Bearer {given}"}
+        if self.key:
+            if not hmac.compare_digest(given.encode(), self.key.encode()):
+                raise ApiError(401, "Send the proxy's key, as Authorization: Bearer KEY.", "invalid_api_key")
+        elif not _is_from_this_machine(headers):
+            message = (
+                "Without a key, the proxy takes no request from a web page or under another host name. Set key_env."
+            )
+            raise ApiError(403, message, "host_not_allowed")
+        return {}
+
+
+def _is_from_this_machine(headers: Mapping[str, str]) -> bool:
+    """Any web page can make a browser post to loopback. Its own name is then in Origin, or in Host."""
+    addresses = [f"//{headers.get('host', 'localhost')}", headers.get("origin", "//localhost")]
+    try:
+        return all(_is_loopback(urlsplit(address).hostname or "") for address in addresses)
+    except ValueError:
+        return False
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"

@@ -1,0 +1,152 @@
+"""The routes, and what stands around a request: its admission, its limits, and its end when the client hangs up."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
+
+from evaluate.tasks.question import Question
+from optimize.strategies.protocol import Strategy
+from pipelines.proxy.access import Access
+from pipelines.proxy.applying import answer
+from pipelines.proxy.capture import Capture
+from pipelines.proxy.chat import Chat
+from pipelines.proxy.errors import ApiError, without_message
+from pipelines.proxy.responding import STEPS_HEADER, Responder
+from pipelines.proxy.student import Student
+
+log = logging.getLogger("pipelines")
+SILENT_SECONDS = 30
+"""How long a client may pause within its body. It holds a place among the open requests meanwhile."""
+
+
+@dataclass
+class Proxy:
+    """The route /v1/chat/completions, as an ASGI application, since it outlives its handler while it streams."""
+
+    student: Student
+    strategy: Strategy | None
+    access: Access
+    capture: Capture | None
+    body_bytes: int
+    requests: int
+    """The most that may be open at once."""
+    _open: int = field(default=0, init=False)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
+        credentials = self.access.admit(request.headers)
+        if self._open >= self.requests:
+            message = f"The proxy has {self.requests} open requests. Try again, or raise limits.requests."
+            raise ApiError(429, message, "rate_limit_exceeded")
+        self._open += 1
+        try:
+            await self._serve(request, credentials, send)
+        except ClientDisconnect:
+            return
+        finally:
+            self._open -= 1
+
+    async def _serve(self, request: Request, credentials: dict[str, str], send: Send) -> None:
+        chat, question = await asyncio.to_thread(self._read, await self._body(request), credentials)
+        self.student.admit(chat)
+        with_steps = request.headers.get(STEPS_HEADER, "").lower() in ("1", "true")
+        responder, handling = Responder(chat, with_steps, send), ""
+
+        async def respond() -> None:
+            nonlocal handling
+            outcome = await answer(chat, question, self.strategy, self.student)
+            handling = outcome.handling
+            await responder.write(outcome)
+
+        try:
+            await _until_hang_up(respond(), request.receive)
+        except ApiError:
+            raise
+        except Exception as error:  # the server would log its message, which may quote the request
+            log.warning("A request failed: %s.", without_message(error))
+            if not responder.has_begun:
+                raise ApiError(500, "The proxy failed on this request. Its log names the place.") from None
+        if self.capture and question and responder.reply is not None:
+            await asyncio.to_thread(self.capture.add, question, responder.reply, handling)
+
+    def _read(self, sent: bytes, credentials: dict[str, str]) -> tuple[Chat, Question | None]:
+        chat = Chat.read(sent, credentials)
+        return chat, chat.question() if self.strategy or self.capture else None
+
+    async def _body(self, request: Request) -> bytes:
+        message = f"The body is over {self.body_bytes:,} bytes. Scale the images down, or raise limits.body_mb."
+        if int(request.headers.get("content-length", 0)) > self.body_bytes:
+            raise ApiError(413, message, "request_too_large")
+        pieces, size = [], 0
+        try:
+            async with asyncio.timeout(SILENT_SECONDS) as silence:
+                async for piece in request.stream():
+                    pieces.append(piece)
+                    size += len(piece)
+                    if size > self.body_bytes:
+                        raise ApiError(413, message, "request_too_large")
+                    silence.reschedule(asyncio.get_running_loop().time() + SILENT_SECONDS)
+        except TimeoutError:
+            raise ApiError(408, f"The body stopped for {SILENT_SECONDS} seconds. Send it again.", "timeout") from None
+        return b"".join(pieces)
+
+
+async def _until_hang_up(work: Coroutine[Any, Any, None], receive: Receive) -> None:
+    """Once the body is read, the next message from the server says that the client has gone."""
+    working, listening = asyncio.create_task(work), asyncio.ensure_future(receive())
+    try:
+        await asyncio.wait([working, listening], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        listening.cancel()
+        working.cancel()
+    await asyncio.wait([working])
+    if not working.cancelled():
+        working.result()
+
+
+def make_app(proxy: Proxy) -> FastAPI:
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        yield
+        await proxy.student.close()
+
+    app = FastAPI(lifespan=lifespan, openapi_url=None, redirect_slashes=False)
+    app.router.add_route("/v1/chat/completions", proxy, methods=["POST"])  # type: ignore[arg-type]
+    name = proxy.student.info.identity["name"]
+    model = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "visual-o1"}
+
+    @app.api_route("/health", methods=["GET", "HEAD"])
+    async def health() -> dict[str, str]:
+        return {"status": "ok"}
+
+    @app.get("/v1/models")
+    async def models(request: Request) -> dict[str, Any]:
+        proxy.access.admit(request.headers)
+        return {"object": "list", "data": [model]}
+
+    @app.get("/v1/models/{wanted:path}")
+    async def one_model(request: Request, wanted: str) -> dict[str, Any]:
+        proxy.access.admit(request.headers)
+        if wanted != name:
+            raise ApiError(404, f"The proxy serves {name}.", "model_not_found", "model")
+        return model
+
+    @app.exception_handler(ApiError)
+    async def refused(_: Request, error: ApiError) -> Response:
+        return error.response()
+
+    @app.exception_handler(HTTPException)
+    async def no_route(_: Request, error: HTTPException) -> Response:
+        message = f"{error.detail}. The proxy takes POST /v1/chat/completions, GET /v1/models and GET /health."
+        return ApiError(error.status_code, message, "unknown_url").response()
+
+    return app

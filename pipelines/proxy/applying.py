@@ -1,0 +1,140 @@
+"""Answers one client's request under a strategy, or else as the client sent it."""
+
+import asyncio
+import logging
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+from evaluate.models.lockstep import CallFailed
+from evaluate.models.protocol import Failure, Reply, Request
+from evaluate.tasks.question import Question
+from optimize.strategies.protocol import Strategy
+from pipelines.proxy.chat import Chat
+from pipelines.proxy.errors import without_message
+from pipelines.proxy.stepping import ANSWER, Stepper
+from pipelines.proxy.student import NO_LIMIT, Call, Overrides, Stream, Student, Whole, new_completion
+
+log = logging.getLogger("pipelines")
+_SAME_FOR_ANY_REQUEST = (401, 402, 429)
+"""After these statuses the client's own request would fare no better, and would add to the load."""
+
+
+@dataclass(frozen=True, slots=True)
+class MadeCall:
+    step: str
+    request: Request
+    call: Call
+
+    @property
+    def text(self) -> str | None:
+        return self.call.result.text if isinstance(self.call.result, Reply) else None
+
+    @property
+    def is_cut_off(self) -> bool:
+        return isinstance(self.call.result, Reply) and self.call.result.finish == "length"
+
+    @property
+    def completion(self) -> dict[str, Any]:
+        return self.call.response.completion if self.call.response else {}
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    handling: Literal["applied", "passed", "fallback"]
+    response: Whole | Stream
+    calls: list[MadeCall] = field(default_factory=list)
+    """Those whose usage the response does not hold."""
+
+
+class _NoAnswer(Exception):
+    """The message is for the log, and quotes nothing."""
+
+
+async def answer(chat: Chat, question: Question | None, strategy: Strategy | None, student: Student) -> Outcome:
+    if question is None or strategy is None:
+        return Outcome("passed", await student.forward(chat))
+    attempt = _Attempt(chat, student)
+    try:
+        return Outcome("applied", await attempt.run(strategy, question), attempt.calls)
+    except CallFailed as error:
+        failed = next((made for made in attempt.calls if made.call.result is error.failure), None)
+        response = failed.call.response if failed else None
+        if failed and failed.step == ANSWER and response and response.status in _SAME_FOR_ANY_REQUEST:
+            return Outcome("applied", response, attempt.calls)
+        status = f", status {response.status}" if response else ""
+        cause = f"The step {failed.step if failed else 'of the strategy'} failed ({error.failure.kind}{status})"
+    except _NoAnswer as error:
+        cause = str(error)
+    except Exception as error:  # a user's own strategy, or a photo that does not decode
+        cause = f"A step raised {without_message(error)}"
+    log.warning("%s, so the request goes to the student as it came.", cause)
+    return Outcome("fallback", await student.forward(chat), attempt.calls)
+
+
+class _Attempt:
+    def __init__(self, chat: Chat, student: Student) -> None:
+        self._chat, self._student = chat, student
+        self.calls: list[MadeCall] = []
+        self._keeps_own_limit = not (chat.limits_tokens or chat.has_format)
+
+    async def run(self, strategy: Strategy, question: Question) -> Whole | Stream:
+        with closing(Stepper(strategy, question, self._student.info)) as stepper:
+            while stepper.calls:
+                if self._chat.streams and stepper.next_reply_is_answer():
+                    # What has been streamed cannot be taken back, so the experience's limit must not cut it off.
+                    request, self._keeps_own_limit = stepper.calls[0][1], False
+                    streamed = await self._student.stream(request, self._overrides(ANSWER, request), self._chat)
+                    if isinstance(streamed, Stream):
+                        return streamed
+                    made = [MadeCall(ANSWER, request, streamed)]
+                else:
+                    async with asyncio.TaskGroup() as group:
+                        tasks = [group.create_task(self._ask(step, request)) for step, request in stepper.calls]
+                    made = [task.result() for task in tasks]
+                self.calls += made
+                stepper.advance([one.call.result for one in made])
+        return await self._finished(stepper.text)
+
+    async def _ask(self, step: str, request: Request) -> MadeCall:
+        return MadeCall(step, request, await self._student.ask(request, self._overrides(step, request), self._chat))
+
+    def _overrides(self, step: str, request: Request) -> Overrides:
+        if step != ANSWER:
+            return {}
+        overrides = self._chat.parameters if self._keeps_own_limit else NO_LIMIT | self._chat.parameters
+        return overrides | {"logprobs": True} if request.logprob else overrides
+
+    async def _finished(self, text: str) -> Whole:
+        """A strategy takes an answer that was cut off for none. An application needs it whole, or up to its limit."""
+        answering = [made for made in self.calls if made.step == ANSWER]
+        if text:
+            source = next((made for made in answering if made.text == text), None)
+        else:
+            source = next((made for made in reversed(answering) if made.is_cut_off), None)
+        if source and source.is_cut_off and self._keeps_own_limit:
+            self._keeps_own_limit = False
+            source = await self._ask(ANSWER, source.request)
+            self.calls.append(source)
+            if isinstance(source.call.result, Failure):
+                raise CallFailed(source.call.result)
+        if source:
+            text = source.text or ""
+        elif text and self._chat.has_format:
+            raise _NoAnswer("The strategy's answer was not written under the request's response_format")
+        if not text:
+            raise _NoAnswer("The strategy gave no answer")
+        return self._response(text, source)
+
+    def _response(self, text: str, source: MadeCall | None) -> Whole:
+        """It keeps what the endpoint said beside the text, such as its id and its model."""
+        finish = "length" if source and source.is_cut_off else "stop"
+        made = new_completion(self._student.info.identity["name"], text, finish)
+        if not (source and source.call.response and source.completion):
+            return Whole(completion=made)
+        choice = source.completion["choices"][0]
+        message = choice["message"] | {"role": "assistant", "content": text}
+        logprobs = choice.get("logprobs") if self._chat.body.get("logprobs") else None
+        choice = choice | {"index": 0, "message": message, "logprobs": logprobs, "finish_reason": finish}
+        completion = made | source.completion | {"choices": [choice], "usage": None}
+        return replace(source.call.response, content=b"", completion=completion)

@@ -1,0 +1,85 @@
+"""Writes the answered questions about photos to a file, as rows that the other commands read."""
+
+import base64
+import logging
+import os
+import threading
+import uuid
+from datetime import UTC, datetime
+from pathlib import Path
+
+from evaluate.data.chats import LOGGED_REPLY, written_history
+from evaluate.data.images import Picture
+from evaluate.data.portable import opened
+from evaluate.data.records import MAX_ROW
+from evaluate.errors import UserError
+from evaluate.files import json_lines
+from evaluate.tasks.question import Question
+
+log = logging.getLogger("pipelines")
+FORMAT = 1
+_OWNER_ONLY = 0o600
+
+
+class Capture:
+    """One bad row would have the whole file refused, so none is written. Threads may share it."""
+
+    def __init__(self, file: Path) -> None:
+        if file.suffix != ".jsonl":
+            raise UserError(f"capture={file} is written as JSON Lines. End its name in .jsonl.")
+        file.parent.mkdir(parents=True, exist_ok=True)
+        self.file, self._lock = file, threading.Lock()
+        with open(file, "a+b", opener=_for_owner) as stream:
+            if stream.tell():
+                stream.seek(-1, os.SEEK_END)
+                if stream.read(1) != b"\n":
+                    raise UserError(f"The last line of {file} is unfinished. Remove or end it, or name a new file.")
+        file.chmod(_OWNER_ONLY)
+
+    def add(self, question: Question, reply: str, handling: str) -> None:
+        """The file is opened for each row, so that it can be moved away while the proxy runs."""
+        row = {
+            "id": uuid.uuid4().hex,
+            "instruction": question.instruction,
+            LOGGED_REPLY: reply,
+            "handling": handling,
+            "time": datetime.now(UTC).isoformat(timespec="seconds"),
+            "capture_format": FORMAT,
+        }
+        if len(json_lines([row, written_history(question.history, lambda _: "")])) > MAX_ROW // 2:
+            log.warning("A request is not captured, since its conversation is too long for a row.")
+            return
+        try:
+            images = {
+                "image": [_data_url(image) for image in question.images],
+                "history": written_history(question.history, _data_url),
+            }
+        except UserError:
+            log.warning("A request is not captured, since an image of it is unreadable.")
+            return
+        try:
+            self._append(json_lines([row | images]).encode())
+        except OSError as error:
+            log.warning("A request is not captured, since %s cannot be written (%s).", self.file, error.strerror)
+
+    def _append(self, line: bytes) -> None:
+        with self._lock, open(self.file, "ab", buffering=0, opener=_for_owner) as stream:
+            size = stream.tell()
+            try:
+                while line:
+                    line = line[stream.write(line) :]
+            except OSError:
+                stream.truncate(size)
+                raise
+
+
+def _for_owner(path: str, flags: int) -> int:
+    return os.open(path, flags, _OWNER_ONLY)
+
+
+def _data_url(picture: Picture) -> str:
+    """The photo's own bytes, by whose hash it is known in other data."""
+    data = picture.checked().read()
+    with opened(data) as image:
+        kind = image.get_format_mimetype()
+    return f"data:{kind};base64,{base64.b64encode(data).decode()}"

@@ -1,0 +1,179 @@
+"""A student behind an endpoint. Its calls are awaited, so that a client that hangs up closes them."""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator
+from typing import Any
+
+import httpx2
+import openai
+from pydantic_core import from_json, to_json
+
+from evaluate.errors import UserError
+from evaluate.models import HostedModel
+from evaluate.models.completions import read_completion
+from evaluate.models.protocol import Failure, Request, Result
+from evaluate.models.service_errors import read_error, rejected_parameter
+from pipelines.proxy.chat import Chat
+from pipelines.proxy.errors import ApiError
+from pipelines.proxy.student import Call, Overrides, Stream, Whole
+
+log = logging.getLogger("pipelines")
+_RELAYED_HEADERS = ("content-type", "retry-after", "x-request-id", "x-ratelimit-", "x-should-retry")
+_IDLE_SECONDS = 2
+"""Many servers close a connection after 5 idle seconds, and a request sent at that moment would be lost."""
+_SHORTEST_SECRET = 12
+
+
+class _Wire(HostedModel):
+    """What `HostedModel` would send, and how it would read the response, with the sending left to the caller."""
+
+    def key(self) -> str:
+        return "unused"
+
+    def body(self, request: Request, without: frozenset[str]) -> dict[str, Any]:
+        messages = [self._message(turn) for turn in request.turns]
+        if request.start:
+            messages.append({"role": "assistant", "content": request.start})
+        return {"model": self.name, "messages": messages} | self._parameters(request, without)
+
+    def optional(self, request: Request) -> set[str]:
+        return {*self._optional_parameters(request), *(self.extra_body or ())}
+
+    def read(self, response: Whole, request: Request, without: frozenset[str]) -> Result:
+        text = response.content.decode(errors="replace")
+        try:
+            if response.status == 200:
+                return read_completion(text, request, self.label, self._room(without))
+            return read_error(response.status, text, self.label)
+        except UserError as error:  # which would end a run. Here it may be one client's key.
+            return Failure("unavailable", str(error))
+
+
+class Upstream:
+    """A `Student`. It retries nothing, since the application's client does."""
+
+    def __init__(self, model: HostedModel, pass_keys: bool, concurrency: int | None = None) -> None:
+        self.info, self._model = model.info(), _Wire(**model.model_dump())
+        self._key = "" if pass_keys else model.key()
+        client = self._model.client()
+        self._is_azure = isinstance(client, openai.AzureOpenAI)
+        path = f"deployments/{model.name}/chat/completions" if self._is_azure else "chat/completions"
+        self._address = httpx2.URL(f"{client.base_url}{path}", params=client.default_query)
+        self._rejected = frozenset[str]()
+        self._http = httpx2.AsyncClient(
+            timeout=model.timeout,
+            limits=httpx2.Limits(
+                max_connections=concurrency, max_keepalive_connections=None, keepalive_expiry=_IDLE_SECONDS
+            ),
+        )
+
+    def admit(self, chat: Chat) -> None:
+        """The endpoint judges."""
+
+    async def forward(self, chat: Chat) -> Whole | Stream:
+        return await self._post(chat.sent, chat, chat.streams)
+
+    async def ask(self, request: Request, overrides: Overrides, chat: Chat) -> Call:
+        call = await self._call(request, overrides, chat)
+        assert isinstance(call, Call)
+        return call
+
+    async def stream(self, request: Request, overrides: Overrides, chat: Chat) -> Call | Stream:
+        streaming = {"stream": True, "stream_options": chat.body.get("stream_options")}
+        return await self._call(request, overrides | streaming, chat)
+
+    async def close(self) -> None:
+        await self._http.aclose()
+
+    async def _call(self, request: Request, overrides: Overrides, chat: Chat) -> Call | Stream:
+        """As in a run, a parameter of ours that the endpoint rejects is left out from then on."""
+        if request.continuations:
+            return Call(Failure("unsupported", f"{self._model.name} takes no continuations"))
+        optional, without = self._model.optional(request) - overrides.keys(), self._rejected
+        while True:
+            content = await asyncio.to_thread(self._content, request, without, overrides, chat.image_detail)
+            try:
+                response = await self._post(content, chat, bool(overrides.get("stream")))
+            except ApiError as error:
+                return Call(Failure("unavailable", str(error)))
+            if isinstance(response, Stream):
+                self._remember(without)
+                return response
+            result = self._model.read(response, request, without)
+            if not isinstance(result, Failure):
+                self._remember(without)
+            elif parameter := rejected_parameter(result, optional - without):
+                without |= {parameter}
+                continue
+            return Call(result, response)
+
+    def _remember(self, rejected: frozenset[str]) -> None:
+        for parameter in rejected - self._rejected:
+            log.warning("%s rejects %s. Going on without it.", self._model.name, parameter)
+        self._rejected |= rejected
+
+    def _content(self, request: Request, without: frozenset[str], overrides: Overrides, detail: str | None) -> bytes:
+        """Scaling a photo takes long enough to hold up other clients, so this runs in a thread."""
+        body = self._model.body(request, without)
+        for name, value in overrides.items():
+            if value is None:
+                body.pop(name, None)
+            else:
+                body[name] = value
+        if detail:
+            parts = [part for one in body["messages"] if isinstance(one["content"], list) for part in one["content"]]
+            for part in parts:
+                if "image_url" in part:
+                    part["image_url"]["detail"] = detail
+        return to_json(body)
+
+    async def _post(self, content: bytes, chat: Chat, may_stream: bool) -> Whole | Stream:
+        request = self._http.build_request("POST", self._address, content=content, headers=self._headers(chat))
+        try:
+            response = await self._http.send(request, stream=True)
+            headers = {name: value for name, value in response.headers.items() if name.startswith(_RELAYED_HEADERS)}
+            if may_stream and response.status_code == 200 and "event-stream" in headers.get("content-type", ""):
+                return Stream(headers, _pieces(response), response.aclose)
+            try:
+                received = await response.aread()
+            finally:
+                await response.aclose()
+        except httpx2.RequestError as error:
+            raise _no_response(error) from None
+        if len(self._key) >= _SHORTEST_SECRET:  # an error may quote it
+            received = received.replace(self._key.encode(), b"[key]")
+        completion = _completion_in(received) if response.status_code == 200 else {}
+        return Whole(response.status_code, headers, received, completion)
+
+    def _headers(self, chat: Chat) -> dict[str, str]:
+        credentials = {"authorization": f"Bearer {self._key}"} if self._key else dict(chat.credentials)
+        if self._is_azure and (self._key or "api-key" in credentials):
+            credentials["api-key"] = credentials.pop("authorization").removeprefix("Bearer ")
+        return {"content-type": "application/json", **credentials}
+
+
+async def _pieces(response: httpx2.Response) -> AsyncGenerator[bytes, None]:
+    try:
+        async for piece in response.aiter_bytes():
+            yield piece
+    except httpx2.RequestError as error:
+        raise _no_response(error) from None
+
+
+def _no_response(error: httpx2.RequestError) -> ApiError:
+    if isinstance(error, httpx2.TimeoutException):
+        return ApiError(504, "The endpoint timed out. Raise student.timeout.", "upstream_timeout")
+    cause = type(error).__name__
+    return ApiError(502, f"The endpoint cannot be reached, or broke off ({cause}).", "upstream_unavailable")
+
+
+def _completion_in(received: bytes) -> dict[str, Any]:
+    try:
+        body = from_json(received, cache_strings="keys")
+    except ValueError:
+        return {}
+    match body:
+        case {"choices": [{"message": dict()}, *_]}:
+            return dict(body)
+    return {}

@@ -1,0 +1,108 @@
+"""The `serve` command."""
+
+from typing import Any
+
+from pydantic import Field
+
+from evaluate.errors import UserError
+from evaluate.models import HostedModel, LocalModel, Model
+from optimize.experience import Experience
+from pipelines.config.command import command
+from pipelines.config.compose import Config, build
+from pipelines.config.settings import Folder, MlflowSettings, Section, student_for
+from pipelines.proxy import server
+from pipelines.proxy.access import Access
+from pipelines.proxy.app import Proxy, make_app
+from pipelines.proxy.capture import Capture
+from pipelines.proxy.in_process import InProcess
+from pipelines.proxy.student import Student
+from pipelines.proxy.upstream import Upstream
+from pipelines.report.terminal import show_facts
+from pipelines.tracking.registry import load_experience
+
+_TASK = "vqa"
+
+
+class Limits(Section):
+    body_mb: float = Field(gt=0)
+    requests: int = Field(ge=1)
+    reply_tokens: int = Field(ge=1)
+
+
+class Settings(Section):
+    experience: str | None
+    student: dict[str, Any]
+    host: str = Field(min_length=1)
+    port: int = Field(ge=0, le=65535)
+    key_env: str | None = Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")
+    pass_keys: bool
+    capture: Folder | None
+    limits: Limits
+    mlflow: MlflowSettings
+
+
+def serve(config: Config) -> None:
+    """Apply an experience to the requests of an application that calls an OpenAI-compatible endpoint.
+
+    visual-o1 serve experience=experience.json
+    visual-o1 serve experience=champion student=vllm student.name=my-model port=8100
+    visual-o1 serve student=openai student.name=gpt-6.2-sol capture=traffic.jsonl
+    """
+    settings = config.checked(Settings)
+    proxy, model = make_proxy(settings, config)
+    with server.listen(settings.host, settings.port) as listener:
+        if isinstance(model, LocalModel):
+            model.engine()
+        facts = {
+            "base_url": server.base_url(listener),
+            "student": model.label if isinstance(model, HostedModel) else proxy.student.info.identity["name"],
+            "experience": settings.experience or "none, so every request passes through",
+            "capture": str(settings.capture or "off"),
+        }
+        show_facts("Serving", facts)
+        server.run(make_app(proxy), listener)
+
+
+def make_proxy(settings: Settings, config: Config) -> tuple[Proxy, Model]:
+    """Checks all that can be checked. Loads no weights and calls nothing."""
+    access = Access.of(settings.host, settings.key_env, settings.pass_keys)
+    experience = _experience(settings)
+    # It gets no cache_dir, where a local model would keep what it sees of each photo.
+    model = build("student", student_for(experience.own_student, config) if experience else settings.student)
+    student = _student(model, settings, config)
+    if experience:
+        experience.check_student(student.info)
+    capture = Capture(settings.capture) if settings.capture else None
+    strategy: Any = experience.strategy if experience else None
+    body_bytes = round(settings.limits.body_mb * 1e6)
+    return Proxy(student, strategy, access, capture, body_bytes, settings.limits.requests), model
+
+
+def _experience(settings: Settings) -> Experience | None:
+    if settings.experience is None:
+        return None
+    experience = load_experience(settings.experience, settings.mlflow, _TASK)
+    if experience.task != _TASK:
+        raise UserError(
+            f"{settings.experience} was learned for task={experience.task}, and serve answers questions about photos. "
+            "Use one for task=vqa, or call Experience.answer in Python."
+        )
+    return experience
+
+
+def _student(model: Model, settings: Settings, config: Config) -> Student:
+    """A subclass of `HostedModel` may send in a way of its own, so it is called as any other model is."""
+    if type(model) is HostedModel:
+        concurrency = model.concurrency if "student.concurrency" in config.given else None
+        try:
+            return Upstream(model, settings.pass_keys, concurrency)
+        except UserError as error:
+            raise UserError(f"{error} Or set pass_keys=true, to send each client's own key.") from None
+    if settings.pass_keys:
+        raise UserError("pass_keys needs a student behind an endpoint, which checks the keys. Set key_env instead.")
+    return InProcess(model, settings.limits.reply_tokens)
+
+
+main = command("serve", serve)
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,89 @@
+"""The traffic as rows."""
+
+import json
+import os
+import stat
+from pathlib import Path
+
+import pytest
+
+from evaluate.data.dataset import DataSpec, load
+from evaluate.errors import UserError
+from evaluate.tasks.vqa import Vqa
+from pipelines.proxy.capture import Capture
+from pipelines.proxy.chat import Chat
+from tests.commands import hosted
+from tests.pipelines.proxy.servers import REWRITING, always, asking, photo, proxy_of, running, save, user
+
+FOLLOW_UP = [
+    {"role": "system", "content": "Sé breve."},
+    user("what is this", photo(1), photo(2, kind="JPEG")),
+    {"role": "assistant", "content": "Two mugs."},
+    {"role": "user", "content": "¿y el color?\u2028\x00"},
+]
+
+
+def question(messages):
+    return Chat.read(json.dumps({"messages": messages}).encode(), {}).question()
+
+
+def samples(file):
+    return load(Vqa(), DataSpec(path=file), 0, Path("cache")).samples
+
+
+def seen(one):
+    turns = [(turn.role, turn.text, [image.digest for image in turn.images]) for turn in one.history]
+    return one.instruction, [image.digest for image in one.images], turns
+
+
+@pytest.mark.parametrize("strategy", [REWRITING, None])
+def test_the_rows_are_the_questions_that_were_answered_and_no_others(workplace, upstream, strategy):
+    keys = [save(strategy)] if strategy else []
+    with running(proxy_of(*keys, *hosted(upstream, "student"), "capture=new/traffic.jsonl")) as proxy:
+        upstream.respond = always("red")
+        proxy.post({"messages": FOLLOW_UP, "metadata": {"split": "no such", "answers": "mine"}})
+        list(proxy.create(asking(stream=True)))
+        for url in (f"{upstream.url}/a.png", "e.json", photo(1, (500, 500), "JPEG")[:1003]):
+            assert proxy.post(asking(url=url)).status_code == 200
+        proxy.post(asking("x" * 20_001))
+        proxy.post({"messages": [user("no photo")]})
+        upstream.respond = lambda _: (401, {})
+        proxy.post(asking("refused"))
+    rows = sorted(samples("new/traffic.jsonl"), key=lambda row: -len(row.history))
+    assert list(map(seen, rows)) == [seen(question(FOLLOW_UP)), seen(question(asking()["messages"]))]
+    assert [(row.target, row.extra["logged_reply"].strip()) for row in rows] == [(None, "red")] * 2
+    assert stat.S_IMODE(os.stat("new/traffic.jsonl").st_mode) == 0o600
+
+
+def test_it_adds_to_a_file_and_starts_anew_when_that_is_moved(workplace):
+    file = Path("traffic.jsonl")
+    Capture(file).add(question(FOLLOW_UP), "red", "applied")
+    file.chmod(0o644)
+    capture = Capture(file)
+    capture.add(question(FOLLOW_UP), "red", "applied")
+    moved = file.rename("monday.jsonl")
+    capture.add(question(FOLLOW_UP), "red", "applied")
+    assert [(len(samples(one)), stat.S_IMODE(one.stat().st_mode)) for one in (moved, file)] == [(2, 0o600), (1, 0o600)]
+
+
+def test_a_file_that_could_not_be_read_back_is_refused(workplace):
+    with pytest.raises(UserError, match=r"End its name in \.jsonl"):
+        Capture(Path("traffic.csv"))
+    Path("half.jsonl").write_text('{"id": ')
+    with pytest.raises(UserError, match="unfinished"):
+        Capture(Path("half.jsonl"))
+    assert Path("half.jsonl").read_text() == '{"id": '
+
+
+def test_a_full_disk_leaves_whole_rows(workplace, caplog):
+    resource = pytest.importorskip("resource")
+    capture = Capture(Path("traffic.jsonl"))
+    capture.add(question(FOLLOW_UP), "red", "applied")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (capture.file.stat().st_size + 500, limits[1]))
+    try:
+        capture.add(question(FOLLOW_UP), "red", "applied")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert len(samples("traffic.jsonl")) == 1
+    assert "cannot be written" in caplog.text
