@@ -125,11 +125,12 @@ def _params(candidate: Candidate) -> dict[str, str]:
     """
     params = {}
     for title, text in candidate.strategy.sections().items():
+        key = f"prompt/{title.removesuffix(' 1')}"  # the first of several lines up with an only one
         lines = text.split("\n", _MOST_LINES - 1)
         if len(lines) <= _FEW_LINES:
-            params[f"prompt/{title}"] = text
+            params[key] = text
         else:
-            params |= {f"prompt/{title}/line {number:02}": line.strip() for number, line in enumerate(lines, 1)}
+            params |= {f"{key}/line {number:02}": line.strip() for number, line in enumerate(lines, 1)}
     params["strategy"] = getattr(candidate.strategy, "name", type(candidate.strategy).__name__)
     for name, number in (("seed", candidate.seed), ("round", candidate.round)):
         if number is not None:
