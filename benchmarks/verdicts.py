@@ -2,7 +2,7 @@
 
 python -m benchmarks.verdicts
 
-It needs no model, and takes about six minutes of one core. The seeds are fixed. tests/simulation.py has the student.
+It needs no model, and takes about five minutes of one core. The seeds are fixed. tests/simulation.py has the student.
 """
 
 import argparse
@@ -18,13 +18,13 @@ from tests.simulation import Truth, YesOrNo, simulate
 
 TESTS = 5
 """Fresh test sets for each search. A search costs far more than a test."""
-EQUAL = {10: 60, 40: 60, 100: 40, 200: 40}
+EQUAL = {10: 40, 40: 40, 100: 30, 200: 30}
 """For each number of photos, the number of searches."""
-LOSING = {10: 10, 40: 10, 100: 10, 200: 10, 800: 4}
+LOSING = {10: 6, 40: 6, 100: 5, 200: 4, 800: 2}
 GAINS = {
-    0.05: {40: 20, 100: 20, 200: 20, 400: 12, 800: 8, 1600: 4},
-    0.1: {40: 20, 100: 20, 200: 20, 400: 8, 800: 3},
-    0.2: {40: 20, 100: 20, 200: 8, 400: 3},
+    0.05: {40: 10, 100: 12, 200: 12, 400: 8, 800: 4, 1600: 2},
+    0.1: {40: 10, 100: 12, 200: 12, 400: 6, 800: 2},
+    0.2: {40: 10, 100: 10, 200: 6, 400: 2},
 }
 
 
@@ -83,7 +83,7 @@ def gains(scale: int) -> None:
 
 
 def main() -> None:
-    parts = {"equal": all_equal, "losing": losing, "gains": gains}
+    parts = {"equal": all_equal, "gains": gains, "losing": losing}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=list(parts), default=list(parts))
     parser.add_argument("--scale", type=int, default=1, help="multiplies the number of searches")
