@@ -73,11 +73,10 @@ class HostedModel(Endpoint):
     def _room(self, without: frozenset[str]) -> int:
         if self.reasoning_tokens is not None:
             return self.reasoning_tokens
-        if self.reasoning_effort == "none" and "reasoning_effort" not in without:
-            return 0
-        asked_to_think = self.reasoning_effort not in (None, "none")
+        if self.reasoning_effort and "reasoning_effort" not in without:
+            return 0 if self.reasoning_effort == "none" else REASONING_TOKENS
         rejects_max_tokens = "max_tokens" in without  # as OpenAI's reasoning models do, under any name
-        if asked_to_think or rejects_max_tokens or re.match(REASONING_NAMES, self.name):
+        if rejects_max_tokens or re.match(REASONING_NAMES, self.name):
             return REASONING_TOKENS
         return 0
 

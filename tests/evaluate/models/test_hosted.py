@@ -158,6 +158,12 @@ def test_rejected_parameters_are_left_out_from_then_on_and_said_once(caplog):
     assert model.model_copy(update={"name": "other"}).info().tariff.reasoning_tokens == 0
 
 
+def test_a_model_that_cannot_think_gets_no_room_for_it():
+    refusal = (400, {"error": {"message": '"smolvlm" does not support thinking', "type": "invalid_request_error"}})
+    reply, server = asked(refusal, (200, completion("It is", "length")), reasoning_effort="low")
+    assert (reply.finish, server.bodies[1]["max_tokens"]) == ("length", 32)
+
+
 def test_a_request_is_never_sent_without_a_limit():
     with Endpoint(rejecting("max_tokens", "max_completion_tokens")) as server:
         (failure,) = HostedModel(name="m", base_url=server.url).complete([HELLO])
