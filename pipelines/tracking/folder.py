@@ -29,8 +29,8 @@ _ADVISED = re.compile(
     r"|[\w.]+\.(reasoning_tokens|reasoning_effort|api_version|images|image_tokens|\w+_price|extra_body.*)"
 )
 """Keys that our messages advise changing. The run then goes on in the same folder, as a new run in MLflow."""
-_OF_A_MODEL = re.compile(r"(student|teacher|judge|disambiguator|decider|task\.generator)\..*")
-"""These may change too, while the folder has no result."""
+_UNTIL_RESULT = re.compile(r"(student|teacher|judge|disambiguator|decider|task\.generator|prompt)[._].*")
+"""The models and the prompt may change too, while the folder has no result."""
 
 
 class RunFolder:
@@ -59,10 +59,12 @@ class RunFolder:
             self._state["token"] = state["token"]
 
     def _may_change(self, key: str, changed: list[str]) -> bool:
-        if key in ("prompt_hash", "scored_hash"):  # which cover the room for an answer
-            return "prompt.max_tokens" in changed
+        if key in ("prompt_hash", "scored_hash") and "prompt.max_tokens" in changed:  # they cover that key
+            return True
         has_result = any((self.path / name).exists() for name in ("summary.json", "checkpoint.zip"))
-        return bool(_ADVISED.fullmatch(key) or (_OF_A_MODEL.fullmatch(key) and not has_result))
+        return bool(
+            _ADVISED.fullmatch(key) or (not has_result and (_UNTIL_RESULT.fullmatch(key) or key == "scored_hash"))
+        )
 
     @property
     def token(self) -> str:
