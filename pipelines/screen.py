@@ -60,8 +60,6 @@ def screen(config: Config) -> None:
 
     with Tracker(settings.mlflow, folder, {"command": "screen"}, dict(flattened(config.values))) as tracker:
         with serving(settings, models, calls) as served:
-            from pipelines.cluster.remote import in_tasks
-
             tracker.log_data(data.samples)
             teacher = served.models["teacher"]
             drafting = None
@@ -71,7 +69,9 @@ def screen(config: Config) -> None:
                 require_abilities("draft_answers", frozenset({"images"}), teacher.info(), "teacher")
             screener = Screener(teacher, task, drafting)
             parts = [rows[first : first + _ROWS_PER_TASK] for first in range(0, len(rows), _ROWS_PER_TASK)]
-            found = [label for part in in_tasks([partial(screener.labels, part) for part in parts]) for label in part]
+            found = [
+                label for part in served.spread([partial(screener.labels, part) for part in parts]) for label in part
+            ]
             tallies = served.tallies()
         failures = [one for one in found if isinstance(one, Failure)]
         check_failures(failures, len(rows), settings.max_failed_share)

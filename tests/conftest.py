@@ -70,12 +70,9 @@ def opening_calls():
 @pytest.fixture
 def command(workplace, store, without_ray, monkeypatch, request):
     """Runs a command in this process, with the real gateway and no cluster. Returns out/summary.json, if any."""
-    from optimize.scoring import in_turn
-    from pipelines.cluster import remote
     from pipelines.cluster.gateway import Gateway
     from tests.commands import read
 
-    monkeypatch.setattr(remote, "in_tasks", in_turn)
     if "opening_calls" not in request.fixturenames:
         monkeypatch.setattr(Gateway, "call_endpoints", lambda _: None)
 
