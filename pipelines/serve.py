@@ -1,5 +1,6 @@
 """The `serve` command."""
 
+import logging
 from typing import Any
 
 from pydantic import Field
@@ -20,6 +21,7 @@ from pipelines.proxy.upstream import Upstream
 from pipelines.report.terminal import show_facts
 from pipelines.tracking.registry import load_experience
 
+log = logging.getLogger("pipelines")
 _TASK = "vqa"
 
 
@@ -93,6 +95,8 @@ def _experience(settings: Settings) -> Experience | None:
 def _student(model: Model, settings: Settings, config: Config) -> Student:
     """A subclass of `HostedModel` may send in a way of its own, so it is called as any other model is."""
     if type(model) is HostedModel:
+        if "student.retries" in config.given:
+            log.warning("student.retries has no effect here: the application's client retries.")
         concurrency = model.concurrency if "student.concurrency" in config.given else None
         try:
             return Upstream(model, settings.pass_keys, concurrency)

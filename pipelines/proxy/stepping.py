@@ -71,8 +71,9 @@ class Stepper:
         sealed = cast(str, _Sealed())
         trial = Stepper(*self._arguments)
         try:
-            for results in (*self._rounds, [Reply(sealed)]):
-                trial.advance(list(results))
+            for results in self._rounds:
+                trial.advance(results)
+            trial.advance([Reply(sealed)])
         except Exception:  # it tried to read the text, in whatever way
             return False
         finally:

@@ -273,6 +273,12 @@ def test_an_endpoint_that_breaks_off_or_is_down_is_an_error(serve, upstream):
     assert (response.status_code, response.json()["error"]["code"]) == (502, "upstream_unavailable")
 
 
+def test_an_endpoint_that_never_answers_gives_504(serve, upstream):
+    upstream.respond = lambda body: (upstream.wait_for_hang_up(), WORLD(body))[1]
+    response = serve(DIRECT, "student.timeout=0.1").post(asking())
+    assert (response.status_code, response.json()["error"]["code"]) == (504, "upstream_timeout")
+
+
 def test_a_parameter_of_ours_that_is_rejected_is_left_out_and_the_applications_is_not(serve, upstream):
     refusal = {"error": {"message": "Unsupported parameter: 'temperature'"}}
     upstream.respond = lambda body: (400, refusal) if "temperature" in body else WORLD(body)
