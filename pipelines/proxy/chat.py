@@ -1,7 +1,7 @@
 """A client's request to /v1/chat/completions, and the question in it."""
 
+import binascii
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Literal
 
 from PIL import Image
@@ -139,7 +139,7 @@ class _InsideRequest(ImageFolder):
     """Takes data: URLs alone and keeps them in memory, so that a request has nothing opened, fetched or stored."""
 
     def __init__(self) -> None:
-        super().__init__(Path(), Path(), allow_outside=False)
+        """It has no folder, and so none of the base class's settings."""
         self._pixels = 0
 
     def picture(self, name: str) -> Picture:
@@ -147,7 +147,12 @@ class _InsideRequest(ImageFolder):
             raise ValueError(
                 "an image is named by an address or a path, which the proxy never opens. Send a data: URL."
             )
-        return super().picture(name)
+        _, _, encoded = name.partition(";base64,")
+        try:
+            data = binascii.a2b_base64(encoded, strict_mode=True)
+        except ValueError:  # the reader of chat logs also takes looser spellings, in twice the time
+            return super().picture(name)
+        return self.unpacked(data, None) if data else super().picture(name)
 
     def unpacked(self, data: bytes, name: Any) -> Picture:
         """Reads the header alone: a photo that needs no scaling is never decoded."""

@@ -40,7 +40,7 @@ class Responder:
                     async for piece in pieces:
                         await self._send({"type": "http.response.body", "body": piece, "more_body": True})
             finally:
-                await response.close()
+                response.close()
             await self._send({"type": "http.response.body", "body": b""})
             return
         content = response.content

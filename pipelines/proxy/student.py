@@ -2,7 +2,7 @@
 
 import time
 import uuid
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -34,7 +34,7 @@ class Stream:
     headers: dict[str, str]
     pieces: AsyncGenerator[bytes, None]
     """Raises `ApiError` if the endpoint breaks off."""
-    close: Callable[[], Awaitable[None]]
+    close: Callable[[], None]
 
 
 @dataclass(frozen=True, slots=True)

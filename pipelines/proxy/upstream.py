@@ -2,9 +2,13 @@
 
 import asyncio
 import logging
+import urllib.request
 from collections.abc import AsyncGenerator
+from functools import cached_property
 from typing import Any
+from urllib.parse import urlsplit
 
+import aiohttp
 import httpx2
 import openai
 from pydantic_core import from_json, to_json
@@ -59,13 +63,24 @@ class Upstream:
         client = self._model.client()
         self._is_azure = isinstance(client, openai.AzureOpenAI)
         path = f"deployments/{model.name}/chat/completions" if self._is_azure else "chat/completions"
-        self._address = httpx2.URL(f"{client.base_url}{path}", params=client.default_query)
-        self._rejected = frozenset[str]()
-        self._http = httpx2.AsyncClient(
-            timeout=model.timeout,
-            limits=httpx2.Limits(
-                max_connections=concurrency, max_keepalive_connections=None, keepalive_expiry=_IDLE_SECONDS
+        self._address = str(httpx2.URL(f"{client.base_url}{path}", params=client.default_query))
+        self._rejected, self._concurrency = frozenset[str](), concurrency
+
+    @cached_property
+    def _http(self) -> aiohttp.ClientSession:
+        """Made inside the event loop. It trusts the certificates and the HTTP proxy that a run's client does.
+
+        That client's library takes several times as long for a call. Cookies would pass from one client to the next.
+        """
+        address = urlsplit(self._address)
+        proxies = {} if urllib.request.proxy_bypass(address.netloc) else urllib.request.getproxies()
+        return aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(
+                limit=self._concurrency or 0, keepalive_timeout=_IDLE_SECONDS, ssl=httpx2.create_ssl_context()
             ),
+            timeout=aiohttp.ClientTimeout(sock_read=self._model.timeout),
+            proxy=proxies.get(address.scheme) or proxies.get("all"),
+            cookie_jar=aiohttp.DummyCookieJar(),
         )
 
     def admit(self, chat: Chat) -> None:
@@ -84,7 +99,7 @@ class Upstream:
         return await self._call(request, overrides | streaming, chat)
 
     async def close(self) -> None:
-        await self._http.aclose()
+        await self._http.close()
 
     async def _call(self, request: Request, overrides: Overrides, chat: Chat) -> Call | Stream:
         """As in a run, a parameter of ours that the endpoint rejects is left out from then on."""
@@ -129,22 +144,22 @@ class Upstream:
         return to_json(body)
 
     async def _post(self, content: bytes, chat: Chat, may_stream: bool) -> Whole | Stream:
-        request = self._http.build_request("POST", self._address, content=content, headers=self._headers(chat))
         try:
-            response = await self._http.send(request, stream=True)
-            headers = {name: value for name, value in response.headers.items() if name.startswith(_RELAYED_HEADERS)}
-            if may_stream and response.status_code == 200 and "event-stream" in headers.get("content-type", ""):
-                return Stream(headers, _pieces(response), response.aclose)
-            try:
-                received = await response.aread()
-            finally:
-                await response.aclose()
-        except httpx2.RequestError as error:
+            async with asyncio.timeout(self._model.timeout):
+                response = await self._http.post(
+                    self._address, data=content, headers=self._headers(chat), allow_redirects=False
+                )
+            lowered = {name.lower(): value for name, value in response.headers.items()}
+            headers = {name: value for name, value in lowered.items() if name.startswith(_RELAYED_HEADERS)}
+            if may_stream and response.status == 200 and response.content_type == "text/event-stream":
+                return Stream(headers, _pieces(response), response.close)
+            received = await response.read()
+        except (aiohttp.ClientError, TimeoutError) as error:
             raise _no_response(error) from None
         if len(self._key) >= _SHORTEST_SECRET:  # an error may quote it
             received = received.replace(self._key.encode(), b"[key]")
-        completion = _completion_in(received) if response.status_code == 200 else {}
-        return Whole(response.status_code, headers, received, completion)
+        completion = _completion_in(received) if response.status == 200 else {}
+        return Whole(response.status, headers, received, completion)
 
     def _headers(self, chat: Chat) -> dict[str, str]:
         credentials = {"authorization": f"Bearer {self._key}"} if self._key else dict(chat.credentials)
@@ -153,16 +168,16 @@ class Upstream:
         return {"content-type": "application/json", **credentials}
 
 
-async def _pieces(response: httpx2.Response) -> AsyncGenerator[bytes, None]:
+async def _pieces(response: aiohttp.ClientResponse) -> AsyncGenerator[bytes, None]:
     try:
-        async for piece in response.aiter_bytes():
+        async for piece in response.content.iter_any():
             yield piece
-    except httpx2.RequestError as error:
+    except (aiohttp.ClientError, TimeoutError) as error:
         raise _no_response(error) from None
 
 
-def _no_response(error: httpx2.RequestError) -> ApiError:
-    if isinstance(error, httpx2.TimeoutException):
+def _no_response(error: Exception) -> ApiError:
+    if isinstance(error, TimeoutError):
         return ApiError(504, "The endpoint timed out. Raise student.timeout.", "upstream_timeout")
     cause = type(error).__name__
     return ApiError(502, f"The endpoint cannot be reached, or broke off ({cause}).", "upstream_unavailable")

@@ -12,7 +12,7 @@ import pytest
 from evaluate.errors import UserError
 from pipelines.proxy import app, server
 from tests.commands import KEY, hosted, wait_until
-from tests.pipelines.proxy.servers import REWRITING, WORLD, asking, chunk, proxy_of, save
+from tests.pipelines.proxy.servers import REWRITING, WORLD, Streaming, asking, chunk, proxy_of, save
 
 OURS = "student.api_key_env=UPSTREAM_KEY"
 
@@ -92,6 +92,15 @@ def test_azure_gets_the_path_and_the_key_that_a_run_sends(serve, upstream):
         "/openai/deployments/m/chat/completions?api-version=2025-04-01",
         KEY,
     )
+
+
+def test_calls_go_through_the_http_proxy_of_the_environment(serve, upstream, monkeypatch):
+    proxy = serve()
+    with Streaming() as between:
+        monkeypatch.setenv("http_proxy", between.url.removesuffix("/v1"))
+        monkeypatch.setenv("no_proxy", "")
+        proxy.create(asking())
+    assert (between.paths, upstream.paths) == ([f"{upstream.url}/chat/completions"] * 2, [])
 
 
 def test_without_a_key_it_lends_ours_to_no_web_page(serve, upstream):

@@ -81,7 +81,7 @@ def test_it_sends_the_very_requests_that_evaluate_sends(command, serve, upstream
     exif = Image.Exif()
     exif[0x0112] = 6
     Image.radial_gradient("L").resize((1500, 300)).save("turned.jpg", exif=exif)
-    earlier = [user("what is this", photo(3)), {"role": "assistant", "content": "Item 5."}]
+    earlier = [user("what is this", photo(3).replace("AAAA", "AA\nAA")), {"role": "assistant", "content": "Item 5."}]
     conversations = [
         [user(" thingy 1, shade\n", data_url(Path("turned.jpg").read_bytes()))],
         [user("What colour is item 2?", photo(1, kind="JPEG"), photo(2, kind="WEBP"))],
