@@ -2,7 +2,7 @@
 
 python -m benchmarks.verdicts
 
-It needs no model, and takes about five minutes of one core. The seeds are fixed. tests/simulation.py has the student.
+It needs no model, and takes about seven minutes of one core. The seeds are fixed. tests/simulation.py has the student.
 """
 
 import argparse

@@ -173,9 +173,15 @@ def _clustered(
     return Estimate(round(value, 12), round(error, 12), count, tuple(pulls.tolist()), tuple(shares.tolist()), limits)
 
 
+def changes_by_group(lead: Estimate) -> NDArray[np.float64]:
+    """Each group's part of a difference. They sum to it."""
+    changes: NDArray[np.float64] = np.array(lead.pulls) + lead.value * np.array(lead.shares)
+    return changes
+
+
 def noise_between_equals(lead: Estimate) -> float:
     """The standard deviation of a difference, were each group's change as likely to have either sign."""
-    changes = np.array(lead.pulls) + lead.value * np.array(lead.shares)
+    changes = changes_by_group(lead)
     return math.sqrt(float(changes @ changes))
 
 

@@ -1,7 +1,7 @@
 """Whole runs on a scripted student whose true scores are known: the real method, gate, test and verdict.
 
 An answer is right when a normal draw falls under the level of its request. Most of the draw belongs to the photo and
-the row, and the rest to the request, so equal candidates disagree on about one row in six, as real ones do.
+the row, and the rest to the request, so equal candidates disagree on about one row in six.
 """
 
 import functools

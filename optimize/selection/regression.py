@@ -7,7 +7,7 @@ from typing import Any
 from evaluate.data.sample import Sample
 from evaluate.errors import UserError
 from evaluate.results import Outcomes, described, kinds, scored
-from evaluate.statistics import Estimate, chance_of_a_drop, difference, holm
+from evaluate.statistics import Estimate, chance_of_a_drop, changes_by_group, difference, holm
 from evaluate.tasks.protocol import Measure
 from optimize.selection.wording import counted
 
@@ -16,6 +16,10 @@ _FALSE_ALARMS = 0.025
 _BLATANT_DROP = 0.5
 _BLATANT_ROWS = 3
 """A kind of row that loses half of the scale and this many whole rows has regressed, on however few photos."""
+_ONE_SIDED_DROP = 0.2
+_ONE_SIDED_PHOTOS = 4
+"""So has one that loses this much, with this many photos worse and none better."""
+_ROUNDING = 1e-9
 _LABELS = {"ambiguous": "Vague", "general": "General"}
 
 
@@ -144,8 +148,11 @@ def _beyond_noise(changes: Mapping[str, Change]) -> list[str]:
 
 
 def _blatant(changes: Mapping[str, Change]) -> list[str]:
-    return [
-        name
-        for name, change in changes.items()
-        if -change.lead.value >= _BLATANT_DROP and round(-change.lead.value * change.rows, 6) >= _BLATANT_ROWS
-    ]
+    names = []
+    for name, change in changes.items():
+        drop, by_photo = -change.lead.value, changes_by_group(change.lead)
+        collapsed = drop >= _BLATANT_DROP and round(drop * change.rows, 6) >= _BLATANT_ROWS
+        one_sided = by_photo.max() < _ROUNDING and (by_photo < -_ROUNDING).sum() >= _ONE_SIDED_PHOTOS
+        if collapsed or (one_sided and drop >= _ONE_SIDED_DROP):
+            names.append(name)
+    return names

@@ -34,6 +34,7 @@ def regressed(found):
         pytest.param((40, 20), (20, 30), 40, ["general"], id="a gain elsewhere makes up for nothing"),
         pytest.param((0, 3), (3, 3), 3, ["ambiguous"], id="blatant on three photos"),
         pytest.param((5, 10), (9, 10), 10, ["ambiguous"], id="forty points on ten photos"),
+        pytest.param((8, 8), (12, 12), 12, ["ambiguous", "general"], id="a third of the photos, and none better"),
         pytest.param((1, 2), (2, 2), 2, [], id="one row"),
         pytest.param((490, 500), (500, 500), 1000, [], id="sure, and within the tolerance"),
     ],
