@@ -10,3 +10,7 @@ rounds: 3 # the teacher's reflections in a chain
 search:
   portable: false # learn only what any chat endpoint can run
   max_calls_per_request: null # the most calls that the experience may take for one request
+abstain:
+  reply: null # what to say instead of an unsure answer, such as a question back; by default Unanswerable
+  wrong_cost: null # decline where that pays, if a wrong answer loses so many times what a right one earns
+  max_error: null # or decline enough for at most this share of the answers to be wrong, with 95% confidence

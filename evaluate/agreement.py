@@ -8,7 +8,8 @@ from typing import Any
 from evaluate.data.sample import Sample
 from evaluate.errors import CapReached
 from evaluate.results import Outcomes, score_predictions, scored
-from evaluate.tasks.protocol import Helpers, Task
+from evaluate.tasks.abstaining import ANSWERED
+from evaluate.tasks.protocol import Helpers, Measure, Task
 
 _MOST_ROWS = 200
 _MATCH = 0.5
@@ -20,6 +21,7 @@ def judge_agreement(task: Task, samples: Sequence[Sample], outcomes: Outcomes, h
     Where some rows are judged by the rubric alone, these are judged again without their references, as those were.
     """
     rows = [row for row in scored(samples, outcomes) if {"judge", "token_f1"} <= outcomes[row.id].measures.keys()]
+    rows = [row for row in rows if outcomes[row.id].measures.get(ANSWERED) != Measure(0.0)]  # no answer was judged
     rows, judged = rows[:_MOST_ROWS], outcomes
     if rows and any(sample.target is None for sample in samples):
         predictions = [outcomes[row.id].prediction for row in rows]

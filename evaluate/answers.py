@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from evaluate.models.protocol import Usage
 
-Status = Literal["answered", "empty", "cut off"]
+Status = Literal["answered", "declined", "empty", "cut off"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +28,10 @@ class Decision:
     status: Status = "answered"
     probability: float | None = None
     """Of the text, where the model gives log-probabilities."""
+    confidence: float | None = None
+    """The calibrated chance that the student's answer is right, from an experience that has learned to decline."""
+    guess: str = ""
+    """Where the status is "declined", the text is the user's reply, and this is the answer that was held back."""
 
 
 def status_of(prediction: Any, steps: Sequence[Step], decision: Decision | None) -> Status:

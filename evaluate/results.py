@@ -11,6 +11,7 @@ from evaluate.errors import UserError
 from evaluate.models.lockstep import CallFailed, gather, run
 from evaluate.models.protocol import Failure
 from evaluate.statistics import Estimate, difference, estimate, ratio
+from evaluate.tasks.abstaining import credit_of
 from evaluate.tasks.protocol import Helpers, Measure, Task
 
 
@@ -87,6 +88,7 @@ def scoreboard(
     return {
         "task": task.name,
         "metric": task.metric,
+        **({"declining_earns": credit_of(task)} if credit_of(task) else {}),
         "results": {name: summarise(found, samples, task) for name, found in outcomes.items()},
         "baselines": {name: summarise(found, samples, task) for name, found in baselines.items()},
         "warnings": task.warnings(labelled) if labelled else [],
@@ -143,6 +145,9 @@ def prediction_rows(name: str, outcomes: Outcomes, samples: Sequence[Sample], me
         row |= {"instruction": sample.instruction, "ambiguous": sample.ambiguous}
         row |= {"rewrite": outcome.rewrite} if outcome.rewrite else {}
         row |= {"parse_failure": True} if outcome.unparsed else {}
+        if (decision := outcome.decision) and decision.confidence is not None:
+            row |= {"status": decision.status, "confidence": decision.confidence}
+            row |= {"guess": decision.guess} if decision.status == "declined" else {}
         row["steps"] = [
             {"name": s.name, "text": s.text, "cut_off": s.cut_off, "logprob": s.logprob} for s in outcome.steps
         ]

@@ -51,13 +51,15 @@ class Source(Frozen):
 @dataclass(frozen=True, slots=True)
 class Answer:
     text: str
-    """Empty unless the status is "answered"."""
+    """The answer, or the reply of `abstain.reply` where the status is "declined". Otherwise it is empty."""
     prediction: Any
     """As in predictions.jsonl: for segmentation, the mask."""
     picture: Image | None
     """The mask on the photo, or the generated image."""
     steps: tuple[Step, ...]
     status: Status = "answered"
+    confidence: float | None = None
+    """The chance that the student's answer is right, from an experience that has learned when to decline."""
 
     def __str__(self) -> str:
         return self.text
@@ -231,7 +233,8 @@ class Experience(Frozen):
             dialogue = Dialogue(student, helpers)
             response = await task.respond(sample, StrategySolver(self.strategy, dialogue))
             status = status_of(response.text, dialogue.steps, dialogue.decision)
-            return Answer(response.text, response.prediction, response.picture, tuple(dialogue.steps), status)
+            steps, confidence = tuple(dialogue.steps), dialogue.decision.confidence if dialogue.decision else None
+            return Answer(response.text, response.prediction, response.picture, steps, status, confidence)
 
         return run(gather(map(one, samples)))
 

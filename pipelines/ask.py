@@ -56,10 +56,12 @@ def ask(config: Config) -> None:
         answer = experience.answer(listed(settings.image), settings.instruction.strip(), student, task)
     except CallFailed as error:
         raise UserError(f"A model gave no reply ({error}).") from None
-    if len(answer.steps) > 1 or not answer.text or answer.picture:
+    if len(answer.steps) > 1 or answer.status != "answered" or answer.picture:
         for step in answer.steps:
             if step.text:
                 log.info("%s: %s", step.name, step.text)
+    if answer.confidence is not None:
+        log.info("%s, at a confidence of %.0f%%", answer.status, 100 * answer.confidence)
     if answer.status == "cut off":
         raise UserError("The student's answer was cut off. Raise max_tokens in the experience's prompt.")
     if not answer.text:

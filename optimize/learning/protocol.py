@@ -7,6 +7,7 @@ from typing import Any, Literal, Protocol
 from pydantic import Field
 
 from evaluate.data.sample import Sample, by_group
+from evaluate.declining import Abstention
 from evaluate.errors import CapReached
 from evaluate.files import digest
 from evaluate.models.protocol import Model
@@ -67,6 +68,8 @@ class Hyperparameters(Frozen):
     ablation: Ablation = Ablation()
     keep_style: bool = False
     """Whether answers keep the user's style and language: no frame asks for one word, and no rewrite stands alone."""
+    abstention: Abstention | None = None
+    """The terms on which to decline. The task is then one `with_abstention`."""
 
     def teacher(self, model: Model) -> Teacher:
         sees, summarises = not self.ablation.no_teacher_image, not self.ablation.no_summary

@@ -9,8 +9,10 @@ from dataclasses import replace
 from typing import Any
 
 from evaluate.data.sample import Sample
+from evaluate.errors import CapReached
 from evaluate.results import scored
 from optimize.learning.abilities import PROBES, WithConfidence, probe
+from optimize.learning.abstaining import SECOND_OPINIONS, Abstainer, without_decliner
 from optimize.learning.proposals import Proposer
 from optimize.learning.protocol import Findings, Hyperparameters, Needs, Problem, until_capped
 from optimize.selection.leaderboard import MIN_ROWS, Candidate
@@ -28,8 +30,11 @@ _PER_CALL = 0.002
 
 class Search:
     def needs(self, params: Hyperparameters, train: Sequence[Sample], validation: Sequence[Sample]) -> Needs:
-        per_request = min(_MOST_CALLS, params.search.max_calls_per_request or _MOST_CALLS)
-        student = PROBES + 200 + 4 * params.rounds + _CALLS_PER_ROW * (len(train) + len(validation))
+        for_declining = SECOND_OPINIONS if params.abstention else 0
+        most = _MOST_CALLS + for_declining
+        per_request = min(most, params.search.max_calls_per_request or most)
+        per_row = _CALLS_PER_ROW + for_declining
+        student = PROBES + 200 + 4 * params.rounds + per_row * (len(train) + len(validation))
         return Needs(student, params.teaching.most_calls(2 * params.rounds), per_request)
 
     def learn(self, problem: Problem) -> Findings:
@@ -37,9 +42,16 @@ class Search:
         abilities = frozenset({"images"}) if problem.params.search.portable else probe(student)
         if "logprob" in abilities and not student.info().always_logprob:
             problem = replace(problem, evaluator=replace(problem.evaluator, student=WithConfidence(student)))
+        if problem.params.abstention:  # the incumbent's way of answering competes, and declining is learned anew
+            problem = replace(problem, start=without_decliner(problem.start))
         search = _Search(problem, abilities)
         details: dict[str, Any] = {**until_capped(search.run), "student_can": sorted(abilities)}
         selected = search.leaderboard.gate(search.finalists, _PER_CALL)
+        if search.abstainer:
+            try:
+                selected = search.abstainer.finish(selected)
+            except CapReached as error:  # it makes no student call, but a judge's count against a cap too
+                details["stopped"] = str(error)
         return Findings(search.leaderboard, selected, search.reflections, details)
 
 
@@ -53,10 +65,17 @@ class _Search:
         self.proposer = Proposer(problem, self.leaderboard.rows, self.targets)
         self.reflections: list[Reflection] = []
         self.finalists: list[Candidate] = []
+        self.abstainer: Abstainer | None = None
+        if terms := self.params.abstention:
+            self.abstainer = Abstainer(problem, self.leaderboard, terms, "logprob" in abilities)
+            if self.params.search.max_calls_per_request:
+                self.most_calls -= self.abstainer.calls
 
     def run(self) -> None:
         self.race_frames()
         self.try_teachers_frames()
+        if self.abstainer:
+            self.abstainer.prepare()
         prompt = self.leaderboard.framed.strategy.prompt
         finalists, rows = self.problem.own_candidates(prompt), self.targets
         if self.most_calls > 1 and (rewriters := self.race_rewriters(prompt)):

@@ -39,27 +39,34 @@ class Verdict:
     caveats: tuple[str, ...] = ()
     doubt: str = ""
     """Why a gain is unproven although its interval lies above 0. Nothing is deployed under a doubt."""
+    unmet_limit: str = ""
+    """Why the user's limit on the error is not met. Nothing is deployed then."""
+    frame_may_stand_in: bool = True
+    """False where a limit on the error takes declining, which the frame alone does not do."""
 
     @property
     def action(self) -> Action:
         """The advice, the report's colour and the alias `champion` follow from this alone."""
         if self.withheld:
             return "withheld"
-        if self.doubt:
+        if self.doubt or self.unmet_limit:
             return "keep"
         deployable = self.selected.obstacle is None
         if deployable and self.gain == "proven":
             return "deploy"
-        if self.frame and (self.frame.obstacle is None or self.frame.wins_on_general_rows):
+        frame = self.frame if self.frame_may_stand_in else None
+        if frame and (frame.obstacle is None or frame.wins_on_general_rows):
             return "deploy frame"
         # It is proven better than what the user has, and the cheaper frame cannot take its place.
         return "deploy" if deployable else "keep"
 
     @property
-    def reason(self) -> Flaw | Obstacle | None:
+    def reason(self) -> Flaw | Obstacle | Literal["error limit"] | None:
         """Why nothing is deployed."""
         if self.withheld:
             return self.withheld.flaw
+        if self.unmet_limit:
+            return "error limit"
         if self.action != "keep":
             return None
         return self.selected.obstacle or "unproven"
@@ -87,7 +94,7 @@ class Verdict:
 
     def more_for_gains(self) -> dict[str, int]:
         """By rival: about how many more photos would prove the first lead that is still open."""
-        if self.withheld or self.doubt or self.reason in ("harmed", "no better than a baseline"):
+        if self.withheld or self.doubt or self.reason in ("harmed", "no better than a baseline", "error limit"):
             return {}
         rival = next((name for name in ("incumbent", "direct", "framed") if not self.selected.beats(name)), None)
         if rival and (count := self._more_photos(self.over[rival], 0.0)):

@@ -49,6 +49,9 @@ def advice(verdict: "Verdict") -> str:
             return f"{deploy} A loss on the {_listed(unsure)} rows is neither shown nor ruled out, so watch them."
         return deploy
     keep = f"Keep the incumbent, {_RIVALS['incumbent']}" if "incumbent" in verdict.over else "Keep your prompt"
+    if verdict.reason == "error limit":
+        remedy = "Learn again with more photos, a stronger student or a higher abstain.max_error."
+        return f"Do not deploy it: it is not shown to keep to your limit on the error. {keep}. {remedy}"
     if verdict.reason == "harmed":
         harmed = _listed(verdict.selected.harmed)
         return f"Do not deploy it: it harms the {harmed} rows. {keep}, and learn again with more such rows."
@@ -72,6 +75,8 @@ def sentences(verdict: "Verdict") -> list[str]:
     if name == "the experience" and "incumbent" in evidence.over:
         name = "the new experience"
     said = _gains(verdict, evidence, name)
+    if verdict.unmet_limit:
+        said.insert(0, verdict.unmet_limit)
     if verdict.doubt:
         said.append(verdict.doubt)
     said += _safety(evidence)
@@ -129,6 +134,8 @@ def _lead(verdict: "Verdict", name: str, rival: str, evidence: Evidence) -> str:
 
 
 def _why_not_the_frame(verdict: "Verdict", frame: Evidence) -> str:
+    if not verdict.frame_may_stand_in:
+        return "The answer frame alone is not shown to keep to your limit on the error."
     if frame.obstacle == "harmed":
         return f"The answer frame alone harms the {_listed(frame.harmed)} rows."
     if frame.obstacle == "no better than a baseline":

@@ -78,7 +78,9 @@ class Composed(Plain):
     @property
     def _rewriters(self) -> list[Rewriter]:
         """With nothing to choose among their answers, only the first is of use."""
-        return self.parts_of(Rewriter) if self.parts_of(Chooser) else self.parts_of(Rewriter)[:1]
+        if any(chooser.ranks for chooser in self.parts_of(Chooser)):
+            return self.parts_of(Rewriter)
+        return self.parts_of(Rewriter)[:1]
 
     @property
     def _answerer(self) -> Answerer:

@@ -9,6 +9,7 @@ from evaluate.data.sample import Sample
 from evaluate.data.tables import read_json, read_records
 from evaluate.errors import UserError
 from evaluate.results import Outcome, Outcomes
+from evaluate.tasks.abstaining import credit_of
 from evaluate.tasks.protocol import Measure, Task
 from optimize.selection.regression import check_regression
 from pipelines.config.settings import MlflowSettings
@@ -34,6 +35,11 @@ class Baseline:
             raise UserError(
                 f"baseline={reference} has task={summary.get('task')} and metric={summary.get('metric')}. "
                 "Use the same here, or choose another run."
+            )
+        if summary.get("declining_earns", 0) != credit_of(task):
+            raise UserError(
+                f"baseline={reference} gave declining another score, so its utility is not comparable. "
+                "Choose a run with the same abstain.wrong_cost or abstain.max_error."
             )
         instructions = {row.id: row.instruction for row in rows}
         outcomes: dict[str, Outcomes] = {name: {} for name in summary["results"]}

@@ -7,6 +7,7 @@ from typing import Any
 from evaluate.data.sample import Sample, target_rows
 from evaluate.results import Outcomes, compare, described, kinds
 from evaluate.tasks.protocol import Task
+from optimize.selection.coverage import Coverage
 from optimize.selection.verdict import in_points, judge_test
 
 _ALPHA = 0.05
@@ -34,6 +35,11 @@ class Scored:
 
         return max(self.rivals(), key=lead) if "direct" in self.outcomes else self.rivals()[0]
 
+    def judged(self, subject: str) -> dict[str, Outcomes]:
+        """The subject, the user's prompt and the subject's frame, under the verdict's names for them."""
+        found = {"selected": self.outcomes[subject], "direct": self.outcomes.get("direct")}
+        return {name: one for name, one in (found | {"framed": self.frames.get(subject)}).items() if one is not None}
+
     def differences(self, metric: str) -> list[dict[str, Any]]:
         """Each further experience, or file of predictions, against the first, row by row."""
         found = []
@@ -58,13 +64,12 @@ def verdict_on(
     tolerance: float,
     caveats: Sequence[str],
     learned_from: set[str],
+    coverage: Coverage | None = None,
 ) -> dict[str, Any]:
     """For summary.json, or nothing without direct. The best of several is proven only by its corrected p-value."""
     if subject == "direct" or not summary["results"].get("direct"):
         return {}
-    outcomes = {"selected": scored.outcomes[subject], "direct": scored.outcomes["direct"]}
-    if subject in scored.frames:
-        outcomes["framed"] = scored.frames[subject]
+    outcomes = scored.judged(subject)
     outcomes |= {name: found for name, found in baselines.items() if name not in task.ceilings}
     verdict = judge_test(
         *(outcomes, scored.rows, slices, task.metric, tolerance),
@@ -73,6 +78,8 @@ def verdict_on(
         test_share=1,
         subject="the experience" if subject == "experience" else subject,
     )
+    if coverage:
+        verdict = coverage.applied_to(verdict)
     kind = "ambiguous" if any(row.ambiguous for row in scored.rows) else "general"
     corrected = summary["comparison"][subject].get(kind, {}).get("p_corrected") or 0
     if len(scored.rivals()) > 1 and verdict.champion and corrected > _ALPHA:

@@ -14,22 +14,27 @@ from evaluate.comparison import comparison
 from evaluate.data.dataset import Dataset, Photos, fingerprint, load, require_targets, scorable
 from evaluate.data.sample import Sample, target_rows
 from evaluate.data.splits import with_training_rows
+from evaluate.declining import Abstention
 from evaluate.errors import UserError
 from evaluate.files import digest
 from evaluate.models import LocalModel, Model
 from evaluate.models.protocol import Failure, Turn
 from evaluate.predictions import read_predictions
 from evaluate.results import Outcome, score_baselines, score_predictions, scoreboard
+from evaluate.tasks.abstaining import with_abstention
 from evaluate.tasks.protocol import Helpers, Task
+from optimize.learning.abstaining import decliner_in
 from optimize.learning.arms import averaged, last_experiences, over_seeds
 from optimize.learning.protocol import Hyperparameters, Problem
 from optimize.scoring import score_within
+from optimize.selection.coverage import Coverage
 from optimize.selection.verdict import slice_rows
 from optimize.strategies.direct import Direct, Plain
 from optimize.strategies.formats import write_strategy
 from optimize.strategies.protocol import DISAMBIGUATOR, Strategy, require_abilities
 from pipelines.cluster.gateway import Served
 from pipelines.cluster.session import cost, evaluator_of, make_models, serving, without_private
+from pipelines.config.abstain import terms_for_scoring
 from pipelines.config.compose import Config, listed
 from pipelines.config.entries import EvaluateSettings, Sources, entry_names, strategies_of
 from pipelines.config.settings import student_for, with_task_of
@@ -64,6 +69,7 @@ class _Job:
     slices: dict[str, list[Sample]]
     baseline: Baseline | None
     hashes: dict[str, Any]
+    terms: Abstention | None
 
     @property
     def calls(self) -> int:
@@ -121,6 +127,8 @@ def _prepare(config: Config, student: Any, sources: Sources, in_memory: Iterable
     for name, experience in sources.experiences.items():
         if experience.task != task.name:
             raise UserError(f"{name} was learned for another task. Add task={experience.task}.")
+    terms = terms_for_scoring(task, sources.experiences)
+    task = with_abstention(task, terms)
     as_given = strategies_of(config, settings, settings.prompt.read(task), sources)
     if sources.first and not sources.text and any(name.startswith("empirical") for name in as_given):
         log.info("The experience holds no teacher's advice, so empirical uses the starting experience.")
@@ -155,6 +163,7 @@ def _prepare(config: Config, student: Any, sources: Sources, in_memory: Iterable
         *(len(data.samples), rows, train, slice_rows(rows, settings.gate.slices)),
         baseline=Baseline.read(settings.baseline, settings.mlflow, task, rows) if settings.baseline else None,
         hashes=hashes,
+        terms=terms,
     )
 
 
@@ -269,8 +278,12 @@ def _summary(job: _Job, scored: Scored, models: Helpers) -> dict[str, Any]:
     caveats = (
         [f"A cap left room for only {len(rows)} of the {len(job.rows)} rows."] if len(rows) < len(job.rows) else []
     )
+    coverage, experience = None, job.sources.experiences.get(subject)
+    if job.terms and experience and summary["results"][subject]:
+        coverage = Coverage.of(job.terms, decliner_in(experience.strategy), scored.judged(subject), rows, task, models)
+        summary["abstention"] = coverage.as_json()
     summary |= verdict_on(
-        subject, scored, task, summary, baselines, job.slices, tolerance, caveats, job.sources.learned_from
+        subject, scored, task, summary, baselines, job.slices, tolerance, caveats, job.sources.learned_from, coverage
     )
     if job.baseline:
         summary["regression"] = job.baseline.regression(

@@ -18,12 +18,16 @@ from evaluate.files import digest, json_lines, write_atomically
 from evaluate.models import Model
 from evaluate.results import Outcomes, score_baselines, scoreboard
 from evaluate.statistics import MIN_GROUPS
+from evaluate.tasks.abstaining import with_abstention
 from evaluate.tasks.protocol import Task
 from optimize.experience import Experience
+from optimize.learning.abstaining import decliner_in
 from optimize.learning.continuing import hashes_of, with_unseen_test
 from optimize.learning.freezing import Freezer, learning_summary, marked_reflections
 from optimize.learning.protocol import Findings, Hyperparameters, Method, Problem, SearchLimits
+from optimize.learning.search import Search
 from optimize.scoring import Evaluator, score_within
+from optimize.selection.coverage import Coverage
 from optimize.selection.leaderboard import Leaderboard
 from optimize.selection.plan import Plan, make_plan
 from optimize.selection.verdict import judge_test, slice_rows
@@ -31,6 +35,7 @@ from optimize.strategies.direct import Direct, Plain
 from optimize.strategies.protocol import Strategy, require_abilities
 from pipelines.cluster.gateway import Served
 from pipelines.cluster.session import cost, evaluator_of, make_models, serving, without_private
+from pipelines.config.abstain import AbstainSettings
 from pipelines.config.compose import Config, build
 from pipelines.config.entries import experience_of, named_strategies
 from pipelines.config.settings import ScoringSettings, student_for, with_task_of
@@ -53,6 +58,7 @@ class Settings(ScoringSettings):
     strategies: list[Any]
     rounds: int = Field(ge=1)
     search: SearchLimits
+    abstain: AbstainSettings
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,7 +110,7 @@ def run_optimization(config: Config, rows: Iterable[Any] | None = None, ending: 
             evaluator = evaluator_of(settings, task, served)
             findings = _learn(job, evaluator, served, candidate_runs.update)
             outcomes, test = _test(job, evaluator, served, findings)
-            summary = _summary(job, evaluator, outcomes, test) | learning_summary(findings)
+            summary = learning_summary(findings) | _summary(job, evaluator, findings, outcomes, test)
             summary["models"] = {role: model.info().identity["name"] for role, model in served.models.items()}
             student, tallies = evaluator.student.info(), served.tallies()
         summary |= {"cost": cost(tallies, time.monotonic() - began), "run_id": tracker.run_id}
@@ -130,6 +136,10 @@ def _prepare(config: Config, start: Experience | None, in_memory: Iterable[Any] 
     task, method = settings.make_task(), build("method", settings.method)
     if start and start.task != task.name:
         raise UserError(f"start was learned for another task. Use task={start.task}.")
+    terms = settings.abstain.terms(task, start)
+    if not isinstance(method, Search) and settings.abstain.is_given:
+        raise UserError("Only method=search learns when to decline. Use that method, or leave abstain out.")
+    task = with_abstention(task, terms)
     given_prompt = settings.prompt.read(task)
     strategies = named_strategies(config, settings.strategies, given_prompt)
     if unfit := [name for name, strategy in strategies.items() if not isinstance(strategy, Plain)]:
@@ -149,7 +159,8 @@ def _prepare(config: Config, start: Experience | None, in_memory: Iterable[Any] 
     scored = [row for row in rows if task.can_score(row)]
     task = task.fitted(rows)
 
-    params = settings.params(task, rows, data.system, start, rounds=settings.rounds, search=settings.search)
+    learning = {"rounds": settings.rounds, "search": settings.search, "abstention": terms}
+    params = settings.params(task, rows, data.system, start, **learning)
     rivals, incumbent = list(strategies.values()), start.strategy if start else None
     plan = make_plan(method, params, task, scored, settings.budget.student_calls, rivals, incumbent)
     hashes = {
@@ -171,6 +182,8 @@ def _show_plan(job: _Job, folder: RunFolder) -> None:
         facts["no answer"] = f"{unscored} more rows, which are not scored; learning uses them where it needs none"
     if job.start:
         facts["to beat"] = f"{job.start.source.candidate or 'the experience'}; nothing that it learned from is tested"
+    if terms := job.params.abstention:
+        facts["declining"] = terms.in_words()
     taught = [row for row in target_rows(plan.splits["train"]) if not row.private]
     teacher_calls = min(n for n in (plan.teacher_calls, job.settings.budget.teacher_calls) if n is not None)
     loads = {"teacher": Load(teacher_calls, taught, 300), "others": Load(plan.student_calls, job.rows)}
@@ -221,7 +234,9 @@ def _test(
     return dict(zip(tested, outcomes, strict=True)), rows
 
 
-def _summary(job: _Job, evaluator: Evaluator, outcomes: dict[str, Outcomes], test: list[Sample]) -> dict[str, Any]:
+def _summary(
+    job: _Job, evaluator: Evaluator, findings: Findings, outcomes: dict[str, Outcomes], test: list[Sample]
+) -> dict[str, Any]:
     task, planned = job.task, len(job.plan.splits["test"])
     baselines = score_baselines(task, test, evaluator.helpers)
     rivals = {name: found for name, found in baselines.items() if name not in task.ceilings}
@@ -229,7 +244,13 @@ def _summary(job: _Job, evaluator: Evaluator, outcomes: dict[str, Outcomes], tes
     seen = job.seen | {row.group for row in job.rows if row.split != "test"}
     tolerance = job.settings.gate.tolerance
     verdict = judge_test(outcomes | rivals, test, job.slices, task.metric, tolerance, caveats=caveats, seen_groups=seen)
+    declining = {}
+    if terms := job.params.abstention:
+        decliner = decliner_in(findings.selected.strategy)
+        coverage = Coverage.of(terms, decliner, outcomes, test, task, evaluator.helpers)
+        verdict, declining = coverage.applied_to(verdict), {"abstention": coverage.as_json()}
     return {
+        **declining,
         **scoreboard(task, test, outcomes, baselines),
         "unlabelled": sum(row.target is None for row in job.rows),
         **judge_agreement(task, test, outcomes["selected"], evaluator.helpers),

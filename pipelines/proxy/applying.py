@@ -16,6 +16,7 @@ from pipelines.proxy.stepping import ANSWER, Stepper
 from pipelines.proxy.student import NO_LIMIT, Call, Overrides, Stream, Student, Whole, new_completion
 
 log = logging.getLogger("pipelines")
+STATUS_HEADER, CONFIDENCE_HEADER = "x-visual-o1-status", "x-visual-o1-confidence"
 _SAME_FOR_ANY_REQUEST = (401, 402, 429)
 """After these statuses the client's own request would fare no better, and would add to the load."""
 
@@ -94,7 +95,19 @@ class _Attempt:
                     made = [task.result() for task in tasks]
                 self.calls += made
                 stepper.advance([one.call.result for one in made])
-        return await self._finished(stepper.text)
+        decision = stepper.decision
+        if decision is None or decision.confidence is None:
+            return await self._finished(stepper.text)
+        whole = self._declined(decision.text) if decision.status == "declined" else await self._finished(stepper.text)
+        headers = {STATUS_HEADER: decision.status, CONFIDENCE_HEADER: str(decision.confidence)}
+        return replace(whole, headers=whole.headers | headers)
+
+    def _declined(self, reply: str) -> Whole:
+        """The reply is not in a format that the request asks for, so there it is a refusal, as OpenAI gives one."""
+        completion = new_completion(self._student.info.identity["name"], reply, "stop")
+        if self._chat.has_format:
+            completion["choices"][0]["message"] |= {"content": None, "refusal": reply}
+        return Whole(completion=completion)
 
     async def _ask(self, step: str, request: Request) -> MadeCall:
         return MadeCall(step, request, await self._student.ask(request, self._overrides(step, request), self._chat))

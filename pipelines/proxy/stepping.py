@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn, cast
 
+from evaluate.answers import Decision
 from evaluate.models.protocol import ModelInfo, Reply, Request, Result
 from evaluate.tasks.question import Question
 from optimize.strategies.protocol import Dialogue, Strategy
@@ -47,11 +48,17 @@ class Stepper:
 
     def __init__(self, strategy: Strategy, question: Question, student: ModelInfo) -> None:
         self._arguments = strategy, question, student
-        self._job = strategy.answer(question, _NamingDialogue(_StepName("", student)))
+        self._dialogue = _NamingDialogue(_StepName("", student))
+        self._job = strategy.answer(question, self._dialogue)
         self._rounds: list[list[Result]] = []
         self.calls: list[tuple[str, Request]] = []
         self.text = ""
         self._resume(None)
+
+    @property
+    def decision(self) -> Decision | None:
+        """What stands behind `text`, where the strategy records it."""
+        return self._dialogue.decision
 
     def advance(self, results: list[Result]) -> None:
         """Raises what the strategy raises, such as `CallFailed`."""

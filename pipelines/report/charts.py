@@ -51,6 +51,23 @@ def _in_two_lines(name: str) -> str:
     return f"{ours[:28]}\n{over.lstrip()}{theirs}"
 
 
+def error_by_coverage(curve: Sequence[dict[str, float]], marks: dict[str, dict[str, Any]], limit: float | None) -> str:
+    """The error at each threshold. `marks` are entries by name, each with its coverage, error and interval."""
+    with _axes(2.9) as axes:
+        coverages, errors = ([100 * point[key] for point in curve] for key in ("coverage", "error"))
+        axes.plot(coverages, errors, color="#b0b0b0", label="any threshold")
+        if limit is not None:
+            axes.axhline(100 * limit, color=_ORANGE, linestyle="--", linewidth=1, label="your limit")
+        for (name, mark), colour in zip(marks.items(), (_BLUE, "black"), strict=False):
+            coverage = 100 * mark["coverage"]
+            axes.plot(coverage, 100 * mark["error"], "o", color=colour, label=name[:32], clip_on=False)
+            if mark["ci"]:
+                axes.plot([coverage, coverage], [100 * end for end in mark["ci"]], color=colour, clip_on=False)
+        axes.set(xlabel="rows answered, %", ylabel="wrong among those, %", xlim=(0, 100), ylim=(0, None))
+        axes.legend(frameon=False, fontsize=9)
+        return _address(axes)
+
+
 def score_by_calls(points: Sequence[tuple[float, float, str]], named: Sequence[str], score: str) -> str:
     """Points of calls, a score and a name. Those in `named` stand out."""
     with _axes(2.9) as axes:

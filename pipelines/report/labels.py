@@ -15,6 +15,7 @@ _MEANINGS = {
     "selected": "the prompts that this run chose and froze, which may rewrite an instruction before it is answered.",
     "incumbent": "the one that start= named, scored again on these rows (incumbent).",
     "constant": "the one answer that scores best when given to every row.",
+    "always declining": "the reply for an unsure answer, given to every row.",
 }
 CHANGES = {"fixed": "fixed", "broke": "broke", "same": "unchanged", "failed": "call failed"}
 
@@ -44,4 +45,4 @@ def tone(verdict: dict[str, Any]) -> str:
         return "good"
     if action == "withheld":
         return "withheld"
-    return "bad" if verdict.get("reason") in ("harmed", "no better than a baseline") else "neutral"
+    return "bad" if verdict.get("reason") in ("harmed", "no better than a baseline", "error limit") else "neutral"

@@ -44,6 +44,7 @@ def render(report: Report) -> str:
         verdict=summary.get("verdict"),
         scored=any(summary["results"].values()),
         gains=_gains(report),
+        coverage_chart=_coverage_chart(report),
         calls_chart=_calls_chart(report),
         rounds=[(one, _changes(one.before, one.after)) for one in report.reflections],
         counts={change: len(rows) for change, rows in changes.items()},
@@ -90,6 +91,16 @@ def _pairs(report: Report) -> dict[str, tuple[Outcomes, Outcomes]]:
     if "incumbent" in outcomes:
         names.append((subject, "incumbent"))
     return {f"{labels.entry(a)} over {labels.entry(b)}": (outcomes[a], outcomes[b]) for a, b in names}
+
+
+def _coverage_chart(report: Report) -> str:
+    abstention = report.summary.get("abstention")
+    if not (abstention and abstention["curve"]):
+        return ""
+    entries = abstention["entries"]
+    marks = {labels.entry(report.subject): entries["selected"], labels.entry("direct"): entries.get("direct")}
+    answering = {name: mark for name, mark in marks.items() if mark and mark["error"] is not None}
+    return charts.error_by_coverage(abstention["curve"], answering, abstention["max_error"])
 
 
 def _calls_chart(report: Report) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from sacrebleu.metrics.bleu import BLEU
 
+from evaluate.declining import declines
 from evaluate.tasks.vqa.tokens import tokens
 
 _NUMBERS = {word: str(n) for n, word in enumerate("zero one two three four five six seven eight nine ten".split())}
@@ -89,4 +90,4 @@ def token_f1(answer: str, references: Sequence[str]) -> float:
 
 
 def is_refusal(answer: str) -> bool:
-    return " ".join(own_words(answer)) in ("unanswerable", "unsuitable", "unsuitable image")
+    return declines(answer) or " ".join(own_words(answer)) in ("unanswerable", "unsuitable", "unsuitable image")

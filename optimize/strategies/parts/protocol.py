@@ -130,6 +130,8 @@ class Chooser(Part):
     """Chooses among answers."""
 
     title: ClassVar[str] = "which answer"
+    ranks: ClassVar[bool] = True
+    """Whether it weighs answers against each other. One that does not looks at the first alone."""
 
     @abstractmethod
     async def choose(self, attempt: Attempt, answers: list[Decision]) -> list[Decision]:

@@ -1,0 +1,28 @@
+"""An experience that declines, behind the proxy."""
+
+import pytest
+
+from evaluate.declining import Abstention
+from optimize.strategies.composed import Composed
+from optimize.strategies.parts.declining import Decliner
+from tests.pipelines.proxy.servers import PROMPT, always, asking, text_of
+
+DECLINER = Decliner(terms=Abstention(reply="Which one?", wrong_cost=1), threshold=0.5, right={"#log-odds": 1})
+DECLINING = Composed(prompt=PROMPT, parts=(DECLINER,))
+
+
+@pytest.mark.parametrize(("probability", "text", "status"), [(0.8, "red", "answered"), (0.2, "Which one?", "declined")])
+def test_the_confidence_is_in_a_header_and_no_unsure_answer_is_streamed(serve, upstream, probability, text, status):
+    upstream.respond = always("red", probability=probability)
+    proxy = serve(DECLINING)
+    response = proxy.post(asking())
+    assert response.json()["choices"][0]["message"]["content"] == text
+    assert (response.headers["x-visual-o1"], response.headers["x-visual-o1-status"]) == ("applied", status)
+    assert float(response.headers["x-visual-o1-confidence"]) == pytest.approx(probability)
+    assert text_of(proxy.create(asking(stream=True))) == text
+
+
+def test_under_a_response_format_the_reply_is_a_refusal(serve, upstream):
+    upstream.respond = always('{"colour": "red"}', probability=0.2)
+    message = serve(DECLINING).create(asking(response_format={"type": "json_object"})).choices[0].message
+    assert (message.content, message.refusal) == (None, "Which one?")
