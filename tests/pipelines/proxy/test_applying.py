@@ -274,7 +274,7 @@ def test_an_endpoint_that_breaks_off_or_is_down_is_an_error(serve, upstream):
 
 
 def test_an_endpoint_that_never_answers_gives_504(serve, upstream):
-    upstream.respond = lambda body: (upstream.wait_for_hang_up(), WORLD(body))[1]
+    upstream.respond = lambda body: (upstream.wait_for_hang_up(), always("late")(body))[1]
     response = serve(DIRECT, "student.timeout=0.1").post(asking())
     assert (response.status_code, response.json()["error"]["code"]) == (504, "upstream_timeout")
 
