@@ -26,6 +26,8 @@ from pipelines.proxy.student import Student
 log = logging.getLogger("pipelines")
 SILENT_SECONDS = 30
 """How long a client may pause within its body. It holds a place among the open requests meanwhile."""
+_SMALL_BODY = 1_000_000
+"""Fewer bytes are read in a few milliseconds, which is not worth the hand-over to a thread."""
 
 
 @dataclass
@@ -56,7 +58,11 @@ class Proxy:
             self._open -= 1
 
     async def _serve(self, request: Request, credentials: dict[str, str], send: Send) -> None:
-        chat, question = await asyncio.to_thread(self._read, await self._body(request), credentials)
+        sent = await self._body(request)
+        if len(sent) < _SMALL_BODY:
+            chat, question = self._read(sent, credentials)
+        else:
+            chat, question = await asyncio.to_thread(self._read, sent, credentials)
         self.student.admit(chat)
         with_steps = request.headers.get(STEPS_HEADER, "").lower() in ("1", "true")
         responder, handling = Responder(chat, with_steps, send), ""
