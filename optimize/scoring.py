@@ -74,8 +74,13 @@ def score_within(
     entries: Sequence[tuple[Evaluator, Strategy]],
     samples: Sequence[Sample],
     calls_left: Callable[[], float] | None = None,
+    judged: bool = False,
 ) -> tuple[list[Outcomes], list[Sample]]:
-    """Each entry's outcomes, and the rows that they are for: all, or under caps the whole groups that fit."""
+    """Each entry's outcomes, and the rows that they are for: all, or under caps the whole groups that fit.
+
+    Too many failed rows raise. Where a verdict or a regression gate is to follow, which counts each entry's own failures
+    against it, `judged` lets only an outage raise.
+    """
     outcomes: list[Outcomes] = [{} for _ in entries]
     groups, worst = _in_fair_order(samples), sum(evaluator.most_calls([one]) for evaluator, one in entries)
     while groups and entries:
@@ -92,7 +97,8 @@ def score_within(
             break
         outcomes = [known | new for known, new in zip(outcomes, found, strict=True)]
     for (evaluator, _), one in zip(entries, outcomes, strict=True):
-        check_failures([o.failure for o in one.values() if o.failure], len(one), evaluator.max_failed_share)
+        failures = [o.failure for o in one.values() if o.failure and (o.failure.retryable or not judged)]
+        check_failures(failures, len(one), evaluator.max_failed_share)
     return outcomes, [sample for sample in samples if all(sample.id in one for one in outcomes)]
 
 

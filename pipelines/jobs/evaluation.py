@@ -20,7 +20,7 @@ from evaluate.files import digest
 from evaluate.models import LocalModel, Model
 from evaluate.models.protocol import Failure, Turn
 from evaluate.predictions import read_predictions
-from evaluate.results import Outcome, score_baselines, score_predictions, scoreboard
+from evaluate.results import Outcome, check_failures, score_baselines, score_predictions, scoreboard
 from evaluate.tasks.abstaining import with_abstention
 from evaluate.tasks.protocol import Helpers, Task
 from optimize.learning.abstaining import decliner_in
@@ -245,7 +245,10 @@ def _score(job: _Job, served: Served) -> Scored:
             entries[name, f"seed {number}"] = evaluators["student"], strategy
 
     capped = settings.budget.student_calls or settings.budget.tokens or settings.budget.money
-    found, rows = score_within(list(entries.values()), job.rows, served.calls_left if capped else None)
+    judged = bool(job.baseline) or ("direct" in job.strategies and len(entries) > 1)
+    found, rows = score_within(list(entries.values()), job.rows, served.calls_left if capped else None, judged)
+    if not job.baseline and not any(outcome.failure is None for one in found for outcome in one.values()):
+        check_failures([o.failure for o in found[0].values() if o.failure], len(rows), settings.max_failed_share)
     by_key, scored = dict(zip(entries, found, strict=True)), Scored(rows)
     scored.outcomes.update({name: one for (name, part), one in by_key.items() if part == "entry"})
     scored.frames.update({name: one for (name, part), one in by_key.items() if part == "frame"})

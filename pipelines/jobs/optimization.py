@@ -230,7 +230,8 @@ def _test(
     tested["selected"] = findings.selected.strategy  # type: ignore[assignment]
     served.limit_student(job.plan.student_calls)
     entries = [(evaluator, strategy) for strategy in tested.values()]
-    outcomes, rows = score_within(entries, job.plan.splits["test"], served.calls_left if job.capped else None)
+    calls_left = served.calls_left if job.capped else None
+    outcomes, rows = score_within(entries, job.plan.splits["test"], calls_left, judged=True)
     return dict(zip(tested, outcomes, strict=True)), rows
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +11,7 @@ import pytest
 
 import visual_o1
 from evaluate.files import digest
+from evaluate.models import Failure
 from optimize.experience import Experience
 from optimize.strategies.direct import Direct, Prompt
 from tests.commands import ROOT, hosted, read
@@ -18,6 +20,7 @@ from tests.scripted import (
     Endpoint,
     Scripted,
     completion,
+    replying,
     texts_of,
     world_endpoint,
     world_student,
@@ -99,6 +102,27 @@ def test_a_cap_on_a_sorted_file_still_scores_both_kinds_and_marks_the_verdict(ke
     assert summary["results"]["direct"].keys() == {"ambiguous", "general"}
     assert "A cap left room" in summary["verdict"]["text"]
     assert "frame" not in summary["verdict"]["text"]
+
+
+def test_a_winner_that_is_refused_on_the_test_rows_is_judged_and_not_deployed(keys):
+    world = keys["student"].script
+    rows = [row | {"split": "test"} if n >= 90 else row for n, row in enumerate(read(write_world(Path(), photos=48)))]
+
+    def script(request):
+        number = int(re.findall(r"\d+", f"0 {request.turns[-1].text}")[-1])
+        return Failure("refused", "flagged") if number >= 30 and "Rewrite" in request.turns[-1].text else world(request)
+
+    keys["student"] = Scripted(script, EVERYTHING)
+    verdict = visual_o1.optimize(rows, teacher=world_student(), rounds=1, seeds=1, **keys).summary["verdict"]
+    assert (verdict["action"], verdict["own_failures"] >= 36) == ("keep", True)
+
+
+def test_rows_that_now_fail_are_a_regression(keys):
+    rows = read(write_world(Path(), photos=12))
+    earlier = visual_o1.evaluate(rows, **keys).output_dir
+    keys["student"] = replying(Failure("refused", "flagged"), name="strict")
+    regression = visual_o1.evaluate(rows, baseline=earlier, **keys).summary["regression"]
+    assert (regression["regressed"], len(regression["now_failing"])) == (True, 36)
 
 
 def test_two_files_of_predictions_go_in_one_table(keys):
