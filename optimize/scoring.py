@@ -78,7 +78,7 @@ def score_within(
 ) -> tuple[list[Outcomes], list[Sample]]:
     """Each entry's outcomes, and the rows that they are for: all, or under caps the whole groups that fit.
 
-    Too many failed rows raise. Where a verdict or a regression gate is to follow, which counts each entry's own failures
+    Too many failed rows raise. Where a verdict or a regression gate is to follow, which counts an entry's failures
     against it, `judged` lets only an outage raise.
     """
     outcomes: list[Outcomes] = [{} for _ in entries]

@@ -94,7 +94,11 @@ class Verdict:
 
     def more_for_gains(self) -> dict[str, int]:
         """By rival: about how many more photos would prove the first lead that is still open."""
-        if self.withheld or self.doubt or self.reason in ("harmed", "no better than a baseline", "error limit"):
+        if (
+            self.withheld
+            or self.doubt
+            or self.reason in ("harmed", "fails", "no better than a baseline", "error limit")
+        ):
             return {}
         rival = next((name for name in ("incumbent", "direct", "framed") if not self.selected.beats(name)), None)
         if rival and (count := self._more_photos(self.over[rival], 0.0)):

@@ -10,10 +10,11 @@ from evaluate.statistics import Estimate, difference
 from evaluate.tasks.protocol import Measure
 
 Safety = Literal["safe", "harmed", "undetermined"]
-Obstacle = Literal["harmed", "no better than a baseline", "no gain", "unproven", "incumbent stands"]
+Obstacle = Literal["harmed", "fails", "no better than a baseline", "no gain", "unproven", "incumbent stands"]
 
 _WITH_A_MODEL = ("direct", "framed", "incumbent")
 _LARGE_GAIN = 0.05
+_MOST_FAILED = 0.1
 
 
 def lead_over(ours: Outcomes, theirs: Outcomes, samples: Sequence[Sample], metric: str) -> Estimate | None:
@@ -61,6 +62,8 @@ class Evidence:
     failures: int
     """The rows that direct answers and it does not."""
     tolerance: float
+    fails_often: bool = False
+    """Whether those are so many that no gain on the others makes up for them."""
 
     def beats(self, rival: str) -> bool:
         """Whether the lead is proven. There is nothing to prove against a rival that the run does not have."""
@@ -81,6 +84,8 @@ class Evidence:
         """The gravest reason not to deploy it in place of what the user has."""
         if self.harmed:
             return "harmed"
+        if self.fails_often:
+            return "fails"
         if any(lead.value <= 0 for lead in self.baselines.values()):
             return "no better than a baseline"
         if not self.beats("incumbent"):
@@ -125,6 +130,7 @@ def weigh(
             lead = lead_over(ours, rivals["incumbent"], rows, metric)
             if lead and safety_of(lead, tolerance) == "harmed":
                 worse_than_incumbent[name] = lead
-    failed = {row.id for row in own_failures(ours, rivals["direct"], [*targets, *watched["general"]])}
+    rows = list({row.id: row for row in (*targets, *watched["general"])}.values())
+    failed = len(own_failures(ours, rivals["direct"], rows))
     safety = {name: safety_of(lead, tolerance) for name, lead in slices.items()}
-    return Evidence(over, slices, safety, worse_than_incumbent, len(failed), tolerance)
+    return Evidence(over, slices, safety, worse_than_incumbent, failed, tolerance, failed > _MOST_FAILED * len(rows))

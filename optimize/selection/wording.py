@@ -55,6 +55,8 @@ def advice(verdict: "Verdict") -> str:
     if verdict.reason == "harmed":
         harmed = _listed(verdict.selected.harmed)
         return f"Do not deploy it: it harms the {harmed} rows. {keep}, and learn again with more such rows."
+    if verdict.reason == "fails":
+        return f"Do not deploy it: its calls fail on too many rows. {keep}. predictions.jsonl has the errors."
     if verdict.reason == "no better than a baseline":
         causes = "Either the rows' answers are too alike, or the student is too weak for them."
         return f"Do not deploy it: a baseline that takes no model does as well. {causes} {keep}."
@@ -114,6 +116,8 @@ def _gains(verdict: "Verdict", evidence: Evidence, name: str) -> list[str]:
             said.append(_why_not_the_frame(verdict, verdict.frame))
     if verdict.reason == "harmed":
         said.insert(0, f"{_capital(name)} harms the {_listed(evidence.harmed)} rows.")
+    if verdict.reason == "fails":
+        said.insert(0, f"{_capital(name)} fails on over a tenth of the rows.")
     if verdict.reason == "no better than a baseline":
         said.insert(0, f"{_capital(name)} does no better than a baseline that takes no model.")
     return said
@@ -136,6 +140,8 @@ def _lead(verdict: "Verdict", name: str, rival: str, evidence: Evidence) -> str:
 def _why_not_the_frame(verdict: "Verdict", frame: Evidence) -> str:
     if not verdict.frame_may_stand_in:
         return "The answer frame alone is not shown to keep to your limit on the error."
+    if frame.obstacle == "fails":
+        return "The answer frame alone fails on over a tenth of the rows."
     if frame.obstacle == "harmed":
         return f"The answer frame alone harms the {_listed(frame.harmed)} rows."
     if frame.obstacle == "no better than a baseline":

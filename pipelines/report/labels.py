@@ -45,4 +45,6 @@ def tone(verdict: dict[str, Any]) -> str:
         return "good"
     if action == "withheld":
         return "withheld"
-    return "bad" if verdict.get("reason") in ("harmed", "no better than a baseline", "error limit") else "neutral"
+    return (
+        "bad" if verdict.get("reason") in ("harmed", "fails", "no better than a baseline", "error limit") else "neutral"
+    )

@@ -114,7 +114,7 @@ def test_a_winner_that_is_refused_on_the_test_rows_is_judged_and_not_deployed(ke
 
     keys["student"] = Scripted(script, EVERYTHING)
     verdict = visual_o1.optimize(rows, teacher=world_student(), rounds=1, seeds=1, **keys).summary["verdict"]
-    assert (verdict["action"], verdict["own_failures"] >= 36) == ("keep", True)
+    assert (verdict["action"], verdict["reason"], verdict["own_failures"]) == ("keep", "fails", 36)
 
 
 def test_rows_that_now_fail_are_a_regression(keys):
