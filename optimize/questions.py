@@ -39,7 +39,7 @@ def _turn(message: Mapping[str, Any]) -> Turn:
     """It opens no file and fetches no address, since the messages may be a stranger's."""
     try:
         content = message["content"]
-        parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
+        parts: Any = [{"type": "text", "text": content}] if isinstance(content, str) else content
         urls = [part["image_url"]["url"] for part in parts if part["type"] != "text"]
         text = "\n".join(part["text"] for part in parts if part["type"] == "text")
         images = [base64.b64decode(url.split(";base64,")[1]) for url in urls]

@@ -99,8 +99,8 @@ class Sources:
 
     @property
     def learned_from(self) -> set[str]:
-        sources = [*(one.source for one in self.experiences.values()), *(card for _, card in self.adapters.values())]
-        return {digest for source in sources for digest in source.learned_from}
+        by_experiences = {digest for one in self.experiences.values() for digest in one.source.learned_from}
+        return by_experiences.union(*(card.learned_from for _, card in self.adapters.values()))
 
     def unseen(self, samples: Sequence[Sample]) -> list[Sample]:
         seen = self.learned_from
