@@ -14,7 +14,7 @@ from optimize.selection.leaderboard import Candidate
 from optimize.strategies.composed import Composed
 from optimize.strategies.parts.confidence import ConfidenceGate
 from optimize.strategies.parts.empirical import FIRST_EXPERIENCE, Synthesis
-from optimize.strategies.parts.few_shot import FewShotRewriter
+from optimize.strategies.parts.few_shot import FewShotRewriter, is_follow_up
 from optimize.strategies.parts.protocol import Part
 from optimize.strategies.parts.vagueness import VaguenessGate
 from optimize.strategies.parts.voting import Likelihood, Vote
@@ -64,7 +64,12 @@ class Proposer:
                 settings[f"example set {seed}"] = {"examples": examples.draw(self._bank, seed)}
         if len(self._bank) > 2 * examples.SHOWN:
             settings["nearest examples"] = {"examples": tuple(self._bank), "nearest": examples.NEAREST}
-        new = {name: FewShotRewriter(**one, by_character=self._by_character) for name, one in settings.items()}
+        shared: dict[str, Any] = {"by_character": self._by_character}
+        if any(is_follow_up(row.history) for row in self._train):
+            shared["follow_ups_by_text"] = True
+            # Follow-ups recur almost word for word, so these are the ones to try where the budget allows few.
+            settings = dict(sorted(settings.items(), key=lambda named: "nearest" not in named[1]))
+        new = {name: FewShotRewriter(**one, **shared) for name, one in settings.items()}
         return self._inherited() | new
 
     def _inherited(self) -> dict[str, FewShotRewriter]:

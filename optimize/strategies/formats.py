@@ -80,7 +80,7 @@ def write_strategy(strategy: Plain) -> dict[str, Any]:
 
 def _as_guarded(strategy: Composed, combine: str) -> dict[str, Any]:
     def fields(kind: type[Part]) -> list[dict[str, Any]]:
-        newer: Any = {"by_character": True, "examples": {"__all__": {"earlier"}}}
+        newer: Any = {"by_character": True, "follow_ups_by_text": True, "examples": {"__all__": {"earlier"}}}
         return [part.model_dump(mode="json", exclude=newer) for part in strategy.parts_of(kind)]
 
     return {

@@ -22,6 +22,11 @@ class Example(Frozen):
     """The turns that a follow-up came after."""
 
 
+def is_follow_up(history: Sequence[Turn]) -> bool:
+    """A system text alone is no earlier exchange."""
+    return any(turn.role != "system" for turn in history)
+
+
 def quoted_turns(history: Sequence[Turn]) -> str:
     """As text inside a turn, where they cannot be taken for more examples."""
     return "".join(f"Earlier, the {turn.role}: {turn.text}\n" for turn in history if turn.role != "system")
@@ -40,6 +45,11 @@ class FewShotRewriter(Rewriter):
     """Room for a rewrite, beyond the length of the instruction."""
     by_character: bool = False
     """For text without spaces between its words, of which each character may be a token or more."""
+    follow_ups_by_text: bool = False
+    """Whether a follow-up is rewritten without the image, and after examples of its own kind.
+
+    What it leaves out is in the earlier turns. A student that sees the image tends to ask about something else in it.
+    """
 
     @property
     def quoted(self) -> Sequence[tuple[str, str]]:
@@ -49,8 +59,10 @@ class FewShotRewriter(Rewriter):
         return await attempt.dialogue.text("rewrite", self.request(attempt.question, attempt.prompt), DISAMBIGUATOR)
 
     def request(self, question: Question, base: Prompt) -> Request:
+        if self.follow_ups_by_text and is_follow_up(question.history):
+            question = question.without_images()
         turns = []
-        for example in self._shown(question.instruction):
+        for example in self._shown(question):
             asked = fill(self.template, instruction=example.instruction, noun=base.noun)
             turns += [Turn("user", example.earlier + asked), Turn("assistant", example.clear)]
         asked = question.with_view(fill(self.template, instruction=question.instruction, noun=base.noun))
@@ -63,19 +75,24 @@ class FewShotRewriter(Rewriter):
         length = 2 * len(question.instruction) if self.by_character else len(question.instruction) // 4
         return Request(base.turns(*system, *turns), self.max_tokens + length, stop=("\n",))
 
-    def _shown(self, instruction: str) -> list[Example]:
+    def _shown(self, question: Question) -> list[Example]:
         if not self.nearest:
             return list(self.examples)
-        own = _trigrams(instruction, self.by_character)
+        own = _trigrams(question.instruction, self.by_character)
 
         def similarity(example: Example) -> float:
             theirs = _trigrams(example.instruction, self.by_character)
             return len(own & theirs) / max(1, len(own | theirs))
 
-        return sorted(self.examples, key=similarity)[-self.nearest :]
+        ranked = sorted(self.examples, key=similarity)
+        if self.follow_ups_by_text:
+            ranked.sort(key=lambda example: bool(example.earlier) == is_follow_up(question.history))
+        return ranked[-self.nearest :]
 
     def describe(self, prompt: Prompt, whole: bool) -> str:
         lines = [self.experience, fill(self.template, noun=prompt.noun)]
+        if self.follow_ups_by_text:
+            lines.append("A follow-up is rewritten from the earlier turns, without the image.")
         if self.nearest:
             lines.append(f"As earlier chat turns, the {self.nearest} of {len(self.examples)} most similar examples:")
         elif self.examples:

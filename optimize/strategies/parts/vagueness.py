@@ -1,4 +1,4 @@
-"""Tells a vague instruction from a clear one by its words, at no call."""
+"""Tells a vague instruction from a clear one by its words, and by whether it follows earlier turns, at no call."""
 
 import re
 from collections.abc import Sequence
@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Self
 
 from pydantic import Field
 
+from evaluate.models.protocol import Turn
+from optimize.strategies.parts.few_shot import is_follow_up
 from optimize.strategies.parts.protocol import Attempt, Gate, folds
 from optimize.strategies.prompt import Prompt
 from optimize.words import is_question, opens_a_question, words
@@ -29,21 +31,25 @@ class VaguenessGate(Gate):
     """For text without spaces between its words."""
 
     def describe(self, prompt: Prompt, whole: bool) -> str:
+        if "#follow-up" in self.weights:
+            return "Only if a classifier takes it for vague, by its words and by whether it follows earlier turns."
         return "Only if a classifier takes its words for vague."
 
     async def should_rewrite(self, attempt: Attempt) -> bool:
-        return self.vagueness(attempt.question.instruction) > self.threshold
+        return self.vagueness(attempt.question.instruction, attempt.question.history) > self.threshold
 
-    def vagueness(self, instruction: str) -> float:
-        return sum(value * self.weights.get(name, 0.0) for name, value in self._features(instruction).items())
+    def vagueness(self, instruction: str, history: Sequence[Turn] = ()) -> float:
+        return sum(value * self.weights.get(name, 0.0) for name, value in self._features(instruction, history).items())
 
-    def _features(self, instruction: str) -> dict[str, float]:
+    def _features(self, instruction: str, history: Sequence[Turn]) -> dict[str, float]:
         """Case and the final mark are left out: people type them or not, whatever they ask."""
         if self.by_character:
             tokens, asks = words(instruction), is_question(instruction.rstrip("?\uff1f "))
         else:
             tokens, asks = re.findall(r"\w+|[,']", instruction.lower()), opens_a_question(instruction)
         found = dict.fromkeys([*tokens, *map(" ".join, pairwise(["^", *tokens, "$"]))], 1.0)
+        if is_follow_up(history):
+            found["#follow-up"] = 3.0
         return found | {"#bias": 3.0, "#question": 2.0 if asks else 0.0, "#short": 0.4 * max(0, 7 - len(tokens))}
 
     @staticmethod
@@ -59,7 +65,7 @@ class VaguenessGate(Gate):
         from sklearn.linear_model import LogisticRegression
 
         vectorizer = DictVectorizer(sparse=True)
-        features = vectorizer.fit_transform([self._features(row.instruction) for row in rows])
+        features = vectorizer.fit_transform([self._features(row.instruction, row.history) for row in rows])
         model = LogisticRegression(fit_intercept=False, class_weight="balanced", max_iter=1000)
         model.fit(features, [row.ambiguous for row in rows])
         weights = {name: round(float(w), 3) for name, w in zip(vectorizer.feature_names_, model.coef_[0], strict=True)}
@@ -71,7 +77,7 @@ class VaguenessGate(Gate):
         import numpy as np
 
         whole, without = super().cross_fit(rows)
-        clear = [without[row.group].vagueness(row.instruction) for row in rows if not row.ambiguous]
+        clear = [without[row.group].vagueness(row.instruction, row.history) for row in rows if not row.ambiguous]
         # Where the kinds lie well apart, the classifier's own boundary, 0, leaves room for wordings not yet seen.
         update = {"threshold": max(0.0, round(float(np.quantile(clear, 1 - _FALSE_ALARMS, method="higher")), 4))}
         return whole.model_copy(update=update), {group: one.model_copy(update=update) for group, one in without.items()}

@@ -1,0 +1,133 @@
+"""The search's gain over its own best frame, on outer folds by photo, pooled.
+
+    python -m benchmarks.gains ../shared/data/everyday/unanswerable.jsonl --unanswerable --calls-per-request 1
+    python -m benchmarks.gains ../shared/data/everyday/followups.jsonl
+
+Each fold learns on the other photos, without a teacher, and is tested once. The folds share the reply cache.
+"""
+
+import argparse
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from evaluate.data.dataset import DataSpec, load
+from evaluate.data.sample import Sample, by_group
+from evaluate.declining import UNANSWERABLE, Abstention
+from evaluate.files import digest
+from evaluate.models import LocalModel, Model
+from evaluate.models.cache import CachedModel, ReplyStore
+from evaluate.models.meter import MeteredModel
+from evaluate.results import Outcomes, compare, kinds, score_predictions, scored, summarise
+from evaluate.statistics import estimate
+from evaluate.tasks.abstaining import ANSWERED, WRONG, with_abstention
+from evaluate.tasks.protocol import Task
+from evaluate.tasks.vqa import Vqa
+from optimize.learning.protocol import Ablation, Hyperparameters, Problem, SearchLimits
+from optimize.learning.search import Search
+from optimize.scoring import Evaluator
+from optimize.selection.wording import in_points
+from optimize.strategies.prompt import Prompt
+
+FOLDS = 3
+
+
+def in_fold(groups: Sequence[list[Sample]], fold: int) -> dict[str, list[Sample]]:
+    """Of the photos that are not tested on, a third are for validation."""
+    splits: dict[str, list[Sample]] = {"train": [], "validation": [], "test": []}
+    for number, rows in enumerate(groups):
+        split = "validation" if number // FOLDS % 3 == 0 else "train"
+        if number % FOLDS == fold:
+            split = "test"
+        splits[split] += [replace(row, split=split) for row in rows]
+    return splits
+
+
+def thresholded(task: Task, outcomes: Outcomes, rows: Sequence[Sample], threshold: float) -> Outcomes:
+    """Declining wherever the answer's own probability is under the threshold."""
+    predictions = []
+    for row in rows:
+        probability = math.exp(outcomes[row.id].steps[-1].logprob or 0)
+        predictions.append(UNANSWERABLE if probability < threshold else outcomes[row.id].prediction)
+    return score_predictions(task, rows, predictions, {})
+
+
+def best_threshold(task: Task, outcomes: Outcomes, rows: Sequence[Sample]) -> float:
+    def score(threshold: float) -> float:
+        return sum(one.score(task.metric) or 0 for one in thresholded(task, outcomes, rows, threshold).values())
+
+    return max((step / 50 for step in range(50)), key=score)
+
+
+def run_fold(
+    task: Task, student: Model, params: Hyperparameters, splits: dict[str, list[Sample]], budget: int
+) -> dict[str, Outcomes]:
+    metered = MeteredModel(student)
+    evaluator, test = Evaluator(task, metered), splits["test"]
+    rows = splits["train"], splits["validation"]
+    findings = Search().learn(Problem(params, evaluator, student, *rows, lambda: budget - metered.tally().calls))
+    leaderboard, framed = findings.leaderboard, findings.leaderboard.framed
+    print(f"{findings.selected.name}, in {framed.name}, after {metered.tally().calls} calls", flush=True)
+    strategies = {"frame": framed.strategy, "selected": findings.selected.strategy}
+    outcomes = dict(zip(strategies, evaluator.score(list(strategies.values()), test), strict=True))
+    if params.abstention and params.abstention.max_error is None:
+        learned = leaderboard.outcomes[framed]
+        threshold = best_threshold(task, learned, scored(leaderboard.rows, learned))
+        outcomes["plain threshold"] = thresholded(task, outcomes["frame"], test, threshold)
+    return outcomes
+
+
+def show(task: Task, pooled: dict[str, Outcomes], rows: Sequence[Sample]) -> None:
+    for name, outcomes in pooled.items():
+        for kind, scores in summarise(outcomes, rows, task).items():
+            print(
+                f"{name}, {scores['n']} {kind} rows: {100 * scores['score']:.1f}, {scores['calls_per_row']:.2f} calls"
+            )
+            lead = compare(pooled["selected"], outcomes, kinds(rows)[kind], task.metric)
+            if lead and name != "selected":
+                print(f"  selected over it: {in_points(lead)}")
+        given = [row for row in rows if outcomes[row.id].measures.get(ANSWERED, [0])[0]]
+        if given:
+            error = estimate([outcomes[row.id].measures[WRONG] for row in given], [row.group for row in given])
+            interval = " to ".join(f"{end:.1%}" for end in error.interval or ())
+            print(f"{name} answers {len(given) / len(rows):.1%}, of which {error.value:.1%} wrongly ({interval})")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("rows", type=Path)
+    parser.add_argument("--student", default="HuggingFaceTB/SmolVLM-500M-Instruct")
+    parser.add_argument("--cache-dir", type=Path, default=Path("artifacts/runs/cache"))
+    parser.add_argument("--photos", type=int, help="take only so many, in the order of a hash")
+    parser.add_argument("--folds", type=int, nargs="+", default=range(FOLDS), choices=range(FOLDS))
+    parser.add_argument("--budget", type=int, default=4000, help="student calls for learning, in each fold")
+    parser.add_argument("--calls-per-request", type=int)
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--unanswerable", action="store_true")
+    parser.add_argument("--max-error", type=float)
+    given = parser.parse_args()
+
+    terms = Abstention(max_error=given.max_error) if given.unanswerable or given.max_error else None
+    task = with_abstention(Vqa(unanswerable=given.unanswerable), terms)
+    params = Hyperparameters(
+        prompt=Prompt(template=task.frames[0]),
+        frames=task.frames[1:],
+        seeds=given.seeds,
+        search=SearchLimits(max_calls_per_request=given.calls_per_request),
+        ablation=Ablation(no_reflection=True),
+        abstention=terms,
+    )
+    student = CachedModel(LocalModel(name=given.student, cache_dir=given.cache_dir), ReplyStore(given.cache_dir))
+    rows = load(task, DataSpec(path=given.rows), 0, given.cache_dir).samples
+    # In the search's own order, so that the folds' races share their first laps.
+    groups = sorted(by_group(rows).values(), key=lambda group: digest(["board", 0, group[0].group]))[: given.photos]
+    pooled: dict[str, Outcomes] = {}
+    for fold in given.folds:
+        for name, outcomes in run_fold(task, student, params, in_fold(groups, fold), given.budget).items():
+            pooled.setdefault(name, {}).update(outcomes)
+    show(task, pooled, scored(rows, *pooled.values()))
+
+
+if __name__ == "__main__":
+    main()
