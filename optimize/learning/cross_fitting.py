@@ -33,7 +33,8 @@ class CrossFitted(Plain):
     @classmethod
     def of(cls, outline: Composed, parts: Sequence[Fitted]) -> "CrossFitted":
         strategy = outline.model_copy(update={"parts": tuple(part.whole for part in parts)})
-        return cls.model_construct(prompt=strategy.prompt, strategy=strategy, without=[part.without for part in parts])
+        without = tuple(part.without for part in parts)
+        return cls.model_construct(prompt=strategy.prompt, strategy=strategy, without=without)
 
     @property
     def needs(self) -> frozenset[str]:

@@ -84,7 +84,7 @@ class Proposer:
         """Call this after `rewriters`. Like the others, it is scored without the examples from a row's own group."""
         start = self._problem.start
         if not isinstance(start, Composed):
-            return start and Candidate("incumbent", "incumbent", start)
+            return Candidate("incumbent", "incumbent", start) if start else None
         return Candidate("incumbent", "incumbent", start, stand_in=CrossFitted.of(start, self._fitted(start.parts)))
 
     def alone(self, name: str, prompt: Prompt, rewriter: FewShotRewriter) -> Candidate:

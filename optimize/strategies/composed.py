@@ -1,7 +1,8 @@
 """A strategy made of parts: decide whether to rewrite, rewrite, answer, and choose among the answers."""
 
 from collections import Counter
-from typing import Annotated, Any, Literal, TypeVar
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, TypeVar, cast
 
 from pydantic import BeforeValidator, PlainSerializer, SerializationInfo
 
@@ -52,8 +53,9 @@ class Composed(Plain):
             return question.instruction
         return attempt.answerer.phrase(attempt, await self._rewrite(attempt, self._rewriters[0]))
 
-    def parts_of(self, kind: type[P] | Any) -> list[P]:
-        return [part for part in self.parts if isinstance(part, kind)]
+    def parts_of(self, kind: Callable[..., P]) -> list[P]:
+        """`kind` is a class of parts, which may be abstract."""
+        return [cast(P, part) for part in self.parts if isinstance(part, cast(type, kind))]
 
     @property
     def needs(self) -> frozenset[str]:

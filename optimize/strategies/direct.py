@@ -1,6 +1,6 @@
 """The base of all strategies that can be frozen, and the plain prompt, which every other strategy ends in."""
 
-from typing import ClassVar, Literal
+from typing import TYPE_CHECKING, ClassVar, Literal
 
 from evaluate.tasks.question import Question
 from optimize.strategies.prompt import Frozen, Prompt
@@ -18,6 +18,11 @@ class Plain(Frozen):
     rewrites: ClassVar[bool] = True
 
     prompt: Prompt
+
+    if TYPE_CHECKING:
+
+        @property
+        def max_calls(self) -> int: ...
 
     @property
     def needs(self) -> frozenset[str]:

@@ -141,8 +141,9 @@ def _prepare(config: Config, start: Experience | None, in_memory: Iterable[Any] 
         raise UserError("Only method=search learns when to decline. Use that method, or leave abstain out.")
     task = with_abstention(task, terms)
     given_prompt = settings.prompt.read(task)
-    strategies = named_strategies(config, settings.strategies, given_prompt)
-    if unfit := [name for name, strategy in strategies.items() if not isinstance(strategy, Plain)]:
+    named = named_strategies(config, settings.strategies, given_prompt)
+    strategies = {name: strategy for name, strategy in named.items() if isinstance(strategy, Plain)}
+    if unfit := [name for name in named if name not in strategies]:
         raise UserError(f"strategies: {unfit[0]} cannot be frozen. Derive it from optimize.strategies.direct.Plain.")
     student = student_for(start.own_student, config) if start else settings.student
     judge = settings.judge if task.needs_judge else None
@@ -226,8 +227,8 @@ def _test(
     leaderboard = findings.leaderboard
     tested: dict[str, Strategy] = {"direct": leaderboard.direct.scored, "framed": leaderboard.framed.scored}
     if job.start:
-        tested["incumbent"] = job.start.strategy  # type: ignore[assignment]
-    tested["selected"] = findings.selected.strategy  # type: ignore[assignment]
+        tested["incumbent"] = job.start.strategy
+    tested["selected"] = findings.selected.strategy
     served.limit_student(job.plan.student_calls)
     entries = [(evaluator, strategy) for strategy in tested.values()]
     calls_left = served.calls_left if job.capped else None
