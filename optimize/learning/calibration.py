@@ -10,7 +10,6 @@ from optimize.strategies.parts.declining import Decliner, Features
 from optimize.strategies.parts.protocol import folds
 
 _MAX_WEIGHTS = 1000
-_MIN_UNANSWERABLE = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,7 +56,7 @@ def _fit(blank: Decliner, answers: Sequence[Answered]) -> Decliner:
     """The weights hold the instructions' words, so private rows are left out."""
     answers = [answer for answer in answers if not answer.row.private]
     update = {"right": _logistic([(one.features, one.score, 1 - one.score) for one in answers])}
-    if sum(one.score_of_declining for one in answers) >= _MIN_UNANSWERABLE:
+    if any(one.score_of_declining for one in answers):
         wrong = [(one, 1 - one.score) for one in answers]
         update["unanswerable"] = _logistic(
             [(one.features, w * one.score_of_declining, w * (1 - one.score_of_declining)) for one, w in wrong]

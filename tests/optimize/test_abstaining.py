@@ -47,6 +47,11 @@ def test_the_dearer_a_wrong_answer_the_fewer_are_given(unsure):
     assert found[1]["wrong_when_answered"] < 0.15
 
 
+def test_a_few_rows_without_an_answer_are_enough_to_learn_from(unsure):
+    few = [row for row in unsure if row.split != "test"][:18] + [row for row in unsure if row.split == "test"]
+    assert learn(few, unsure_student(), Abstention())[1]["general"]["answers_unanswerable"] == 0
+
+
 def test_the_confidence_is_the_chance_of_being_right_and_not_the_models_probability(unsure):
     student = unsure_student()
     script = student.script
