@@ -85,7 +85,7 @@ class Coverage:
             test = "These rows confirm that" if error.is_below(limit) else "These rows neither confirm nor refute that"
             said.append(f"The threshold was set for an error under {_percent(limit)}, with 95% confidence. {test}.")
         if gains := self._gains():
-            parts = "; ".join(f"{name} {in_points(lead)}" for name, lead in gains.items())
+            parts = "; ".join(f"{name} {_change(lead)}" for name, lead in gains.items())
             said.append(f"The gain has {len(gains)} parts: {parts}.")
         if self.terms.credit:
             credit = f"{100 * self.terms.credit:.0f}"
@@ -152,6 +152,10 @@ class Coverage:
             points.append({"threshold": confidence, "coverage": given / rows, "error": wrong / given})
         stride = 1 + len(points) // _MOST_POINTS
         return points[::-stride][::-1]
+
+
+def _change(lead: Estimate) -> str:
+    return in_points(lead) if lead.value or lead.error else "changes no score"
 
 
 def _percent(share: float) -> str:
