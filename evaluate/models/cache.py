@@ -113,17 +113,17 @@ class CachedModel:
     def _compute(self, batch: list[Request]) -> list[Result]:
         if self._fatal:  # a bad key is not tried once for every request in the queue
             raise self._fatal
-        results, lasting = list(self._model.complete(batch)), dict[str, Result]()
+        results, to_keep = list(self._model.complete(batch)), dict[str, Result]()
         if len(results) != len(batch) or not all(isinstance(result, Reply | Failure) for result in results):
             raise UserError(
                 f"{self._info.identity['name']}: complete() must return a Reply or Failure for each request."
             )
         for request, result in zip(batch, results, strict=True):
             if isinstance(result, Reply) or result.final:
-                lasting[self.prefix + request.key] = result
+                to_keep[self.prefix + request.key] = result
             elif not result.retryable:
                 self._failed[request.key] = result
-        self.store.put(lasting)
+        self.store.put(to_keep)
         self._stop_in_an_outage(batch, results)
         return results
 
