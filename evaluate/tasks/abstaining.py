@@ -27,9 +27,9 @@ def credit_of(task: Task) -> float:
     return task.terms.credit if isinstance(task, _Abstaining) else 0.0
 
 
-def own_metric(task: Task) -> str:
-    """The name of the metric that gives no credit for declining."""
-    return task.task.metric if isinstance(task, _Abstaining) else task.metric
+def by_own_metric(task: Task) -> Task:
+    """The task with the same measures, led by the one that gives no credit for declining."""
+    return cast(Task, replace(task, by_utility=False)) if isinstance(task, _Abstaining) else task
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,7 @@ class _Abstaining:
 
     task: Task
     terms: Abstention
+    by_utility: bool = True
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or name == "task":  # which pickle asks for before the fields are set
@@ -49,7 +50,7 @@ class _Abstaining:
 
     @property
     def metric(self) -> str:
-        return UTILITY if self.terms.credit else self.task.metric
+        return UTILITY if self.by_utility and self.terms.credit else self.task.metric
 
     def fingerprint(self) -> str:
         if self.terms == Abstention():  # so that an older run with task.unanswerable=true resumes
@@ -69,7 +70,7 @@ class _Abstaining:
             measures = await self.task.measure(sample, prediction, helpers)
             score = utility = measures[self.task.metric].value
             measures |= {ANSWERED: Measure(1.0), WRONG: Measure(1 - score)}
-        return measures | {self.metric: Measure(utility)}
+        return measures | {UTILITY: Measure(utility)} if self.terms.credit else measures
 
     async def _measure_declining(self, sample: Sample, helpers: Helpers) -> dict[str, Measure]:
         """Every way of declining scores alike, so a reply earns nothing by its wording."""

@@ -7,7 +7,7 @@ from evaluate.data.sample import Sample
 from evaluate.declining import Abstention
 from evaluate.models.lockstep import gather, run
 from evaluate.results import Outcomes, measured, scored
-from evaluate.tasks.abstaining import own_metric
+from evaluate.tasks.abstaining import by_own_metric
 from optimize.learning.calibration import Answered, Calibrated
 from optimize.learning.cross_fitting import CrossFitted, Fitted
 from optimize.learning.protocol import Problem
@@ -101,7 +101,7 @@ class Abstainer:
 
     def _answered(self, rows: Sequence[Sample], outcomes: Outcomes) -> list[Answered]:
         evaluator = self._problem.evaluator
-        metric = own_metric(evaluator.task)
+        metric = by_own_metric(evaluator.task).metric
         declined = run(gather(measured(evaluator.task, row, self._terms.reply, evaluator.helpers) for row in rows))
         answers = []
         for row, declining in zip(rows, declined, strict=True):

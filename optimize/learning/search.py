@@ -11,6 +11,7 @@ from typing import Any
 from evaluate.data.sample import Sample
 from evaluate.errors import CapReached
 from evaluate.results import scored
+from evaluate.tasks.abstaining import by_own_metric
 from optimize.learning.abilities import PROBES, WithConfidence, probe
 from optimize.learning.abstaining import SECOND_OPINIONS, Abstainer, without_decliner
 from optimize.learning.proposals import Proposer
@@ -42,12 +43,16 @@ class Search:
         abilities = frozenset({"images"}) if problem.params.search.portable else probe(student)
         if "logprob" in abilities and not student.info().always_logprob:
             problem = replace(problem, evaluator=replace(problem.evaluator, student=WithConfidence(student)))
-        if problem.params.abstention:  # the incumbent's way of answering competes, and declining is learned anew
-            problem = replace(problem, start=without_decliner(problem.start))
+        evaluator = problem.evaluator
+        if problem.params.abstention:
+            # Declining is learned last, and anew. With credit for it, a frame that often gives up would win the race.
+            answering = replace(evaluator, task=by_own_metric(evaluator.task))
+            problem = replace(problem, evaluator=answering, start=without_decliner(problem.start))
         search = _Search(problem, abilities)
         details: dict[str, Any] = {**until_capped(search.run), "student_can": sorted(abilities)}
         selected = search.leaderboard.gate(search.finalists, _PER_CALL)
         if search.abstainer:
+            search.leaderboard.evaluator = evaluator
             try:
                 selected = search.abstainer.finish(selected)
             except CapReached as error:  # it makes no student call, but a judge's count against a cap too

@@ -52,6 +52,14 @@ def test_a_few_rows_without_an_answer_are_enough_to_learn_from(unsure):
     assert learn(few, unsure_student(), Abstention())[1]["general"]["answers_unanswerable"] == 0
 
 
+def test_no_frame_wins_by_giving_up(unsure):
+    student = unsure_student()
+    script = student.script
+    student.script = lambda request: "I can't tell" if "brief" in request.turns[-1].text else script(request)
+    scores = learn(unsure, student, Abstention(wrong_cost=2))[1]["general"]
+    assert scores["answered"] == pytest.approx(1 / 3, abs=0.03)
+
+
 def test_the_confidence_is_the_chance_of_being_right_and_not_the_models_probability(unsure):
     student = unsure_student()
     script = student.script
