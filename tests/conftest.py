@@ -10,6 +10,21 @@ from tests.scripted import world_rows
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers share the cores
     os.environ["OMP_NUM_THREADS"] = "1"
 
+SLOWEST = ("test_runs", "test_resume", "test_mlflow_ui", "test_cluster", "test_finetune", "test_families", "test_tasks")
+READ_TRACES = ("test_mlflow_ui", "test_tracking")
+
+
+def pytest_collection_modifyitems(items):
+    """The slowest files go first, so that the workers end together."""
+    items.sort(key=lambda item: SLOWEST.index(item.path.stem) if item.path.stem in SLOWEST else len(SLOWEST))
+
+
+@pytest.fixture(autouse=True)
+def one_trace(request, monkeypatch):
+    """Writing a run's traces takes a fifth of a short run's time."""
+    if request.path.stem not in READ_TRACES:
+        monkeypatch.setattr("pipelines.tracking.traces.MOST", 1)
+
 
 @pytest.fixture(scope="session")
 def shared():

@@ -124,14 +124,15 @@ def test_the_text_has_every_example_and_training_text_is_warned_of(command, serv
     assert "training rows" in capsys.readouterr().err
 
 
-def test_the_champion_and_any_candidate_are_exported_and_fit_the_published_schema(command, server, store):
+def test_the_champion_and_any_candidate_are_exported_and_fit_the_published_schema(command, server, workplace):
     from jsonschema import validate
 
+    store = f"sqlite:///{workplace}/own.db"  # a store has one champion, and the shared one may have its own
     write_world(Path())
-    summary = command("optimize", "data.path=rows.jsonl", "rounds=1", "seeds=1", *hosted(server))
+    summary = command("optimize", "data.path=rows.jsonl", "rounds=1", "seeds=1", f"mlflow.uri={store}", *hosted(server))
     runs = {child.info.run_name: child.info.run_id for child in children(client_of(store), summary["run_id"])}
-    command("export", "run=champion", "to=deploy/a.json")
-    command("export", f"run={runs['frame 1']}", "to=b.json")
+    command("export", "run=champion", "to=deploy/a.json", f"mlflow.uri={store}")
+    command("export", f"run={runs['frame 1']}", "to=b.json", f"mlflow.uri={store}")
     assert read("deploy/a.json") == read("out/experience.json")
     assert "Short answer" in read("b.json")["strategy"]["prompt"]["template"]
     schema = read(ROOT / "docs/experience.schema.json")

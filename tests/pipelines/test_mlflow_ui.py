@@ -26,7 +26,9 @@ def ui(tmp_path_factory, store):
 
     def start():
         if not started:
-            made = subprocess.run(["make", "-n", "ui"], cwd=ROOT, capture_output=True, text=True, check=True).stdout
+            made = subprocess.run(
+                ["make", "-n", "--no-print-directory", "ui"], cwd=ROOT, capture_output=True, text=True, check=True
+            ).stdout
             command = [sys.executable, *made.split()[-2:], f"--backend-store-uri={store}", f"--port={free_port()}"]
             with (folder / "log").open("w") as log:
                 environment = os.environ | {"PYTHONPATH": str(ROOT)}
