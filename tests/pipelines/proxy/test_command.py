@@ -50,15 +50,16 @@ def labelling(body):
     return WORLD(body)
 
 
-def test_the_manuals_loop_turns_wrong_answers_into_right_ones(command, store, upstream, workplace):
-    upstream.respond, experiment = labelling, f"mlflow.experiment={workplace.name}"
+def test_the_manuals_loop_turns_wrong_answers_into_right_ones(command, upstream, workplace):
+    upstream.respond = labelling
+    store = f"mlflow.uri=sqlite:///{workplace}/own.db"  # a store has one champion, and the shared one may have its own
     student, teacher = f"student.base_url={upstream.url}", f"teacher.base_url={upstream.url}"
     application = re.search(r"(?s)```python\n(.*?)```", (ROOT / "docs/serving.md").read_text())[1]
     for number in range(PHOTOS):
         Image.new("RGB", (8, 8), (5 * number, 0, 0)).save(f"{number}.jpg")
 
     def right_answers(arguments, photos):
-        with running(proxy_of(*arguments, student, experiment, f"mlflow.uri={store}")) as proxy:
+        with running(proxy_of(*arguments, student, store)) as proxy:
             exec(application.replace("http://127.0.0.1:8100/v1", proxy.url), names := {})
             return sum(names["ask"](f"{n}.jpg", f"thingy {n}, shade") == f"colour{n}" for n in range(photos))
 
@@ -67,9 +68,9 @@ def test_the_manuals_loop_turns_wrong_answers_into_right_ones(command, store, up
     assert right_answers(first[1:], PHOTOS) == 0
     more = {
         "preview": [],
-        "screen": [experiment, teacher],
-        "optimize": [experiment, student, teacher, "seeds=1", "rounds=1"],
-        "evaluate": [experiment, student],
+        "screen": [store, teacher],
+        "optimize": [store, student, teacher, "seeds=1", "rounds=1"],
+        "evaluate": [store, student],
     }
     for name, *arguments in steps:
         command(name, *arguments, *more[name])
