@@ -12,7 +12,7 @@ $(INSTALLED): setup.cfg constraints.txt
 	touch $@
 
 run: $(INSTALLED)
-	$(BIN)/python -m pipelines.optimize task=vqa $(ARGS)
+	$(BIN)/python -m pipelines.optimize task=vqa task.unanswerable=true $(ARGS)
 
 ui: $(INSTALLED)
 	$(BIN)/python -m pipelines.tracking.ui $(ARGS)

@@ -3,6 +3,7 @@ defaults:
   - store
   - task: vqa # the experience's own, if one is given
   - student: smolvlm_500m # the model that answers: the experience's own, unless student or student.name is given
+  - student@disambiguator: null # the experience's second model, if it has one and that is not local
   - _self_
 
 experience: null # a file, a run or an alias; by default the one that ships for the task

@@ -1,7 +1,7 @@
 # python -m pipelines.evaluate strategies=[direct,cot,instantial] experience=FILE
 defaults:
   - scoring
-  - student@disambiguator: null # the model that rewrites or reasons, by default the student
+  - student@disambiguator: null # the model that rewrites or reasons; by default the student, or an experience's own second model
   - student@decider: null # the model for the second turn of describe_then_text_*, by default the student
   - _self_
   - experiment: null # the settings of one of the papers' tables

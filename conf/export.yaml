@@ -2,6 +2,7 @@
 defaults:
   - store
   - student: smolvlm_500m # for format=mlflow: the experience's own, unless student or student.name is given
+  - student@disambiguator: null # for format=mlflow, the experience's second model
   - _self_
 
 run: latest # or champion, another alias, or the id of a run or candidate

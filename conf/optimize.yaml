@@ -2,6 +2,7 @@
 defaults:
   - scoring
   - method: search # how the experience is learned
+  - student@disambiguator: null # a second model, maybe text-only, that may rewrite where the student is unsure
   - _self_
 
 start: null # an experience to continue from, and to beat: champion, a run or a file

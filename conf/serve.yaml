@@ -2,6 +2,7 @@
 defaults:
   - store
   - student: smolvlm_500m # the model that answers: the experience's own, unless student or student.name is given
+  - student@disambiguator: null # the experience's second model, if it has one and that is not local
   - _self_
 
 experience: null # a file, a run's folder or id, or an alias such as champion; without one, requests pass through

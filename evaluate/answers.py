@@ -18,6 +18,8 @@ class Step:
     cut_off: bool = False
     logprob: float | None = None
     usage: Usage = field(default_factory=Usage)
+    role: str = "student"
+    """Of the model that took the call."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -19,14 +19,15 @@ from evaluate.files import digest, write_atomically, write_json
 from evaluate.models import LocalModel, Model, ModelInfo
 from evaluate.models.lockstep import gather, run
 from evaluate.tasks import BUILTIN, builtin_task
-from evaluate.tasks.protocol import Task
+from evaluate.tasks.protocol import Helpers, Task
 from optimize.exports.editable import as_yaml, read_yaml
 from optimize.questions import History, question_of
 from optimize.strategies.composed import Composed
 from optimize.strategies.direct import Plain
 from optimize.strategies.formats import SCHEMA, read_strategy, write_strategy
+from optimize.strategies.parts.second_model import SecondModelRewriter
 from optimize.strategies.prompt import Frozen, Prompt
-from optimize.strategies.protocol import Dialogue, require_abilities
+from optimize.strategies.protocol import DISAMBIGUATOR, SECOND_MODEL, Dialogue, require_abilities
 from optimize.strategies.solver import StrategySolver
 
 log = logging.getLogger(__name__)
@@ -69,6 +70,24 @@ def _strategy(value: Any) -> Any:
     return read_strategy(value) if isinstance(value, dict) else value
 
 
+def second_model_parts(strategy: Plain) -> list[SecondModelRewriter]:
+    return strategy.parts_of(SecondModelRewriter) if isinstance(strategy, Composed) else []
+
+
+def _local_model(role: str, identity: dict[str, Any]) -> LocalModel:
+    if identity.get("kind") != "hf":
+        raise UserError(
+            f"This experience was learned with {identity.get('name')}, which is not a local model. Name the "
+            f"{role} yourself: {role}=openai {role}.name=... {role}.base_url=..., or in Python, "
+            f"{role}=HostedModel(name=..., base_url=...)."
+        )
+    kept = ("name", "revision", "precision", "image_splitting", "image_size", "thinking", "reasoning_tokens")
+    settings = {key: identity[key] for key in kept if key in identity}
+    if settings["precision"] == "int8":  # which is what auto gives, on a processor that has it
+        return LocalModel(**settings | {"precision": "auto", "device": "cpu"})
+    return LocalModel(**settings)
+
+
 class Experience(Frozen):
     format: Literal[1, 2] = 1
     task: str
@@ -80,6 +99,8 @@ class Experience(Frozen):
     ]
     needs: tuple[str, ...]
     student: dict[str, Any]
+    disambiguator: dict[str, Any] | None = Field(None, exclude_if=lambda identity: identity is None)
+    """The second model, where the strategy has one rewrite."""
     source: Source = Source()
 
     _loaded: dict[str, Any] = PrivateAttr(default_factory=dict)
@@ -137,7 +158,8 @@ class Experience(Frozen):
     def content_hash(self) -> str:
         """Of all that decides its answers. Defaults are left out, so that a field added later changes nothing."""
         strategy = self.strategy.model_dump(mode="json", exclude_defaults=True)
-        return digest([self.task, self.task_settings, strategy, self.student.get("name")])
+        names = [model.get("name") for model in (self.student, self.disambiguator) if model is not None]
+        return digest([self.task, self.task_settings, strategy, *names])
 
     def _is_edited(self) -> bool:
         return self.source.scores.get("content_hash") not in (None, self.content_hash())
@@ -167,7 +189,8 @@ class Experience(Frozen):
         return "\n\n".join(f"[{name}]\n{text}" for name, text in self.strategy.sections(whole).items())
 
     def quotes_training_rows(self) -> bool:
-        general = set(builtin_task(self.task).examples) if self.task in BUILTIN else set()
+        task = builtin_task(self.task) if self.task in BUILTIN else Task
+        general = {*task.examples, *(example[2:] for example in task.follow_up_examples)}
         parts = self.strategy.parts if isinstance(self.strategy, Composed) else ()
         return any(pair not in general for part in parts for pair in part.quoted)
 
@@ -180,28 +203,29 @@ class Experience(Frozen):
 
     def own_student(self) -> LocalModel:
         """The model that it was learned with. A file alone never causes anything to be sent to an endpoint."""
-        if self.student.get("kind") != "hf":
-            raise UserError(
-                f"This experience was learned with {self.student.get('name')}, which is not a local model. Name the "
-                "student yourself: student=openai student.name=... student.base_url=..., or in Python, "
-                "student=HostedModel(name=..., base_url=...)."
-            )
-        kept = ("name", "revision", "precision", "image_splitting", "image_size", "thinking", "reasoning_tokens")
-        settings = {key: self.student[key] for key in kept if key in self.student}
-        if settings["precision"] == "int8":  # which is what auto gives, on a processor that has it
-            return LocalModel(**settings | {"precision": "auto", "device": "cpu"})
-        return LocalModel(**settings)
+        return _local_model("student", self.student)
+
+    def own_disambiguator(self) -> LocalModel:
+        """As `own_student`, for an experience that has a second model."""
+        return _local_model(DISAMBIGUATOR, self.disambiguator or {})
 
     def check_student(self, info: ModelInfo) -> None:
         require_abilities("The experience", self.strategy.needs, info)
-        ours, theirs = self.student, info.identity
+        self._warn_of_changes("student", self.student, info.identity)
+
+    def check_disambiguator(self, info: ModelInfo) -> None:
+        if any(part.with_image for part in second_model_parts(self.strategy)):
+            require_abilities("The experience", frozenset({"images"}), info, DISAMBIGUATOR)
+        self._warn_of_changes(DISAMBIGUATOR, self.disambiguator or {}, info.identity)
+
+    def _warn_of_changes(self, role: str, ours: dict[str, Any], theirs: dict[str, Any]) -> None:
         keys = dict.fromkeys([*ours, "thinking", "image_size"] if ours.get("kind") == "hf" else ours)
         changed = [key for key in keys if key not in ("device", "api_version") and ours.get(key) != theirs.get(key)]
         if changed and theirs not in self._warned:
             self._warned.append(theirs)
             shown = ["name"] if "name" in changed else changed
             differences = ", ".join(f"{key} {theirs.get(key)} instead of {ours.get(key)}" for key in shown)
-            log.warning("This is not the experience's own student (%s), so its scores may not hold.", differences)
+            log.warning("This is not the experience's own %s (%s), so its scores may not hold.", role, differences)
 
     def answer(
         self,
@@ -210,19 +234,25 @@ class Experience(Frozen):
         student: Model | None = None,
         task: Task | None = None,
         history: History = (),
+        disambiguator: Model | None = None,
     ) -> Answer:
-        """`student` is the experience's own local model by default. A failed call raises `CallFailed`.
+        """`student` and `disambiguator` are the experience's own local models by default. A failed call raises
+        `CallFailed`.
 
         `history` holds the earlier turns, as OpenAI's messages.
         """
-        return self.answer_all([(image, instruction, history)], student, task)[0]
+        return self.answer_all([(image, instruction, history)], student, task, disambiguator)[0]
 
     def answer_all(
-        self, requests: Iterable[Sequence[Any]], student: Model | None = None, task: Task | None = None
+        self,
+        requests: Iterable[Sequence[Any]],
+        student: Model | None = None,
+        task: Task | None = None,
+        disambiguator: Model | None = None,
     ) -> list[Answer]:
         """Answers, in batches, to pairs of an image and an instruction, or to triples with a history."""
         task = task or self._kept("task", self._own_task)
-        helpers = self._kept(repr(task), lambda: task.helpers(None))
+        helpers = {**self._kept(repr(task), lambda: task.helpers(None)), **self._second_model(disambiguator)}
         questions = [question_of(*request) for request in requests]
         if task.needs_image and not all(question.images for question in questions):
             raise UserError("image is missing. Give it a value.")
@@ -238,9 +268,17 @@ class Experience(Frozen):
 
         return run(gather(map(one, samples)))
 
-    def clarify(self, image: Images, instruction: str, student: Model | None = None, history: History = ()) -> str:
+    def clarify(
+        self,
+        image: Images,
+        instruction: str,
+        student: Model | None = None,
+        history: History = (),
+        disambiguator: Model | None = None,
+    ) -> str:
         """The instruction in clear words, for a segmenter, an agent or a generator of your own."""
-        return run(self.strategy.clarify(question_of(image, instruction, history), Dialogue(self._checked(student))))
+        dialogue = Dialogue(self._checked(student), self._second_model(disambiguator))
+        return run(self.strategy.clarify(question_of(image, instruction, history), dialogue))
 
     def _own_task(self) -> Task:
         if self.task not in BUILTIN:
@@ -251,6 +289,13 @@ class Experience(Frozen):
         model: Model = student or self._kept("student", self.own_student)
         self.check_student(model.info())
         return model
+
+    def _second_model(self, given: Model | None) -> Helpers:
+        if self.disambiguator is None:
+            return {}
+        model: Model = given or self._kept(DISAMBIGUATOR, self.own_disambiguator)
+        self.check_disambiguator(model.info())
+        return {SECOND_MODEL: model}
 
     def _kept(self, name: str, make: Callable[[], Any]) -> Any:
         """Models load once, however many threads ask."""

@@ -13,7 +13,7 @@ from evaluate.models.lockstep import CallFailed, gather, run
 from evaluate.models.protocol import Model
 from evaluate.results import Outcome, Outcomes, check_failures, measured
 from evaluate.tasks.protocol import Helpers, Task
-from optimize.strategies.protocol import Dialogue, Strategy
+from optimize.strategies.protocol import DISAMBIGUATOR, SECOND_MODEL, Dialogue, Strategy
 from optimize.strategies.solver import StrategySolver
 
 log = logging.getLogger(__name__)
@@ -44,6 +44,11 @@ class Evaluator:
     def most_calls(self, strategies: Sequence[Strategy]) -> int:
         """For one row."""
         return sum(self.task.most_calls(strategy.max_calls) for strategy in strategies)
+
+    def with_second_model(self, model: Model) -> "Evaluator":
+        """For an experience's own disambiguator. What the student was to rewrite stays with the student."""
+        helpers = {role: one for role, one in self.helpers.items() if role != DISAMBIGUATOR}
+        return replace(self, helpers=helpers | {SECOND_MODEL: model})
 
     async def attempt(self, strategy: Strategy, sample: Sample) -> Outcome:
         dialogue = Dialogue(self.student, self.helpers, sample.group)

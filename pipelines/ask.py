@@ -16,7 +16,15 @@ from optimize.experience import Experience
 from pipelines.config.command import command
 from pipelines.config.compose import Config, build, listed
 from pipelines.config.entries import experience_of
-from pipelines.config.settings import Folder, MlflowSettings, Section, make_model, student_for, with_task_of
+from pipelines.config.settings import (
+    Folder,
+    MlflowSettings,
+    Section,
+    disambiguator_for,
+    make_model,
+    student_for,
+    with_task_of,
+)
 from pipelines.report.terminal import say
 
 log = logging.getLogger("pipelines")
@@ -29,6 +37,7 @@ class Settings(Section):
     to: Path | None
     task: dict[str, Any]
     student: dict[str, Any]
+    disambiguator: Any = None
     cache_dir: Folder
     mlflow: MlflowSettings
 
@@ -52,8 +61,10 @@ def ask(config: Config) -> None:
     if task.name != experience.task:
         raise UserError(f"{file} was learned for another task. Use task={experience.task}.")
     student = make_model("student", student_for(experience.own_student, config), settings.cache_dir)
+    second = disambiguator_for(experience, settings.disambiguator)
+    second = second and make_model("disambiguator", second, settings.cache_dir)
     try:
-        answer = experience.answer(listed(settings.image), settings.instruction.strip(), student, task)
+        answer = experience.answer(listed(settings.image), settings.instruction.strip(), student, task, (), second)
     except CallFailed as error:
         raise UserError(f"A model gave no reply ({error}).") from None
     if len(answer.steps) > 1 or answer.status != "answered" or answer.picture:

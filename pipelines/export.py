@@ -14,7 +14,7 @@ from optimize.experience import Experience
 from optimize.exports.python import as_python
 from pipelines.config.command import command
 from pipelines.config.compose import Config, build
-from pipelines.config.settings import MlflowSettings, Section, student_for
+from pipelines.config.settings import MlflowSettings, Section, disambiguator_for, student_for
 from pipelines.report.terminal import say
 from pipelines.tracking.client import explaining
 from pipelines.tracking.mlflow_model import save_model
@@ -37,6 +37,7 @@ class Settings(Section):
     format: Literal["json", "yaml", "text", "python", "mlflow"]
     to: Path | None
     student: dict[str, Any]
+    disambiguator: Any = None
     mlflow: MlflowSettings
 
 
@@ -67,9 +68,9 @@ def export(config: Config) -> None:
                 "For task=%s, the file clarifies an instruction. Your own model carries it out.", experience.task
             )
     else:
-        student = _student(experience, config)
+        student, second = _student(experience, config), _disambiguator(experience, settings.disambiguator)
         with explaining(settings.mlflow.uri):
-            save_model(experience, student, path)
+            save_model(experience, student, path, second)
     if experience.quotes_training_rows():
         log.warning("The experience's examples hold text from your training rows.")
     say(f"Wrote {experience.source.candidate or 'the experience'} to {path}")
@@ -86,6 +87,17 @@ def _student(experience: Experience, config: Config) -> HostedModel | LocalModel
     if isinstance(student, HostedModel):
         experience.check_student(student.info())
     return student
+
+
+def _disambiguator(experience: Experience, chosen: Any) -> HostedModel | LocalModel | None:
+    own = experience.disambiguator
+    if own and own.get("kind") == "openai" and not chosen:
+        log.info("The model will call %s. To give it a key, name the disambiguator in full.", own["base_url"])
+        return HostedModel.from_identity(own)
+    model = build("disambiguator", disambiguator_for(experience, chosen))
+    if not isinstance(model, HostedModel | LocalModel | None):
+        raise UserError("format=mlflow cannot carry a model of your own. Choose disambiguator=hf or openai.")
+    return model
 
 
 main = command("export", export)

@@ -30,7 +30,8 @@ from pipelines.config.command import command
 from pipelines.config.compose import Config
 from pipelines.config.settings import AnsweringSettings, make_model
 from pipelines.report.plan import Load, show_plan
-from pipelines.report.terminal import progress, show_facts
+from pipelines.report.progress import Count, showing_progress
+from pipelines.report.terminal import show_facts
 from pipelines.tracking.folder import RunFolder
 from pipelines.tracking.store import Tracker
 
@@ -137,7 +138,8 @@ def _train(
     options |= {"scheduling_strategy": on_node(where.node)} if where.node else {}
     threads = os.environ.get("OMP_NUM_THREADS") or str(where.threads)
     done = checkpoint.load(file)
-    with progress(lambda: len(done.losses), steps, "steps"):
+    resumed = len(done.losses)
+    with showing_progress(lambda: Count(len(done.losses), resumed), steps, "steps", "Training"):
         while (first := len(done.losses)) < steps:
             loaded: dict[str, Picture] = {}
             batches = []

@@ -10,7 +10,7 @@ from evaluate.models import HostedModel, LocalModel, Model
 from optimize.experience import Experience
 from pipelines.config.command import command
 from pipelines.config.compose import Config, build
-from pipelines.config.settings import Folder, MlflowSettings, Section, student_for
+from pipelines.config.settings import Folder, MlflowSettings, Section, disambiguator_for, student_for
 from pipelines.proxy import server
 from pipelines.proxy.access import Access
 from pipelines.proxy.app import Proxy, make_app
@@ -34,6 +34,7 @@ class Limits(Section):
 class Settings(Section):
     experience: str | None
     student: dict[str, Any]
+    disambiguator: Any = None
     host: str = Field(min_length=1)
     port: int = Field(ge=0, le=65535)
     key_env: str | None = Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")
@@ -53,14 +54,17 @@ def serve(config: Config) -> None:
     settings = config.checked(Settings)
     proxy, model = make_proxy(settings, config)
     with server.listen(settings.host, settings.port) as listener:
-        if isinstance(model, LocalModel):
-            model.engine()
+        for one in (model, getattr(proxy.disambiguator, "model", None)):
+            if isinstance(one, LocalModel):
+                one.engine()
         facts = {
             "base_url": server.base_url(listener),
             "student": model.label if isinstance(model, HostedModel) else proxy.student.info.identity["name"],
             "experience": settings.experience or "none, so every request passes through",
             "capture": str(settings.capture or "off"),
         }
+        if proxy.disambiguator:
+            facts["disambiguator"] = proxy.disambiguator.info.identity["name"]
         show_facts("Serving", facts)
         server.run(make_app(proxy), listener)
 
@@ -74,10 +78,11 @@ def make_proxy(settings: Settings, config: Config) -> tuple[Proxy, Model]:
     student = _student(model, settings, config)
     if experience:
         experience.check_student(student.info)
+    second = _disambiguator(experience, settings)
     capture = Capture(settings.capture) if settings.capture else None
     strategy: Any = experience.strategy if experience else None
     body_bytes = round(settings.limits.body_mb * 1e6)
-    return Proxy(student, strategy, access, capture, body_bytes, settings.limits.requests), model
+    return Proxy(student, strategy, access, capture, body_bytes, settings.limits.requests, second), model
 
 
 def _experience(settings: Settings) -> Experience | None:
@@ -104,6 +109,17 @@ def _student(model: Model, settings: Settings, config: Config) -> Student:
             raise UserError(f"{error} Or set pass_keys=true, to send each client's own key.") from None
     if settings.pass_keys:
         raise UserError("pass_keys needs a student behind an endpoint, which checks the keys. Set key_env instead.")
+    return InProcess(model, settings.limits.reply_tokens)
+
+
+def _disambiguator(experience: Experience | None, settings: Settings) -> Student | None:
+    """It always has a key of its own, since a client's key is meant for the student's service."""
+    model = build("disambiguator", disambiguator_for(experience, settings.disambiguator))
+    if model is None or experience is None:
+        return None
+    experience.check_disambiguator(model.info())
+    if type(model) is HostedModel:
+        return Upstream(model, pass_keys=False)
     return InProcess(model, settings.limits.reply_tokens)
 
 

@@ -16,7 +16,7 @@ from evaluate.data.photos import with_checked_images, with_privacy
 from evaluate.data.records import IN_MEMORY, Reading, Record, Table, refuse, shortened
 from evaluate.data.rows import COLUMNS, to_sample
 from evaluate.data.sample import Sample
-from evaluate.data.splits import assign_splits, join_groups
+from evaluate.data.splits import assign_splits, half_for_test, join_groups
 from evaluate.errors import UserError
 from evaluate.files import digest
 from evaluate.tasks.protocol import Task
@@ -47,6 +47,8 @@ class DataSpec(BaseModel):
     """Whether a logged reply is the reference of a row that has no other."""
     fetch_images: bool = False
     """Whether an image that a row names by a web address is downloaded."""
+    first_builtin: bool = False
+    """Whether the built-in set is that of the first release. It follows from the run's folder, and is no key."""
 
     @field_validator("encoding")
     @classmethod
@@ -79,7 +81,8 @@ def load(
     if rows is not None and spec.path:
         raise UserError(f"Both rows and data.path={spec.path} are given. Leave one out.")
     in_memory = () if rows is None else records_of(rows)
-    path = IN_MEMORY if rows is not None else spec.path or task.builtin(cache_dir / "builtin", seed, spec.limit)
+    builtin = task.first_builtin if spec.first_builtin else task.builtin
+    path = IN_MEMORY if rows is not None else spec.path or builtin(cache_dir / "builtin", seed, spec.limit)
     table = _table(task, path, spec, Reading(spec.sheet, spec.encoding, spec.split, cache_dir, in_memory))
     if not table.records:
         raise UserError(f"{table.file} has no rows. Add some, or check data.path.")
@@ -100,7 +103,10 @@ def load(
     samples = with_privacy(samples, private)
     as_read = {sample.id: sample for sample in samples}
     samples = [replace(s, history=s.history[1:]) if s.history[:1] == (system,) else s for s in samples]
-    chosen = [s for s in assign_splits(join_groups(samples), seed) if _is_in(s, spec.split)]
+    samples = join_groups(samples)
+    if task.tests_half_of_builtin and rows is None and not (spec.path or spec.limit or spec.first_builtin):
+        samples = half_for_test(samples)
+    chosen = [s for s in assign_splits(samples, seed) if _is_in(s, spec.split)]
     if not chosen:
         raise UserError(f"{table.file} has no rows in data.split={spec.split}. Use all, train, validation or test.")
     return Dataset(table.file, table.images, chosen, as_read, system.text if system else "")

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, Union
 
-from evaluate.data.portable import as_png, opened, upright_rgb
+from evaluate.data.portable import as_address, as_png, data_url, opened, scaled_jpeg, upright_rgb
 from evaluate.errors import UserError
-from evaluate.files import digest
+from evaluate.files import digest, write_atomically
 
 if TYPE_CHECKING:
     from PIL import Image
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 MAX_PIXELS = 80_000_000
 MAX_FILE_BYTES = 200_000_000
 _ORIENTATION = 0x0112
+_PREVIEW_SIDE = 1024
+"""What an endpoint gets by default, so that one copy serves both."""
 
 ImageInput = Union["Image.Image", bytes, str, os.PathLike[str], IO[bytes]]
 
@@ -32,6 +34,8 @@ class Picture:
     """Width and height as stored, once it has been checked."""
     orientation: int = field(default=1, compare=False)
     """EXIF's number for the turn that makes it upright."""
+    copies: Path | None = field(default=None, compare=False)
+    """A folder in which scaled copies are kept, so that a large photo is decoded once for all runs."""
 
     def __post_init__(self) -> None:
         if isinstance(self.source, bytes) and not self.digest:
@@ -84,6 +88,7 @@ class Picture:
         from PIL import Image
 
         data = self.read()
+        named = replace(self, digest=digest(data))
         try:
             with opened(data) as image:
                 if image.width * image.height > MAX_PIXELS:
@@ -94,7 +99,7 @@ class Picture:
                 )
                 if image.format == "PNG":
                     image.verify()
-                else:
+                elif not (self.copies and (self.copies / named.digest).is_dir()):  # a copy shows that it decodes
                     image.draft("L", (32, 32))  # a JPEG is read to its end, at an eighth of its size
                     image.load()
         except Image.DecompressionBombError:
@@ -102,7 +107,7 @@ class Picture:
         except (OSError, SyntaxError, ValueError, EOFError) as error:
             cause = "not an image format" if isinstance(error, Image.UnidentifiedImageError) else error
             raise UserError(f"image {self.name} is unreadable ({cause}). Replace it or remove its rows.") from None
-        return Picture(self.source, digest(data), size, orientation)
+        return replace(named, size=size, orientation=orientation)
 
     def embedded(self) -> "Picture":
         """The same picture, usable on a machine that does not have the file."""
@@ -113,6 +118,26 @@ class Picture:
         with opened(self.read()) as image:
             upright: Image.Image = upright_rgb(image)
         return upright
+
+    def preview(self) -> "Image.Image":
+        """As `open`, but a large photo comes at a size that is enough for a report."""
+        if max(self.size) <= _PREVIEW_SIDE:
+            return self.open()
+        return Picture(self._scaled(_PREVIEW_SIDE)).open()
+
+    def address(self, longest_side: int) -> str:
+        """The data: URL that an endpoint gets."""
+        if max(self.size) <= longest_side:
+            return data_url(self.read(), longest_side)
+        return as_address(self._scaled(longest_side))
+
+    def _scaled(self, longest_side: int) -> bytes:
+        if self.copies is None:
+            return scaled_jpeg(self.read(), longest_side)
+        file = self.copies / self.digest / f"{longest_side}.jpg"
+        if not file.exists():
+            write_atomically(file, scaled_jpeg(self.read(), longest_side))
+        return file.read_bytes()
 
 
 def file_bytes(file: Any) -> bytes:

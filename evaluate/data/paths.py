@@ -5,6 +5,7 @@ import os
 import re
 import unicodedata
 import urllib.parse
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from evaluate.data.downloads import fetch, without_secrets
 from evaluate.data.images import MAX_FILE_BYTES, Picture
 from evaluate.files import digest, write_atomically
 
-_UNPACKED, _FETCHED = "unpacked", "fetched"
+_UNPACKED, _FETCHED, _SCALED = "unpacked", "fetched", "scaled"
 _LONGEST_PATH = 1000
 _ENDINGS = {b"\xff\xd8": ".jpg", b"\x89PNG": ".png", b"GIF8": ".gif", b"RIFF": ".webp"}
 
@@ -72,7 +73,7 @@ class ImageFolder:
         """Fetches it first, unless an earlier run did. Raises UserError."""
         if self._may_fetch and picture in self._addresses and not os.path.exists(picture.name):
             fetch(self._addresses[picture], Path(picture.name))
-        return Picture.of(picture)
+        return Picture.of(replace(picture, copies=self._cache_dir / _SCALED))
 
     def unpacked(self, data: bytes, name: Any) -> Picture:
         return unpacked(self._cache_dir, data, name)

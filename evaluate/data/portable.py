@@ -6,6 +6,7 @@ library, and Pillow where an image has to be decoded.
 
 import base64
 import io
+import math
 import re
 import struct
 import warnings
@@ -31,8 +32,12 @@ def data_url(data: bytes, longest_side: int) -> str:
             if not sent:
                 raise RuntimeError(f"This image has to be decoded ({error}). Install pillow and pillow-heif.") from None
             warnings.warn("Without Pillow, a large image is sent at its full size.", stacklevel=1)
-    kind = "png" if sent.startswith(_PNG) else "jpeg"
-    return f"data:image/{kind};base64,{base64.b64encode(sent).decode()}"
+    return as_address(sent)
+
+
+def as_address(image: bytes) -> str:
+    kind = "png" if image.startswith(_PNG) else "jpeg"
+    return f"data:image/{kind};base64,{base64.b64encode(image).decode()}"
 
 
 def bare_image(data: bytes) -> tuple[bytes, int] | None:
@@ -72,8 +77,14 @@ def scaled_jpeg(data: bytes, longest_side: int, quality: int = 90) -> bytes:
     from PIL import Image
 
     with opened(data) as stored:
+        full_size = stored.size
+        share = min(1, longest_side / max(full_size))
+        # A JPEG is decoded at a half, a quarter or an eighth of its size, where that is still large enough.
+        stored.draft(None, tuple(math.ceil(side * share) for side in full_size))
+        # What is then left to do is under a halving, which the cheaper filter does as well.
+        resampling = Image.Resampling.LANCZOS if stored.size == full_size else Image.Resampling.HAMMING
         image = upright_rgb(stored)
-    image.thumbnail((longest_side, longest_side), Image.Resampling.LANCZOS)
+    image.thumbnail((longest_side, longest_side), resampling)
     buffer = io.BytesIO()
     image.save(buffer, "JPEG", quality=quality)
     return buffer.getvalue()

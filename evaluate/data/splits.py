@@ -84,3 +84,10 @@ def with_training_rows(samples: Sequence[Sample], seed: int) -> list[Sample]:
     groups = shuffled_groups([sample for sample in samples if not both or sample.split == "validation"], seed)
     dealt = dict(zip((rows[0].group for rows in groups), cycle(_DEAL[:2] if both else _DEAL), strict=False))
     return [s if both and s.split == "test" else replace(s, split=dealt[s.group]) for s in samples]
+
+
+def half_for_test(samples: Sequence[Sample]) -> list[Sample]:
+    """For a generated set, whose groups already come in a random order. An eighth are for validation."""
+    in_turn = cycle(("train", "test", "validation", "test", "train", "test", "train", "test"))
+    split_of = dict(zip(dict.fromkeys(sample.group for sample in samples), in_turn, strict=False))
+    return [replace(sample, split=split_of[sample.group]) for sample in samples]

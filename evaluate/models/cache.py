@@ -37,6 +37,8 @@ class CachedModel:
         """Failures that a fix may end. They hold for this run, and are not stored."""
         self._fatal: BaseException | None = None
         self._unanswered: list[tuple[str, ...]] = []
+        self.computed = 0
+        """How many requests the model has worked through."""
 
     def info(self) -> ModelInfo:
         """An endpoint may learn from its first reply that it thinks, which changes its tariff."""
@@ -102,6 +104,7 @@ class CachedModel:
                 self._fatal = error
             results, raised = [], error
         with self._lock:
+            self.computed += len(results)
             for request in batch:
                 del self._pending[request.key]
         for number, future in enumerate(futures):

@@ -2,13 +2,13 @@
 
 import functools
 import re
+import threading
 from collections.abc import Collection
 from typing import Any, ClassVar, Self
 
 from pydantic import Field
 
 from evaluate.data.images import Picture
-from evaluate.data.portable import data_url
 from evaluate.models.completions import read_completion
 from evaluate.models.endpoint import OPENAI, Endpoint
 from evaluate.models.protocol import Abilities, Failure, ModelInfo, Reply, Request, Result, Tariff, Turn
@@ -17,6 +17,8 @@ REASONING_TOKENS = 4096
 REASONING_NAMES = r"(o\d|gpt-5)(?!.*chat)"
 """Stored caches and experiences give these names room to think. No parameter is chosen by name."""
 _OLLAMA_CONTEXT, _OLLAMA_IMAGE_TOKENS = 4096, 768
+_SCALING = [threading.Lock() for _ in range(32)]
+"""Requests about one photo leave together, and each would otherwise scale it."""
 
 
 class HostedModel(Endpoint):
@@ -152,6 +154,11 @@ def _may_overflow_ollama(request: Request) -> bool:
     return text_tokens + _OLLAMA_IMAGE_TOKENS * len(request.images) > _OLLAMA_CONTEXT
 
 
-@functools.lru_cache(maxsize=64)
 def _data_url(picture: Picture, size: int) -> str:
-    return data_url(picture.read(), size)
+    with _SCALING[hash(picture) % len(_SCALING)]:
+        return _recent_data_url(picture, size)
+
+
+@functools.lru_cache(maxsize=64)
+def _recent_data_url(picture: Picture, size: int) -> str:
+    return picture.address(size)

@@ -32,6 +32,10 @@ class LocalModel(LocalSettings):
     def complete(self, requests: Sequence[Request]) -> list[Result]:
         return self.engine().complete(requests)
 
+    def under_way(self) -> float:
+        engine = self._engine.if_made()
+        return engine.under_way() if engine else 0.0
+
     def _describe(self) -> ModelInfo:
         from evaluate.models.engine.identity import describe
 

@@ -167,3 +167,8 @@ class Model(Protocol):
     def info(self) -> ModelInfo: ...
 
     def complete(self, requests: Sequence[Request]) -> list[Result]: ...
+
+
+def under_way(model: Model) -> float:
+    """How many requests' worth of its present call a model has done. One that can tell has a method of this name."""
+    return float(model.under_way()) if hasattr(model, "under_way") else 0.0

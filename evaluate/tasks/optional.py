@@ -39,10 +39,16 @@ class Reading:
 
     name: ClassVar[str]
     needs_image: ClassVar[bool] = True
+    tests_half_of_builtin: ClassVar[bool] = False
+    """Whether half of the whole built-in set is for the test, since a verdict needs more photos than learning does."""
 
     def builtin(self, folder: Path, seed: int, rows: int | None) -> Path:
         """Write the built-in set under `folder`, with at least `rows` rows, and return its file."""
         raise UserError(f"task={self.name} has no built-in set. Set data.path to your rows.")
+
+    def first_builtin(self, folder: Path, seed: int, rows: int | None) -> Path:
+        """The set as the first release wrote it, on which its run folders resume."""
+        return self.builtin(folder, seed, rows)
 
     def read(self, path: Path, columns: Columns) -> Table:
         """A file or folder in any layout that the task knows.
@@ -123,6 +129,8 @@ class Solving:
     """What prompts call an instruction."""
     examples: ClassVar[tuple[tuple[str, str], ...]] = ()
     """General pairs of a vague instruction and a clear one, for data that has no `clear` labels."""
+    follow_up_examples: ClassVar[tuple[tuple[str, str, str, str], ...]] = ()
+    """The same for follow-ups, each after what the user asked before, and the reply to that."""
     answers_in_text: ClassVar[bool] = False
     """Whether `reference` is the very reply that the student should give, so that it can be trained on."""
 

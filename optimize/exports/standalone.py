@@ -11,6 +11,7 @@ It needs only the `openai` package. Pillow is used, if it is there, to scale dow
 """
 
 import argparse
+import json
 import warnings
 from typing import Any
 
@@ -19,7 +20,7 @@ from evaluate.models.hosted import HostedModel
 from evaluate.models.lockstep import CallFailed, run
 from optimize.questions import History, question_of
 from optimize.strategies.formats import read_strategy
-from optimize.strategies.protocol import Dialogue
+from optimize.strategies.protocol import SECOND_MODEL, Dialogue
 
 EXPERIENCE: dict[str, Any] = {}
 
@@ -32,11 +33,13 @@ class Experience:
         api_key_env: str | None = None,
         client: Any = None,
         reasoning_tokens: int | None = None,
+        disambiguator: dict[str, Any] | None = None,
         **settings: Any,
     ) -> None:
         """By default, the student that it was learned with. OPENAI_API_KEY is read unasked for OpenAI alone.
 
         `settings` are the other keys of a hosted model, such as `api_version`, `reasoning_effort` or `extra_body`.
+        `disambiguator` holds such keys for the experience's second model, if it has one.
         """
         learned_with = EXPERIENCE["student"]
         if not (client or base_url or learned_with.get("base_url")):
@@ -48,6 +51,11 @@ class Experience:
         self._student = HostedModel.from_identity(learned_with, **given)
         if client:
             self._student.use_client(client)
+        self._helpers = {}
+        if second := EXPERIENCE.get("disambiguator"):
+            if not (second | (disambiguator or {})).get("base_url"):
+                raise ValueError(f"Give the disambiguator a base_url: the address of a server for {second['name']}.")
+            self._helpers[SECOND_MODEL] = HostedModel.from_identity(second, **disambiguator or {})
         self._strategy = read_strategy(EXPERIENCE["strategy"])
 
     def answer(self, image: Any, instruction: str, history: History = ()) -> str:
@@ -63,7 +71,7 @@ class Experience:
 
     def _run(self, step: Any, *request: Any) -> str:
         try:
-            return str(run(step(question_of(*request), Dialogue(self._student))))
+            return str(run(step(question_of(*request), Dialogue(self._student, self._helpers))))
         except (CallFailed, UserError) as error:
             raise RuntimeError(str(error)) from None
 
@@ -74,9 +82,11 @@ def main() -> None:
     parser.add_argument("instruction")
     for option in ("--model", "--base-url", "--api-key-env", "--api-version"):
         parser.add_argument(option)
+    parser.add_argument("--disambiguator", type=json.loads, help="the second model's keys, as JSON")
     given = parser.parse_args()
+    more = {"api_version": given.api_version, "disambiguator": given.disambiguator}
     try:
-        experience = Experience(given.model, given.base_url, given.api_key_env, api_version=given.api_version)
+        experience = Experience(given.model, given.base_url, given.api_key_env, **more)
         step = experience.answer if EXPERIENCE["task"] == "vqa" else experience.clarify
         print(step(given.image, given.instruction))
     except (RuntimeError, ValueError) as error:

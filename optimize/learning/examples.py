@@ -1,23 +1,30 @@
-"""Worked examples: from the rows' `clear` labels, or from the student's own rewrites that led to right answers."""
+"""Worked examples: the rows' `clear` labels, and the student's and the teacher's rewrites that led to right answers."""
 
 import random
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from evaluate.data.sample import Sample
+from evaluate.models.lockstep import gather, run
+from evaluate.models.protocol import Turn
 from evaluate.tasks.protocol import Task
 from optimize.learning.cross_fitting import Fitted
 from optimize.learning.protocol import Problem
 from optimize.strategies.composed import Composed
-from optimize.strategies.parts.few_shot import Example, FewShotRewriter, quoted_turns
+from optimize.strategies.direct import Direct
+from optimize.strategies.parts.few_shot import Example, FewShotRewriter, is_follow_up, quoted_turns
 from optimize.strategies.parts.protocol import Attempt
 from optimize.strategies.prompt import Prompt
+from optimize.teacher.reflection import Case, Reflection
+from optimize.teacher.wordings import reword
 from optimize.words import is_question, words
 
 SHOWN = 8
 NEAREST = 3
 MOST = 200
 """The most examples that an experience keeps to pick from."""
+MOST_TAUGHT = 32
+"""The most rows that the teacher rewords."""
 _MOST_SAMPLED = 64
 _LONGEST = 300
 _RIGHT = 0.8
@@ -26,9 +33,13 @@ Bank = dict[Example, set[str]]
 """Each example, with the groups that it came from."""
 
 
-def starter(task: Task) -> tuple[Example, ...]:
+def starter(task: Task, follow_ups: bool = False) -> tuple[Example, ...]:
     """The task's general examples."""
-    return tuple(Example(instruction=vague, clear=clear) for vague, clear in task.examples)
+    general = [Example(instruction=vague, clear=clear) for vague, clear in task.examples]
+    for asked, replied, vague, clear in task.follow_up_examples if follow_ups else ():
+        earlier = quoted_turns([Turn("user", asked), Turn("assistant", replied)])
+        general.append(Example(instruction=vague, clear=clear, earlier=earlier))
+    return tuple(general)
 
 
 def bank_of(rewrites: Iterable[tuple[Sample, str, str]]) -> Bank:
@@ -78,10 +89,44 @@ def bootstrap(problem: Problem, framed: Prompt, rows: Sequence[Sample]) -> Bank:
     return bank_of(rewrites)
 
 
+def taught(problem: Problem, framed: Prompt, failed: Sequence[tuple[Sample, Case]]) -> tuple[Bank, list[Reflection]]:
+    """The teacher's clear wordings of training rows that the frame gets wrong, kept where they fix the answer.
+
+    It spends at most a fifth of the calls left.
+    """
+    evaluator, params, answering = problem.evaluator, problem.params, Direct(prompt=framed)
+    failed = failed[: min(MOST_TAUGHT, problem.calls_left() // (5 * evaluator.most_calls([answering])))]
+    teacher = params.teacher(problem.teacher)
+    shown = starter(evaluator.task, follow_ups=any(is_follow_up(row.history) for row, _ in failed))
+    written = run(gather(reword(teacher, case, shown, params.seed) for _, case in failed))
+    pairs = [(row, one) for (row, _), one in zip(failed, written, strict=True)]
+    reworded = [replace(row, instruction=one.after) for row, one in pairs if one.status == "accepted"]
+    (outcomes,) = evaluator.score([answering], reworded)
+    rewrites, reflections = [], []
+    for row, one in pairs:
+        if row.id not in outcomes:
+            reflections.append(one)
+        elif (outcomes[row.id].score(evaluator.task.metric) or 0) >= _RIGHT:
+            rewrites.append((row, row.instruction, one.after))
+            reflections.append(one)
+        else:
+            failure = outcomes[row.id].failure
+            reason = f"the student's call failed ({failure.message})" if failure else "does not fix the answer"
+            rejected = ((reason, one.after),)
+            reflections.append(replace(one, after=one.before, status="rejected", rejected=rejected))
+    return bank_of(rewrites), reflections
+
+
 def draw(bank: Bank, seed: int) -> tuple[Example, ...]:
-    """A set with each kind of question in its share, since the student favours the kinds that it is shown."""
+    """A set for instructions that stand alone, and one for follow-ups. A request is shown only those of its kind."""
+    alone, follow_ups = ([one for one in bank if bool(one.earlier) == kind] for kind in (False, True))
+    return _varied(alone, seed) + _varied(follow_ups, seed)
+
+
+def _varied(examples: list[Example], seed: int) -> tuple[Example, ...]:
+    """With each kind of question in its share, since the student favours the kinds that it is shown."""
     rng = random.Random(seed)
-    distinct = list({example.clear: example for example in rng.sample(list(bank), len(bank))}.values())
+    distinct = list({example.clear: example for example in rng.sample(examples, len(examples))}.values())
     distinct.sort(key=lambda example: words(example.clear)[:2])
     count, offset = min(SHOWN, len(distinct)), rng.random()
     chosen = [distinct[int((number + offset) * len(distinct) / count)] for number in range(count)]

@@ -6,7 +6,7 @@ from typing import Any
 
 from evaluate.models import ModelInfo
 from evaluate.tasks.protocol import Task
-from optimize.experience import Experience, Source
+from optimize.experience import Experience, Source, second_model_parts
 from optimize.learning.protocol import Findings
 from optimize.selection.leaderboard import Candidate
 from optimize.strategies.empirical import advice_in
@@ -23,8 +23,10 @@ class Freezer:
     student: ModelInfo
     data_hash: str
     learned_from: Collection[str]
+    disambiguator: ModelInfo | None = None
 
     def __call__(self, candidate: Candidate) -> Experience:
+        second = self.disambiguator if second_model_parts(candidate.strategy) else None
         source = Source(
             run_id=self.summary["run_id"],
             candidate=candidate.name,
@@ -37,6 +39,7 @@ class Freezer:
             strategy=candidate.strategy,
             needs=tuple(sorted(candidate.strategy.needs)),
             student=self.student.identity | self.student.connection,
+            disambiguator=second.identity | second.connection if second else None,
             source=source,
         )
         return experience.with_scores(self._scores(candidate))
@@ -67,6 +70,8 @@ def marked_reflections(findings: Findings) -> list[Reflection]:
     strategy = findings.selected.strategy
     accepted = [one for one in findings.reflections if one.status == "accepted"]
     held = [one for one in accepted if not one.round and one.after == strategy.prompt.template]
+    quoted = {pair for part in getattr(strategy, "parts", ()) for pair in part.quoted}
+    held += [one for one in accepted if one.is_wording and (one.before, one.after) in quoted]
     wrote_it = [one for one in accepted if one.round and one.after == advice_in(strategy)]
     if last := next((one for one in wrote_it if findings.selected.seed in (None, one.chain)), None):
         held += [one for one in accepted if one.chain == last.chain and 0 < one.round <= last.round]

@@ -14,10 +14,13 @@ from evaluate.models.protocol import Model
 from evaluate.results import kinds
 from evaluate.statistics import t_test
 from evaluate.tasks.question import Question
-from optimize.learning.protocol import Findings, Hyperparameters, Needs, Problem, until_capped
+from optimize.learning.protocol import Findings, Hyperparameters, Needs, Problem, first_part, until_capped
 from optimize.selection.leaderboard import MIN_ROWS, Candidate, Leaderboard
 from optimize.strategies.empirical import FIRST_EXPERIENCE, Empirical, advice_in
 from optimize.teacher.reflection import Case, Reflection, Teacher
+
+_MOST_ROWS = 400
+"""Every round's experience is scored on so many validation rows at most."""
 
 
 def chain(first: Empirical, student: Model, teacher: Teacher, samples: Sequence[Sample], seed: int) -> list[Reflection]:
@@ -70,20 +73,25 @@ class Paper:
     def needs(self, params: Hyperparameters, train: Sequence[Sample], validation: Sequence[Sample]) -> Needs:
         rounds = params.seeds * params.rounds
         per_row = 1 + len(params.frames) + 2 * (1 + rounds)
-        return Needs(rounds + per_row * len(validation), params.teaching.most_calls(rounds), per_request=2)
+        rows = len(first_part(validation, _MOST_ROWS))
+        return Needs(rounds + per_row * rows, params.teaching.most_calls(rounds), per_request=2)
 
     def learn(self, problem: Problem) -> Findings:
-        leaderboard = problem.leaderboard(problem.validation)
+        leaderboard = problem.leaderboard(problem.validation, _MOST_ROWS)
         rounds: list[Candidate] = []
         finalists: list[Candidate] = []
 
         def steps() -> None:
             frames = [leaderboard.direct, *problem.frames()]
+            for_rounds = 2 * (1 + problem.params.seeds * problem.params.rounds) * len(leaderboard.rows)
+            problem.enter("Choosing the frame", leaderboard, len(frames) * len(leaderboard.rows) + for_rounds)
             rows = leaderboard.score(frames, leaderboard.rows)
             leaderboard.framed = leaderboard.best(frames)
             prompt = leaderboard.framed.strategy.prompt
             first = problem.params.empirical(prompt, advice_in(problem.start) or FIRST_EXPERIENCE)
+            problem.enter("The teacher's rounds", leaderboard, for_rounds)
             rounds.extend(run_chains(problem, first))
+            problem.enter("Scoring the rounds", leaderboard, for_rounds)
             learned = [Candidate("round 0", "learned", first, round=0), *rounds, *problem.own_candidates(prompt)]
             if problem.start:
                 leaderboard.incumbent = Candidate("incumbent", "incumbent", problem.start)

@@ -1,10 +1,12 @@
 """Proposes the search's candidates. Whether one is accepted is for `search` to find out."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from evaluate.data.sample import Sample
+from evaluate.declining import Abstention
 from evaluate.models.lockstep import run
 from evaluate.results import Outcome, Outcomes
 from optimize.learning import examples
@@ -12,13 +14,15 @@ from optimize.learning.cross_fitting import CrossFitted, Fitted
 from optimize.learning.protocol import Problem
 from optimize.selection.leaderboard import Candidate
 from optimize.strategies.composed import Composed
-from optimize.strategies.parts.confidence import ConfidenceGate
+from optimize.strategies.parts.confidence import AgreementGate, ConfidenceGate
 from optimize.strategies.parts.empirical import FIRST_EXPERIENCE, Synthesis
 from optimize.strategies.parts.few_shot import FewShotRewriter, is_follow_up
 from optimize.strategies.parts.protocol import Part
+from optimize.strategies.parts.second_model import SecondModelRewriter
 from optimize.strategies.parts.vagueness import VaguenessGate
 from optimize.strategies.parts.voting import Likelihood, Vote
 from optimize.strategies.prompt import Prompt
+from optimize.strategies.protocol import SECOND_MODEL
 from optimize.teacher.reflection import Case, Reflection
 from optimize.words import unspaced_characters
 
@@ -26,6 +30,8 @@ _WRONG = 0.5
 _TRIES = 2
 """How many of the known failures a round tries, to find one that is still a failure."""
 _SURE = 0.9
+_UNSURE = (0.3, 0.6, _SURE)
+"""The probabilities of the student's answer under which a second model may be called."""
 
 
 class Proposer:
@@ -38,7 +44,9 @@ class Proposer:
         self._unscored = [row for row in problem.unscored if not row.private]
         self._readable = [row for row in rows if not row.private] + self._unscored
         self._by_character = any(unspaced_characters(row.instruction) for row in self._readable)
+        self._has_follow_ups = any(is_follow_up(row.history) for row in self._train)
         self._bank: examples.Bank = {}
+        self._few_labels = True
 
     def frames(self, best: Candidate, outcomes: Outcomes, count: int) -> list[Candidate]:
         """The teacher's versions of the best frame, each for another row that it gets wrong."""
@@ -51,26 +59,54 @@ class Proposer:
             proposed.append(replace(candidate, reflection=reflection))
         return proposed
 
-    def rewriters(self, prompt: Prompt) -> dict[str, FewShotRewriter]:
-        """By name. Those of the experience to continue from come first."""
+    def collect_examples(self, prompt: Prompt, outcomes: Outcomes) -> list[Reflection]:
+        """Fills the bank that `rewriters` draws on. `outcomes` are the frame's. Returns what the teacher wrote."""
         labelled = self._train + [row for row in self._unscored if row.split == "train"]
         self._bank = examples.bank_of((row, *pair) for row in labelled for pair in self._task.wordings(row))
+        self._few_labels = len(self._bank) < examples.SHOWN
+        written: list[Reflection] = []
+        if len(self._bank) < examples.MOST and not self._params.ablation.no_reflection:
+            failed = [row for row in self._failures(outcomes) if self._task.wordings(row) == [(row.instruction, "")]]
+            bank, written = examples.taught(
+                self._problem, prompt, [(row, self._case(row, outcomes[row.id])) for row in failed]
+            )
+            self._bank |= bank
+        if self._few_labels:
+            unfixed = [row for row in self._train if not row.clear and not self._has_no_answer(row)]
+            taught = {one.sample_id for one in written if one.status == "accepted"}
+            self._bank |= examples.bootstrap(self._problem, prompt, [row for row in unfixed if row.id not in taught])
+        return written
+
+    def rewriters(self) -> dict[str, FewShotRewriter]:
+        """The student's, by name. Those of the experience to continue from come first."""
         settings: dict[str, dict[str, Any]] = {}
-        if len(self._bank) < examples.SHOWN:
-            self._bank |= examples.bootstrap(self._problem, prompt, [row for row in self._train if not row.clear])
-            settings["general examples"] = {"examples": examples.starter(self._task)}
+        if self._few_labels or self._has_follow_ups:
+            settings["general examples"] = {"examples": examples.starter(self._task, self._has_follow_ups)}
         if len(self._bank) >= examples.NEAREST:
             for seed in range(self._params.seed, self._params.seed + self._params.seeds):
                 settings[f"example set {seed}"] = {"examples": examples.draw(self._bank, seed)}
         if len(self._bank) > 2 * examples.SHOWN:
             settings["nearest examples"] = {"examples": tuple(self._bank), "nearest": examples.NEAREST}
-        shared: dict[str, Any] = {"by_character": self._by_character}
-        if any(is_follow_up(row.history) for row in self._train):
-            shared["follow_ups_by_text"] = True
+        if self._has_follow_ups:
             # Follow-ups recur almost word for word, so these are the ones to try where the budget allows few.
             settings = dict(sorted(settings.items(), key=lambda named: "nearest" not in named[1]))
-        new = {name: FewShotRewriter(**one, **shared) for name, one in settings.items()}
+        new = {name: FewShotRewriter(**one, **self._shared_settings) for name, one in settings.items()}
         return self._inherited() | new
+
+    def second_model_rewriters(self) -> dict[str, FewShotRewriter]:
+        """With the general examples, and then with the user's. They are fixed, so that the model reads them once."""
+        sees = self._problem.evaluator.helpers[SECOND_MODEL].info().abilities.images
+        sets = {"general examples": examples.starter(self._task, self._has_follow_ups)}
+        if len(self._bank) >= examples.SHOWN:
+            sets["your examples"] = examples.draw(self._bank, self._params.seed)
+        return {
+            f"disambiguator, {name}": SecondModelRewriter(examples=one, with_image=sees, **self._shared_settings)
+            for name, one in sets.items()
+        }
+
+    @property
+    def _shared_settings(self) -> dict[str, Any]:
+        return {"by_character": self._by_character, "follow_ups_by_text": self._has_follow_ups}
 
     def _inherited(self) -> dict[str, FewShotRewriter]:
         start = self._problem.start
@@ -78,7 +114,8 @@ class Proposer:
         for example in {example for rewriter in rewriters for example in rewriter.examples}:
             groups = {row.group for row in self._readable if example.instruction in dict(self._task.wordings(row))}
             self._bank[example] = self._bank.get(example, set()) | groups
-        return {f"the incumbent's examples {number}": one for number, one in enumerate(rewriters, 1)}
+        own = [one for one in rewriters if not isinstance(one, SecondModelRewriter)]
+        return {f"the incumbent's examples {number}": one for number, one in enumerate(own, 1)}
 
     def incumbent(self) -> Candidate | None:
         """Call this after `rewriters`. Like the others, it is scored without the examples from a row's own group."""
@@ -116,7 +153,7 @@ class Proposer:
 
     def combinations(self, prompt: Prompt, rewriters: Sequence[FewShotRewriter], logprob: bool) -> list[Candidate]:
         """Ways to weigh the rewrites against the original, each only for instructions that look vague."""
-        gate, fitted = self._vagueness_gate(), self._fitted(rewriters)
+        gate, fitted = self._vagueness_gate, self._fitted(rewriters)
         proposed = [self._candidate("answer the best rewrite", prompt, [*gate, fitted[0]])]
         if not self._task.asks_once:
             return proposed
@@ -135,6 +172,28 @@ class Proposer:
         propose("likeliest answer across", len(rewriters), Likelihood())
         return proposed
 
+    def second_model_rules(
+        self, prompt: Prompt, rewriter: FewShotRewriter, logprob: bool, other_frame: str | None
+    ) -> list[Candidate]:
+        """Rules on when to call the second model, from the one that calls it least to the one that does so most."""
+        gate, fitted = self._vagueness_gate, self._fitted([rewriter])
+        always = self._candidate("disambiguator on each vague row", prompt, [*gate, *fitted])
+        if not self._task.asks_once:
+            return [always]
+        if not logprob:
+            unsure = [self._fitted([AgreementGate(frame=other_frame)])] if other_frame else []
+            name = "disambiguator where two frames disagree"
+            return [*(self._candidate(name, prompt, [*gate, *one, *fitted]) for one in unsure), always]
+        proposed = []
+        for threshold in _UNSURE:
+            parts = [*gate, *self._fitted([ConfidenceGate(threshold=threshold)]), *fitted]
+            name = f"disambiguator under {threshold:.0%}"
+            proposed.append(self._candidate(f"{name}, its rewrite's answer", prompt, parts))
+            surest = [*parts, *self._fitted([Vote(by="confidence")])]
+            proposed.append(self._candidate(f"{name}, the surer answer", prompt, surest, keep_original=True))
+        return proposed
+
+    @functools.cached_property
     def _vagueness_gate(self) -> list[Fitted]:
         """None without enough rows of both kinds."""
         rows = [replace(row, instruction=text) for row in self._readable for text, _ in self._task.wordings(row)]
@@ -152,7 +211,13 @@ class Proposer:
         return Candidate(name, "learned", stand_in.strategy, stand_in=stand_in)
 
     def _failures(self, outcomes: Outcomes) -> list[Sample]:
-        return [row for row in self._train if row.id in outcomes and self._is_wrong(outcomes[row.id])]
+        """No wording helps a question that has no answer, so those are left out."""
+        wrong = [row for row in self._train if row.id in outcomes and self._is_wrong(outcomes[row.id])]
+        return [row for row in wrong if not self._has_no_answer(row)]
+
+    def _has_no_answer(self, row: Sample) -> bool:
+        reference = self._task.reference(row)
+        return bool(reference) and (self._params.abstention or Abstention()).is_declining(reference)
 
     def _is_wrong(self, outcome: Outcome) -> bool:
         score = outcome.score(self._task.metric)

@@ -1,5 +1,8 @@
 """What a method is given, and what it finds."""
 
+import math
+import statistics
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Protocol
@@ -70,6 +73,8 @@ class Hyperparameters(Frozen):
     """Whether answers keep the user's style and language: no frame asks for one word, and no rewrite stands alone."""
     abstention: Abstention | None = None
     """The terms on which to decline. The task is then one `with_abstention`."""
+    second_model: bool = False
+    """Whether another model may rewrite. The evaluator is then one `with_second_model`."""
 
     def teacher(self, model: Model) -> Teacher:
         sees, summarises = not self.ablation.no_teacher_image, not self.ablation.no_summary
@@ -78,6 +83,27 @@ class Hyperparameters(Frozen):
     def empirical(self, prompt: Prompt, experience: str = FIRST_EXPERIENCE) -> Empirical:
         strategy = Empirical(prompt=prompt, experience=experience)
         return strategy.model_copy(update={"synthesis": None}) if self.ablation.no_synthesis else strategy
+
+
+@dataclass(frozen=True, slots=True)
+class Stage:
+    name: str
+    likely_calls: float
+    """For this stage and the rest of learning."""
+    calls_per_answer: float
+    """What the plain prompt has taken for a row."""
+
+
+def first_part(rows: Sequence[Sample], most: int) -> list[Sample]:
+    """About `most` rows, vague and clear in their shares. A rare kind gets more than its share."""
+    totals = Counter(row.ambiguous for row in rows)
+    room = {kind: max(math.ceil(most * total / len(rows)), most // 6) for kind, total in totals.items()}
+    kept = []
+    for row in rows:
+        room[row.ambiguous] -= 1
+        if room[row.ambiguous] >= 0:
+            kept.append(row)
+    return kept
 
 
 @released_names(recipe="params", bench="evaluator", board="leaderboard")
@@ -99,12 +125,24 @@ class Problem:
     strategies: Mapping[str, Plain] = field(default_factory=dict)
     """The user's own, to compete with what is learned."""
     on_scored: Callable[[Leaderboard], None] | None = None
+    on_stage: Callable[[Stage], None] | None = None
 
-    def leaderboard(self, rows: Sequence[Sample]) -> Leaderboard:
-        """The rows go in whole groups and a seeded order, so that any first part of them is a fair sample."""
+    def enter(self, stage: str, leaderboard: Leaderboard, likely_answers: float) -> None:
+        """For the progress line. `likely_answers` is what the rest of learning is likely to take, in plain answers."""
+        steps = [len(outcome.steps) for outcome in leaderboard.outcomes[leaderboard.direct].values()]
+        per_answer = statistics.fmean(steps) if steps else 1.0
+        if self.on_stage:
+            self.on_stage(Stage(stage, min(per_answer * likely_answers, self.calls_left()), per_answer))
+
+    def leaderboard(self, rows: Sequence[Sample], most: int | None = None) -> Leaderboard:
+        """The rows go in whole groups and a seeded order, so that any first part of them is a fair sample.
+
+        Of more than `most` rows, it takes such a part.
+        """
         groups = sorted(by_group(rows).values(), key=lambda group: digest(["board", self.params.seed, group[0].group]))
         direct = Candidate("direct", "direct", Direct(prompt=self.params.prompt))
-        leaderboard = Leaderboard(self.evaluator, [row for group in groups for row in group], direct, self.calls_left)
+        ordered = [row for group in groups for row in group]
+        leaderboard = Leaderboard(self.evaluator, first_part(ordered, most or len(rows)), direct, self.calls_left)
         leaderboard.on_scored = self.on_scored
         return leaderboard
 

@@ -8,24 +8,31 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from evaluate.data.sample import Sample
+from evaluate.data.sample import Sample, target_rows
 from evaluate.errors import CapReached
 from evaluate.results import scored
 from evaluate.tasks.abstaining import by_own_metric
 from optimize.learning.abilities import PROBES, WithConfidence, probe
 from optimize.learning.abstaining import SECOND_OPINIONS, Abstainer, without_decliner
+from optimize.learning.examples import MOST_TAUGHT
 from optimize.learning.proposals import Proposer
-from optimize.learning.protocol import Findings, Hyperparameters, Needs, Problem, until_capped
+from optimize.learning.protocol import Findings, Hyperparameters, Needs, Problem, first_part, until_capped
+from optimize.learning.second_model import trade_off
 from optimize.selection.leaderboard import MIN_ROWS, Candidate
-from optimize.selection.racing import FIRST_ROWS, challenge, race
+from optimize.selection.racing import FIRST_ROWS, challenge, final, race
 from optimize.strategies.parts.few_shot import FewShotRewriter
 from optimize.strategies.prompt import Prompt
 from optimize.teacher.reflection import Reflection
 
+_MOST_ROWS = 1200
+"""Candidates are scored on at most so many rows. They tell apart two that differ by about 2 points."""
+_TEAM_ROWS = 96
+"""Rewriters are picked on so many target rows. The final shows what they are worth."""
 _CALLS_PER_ROW = 10
+_SECOND_MODEL_CALLS_PER_ROW = 2
 _MOST_REWRITERS = 3
 _MOST_CALLS = 2 + 3 * _MOST_REWRITERS
-_PER_CALL = 0.002
+_PER_CALL = 0.005
 """What one more call for each request must gain. It settles near-ties in favour of the cheaper candidate."""
 
 
@@ -34,9 +41,11 @@ class Search:
         for_declining = SECOND_OPINIONS if params.abstention else 0
         most = _MOST_CALLS + for_declining
         per_request = min(most, params.search.max_calls_per_request or most)
-        per_row = _CALLS_PER_ROW + for_declining
-        student = PROBES + 200 + 4 * params.rounds + per_row * (len(train) + len(validation))
-        return Needs(student, params.teaching.most_calls(2 * params.rounds), per_request)
+        per_row = _CALLS_PER_ROW + for_declining + (_SECOND_MODEL_CALLS_PER_ROW if params.second_model else 0)
+        student = PROBES + 200 + 4 * params.rounds + per_row * len(first_part([*train, *validation], _MOST_ROWS))
+        unlabelled = sum(not row.clear for row in target_rows(train))
+        teacher = params.teaching.most_calls(2 * params.rounds) + min(MOST_TAUGHT, unlabelled)
+        return Needs(student, teacher, per_request)
 
     def learn(self, problem: Problem) -> Findings:
         student = problem.evaluator.student
@@ -51,6 +60,8 @@ class Search:
         search = _Search(problem, abilities)
         details: dict[str, Any] = {**until_capped(search.run), "student_can": sorted(abilities)}
         selected = search.leaderboard.gate(search.finalists, _PER_CALL)
+        if rules := search.second_model_rules:
+            details["disambiguator"] = trade_off(search.leaderboard, rules)
         if search.abstainer:
             search.leaderboard.evaluator = evaluator
             try:
@@ -65,11 +76,12 @@ class _Search:
         self.problem, self.params, self.task = problem, problem.params, problem.evaluator.task
         self.abilities = abilities
         self.most_calls = problem.params.search.max_calls_per_request or _MOST_CALLS
-        self.leaderboard = problem.leaderboard(problem.train + problem.validation)
+        self.leaderboard = problem.leaderboard(problem.train + problem.validation, _MOST_ROWS)
         self.targets = [row for row in self.leaderboard.rows if self.leaderboard.is_target(row)]
         self.proposer = Proposer(problem, self.leaderboard.rows, self.targets)
         self.reflections: list[Reflection] = []
         self.finalists: list[Candidate] = []
+        self.second_model_rules: list[Candidate] = []
         self.abstainer: Abstainer | None = None
         if terms := self.params.abstention:
             self.abstainer = Abstainer(problem, self.leaderboard, terms, "logprob" in abilities)
@@ -77,18 +89,36 @@ class _Search:
                 self.most_calls -= self.abstainer.calls
 
     def run(self) -> None:
+        self.enter("Choosing the frame", frames=True, rewriters=True)
         self.race_frames()
         self.try_teachers_frames()
         if self.abstainer:
             self.abstainer.prepare()
         prompt = self.leaderboard.framed.strategy.prompt
-        finalists, rows = self.problem.own_candidates(prompt), self.targets
-        if self.most_calls > 1 and (rewriters := self.race_rewriters(prompt)):
-            best, papers = self.try_advice(prompt, *next(iter(rewriters.items())))
-            team = [*best.values(), *list(rewriters.values())[1:]]
-            finalists += papers + self.proposer.combinations(prompt, team, "logprob" in self.abilities)
-            rows = [row for row in rows if row.id in self.leaderboard.outcomes[next(iter(best))]]
-        self.score_finalists(finalists, rows)
+        finalists = self.problem.own_candidates(prompt)
+        if self.most_calls > 1:
+            self.enter("Trying rewriters", rewriters=True)
+            answers = self.leaderboard.outcomes[self.leaderboard.framed]
+            self.reflections += self.proposer.collect_examples(prompt, answers)
+            if self.params.second_model:
+                finalists += self.try_second_model(prompt)
+            if rewriters := self.race_rewriters(prompt):
+                best, papers = self.try_advice(prompt, *next(iter(rewriters.items())))
+                team = [*best.values(), *list(rewriters.values())[1:]]
+                finalists += papers + self.proposer.combinations(prompt, team, "logprob" in self.abilities)
+        self.enter("Scoring the finalists")
+        self.score_finalists(finalists)
+
+    def enter(self, stage: str, frames: bool = False, rewriters: bool = False) -> None:
+        """With the stages that are still to come. A race mostly ends about halfway."""
+        rows, targets, likely = len(self.leaderboard.rows), len(self.targets), 0.0
+        if frames:
+            likely += 2 * rows - targets + len(self.params.frames) * min(rows, FIRST_ROWS + rows / 3)
+        if self.most_calls > 1 and rewriters:
+            likely += 2 * (1 + self.params.seeds) * min(targets, _TEAM_ROWS / 2)
+        if self.most_calls > 1:
+            likely += 0.8 * min(self.most_calls - 1, 4) * max(0, targets - _TEAM_ROWS / 2) / 2
+        self.problem.enter(stage, self.leaderboard, likely)
 
     def race_frames(self) -> None:
         leaderboard, frames_only = self.leaderboard, self.most_calls == 1
@@ -116,15 +146,29 @@ class _Search:
 
     def race_rewriters(self, prompt: Prompt) -> dict[Candidate, FewShotRewriter]:
         """The survivors, best first, or none if the budget left too few rows to tell."""
-        rewriters = {self.proposer.alone(name, prompt, r): r for name, r in self.proposer.rewriters(prompt).items()}
+        rewriters = {self.proposer.alone(name, prompt, r): r for name, r in self.proposer.rewriters().items()}
         # A small budget is better spent on knowing one rewriter than on guessing among many.
         first_lap = self.task.most_calls(2) * min(FIRST_ROWS, len(self.targets))
         affordable = max(1, self.leaderboard.calls_left() // (3 * first_lap))
         places = max(1, min(_MOST_REWRITERS, (self.most_calls - 1) // 2)) if self.task.asks_once else 1
-        alive = race(self.leaderboard, list(rewriters)[:affordable], self.targets, share=0.7, places=places)
-        if len(self.leaderboard.outcomes[alive[0]]) < min(MIN_ROWS, len(self.targets)):
+        rows = self.targets[:_TEAM_ROWS]
+        alive = race(self.leaderboard, list(rewriters)[:affordable], rows, share=0.7, places=places)
+        if not alive or len(self.leaderboard.outcomes[alive[0]]) < min(MIN_ROWS, len(rows)):
             return {}
         return {candidate: rewriters[candidate] for candidate in alive}
+
+    def try_second_model(self, prompt: Prompt) -> list[Candidate]:
+        """Its finalists. A capable model needs the user's own examples only where the general ones mislead it."""
+        leaderboard, named = self.leaderboard, self.proposer.second_model_rewriters()
+        rewriters = {self.proposer.alone(name, prompt, rewriter): rewriter for name, rewriter in named.items()}
+        rows = leaderboard.score(list(rewriters), self.targets[:FIRST_ROWS], kept=leaderboard.calls_left() // 2)
+        general, *others = rewriters
+        best = next((one for one in others if leaderboard.margin(one, general, rows).exceeds(1)), general)
+        frames = leaderboard.ordered([one for one in leaderboard.candidates if one.kind in ("direct", "frame")])
+        other_frame = next((one.strategy.prompt.template for one in frames if one is not leaderboard.framed), None)
+        rules = self.proposer.second_model_rules(prompt, rewriters[best], "logprob" in self.abilities, other_frame)
+        self.second_model_rules = [one for one in rules if self._can_be_deployed(one)]
+        return self.second_model_rules
 
     def try_advice(
         self, prompt: Prompt, best: Candidate, rewriter: FewShotRewriter
@@ -149,17 +193,22 @@ class _Search:
             best, rewriter = advised[-1], rewriter.model_copy(update={"experience": advice})
         return {best: rewriter}, [paper] if paper in ahead else []
 
-    def score_finalists(self, proposed: list[Candidate], targets: list[Sample]) -> None:
-        """On the general rows and these targets. Most of the calls have been made, so many finalists cost little."""
-        leaderboard, wanted = self.leaderboard, {row.id for row in targets}
-        finalists = [
-            candidate
-            for candidate in proposed
-            if candidate.strategy.needs <= self.abilities and candidate.strategy.max_calls <= self.most_calls
-        ]
-        framed = scored(leaderboard.rows, leaderboard.outcomes[leaderboard.framed])
-        rows = [row for row in framed if row.id in wanted or not leaderboard.is_target(row)]
+    def score_finalists(self, proposed: list[Candidate]) -> None:
+        """They share most of their calls, so many finalists cost little more than the dearest one."""
+        leaderboard, finalists = self.leaderboard, [one for one in proposed if self._can_be_deployed(one)]
+        rows = scored(leaderboard.rows, leaderboard.outcomes[leaderboard.framed])
         leaderboard.incumbent = self.proposer.incumbent()
-        entrants = [*finalists, leaderboard.incumbent] if leaderboard.incumbent else finalists
-        if len(leaderboard.score(entrants, rows)) >= min(MIN_ROWS, len(leaderboard.rows)):
-            self.finalists = finalists
+        if leaderboard.incumbent:
+            kept = leaderboard.calls_left() // 2 if finalists else 0
+            rows = leaderboard.score([leaderboard.incumbent], rows, kept)
+        alive, done = final(leaderboard, finalists, rows, _PER_CALL)
+        if done >= min(MIN_ROWS, len(leaderboard.rows)):
+            self.finalists = alive
+        # A race that was settled early has not yet seen all that the winner could harm, or has to decline.
+        rest = [row for row in rows[done:] if self.abstainer or not leaderboard.is_target(row)]
+        leaderboard.score(self.finalists, rest)
+        if rules := self.second_model_rules:  # all on the same rows, so that the user can pick another
+            leaderboard.score(rules, scored(rows, max((leaderboard.outcomes.get(one, {}) for one in rules), key=len)))
+
+    def _can_be_deployed(self, candidate: Candidate) -> bool:
+        return candidate.strategy.needs <= self.abilities and candidate.strategy.max_calls <= self.most_calls

@@ -18,8 +18,10 @@ from optimize.teacher.reflection import Reflection
 
 MIN_ROWS = 12
 """When the budget leaves fewer rows than this to compare on, a win would be luck."""
-_FROZEN_BY_LUCK = 0.15
-"""How often the gate may pass a learned candidate where none is better than the frame."""
+_BY_LUCK = 0.15
+"""How often the gate may pass one given candidate that is no better than its rival."""
+_BEST_BY_LUCK = 0.3
+"""The same for the best of many, were they independent. They share their calls, so it happens far less often."""
 _GENERAL_CREDIT = 0.5
 """What a frame's gain on the general rows counts for, beside one on the target rows. A loss there counts in full."""
 
@@ -202,20 +204,21 @@ class Leaderboard:
         incumbent = self.incumbent
         if incumbent and self._has_a_standing(incumbent):
             holders.append(incumbent)
-            if not self._leads(self.framed, incumbent, 1, per_call):
+            if not self.margin(self.framed, incumbent, self.rows, per_call).exceeds(luck_of_the_best(1, _BY_LUCK)):
                 fallback = incumbent
-        tried = sum(one.kind == "learned" and bool(outcomes) for one, outcomes in self.outcomes.items())
         for candidate in self.ordered([fallback, *learned], per_call):
             if candidate is fallback:
                 break
-            if all(self._leads(candidate, holder, max(1, tried), per_call) for holder in holders):
+            if all(self.margin(candidate, one, self.rows, per_call).exceeds(self.lead_to_pass()) for one in holders):
                 return candidate
             self.add([candidate], "ahead, but by no more than chance would give")
         return fallback
 
+    def lead_to_pass(self) -> float:
+        """The standard deviations by which a learned candidate must lead, after so many have been tried."""
+        tried = sum(one.kind == "learned" and bool(outcomes) for one, outcomes in self.outcomes.items())
+        return max(luck_of_the_best(1, _BY_LUCK), luck_of_the_best(max(1, tried), _BEST_BY_LUCK))
+
     def _has_a_standing(self, candidate: Candidate) -> bool:
         enough_rows = len(self.outcomes.get(candidate, ())) >= min(MIN_ROWS, len(self.rows))
         return enough_rows and candidate not in self.broken
-
-    def _leads(self, one: Candidate, other: Candidate, best_of: int, per_call: float) -> bool:
-        return self.margin(one, other, self.rows, per_call).exceeds(luck_of_the_best(best_of, _FROZEN_BY_LUCK))

@@ -16,6 +16,10 @@ class Margin:
     def exceeds(self, deviations: float) -> bool:
         return self.value > deviations * self.noise + 1e-9
 
+    def at_best(self, deviations: float, seen: float) -> "Margin":
+        """What it will be on all the rows, with that much luck on the rest. So far it is of the share `seen`."""
+        return Margin(self.value + deviations * self.noise * math.sqrt(1 - seen), self.noise * math.sqrt(seen))
+
 
 @functools.cache
 def luck_of_the_best(count: int, chance: float) -> float:

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 DISAMBIGUATOR, DECIDER = "disambiguator", "decider"
 """Roles that the student plays itself unless another model is given for them."""
+SECOND_MODEL = "second model"
+"""The role of an experience's own disambiguator, which only the parts that were learned with it call."""
 
 
 class Dialogue:
@@ -30,11 +32,13 @@ class Dialogue:
         """What stands behind the text that `Strategy.answer` returned, where the strategy records it."""
 
     async def ask(self, step: str, request: Request, role: str = "student") -> Reply:
-        model = self.student if role == "student" else self.helpers.get(role, self.student)
+        if role not in self.helpers:
+            role = "student"
+        model = self.student if role == "student" else self.helpers[role]
         if request.logprob and model.info().always_logprob:
             request = replace(request, logprob=False)  # the same call as that of a strategy without the need
         reply = await call(model, request)
-        self.steps.append(Step(step, reply.text, reply.finish == "length", reply.logprob, reply.usage))
+        self.steps.append(Step(step, reply.text, reply.finish == "length", reply.logprob, reply.usage, role))
         return reply
 
     async def decide(self, step: str, request: Request, role: str = "student") -> Decision:
@@ -89,5 +93,5 @@ def require_abilities(who: str, needs: frozenset[str], model: ModelInfo, role: s
         f"Choose another {role}."
     )
     if "images" in lacking:
-        message += " A text-only model can be the teacher, the judge or the decider."
+        message += " A text-only model can be the teacher, the judge, the decider or a learned disambiguator."
     raise UserError(message)

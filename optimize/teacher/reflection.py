@@ -56,7 +56,7 @@ class Reflection:
 
     chain: int
     round: int
-    """0 for a frame."""
+    """0 for a frame or a wording."""
     sample_id: str
     rewrite: str
     before: str
@@ -70,6 +70,8 @@ class Reflection:
     """What went wrong in the case: in the teacher's words, or in the guided form as the code named it."""
     in_experience: bool = False
     """Whether what this round wrote is in the frozen experience."""
+    is_wording: bool = False
+    """Whether `before` is the row's instruction, and `after` the teacher's clear wording of it."""
 
     @property
     def reasons(self) -> list[str]:
@@ -106,19 +108,19 @@ class FreeForm:
 
     def reflection(self, experience: str, case: Case) -> Ask:
         text = fill(prompt("reflection"), case=case.report(), experience=experience)
-        return Ask(Request((Turn("user", text, case.images),), 300 + token_count(experience)), _unwrapped)
+        return Ask(Request((Turn("user", text, case.images),), 300 + token_count(experience)), unwrapped)
 
     def summary(self, experience: str, max_tokens: int) -> Ask:
         words = str(min(max_tokens, token_count(experience)) // 2)
         text = fill(prompt("summary"), experience=experience, words=words)
-        return Ask(Request((Turn("user", text),), 50 + token_count(experience)), _unwrapped)
+        return Ask(Request((Turn("user", text),), 50 + token_count(experience)), unwrapped)
 
     def frame(self, template: str, case: Case) -> Ask:
         text = fill(prompt("frame"), case=case.report(), template=template)
-        return Ask(Request((Turn("user", text, case.images),), 200 + token_count(template)), _unwrapped)
+        return Ask(Request((Turn("user", text, case.images),), 200 + token_count(template)), unwrapped)
 
 
-def _unwrapped(reply: str) -> str:
+def unwrapped(reply: str) -> str:
     """The text without the fence, label or quotes that chat models put around it."""
     reply = _REASON.sub("", reply)
     text = fenced[1] if (fenced := re.search(r"```\w*\n(.*?)```", reply, re.DOTALL)) else reply
@@ -156,7 +158,7 @@ class Teacher:
 
     async def reflect(self, experience: str, case: Case, chain: int, round_: int) -> Reflection:
         """A rejected reflection leaves the experience as it was."""
-        case = self._visible(case)
+        case = self.visible(case)
         sample_texts = [case.instruction, case.rewrite, case.reference]
         rejected: list[tuple[str, str]] = []
 
@@ -191,7 +193,7 @@ class Teacher:
 
     async def improve_frame(self, template: str, case: Case, seed: list[int], keep: bool) -> Reflection:
         """A new answer frame, in place of one that got the case wrong. With `keep`, it may only add to it."""
-        case = self._visible(case)
+        case = self.visible(case)
         rejected: list[tuple[str, str]] = []
 
         def unfit(text: str) -> str | None:
@@ -212,7 +214,7 @@ class Teacher:
         logged = replace(logged, instruction=case.instruction, why=why)
         return replace(logged, after=after, status="accepted") if after else logged
 
-    def _visible(self, case: Case) -> Case:
+    def visible(self, case: Case) -> Case:
         return case if self.sees and self.model.info().abilities.images else replace(case, images=())
 
     async def _ask(
@@ -221,7 +223,7 @@ class Teacher:
         """The first attempt's text that passes, with its reason. The others are added to `rejected`."""
         for attempt in range(self.attempts):
             seeds = [int(digest([*seed, attempt, draft])[:7], 16) for draft in range(self.form.drafts)]
-            replies = await gather(self._draft(replace(ask.request, temperature=0.7, seed=one)) for one in seeds)
+            replies = await gather(self.draft(replace(ask.request, temperature=0.7, seed=one)) for one in seeds)
             for reply in sorted(replies, key=_unlikeliness):
                 if isinstance(reply, str):
                     rejected.append((reply, ""))
@@ -232,14 +234,14 @@ class Teacher:
                 rejected.append((reason, text))
         return None, ask.why
 
-    async def _draft(self, request: Request) -> Reply | str:
+    async def draft(self, request: Request) -> Reply | str:
         """A reply, or why there is none."""
         try:
             return await call(self.model, request)
         except CallFailed as error:
             if error.failure.kind == "unsupported" and len(request.images) > 1:  # a server may take only one
                 blind = tuple(replace(turn, images=()) for turn in request.turns)
-                return await self._draft(replace(request, turns=blind))
+                return await self.draft(replace(request, turns=blind))
             if error.failure.kind in ("refused", "malformed", "context", "capped"):
                 return f"the call failed ({error})"
             raise UserError(

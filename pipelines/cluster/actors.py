@@ -8,7 +8,7 @@ import os
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import ray
 
@@ -23,6 +23,7 @@ from pipelines.cluster.remote import Outbox, TasksOrHere, fetch, most_gpus, node
 from pipelines.cluster.replicas import Replicas
 from pipelines.cluster.start import is_embedded
 from pipelines.report.plan import where_it_runs
+from pipelines.report.progress import Count
 
 log = logging.getLogger("pipelines")
 
@@ -40,8 +41,8 @@ class GatewayActor(Gateway):
                 one.load()
         return infos
 
-    def status(self) -> tuple[dict[str, Tally], list[tuple[int, str]]]:
-        return self.tallies(), self._outbox.take()
+    def messages(self) -> list[tuple[int, str]]:
+        return self._outbox.take()
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,11 +80,16 @@ class ServedOnRay(Served):
         return fetch(getattr(self._actor, method).remote(*arguments))
 
     def tallies(self) -> dict[str, Tally]:
-        """Shows the actors' messages too."""
-        tallies, messages = self._call("status")
-        for level, message in messages:
+        self._show_messages()
+        return dict(self._call("tallies"))
+
+    def count(self) -> Count:
+        self._show_messages()
+        return cast(Count, self._call("count"))
+
+    def _show_messages(self) -> None:
+        for level, message in self._call("messages"):
             log.log(level, "%s", message)
-        return dict(tallies)
 
 
 def _started(models: dict[str, Model], pickled: dict[str, Pickled[Model]], undo: ExitStack) -> dict[str, Replicas]:

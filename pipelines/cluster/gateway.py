@@ -14,11 +14,12 @@ from evaluate.models.cache import CachedModel, ReplyStore
 from evaluate.models.endpoint import Endpoint
 from evaluate.models.health import ReplyWatch, call_once, opening_request, reach_for_free
 from evaluate.models.meter import MeteredModel, Tally
-from evaluate.models.protocol import Model, ModelInfo, Request, Result
+from evaluate.models.protocol import Model, ModelInfo, Request, Result, under_way
 from evaluate.models.recheck import Recheck
 from evaluate.models.spending import SpendingCap
 from optimize.scoring import Spread, in_turn
 from pipelines.config.settings import Budget
+from pipelines.report.progress import Count, Progress
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,6 +105,12 @@ class Gateway:
     def tallies(self) -> dict[str, Tally]:
         return {role: meter.tally() for role, meter in self._meters.items()}
 
+    def count(self) -> Count:
+        """The first model's calls, with those that their callers are still waiting for."""
+        role, meter = next(iter(self._meters.items()))
+        cached = meter.tally().cached
+        return Count(cached + self.cached[role].computed + under_way(self._models[role]), cached)
+
     def close(self) -> None:
         for model in self.cached.values():
             model.close()
@@ -134,6 +141,7 @@ class Served:
     models: dict[str, Model]
     spread: Spread
     """Runs jobs that use `models`."""
+    progress: Progress
 
     def __init__(self, models: dict[str, Model], setup: Setup, undo: ExitStack) -> None:
         self._gateway = Gateway()
@@ -155,6 +163,9 @@ class Served:
     def tallies(self) -> dict[str, Tally]:
         """The calls so far."""
         return self._gateway.tallies()
+
+    def count(self) -> Count:
+        return self._gateway.count()
 
     def calls_left(self) -> float:
         """For the first model, under all caps."""

@@ -6,6 +6,7 @@ import tempfile
 import threading
 import zlib
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ import ray
 from evaluate.data.images import Picture
 from evaluate.errors import UserError
 from evaluate.models import LocalModel
-from evaluate.models.protocol import Model, ModelInfo, Request, Result
+from evaluate.models.protocol import Model, ModelInfo, Request, Result, under_way
 from pipelines.cluster.pickling import Pickled
 from pipelines.cluster.placement import Place
 from pipelines.cluster.remote import Outbox, WorkerDied, fetch, most_gpus, nodes, on_node, this_node
@@ -39,6 +40,8 @@ class _Driver:
 
 
 class Replica:
+    _model: Model
+
     def open(self, pickled: Pickled[Model], place: Place, driver: _Driver, keeps_index: bool) -> ModelInfo:
         """Sets the variables first, since unpickling may import torch."""
         os.environ["OMP_NUM_THREADS"] = driver.threads or str(min(place.threads, usable_cores()))
@@ -62,6 +65,10 @@ class Replica:
 
     def load(self) -> None:
         self._model.complete([])
+
+    @ray.method(concurrency_group="progress")
+    def under_way(self) -> float:
+        return under_way(self._model) if hasattr(self, "_model") else 0.0
 
     def complete(self, requests: list[Request]) -> tuple[list[Result], list[tuple[int, str]]]:
         return self._model.complete(requests), self._outbox.take()
@@ -87,7 +94,8 @@ class Replicas:
     def _start(self, number: int, place: Place) -> Any:
         where = on_node(place.node) if place.node else "DEFAULT"
         options = {"num_gpus": place.gpus, "max_concurrency": self._concurrency, "scheduling_strategy": where}
-        self._actors[number] = ray.remote(Replica).options(num_cpus=0, **options).remote()
+        actor: Any = ray.remote(concurrency_groups={"progress": 1})(Replica)
+        self._actors[number] = actor.options(num_cpus=0, **options).remote()
         return self._actors[number].open.remote(self._pickled, place, self._driver, self._keeps_index)
 
     def _agreed(self, opening: list[Any]) -> ModelInfo:
@@ -116,6 +124,15 @@ class Replicas:
         """Does not wait. If loading fails, the first call tries again and raises."""
         for actor in self._actors.values():
             actor.load.remote()
+
+    def under_way(self) -> float:
+        """Of the replicas that answer in time. One that is starting or has died is for `complete` to deal with."""
+        asked = [actor.under_way.remote() for actor in self._actors.copy().values()]
+        done = 0.0
+        for reference in ray.wait(asked, num_returns=len(asked), timeout=1)[0]:
+            with suppress(WorkerDied):
+                done += fetch(reference)
+        return done
 
     def close(self) -> None:
         for actor in self._actors.values():

@@ -17,7 +17,7 @@ from pipelines.cluster.gateway import Served, Setup
 from pipelines.cluster.pickling import NotPortable, Pickled
 from pipelines.cluster.start import cluster
 from pipelines.config.settings import RunSettings, make_model
-from pipelines.report.terminal import progress
+from pipelines.report.progress import showing_progress
 
 log = logging.getLogger("pipelines")
 
@@ -58,7 +58,7 @@ def serving(settings: RunSettings, models: dict[str, Model], calls: int) -> Iter
     setup = Setup(served_as, settings.cache_dir, settings.budget, settings.refresh, calls, known_weights)
     with ExitStack() as undo:
         served = _served(settings, distinct, setup, undo)
-        with progress(lambda: next(iter(served.tallies().values())).calls, calls), served.checked():
+        with showing_progress(served.count, calls, "calls", "Answering") as served.progress, served.checked():
             yield served
 
 

@@ -29,6 +29,11 @@ _LITERAL = re.compile(
 )
 """Keys whose values are text or paths. They bypass Hydra, which would trip on a comma and expand `${...}`."""
 MODEL_ROLES = ("student", "teacher", "judge", "disambiguator", "decider")
+_OPTIONAL_MODELS = {
+    "evaluate": ("disambiguator", "decider"),
+    **dict.fromkeys(("optimize", "ask", "serve", "export"), ("disambiguator",)),
+}
+"""By command. Until one is chosen, it is missing from the composed values."""
 _OPEN = r"data\.columns\.|arms\.|task\.segmenter\.|\w+(\.generator)?\.extra_body\."
 """Below these, the keys are the user's own."""
 _COMPOSING = threading.RLock()
@@ -98,16 +103,16 @@ def compose(
                 raise _unknown_key(unknown[1], _composed(command, [])) from None
             raise UserError(f"{' '.join(parsed)} cannot be read: {str(error).splitlines()[0]}") from None
     for key, one in (literal | dict(assigned or {})).items():
-        _assign(values, key, one)
+        _assign(command, values, key, one)
     return Config(values, frozenset(given), folder, command, tuple(overrides), assigned or {})
 
 
-def _assign(values: dict[str, Any], key: str, value: Any) -> None:
+def _assign(command: str, values: dict[str, Any], key: str, value: Any) -> None:
     *sections, last = key.split(".")
     section = values
     for name in sections:
         section = section.get(name) if isinstance(section, dict) else None  # type: ignore[assignment]
-    may_be_new = re.match(_OPEN, key) or (key in MODEL_ROLES[3:] and "arms" in values)
+    may_be_new = re.match(_OPEN, key) or key in _OPTIONAL_MODELS.get(command, ())
     if not isinstance(section, dict) or (last not in section and not may_be_new):
         raise _unknown_key(key, values)
     section[last] = value

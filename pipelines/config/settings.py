@@ -1,11 +1,12 @@
 """The keys that several commands share, checked, and the objects that they stand for."""
 
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any, cast
+from typing import Annotated, Any, Self, cast
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
 from evaluate.data.dataset import DataSpec
 from evaluate.data.sample import Sample
@@ -19,7 +20,9 @@ from optimize.learning.protocol import Ablation, Hyperparameters, Teaching
 from optimize.prompts import placeholders
 from optimize.strategies.direct import Prompt
 from pipelines.config.compose import Config, build
+from pipelines.tracking.folder import has_first_builtin
 
+log = logging.getLogger("pipelines")
 Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
 _OWN_PROMPT_TOKENS = 256
 
@@ -104,6 +107,12 @@ class RunSettings(DataSettings):
     mlflow: MlflowSettings
     ray: RaySettings
 
+    @model_validator(mode="after")
+    def _resumes_on_its_own_builtin(self) -> Self:
+        if self.output_dir and has_first_builtin(self.output_dir):
+            self.data = self.data.model_copy(update={"first_builtin": True})
+        return self
+
 
 class AnsweringSettings(RunSettings):
     student: Any
@@ -165,6 +174,15 @@ def student_for(own: Callable[[], LocalModel], config: Config) -> Any:
         return chosen
     kept = own().model_dump(exclude_unset=True)
     return chosen | {key: value for key, value in kept.items() if f"student.{key}" not in config.given}
+
+
+def disambiguator_for(experience: Experience | None, chosen: Any) -> Any:
+    """The second model that the user chose, or else the experience's own. None for an experience without one."""
+    if experience is None or experience.disambiguator is None:
+        if chosen:
+            log.warning("disambiguator has no effect, since there is no experience with a second model.")
+        return None
+    return chosen or experience.own_disambiguator()
 
 
 def with_task_of(experience: Experience, config: Config) -> Config:

@@ -188,6 +188,9 @@ def _models(
         roles[name] = base.model_copy(update={"adapter": folder})
     roles |= {"disambiguator": settings.disambiguator, "decider": settings.decider, "judge": judge}
     roles |= {"teacher": settings.teacher if settings.arms else None}
+    for name, experience in sources.experiences.items():
+        if experience.disambiguator and not settings.disambiguator:
+            roles[f"{DISAMBIGUATOR} of {name}"] = experience.own_disambiguator()
     return make_models(settings, task.helpers(settings.cache_dir), **roles)
 
 
@@ -231,9 +234,13 @@ def _score(job: _Job, served: Served) -> Scored:
     for name, strategy in job.strategies.items():
         evaluator = evaluators[name if name in sources.adapters else "student"]
         require_abilities(name, strategy.needs, evaluator.student.info())
+        if (experience := sources.experiences.get(name)) and experience.disambiguator:
+            second = served.models.get(DISAMBIGUATOR) or served.models[f"{DISAMBIGUATOR} of {name}"]
+            experience.check_disambiguator(second.info())
+            evaluator = evaluator.with_second_model(second)
+        elif DISAMBIGUATOR in served.models and (settings.arms or not isinstance(strategy, Direct)):
+            require_abilities(name, frozenset({"images"}), served.models[DISAMBIGUATOR].info(), DISAMBIGUATOR)
         entries[name, "entry"] = evaluator, strategy
-    if DISAMBIGUATOR in served.models:
-        require_abilities("Each strategy", frozenset({"images"}), served.models[DISAMBIGUATOR].info(), DISAMBIGUATOR)
     for name, experience in sources.experiences.items():
         experience.check_student(served.models["student"].info())
         if "direct" in job.strategies:

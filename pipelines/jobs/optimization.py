@@ -1,6 +1,7 @@
 """An `optimize` run: read and check, plan, learn, test once, freeze, and record."""
 
 import logging
+import statistics
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, replace
@@ -24,21 +25,22 @@ from optimize.experience import Experience
 from optimize.learning.abstaining import decliner_in
 from optimize.learning.continuing import hashes_of, with_unseen_test
 from optimize.learning.freezing import Freezer, learning_summary, marked_reflections
-from optimize.learning.protocol import Findings, Hyperparameters, Method, Problem, SearchLimits
+from optimize.learning.protocol import Findings, Hyperparameters, Method, Problem, SearchLimits, Stage
 from optimize.learning.search import Search
 from optimize.scoring import Evaluator, score_within
 from optimize.selection.coverage import Coverage
 from optimize.selection.leaderboard import Leaderboard
 from optimize.selection.plan import Plan, make_plan
+from optimize.selection.racing import FIRST_ROWS
 from optimize.selection.verdict import judge_test, slice_rows
 from optimize.strategies.direct import Direct, Plain
-from optimize.strategies.protocol import Strategy, require_abilities
+from optimize.strategies.protocol import DISAMBIGUATOR, Strategy, require_abilities
 from pipelines.cluster.gateway import Served
 from pipelines.cluster.session import cost, evaluator_of, make_models, serving, without_private
 from pipelines.config.abstain import AbstainSettings
 from pipelines.config.compose import Config, build
 from pipelines.config.entries import experience_of, named_strategies
-from pipelines.config.settings import ScoringSettings, student_for, with_task_of
+from pipelines.config.settings import ScoringSettings, disambiguator_for, student_for, with_task_of
 from pipelines.jobs.result import Result
 from pipelines.report.ending import show_optimization
 from pipelines.report.page import Report
@@ -50,6 +52,8 @@ from pipelines.tracking.outputs import publish
 from pipelines.tracking.store import Tracker
 
 log = logging.getLogger("pipelines")
+_LIKELY_TEST_ANSWERS = 3
+"""For a test row, until the winner is known: the prompt's, the frame's, and about one call more."""
 
 
 class Settings(ScoringSettings):
@@ -59,6 +63,7 @@ class Settings(ScoringSettings):
     rounds: int = Field(ge=1)
     search: SearchLimits
     abstain: AbstainSettings
+    disambiguator: Any = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,14 +113,17 @@ def run_optimization(config: Config, rows: Iterable[Any] | None = None, ending: 
         with serving(settings, job.models, job.plan.student_calls) as served:
             tracker.log_data(job.rows)  # so a bad store is found before any work is paid for
             evaluator = evaluator_of(settings, task, served)
+            if second := served.models.get(DISAMBIGUATOR):
+                evaluator = evaluator.with_second_model(second)
             findings = _learn(job, evaluator, served, candidate_runs.update)
             outcomes, test = _test(job, evaluator, served, findings)
             summary = learning_summary(findings) | _summary(job, evaluator, findings, outcomes, test)
             summary["models"] = {role: model.info().identity["name"] for role, model in served.models.items()}
-            student, tallies = evaluator.student.info(), served.tallies()
+            student, second_info = evaluator.student.info(), second.info() if second else None
+            tallies = served.tallies()
         summary |= {"cost": cost(tallies, time.monotonic() - began), "run_id": tracker.run_id}
 
-        freeze = Freezer(task, findings, summary, student, job.hashes["data_hash"], job.seen)
+        freeze = Freezer(task, findings, summary, student, job.hashes["data_hash"], job.seen, second_info)
         experience, frame = freeze(findings.selected), freeze(findings.leaderboard.framed)
         reflections = marked_reflections(findings)
         experience.save(folder.path / "experience.json")
@@ -139,6 +147,11 @@ def _prepare(config: Config, start: Experience | None, in_memory: Iterable[Any] 
     terms = settings.abstain.terms(task, start)
     if not isinstance(method, Search) and settings.abstain.is_given:
         raise UserError("Only method=search learns when to decline. Use that method, or leave abstain out.")
+    if not isinstance(method, Search) and settings.disambiguator:
+        raise UserError(
+            "Only method=search learns with a disambiguator. For the paper's cross variant, use evaluate with "
+            "experiment=cross."
+        )
     task = with_abstention(task, terms)
     given_prompt = settings.prompt.read(task)
     named = named_strategies(config, settings.strategies, given_prompt)
@@ -147,7 +160,9 @@ def _prepare(config: Config, start: Experience | None, in_memory: Iterable[Any] 
         raise UserError(f"strategies: {unfit[0]} cannot be frozen. Derive it from optimize.strategies.direct.Plain.")
     student = student_for(start.own_student, config) if start else settings.student
     judge = settings.judge if task.needs_judge else None
-    scorers = make_models(settings, task.helpers(settings.cache_dir), student=student, judge=judge)
+    second = settings.disambiguator or disambiguator_for(start, None)
+    helpers = task.helpers(settings.cache_dir)
+    scorers = make_models(settings, helpers, student=student, judge=judge, disambiguator=second)
     models = scorers | make_models(settings, {}, teacher=settings.teacher)
 
     data = load(task, settings.data, settings.seed, settings.cache_dir, rows=in_memory)
@@ -161,6 +176,7 @@ def _prepare(config: Config, start: Experience | None, in_memory: Iterable[Any] 
     task = task.fitted(rows)
 
     learning = {"rounds": settings.rounds, "search": settings.search, "abstention": terms}
+    learning["second_model"] = DISAMBIGUATOR in models
     params = settings.params(task, rows, data.system, start, **learning)
     rivals, incumbent = list(strategies.values()), start.strategy if start else None
     plan = make_plan(method, params, task, scored, settings.budget.student_calls, rivals, incumbent)
@@ -188,6 +204,9 @@ def _show_plan(job: _Job, folder: RunFolder) -> None:
     taught = [row for row in target_rows(plan.splits["train"]) if not row.private]
     teacher_calls = min(n for n in (plan.teacher_calls, job.settings.budget.teacher_calls) if n is not None)
     loads = {"teacher": Load(teacher_calls, taught, 300), "others": Load(plan.student_calls, job.rows)}
+    if DISAMBIGUATOR in job.models:  # it rewrites a row once, and the first few with two sets of examples
+        rows = [row for split in plan.splits.values() for row in split]
+        loads[DISAMBIGUATOR] = Load(sum(len(job.task.wordings(row)) for row in rows + rows[:FIRST_ROWS]), rows)
     if job.task.needs_judge:
         loads["judge"] = Load(plan.student_calls, job.rows, 8)
     show_plan(job.settings, job.task, facts | {"output": str(folder.path)}, job.models, loads)
@@ -203,12 +222,20 @@ def _learn(job: _Job, evaluator: Evaluator, served: Served, on_scored: Callable[
         require_abilities(name, strategy.needs, student)
     if job.start:
         job.start.check_student(student)
+        if job.start.disambiguator:
+            job.start.check_disambiguator(served.models[DISAMBIGUATOR].info())
     if job.params.teaching.form == "guided" and not teacher.info().abilities.start:
         raise UserError("reflection.form=guided needs a teacher whose reply can be started. Use form=free.")
     served.limit_student(job.plan.learning_calls, kept=job.plan.test_calls)
     train, validation = job.plan.splits["train"], job.plan.splits["validation"]
     if job.capped:  # one row tells what a call costs
         evaluator.score([direct], validation[:1])
+
+    def on_stage(stage: Stage) -> None:
+        for_test = _LIKELY_TEST_ANSWERS * stage.calls_per_answer * len(job.plan.splits["test"])
+        served.progress.enter(stage.name, stage.likely_calls + for_test)
+
+    served.progress.enter("Learning", job.plan.student_calls)
     problem = Problem(
         *(job.params, evaluator, teacher, train, validation),
         calls_left=lambda: int(served.calls_left()),
@@ -216,6 +243,7 @@ def _learn(job: _Job, evaluator: Evaluator, served: Served, on_scored: Callable[
         start=job.start.strategy if job.start else None,
         strategies=job.strategies,
         on_scored=on_scored,
+        on_stage=on_stage,
     )
     return job.method.learn(problem)
 
@@ -230,10 +258,20 @@ def _test(
         tested["incumbent"] = job.start.strategy
     tested["selected"] = findings.selected.strategy
     served.limit_student(job.plan.student_calls)
+    served.progress.enter("Testing", _likely_calls(findings) * len(job.plan.splits["test"]))
     entries = [(evaluator, strategy) for strategy in tested.values()]
     calls_left = served.calls_left if job.capped else None
     outcomes, rows = score_within(entries, job.plan.splits["test"], calls_left, judged=True)
     return dict(zip(tested, outcomes, strict=True)), rows
+
+
+def _likely_calls(findings: Findings) -> float:
+    """For a test row, by what selection saw. The winner's calls mostly include the frame's."""
+    leaderboard = findings.leaderboard
+    plain = leaderboard.direct.strategy.prompt == findings.selected.strategy.prompt
+    tested = [findings.selected] if plain else [leaderboard.direct, findings.selected]
+    steps = [[len(outcome.steps) for outcome in leaderboard.outcomes[one].values()] for one in tested]
+    return sum(statistics.fmean(counts or [1]) for counts in steps)
 
 
 def _summary(

@@ -41,6 +41,7 @@ class Proxy:
     body_bytes: int
     requests: int
     """The most that may be open at once."""
+    disambiguator: Student | None = None
     _open: int = field(default=0, init=False)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -69,7 +70,7 @@ class Proxy:
 
         async def respond() -> None:
             nonlocal handling
-            outcome = await answer(chat, question, self.strategy, self.student)
+            outcome = await answer(chat, question, self.strategy, self.student, self.disambiguator)
             handling = outcome.handling
             await responder.write(outcome)
 
@@ -124,6 +125,8 @@ def make_app(proxy: Proxy) -> FastAPI:
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         yield
         await proxy.student.close()
+        if proxy.disambiguator:
+            await proxy.disambiguator.close()
 
     app = FastAPI(lifespan=lifespan, openapi_url=None, redirect_slashes=False)
     app.router.add_route("/v1/chat/completions", proxy, methods=["POST"])  # type: ignore[arg-type]

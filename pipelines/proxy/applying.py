@@ -9,7 +9,7 @@ from typing import Any, Literal
 from evaluate.models.lockstep import CallFailed
 from evaluate.models.protocol import Failure, Reply, Request
 from evaluate.tasks.question import Question
-from optimize.strategies.protocol import Strategy
+from optimize.strategies.protocol import SECOND_MODEL, Strategy
 from pipelines.proxy.chat import Chat
 from pipelines.proxy.errors import without_message
 from pipelines.proxy.stepping import ANSWER, Stepper
@@ -52,10 +52,12 @@ class _NoAnswer(Exception):
     """The message is for the log, and quotes nothing."""
 
 
-async def answer(chat: Chat, question: Question | None, strategy: Strategy | None, student: Student) -> Outcome:
+async def answer(
+    chat: Chat, question: Question | None, strategy: Strategy | None, student: Student, second: Student | None = None
+) -> Outcome:
     if question is None or strategy is None:
         return Outcome("passed", await student.forward(chat))
-    attempt = _Attempt(chat, student)
+    attempt = _Attempt(chat, student, second)
     try:
         return Outcome("applied", await attempt.run(strategy, question), attempt.calls)
     except CallFailed as error:
@@ -74,8 +76,8 @@ async def answer(chat: Chat, question: Question | None, strategy: Strategy | Non
 
 
 class _Attempt:
-    def __init__(self, chat: Chat, student: Student) -> None:
-        self._chat, self._student = chat, student
+    def __init__(self, chat: Chat, student: Student, second: Student | None) -> None:
+        self._chat, self._student, self._second = chat, student, second
         self.calls: list[MadeCall] = []
         self._keeps_own_limit = not (chat.limits_tokens or chat.has_format)
 
@@ -91,7 +93,8 @@ class _Attempt:
                     made = [MadeCall(ANSWER, request, streamed)]
                 else:
                     async with asyncio.TaskGroup() as group:
-                        tasks = [group.create_task(self._ask(step, request)) for step, request in stepper.calls]
+                        due = zip(stepper.calls, stepper.roles, strict=True)
+                        tasks = [group.create_task(self._ask(step, request, role)) for (step, request), role in due]
                     made = [task.result() for task in tasks]
                 self.calls += made
                 stepper.advance([one.call.result for one in made])
@@ -109,8 +112,9 @@ class _Attempt:
             completion["choices"][0]["message"] |= {"content": None, "refusal": reply}
         return Whole(completion=completion)
 
-    async def _ask(self, step: str, request: Request) -> MadeCall:
-        return MadeCall(step, request, await self._student.ask(request, self._overrides(step, request), self._chat))
+    async def _ask(self, step: str, request: Request, role: str = "student") -> MadeCall:
+        model = self._second if role == SECOND_MODEL and self._second else self._student
+        return MadeCall(step, request, await model.ask(request, self._overrides(step, request), self._chat))
 
     def _overrides(self, step: str, request: Request) -> Overrides:
         if step != ANSWER:

@@ -13,7 +13,7 @@ from pipelines.proxy.errors import ApiError, without_message
 from pipelines.proxy.student import NO_LIMIT, Call, Overrides, Stream, Whole, new_completion
 
 log = logging.getLogger("pipelines")
-_GATHERING_SECONDS = 0.02
+_GATHERING_SECONDS = 0.003
 """Calls that arrive this close together start in one batch."""
 _SEEDS = 2**63
 
@@ -22,7 +22,7 @@ class InProcess:
     """A `Student` for any `Model`. Of a client's parameters it applies the token limit, temperature, seed and stop."""
 
     def __init__(self, model: Model, reply_tokens: int) -> None:
-        self.info, self._model, self._reply_tokens = model.info(), model, reply_tokens
+        self.info, self.model, self._reply_tokens = model.info(), model, reply_tokens
         self._waiting: dict[asyncio.Future[Result], Request] = {}
         self._worker: asyncio.Task[None] | None = None
 
@@ -109,7 +109,7 @@ class InProcess:
     def _complete(self, requests: list[Request]) -> list[Result]:
         """A request on which the model raises fails alone."""
         try:
-            return [result for _, result in zip(requests, self._model.complete(requests), strict=True)]
+            return [result for _, result in zip(requests, self.model.complete(requests), strict=True)]
         except Exception as error:
             if len(requests) > 1:
                 return [result for request in requests for result in self._complete([request])]

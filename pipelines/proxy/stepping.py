@@ -7,7 +7,7 @@ from typing import Any, NoReturn, cast
 from evaluate.answers import Decision
 from evaluate.models.protocol import ModelInfo, Reply, Request, Result
 from evaluate.tasks.question import Question
-from optimize.strategies.protocol import Dialogue, Strategy
+from optimize.strategies.protocol import SECOND_MODEL, Dialogue, Strategy
 
 ANSWER = "answer"
 """The step whose calls get the application's parameters."""
@@ -19,6 +19,7 @@ class _StepName:
 
     name: str
     student: ModelInfo
+    role: str = "student"
 
     def info(self) -> ModelInfo:
         return self.student
@@ -29,7 +30,7 @@ class _StepName:
 
 class _NamingDialogue(Dialogue):
     async def ask(self, step: str, request: Request, role: str = "student") -> Reply:
-        one_step = Dialogue(_StepName(step, self.student.info()))
+        one_step = Dialogue(_StepName(step, self.student.info(), role))
         one_step.steps = self.steps
         return await one_step.ask(step, request)
 
@@ -48,10 +49,12 @@ class Stepper:
 
     def __init__(self, strategy: Strategy, question: Question, student: ModelInfo) -> None:
         self._arguments = strategy, question, student
-        self._dialogue = _NamingDialogue(_StepName("", student))
+        self._dialogue = _NamingDialogue(_StepName("", student), {SECOND_MODEL: _StepName("", student)})
         self._job = strategy.answer(question, self._dialogue)
         self._rounds: list[list[Result]] = []
         self.calls: list[tuple[str, Request]] = []
+        self.roles: list[str] = []
+        """For each of the calls, that of the model which is meant."""
         self.text = ""
         self._resume(None)
 
@@ -92,6 +95,8 @@ class Stepper:
 
     def _resume(self, results: list[Result] | None) -> None:
         try:
-            self.calls = [(step.name, request) for step, request in self._job.send(results)]
+            awaited = self._job.send(results)
         except StopIteration as done:
-            self.calls, self.text = [], done.value
+            awaited, self.text = [], done.value
+        self.calls = [(step.name, request) for step, request in awaited]
+        self.roles = [step.role for step, _ in awaited]

@@ -68,7 +68,9 @@ def error_by_coverage(curve: Sequence[dict[str, float]], marks: dict[str, dict[s
         return _address(axes)
 
 
-def score_by_calls(points: Sequence[tuple[float, float, str]], named: Sequence[str], score: str) -> str:
+def score_by_calls(
+    points: Sequence[tuple[float, float, str]], named: Sequence[str], score: str, calls: str = "calls per row"
+) -> str:
     """Points of calls, a score and a name. Those in `named` stand out."""
     with _axes(2.9) as axes:
         right = max(x for x, _, _ in points) or 1
@@ -82,5 +84,5 @@ def score_by_calls(points: Sequence[tuple[float, float, str]], named: Sequence[s
                     offset = offset[0], -11
                 axes.annotate(name[:32], (x, 100 * y), offset, textcoords="offset points", ha=side, color=_BLUE)
         axes.margins(y=0.2)
-        axes.set(xlabel="calls per row", ylabel=score, xlim=(0, 1.05 * right))
+        axes.set(xlabel=calls, ylabel=score, xlim=(0, 1.05 * right))
         return _address(axes)

@@ -21,6 +21,9 @@ def show_optimization(summary: dict[str, Any], folder: Path, uri: str, link: str
     tables.show_seeds("Each seed's last experience, on the validation rows", summary.get("seeds", {}))
     say("\nThe answer frame" if action == "deploy frame" else f"\nSelected: {summary['selected']}", "bold")
     say(Experience.load(file).text())
+    header, rows = figures.second_model_table(summary)
+    if rows:
+        show_table(f"What the disambiguator buys, on {summary['disambiguator']['rows']} selection rows", header, rows)
     tables.show_cost(summary["cost"])
 
     _show_scores("Test scores", summary)

@@ -130,6 +130,19 @@ def candidate_table(summary: dict[str, Any]) -> Table:
     return ["", *columns.values(), "outcome"], rows
 
 
+def second_model_table(summary: dict[str, Any]) -> Table:
+    """No rows without a disambiguator. The price has a column if it has one."""
+    found = summary.get("disambiguator", {}).get("points", [])
+    priced = any(point["money"] for point in found)
+    header = ["", "score", "over the frame", "its calls per row", "its tokens per row", "added seconds"]
+    rows = []
+    for point in found:
+        cells = [labels.entry(point["name"]), points(point["score"]), lead(point["gain"]), f"{point['calls']:.2f}"]
+        cells += [f"{point['tokens']:,.0f}", f"{point['seconds']:.2f}"]
+        rows.append([*cells, f"{1000 * point['money']:,.3f}"] if priced else cells)
+    return [*header, "price of 1,000 rows"] if priced else header, rows
+
+
 def seeds(summary: dict[str, Any]) -> dict[str, Any]:
     """The figures over seeds, by the kind of row. An evaluation has them for each of its arms."""
     found: dict[str, Any] = summary.get("seeds", {})

@@ -76,7 +76,7 @@ def cards(task: Task, kinds: dict[str, list[Sample]], compared: dict[str, Outcom
         visible = photos and all(image.digest for image in row.images)
         attempts = [_attempt(task, row, name, found[row.id], visible) for name, found in compared.items()]
         drawn_on = attempts[0].picture and task.needs_image
-        photo = address(row.images[0].open()) if visible and row.images and not drawn_on else ""
+        photo = address(row.images[0].preview()) if visible and row.images and not drawn_on else ""
         reference = "" if row.target is None else task.reference(row)
         return Card(change, row, photo, [*compared.values()][-1][row.id].rewrite, reference, attempts)
 

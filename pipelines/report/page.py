@@ -46,6 +46,7 @@ def render(report: Report) -> str:
         gains=_gains(report),
         coverage_chart=_coverage_chart(report),
         calls_chart=_calls_chart(report),
+        second_model_chart=_second_model_chart(summary),
         rounds=[(one, _changes(one.before, one.after)) for one in report.reflections],
         counts={change: len(rows) for change, rows in changes.items()},
         cards=gallery.cards(report.task, changes, report.compared, report.photos),
@@ -119,6 +120,15 @@ def _calls_chart(report: Report) -> str:
         return ""
     score = "score on ambiguous rows" if "ambiguous" in figures.kinds(summary) else "score"
     return charts.score_by_calls(points, [labels.entry("direct"), labels.entry(subject)], score)
+
+
+def _second_model_chart(summary: dict[str, Any]) -> str:
+    found = summary.get("disambiguator", {}).get("points", [])
+    if not found:
+        return ""
+    points = [(one["calls"], one["score"], labels.entry(one["name"])) for one in found]
+    named = [points[0][2], labels.entry(summary["selected"].removesuffix(", declining"))]
+    return charts.score_by_calls(points, named, "score", "the disambiguator's calls per row")
 
 
 def _changes(before: str, after: str) -> list[tuple[str, str]]:

@@ -2,21 +2,17 @@
 
 import logging
 import re
-import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from datetime import timedelta
+from contextlib import contextmanager
 
 from rich import box
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Table
 
-from evaluate.errors import UserError
-
 _IN_NOTEBOOK = Console().is_jupyter
-_PLAIN_EVERY_SECONDS = 30
+_PLAIN_EVERY_SECONDS = 15
 _PACKAGES = ("evaluate", "optimize", "pipelines", "visual_o1")
 
 
@@ -96,47 +92,27 @@ class _NotebookLine:
 
 
 @contextmanager
-def progress(count: Callable[[], int], total: int, unit: str = "calls") -> Iterator[None]:
-    """A bar on a terminal, a line that moves in a notebook, and else a line now and then.
+def status_line() -> Iterator[Callable[[str, float], None]]:
+    """Shows a text and a share: as a bar on a terminal, a line that moves in a notebook, and else now and then."""
+    columns = BarColumn(16), TextColumn("{task.description}", markup=False)
+    bar = Progress(*columns, console=_err, transient=True, refresh_per_second=1)
+    task, last_line = bar.add_task("", total=1), time.monotonic()
 
-    `count` is called every second, from another thread, and once more at the end.
-    """
-    finished, began = threading.Event(), time.monotonic()
-    columns = TextColumn(unit), BarColumn(), MofNCompleteColumn(), TextColumn("at most"), TimeRemainingColumn()
-    bar = Progress(
-        *columns, TextColumn("left"), console=_err, transient=True, speed_estimate_period=600, refresh_per_second=1
-    )
-    task = bar.add_task("", total=total)
+    def show(text: str, share: float) -> None:
+        nonlocal last_line
+        if _err.is_terminal:
+            bar.update(task, description=text, completed=share)
+        elif _IN_NOTEBOOK:
+            _NotebookLine.show(text)
+        elif time.monotonic() - last_line >= _PLAIN_EVERY_SECONDS:
+            _err.print(text, soft_wrap=True)
+            last_line = time.monotonic()
 
-    def follow() -> None:
-        last_line = began
-        while not finished.wait(1):
-            done, now = count(), time.monotonic()
-            bar.update(task, completed=done)
-            if not done or _err.is_terminal:
-                continue
-            left = timedelta(seconds=round((now - began) * max(0, total - done) / done))
-            line = f"{done:,} of at most {total:,} {unit}, up to {left} left"
-            if _IN_NOTEBOOK:
-                _NotebookLine.show(line)
-            elif now - last_line >= _PLAIN_EVERY_SECONDS:
-                _err.print(line)
-                last_line = now
-        count()
-
-    def follow_while_alive() -> None:
-        with suppress(UserError):  # a worker has died, which the run itself reports
-            follow()
-
-    follower = threading.Thread(target=follow_while_alive, daemon=True)
     if _err.is_terminal:
         bar.start()
-    follower.start()
     try:
-        yield
+        yield show
     finally:
-        finished.set()
-        follower.join(5)
         _NotebookLine.clear()
         if _err.is_terminal:
             bar.stop()

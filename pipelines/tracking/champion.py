@@ -96,7 +96,7 @@ def _succession(
 
 def _content(experience: Experience) -> dict[str, Any]:
     """What it does, without where it came from."""
-    return experience.model_dump(mode="json", include={"task", "task_settings", "strategy"})
+    return experience.model_dump(mode="json", include={"task", "task_settings", "strategy", "disambiguator"})
 
 
 def _student(experience: Experience) -> str:

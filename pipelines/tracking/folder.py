@@ -14,6 +14,8 @@ from evaluate.files import digest, json_lines, write_atomically, write_json
 from pipelines.config.compose import Config
 
 FORMAT = 1
+_BUILTIN = 2
+"""The version of the built-in sets. The first release recorded none."""
 _RUNS = Path("artifacts/runs")
 OUTPUTS = (
     *("summary.json", "predictions.jsonl", "report.html", "experience.json", "reflections.jsonl"),
@@ -33,6 +35,12 @@ _UNTIL_RESULT = re.compile(r"(student|teacher|judge|disambiguator|decider|task\.
 """The models and the prompt may change too, while the folder has no result."""
 
 
+def has_first_builtin(folder: Path) -> bool:
+    """Whether the folder holds a run that began with the first release's built-in sets."""
+    state = read_json(folder / "run.json") if (folder / "run.json").is_file() else None
+    return isinstance(state, dict) and "builtin" not in state
+
+
 class RunFolder:
     def __init__(self, command: str, config: Config, path: Path | None, contents: dict[str, Any]) -> None:
         """`contents` holds what the config only names, such as the hash of the data."""
@@ -40,6 +48,8 @@ class RunFolder:
         identity = json.loads(json.dumps({"command": command, **settings, **contents}))
         self.path = path or (_RUNS / f"{command}-{digest(identity)[:8]}").absolute()
         self._state: dict[str, Any] = {"format": FORMAT, "identity": identity, "token": uuid.uuid4().hex}
+        if not has_first_builtin(self.path):
+            self._state["builtin"] = _BUILTIN
         if (self.path / "run.json").exists():
             self._resume(read_json(self.path / "run.json"))
         elif taken := [name for name in (*OUTPUTS, "adapter") if (self.path / name).exists()]:

@@ -16,7 +16,12 @@ _FOR_WEIGHTS = ("accelerate", "torch", "transformers")
 _FOR_TASK = {"ris": ("pycocotools", "scipy", *_FOR_WEIGHTS), "vln": ("networkx",)}
 
 
-def save_model(experience: Experience, student: HostedModel | LocalModel, folder: Path) -> None:
+def save_model(
+    experience: Experience,
+    student: HostedModel | LocalModel,
+    folder: Path,
+    disambiguator: HostedModel | LocalModel | None = None,
+) -> None:
     """Call this inside `explaining`. It replaces an earlier model in that folder, and nothing else."""
     from mlflow.models import ModelSignature
     from mlflow.pyfunc import save_model as save
@@ -25,8 +30,10 @@ def save_model(experience: Experience, student: HostedModel | LocalModel, folder
     if folder.exists() and not (folder.is_dir() and ((folder / "MLmodel").is_file() or not any(folder.iterdir()))):
         raise UserError(f"to={folder} exists and is no MLflow model. Choose a new folder.")
     needed = {*_NEEDED, *_FOR_TASK.get(experience.task, ())}
-    if isinstance(student, LocalModel):
+    models = {role: one for role, one in (("student", student), ("disambiguator", disambiguator)) if one}
+    if any(isinstance(model, LocalModel) for model in models.values()):
         needed.update(_FOR_WEIGHTS)
+    settings = {role: model.model_dump(mode="json", exclude={"cache_dir"}) for role, model in models.items()}
     code = [str(Path(__file__).parents[2] / package) for package in ("evaluate", "optimize")]
     own_modules = [name for name in experience.modules() if not name.startswith("optimize.")]
     for package in {name.partition(".")[0] for name in own_modules}:
@@ -39,7 +46,7 @@ def save_model(experience: Experience, student: HostedModel | LocalModel, folder
             Path(scratch, "model"),
             python_model=str(Path(__file__).with_name("pyfunc.py")),
             artifacts={"experience": str(file)},
-            model_config={"student": student.model_dump(mode="json", exclude={"cache_dir"}), "modules": own_modules},
+            model_config={**settings, "modules": own_modules},
             code_paths=code,
             signature=ModelSignature(
                 Schema(

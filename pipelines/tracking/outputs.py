@@ -80,7 +80,7 @@ def _trace(report: Report, change: str, row: Sample) -> traces.Trace:
     task, outcome = report.task, report.outcomes[report.subject][row.id]
     content: list[dict[str, Any]] = [{"type": "text", "text": row.instruction}]
     if report.photos:
-        photos = [gallery.address(image.open()) for image in row.images if image.digest]
+        photos = [gallery.address(image.preview()) for image in row.images if image.digest]
         content += [{"type": "image_url", "image_url": {"url": photo}} for photo in photos]
     messages: list[dict[str, Any]] = [{"role": turn.role, "content": turn.text} for turn in row.history]
     messages.append({"role": "user", "content": content})

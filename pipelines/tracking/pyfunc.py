@@ -26,19 +26,23 @@ class ExperienceModel(PythonModel):
         for module in context.model_config.get("modules", ()):  # the user's own, which the model carries
             import_module(module)
         self._experience = Experience.load(context.artifacts["experience"])
-        settings = dict(context.model_config["student"])
-        self._student = (HostedModel if "base_url" in settings else LocalModel)(**settings)
+        roles = [role for role in ("student", "disambiguator") if role in context.model_config]
+        self._models: dict[str, Any] = {role: _model(context.model_config[role]) for role in roles}
 
     def predict(self, context: Any, model_input: pandas.DataFrame, params: Any = None) -> pandas.DataFrame:
         try:
             requests = [_request(row) for row in model_input.to_dict("records")]
             if self._experience.task == "synthesis":  # the generator is the caller's
-                clear = [self._experience.clarify(i, text, self._student, history) for i, text, history in requests]
+                clear = [self._experience.clarify(i, text, history=h, **self._models) for i, text, h in requests]
                 return pandas.DataFrame({"answer": clear})
-            answers = self._experience.answer_all(requests, self._student)
+            answers = self._experience.answer_all(requests, **self._models)
         except (UserError, ValueError) as error:
             raise MlflowException.invalid_parameter_value(str(error)) from None
         return pandas.DataFrame([{"answer": one.text, "prediction": json.dumps(one.prediction)} for one in answers])
+
+
+def _model(settings: dict[str, Any]) -> HostedModel | LocalModel:
+    return (HostedModel if "base_url" in settings else LocalModel)(**settings)
 
 
 def _request(row: dict[str, Any]) -> tuple[list[bytes], str, Any]:

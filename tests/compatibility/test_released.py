@@ -13,9 +13,11 @@ from pathlib import Path
 import pytest
 import yaml
 
+from evaluate.data.dataset import fingerprint, load
+from evaluate.tasks import builtin_task
 from optimize.experience import Experience
 from pipelines.config.compose import compose, flattened
-from tests.commands import ROOT, client_of, hosted, read
+from tests.commands import ROOT, client_of, hosted, read, run_settings
 from tests.scripted import Endpoint, completion, problem_of, world_endpoint, world_student, write_world
 
 RELEASE = "abb05da"
@@ -84,6 +86,26 @@ def test_the_store_gives_its_champion_and_the_folder_resumes_from_its_cache(stor
     assert before.keys() <= after.keys()
     assert before["verdict"].keys() <= after["verdict"].keys()
     assert client_of(uri).get_run(after["run_id"]).info.status == "FINISHED"
+
+
+@pytest.mark.parametrize("task", ["vqa", "ris", "matching", "vln"])
+def test_a_released_folder_resumes_on_the_built_in_set_that_it_began_with(released, task, tmp_path):
+    program = f"""
+from pathlib import Path
+from evaluate.data.dataset import DataSpec, fingerprint, load
+from evaluate.tasks import builtin_task
+task = builtin_task("{task}")()
+print(fingerprint(load(task, DataSpec(), 0, Path("old")).samples, task))
+"""
+    environment = os.environ | {"PYTHONPATH": str(released)}
+    before = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, env=environment, text=True)
+
+    def hash_in(folder):
+        spec, made = run_settings(tmp_path, f"output_dir={folder}").data, builtin_task(task)()
+        return fingerprint(load(made, spec, 0, tmp_path).samples, made)
+
+    (tmp_path / "run.json").write_text('{"format": 1, "identity": {}, "token": ""}')
+    assert hash_in(tmp_path) == before.strip() != hash_in(tmp_path / "new")
 
 
 def test_the_released_plug_in_example_runs(released, command, monkeypatch):

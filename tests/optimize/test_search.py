@@ -1,9 +1,12 @@
+import re
+
 import pytest
 
 from evaluate.models import Abilities, HostedModel
 from evaluate.models.cache import CachedModel, ReplyStore
 from evaluate.results import summarise
 from evaluate.tasks.vqa import Vqa
+from optimize.learning.freezing import marked_reflections
 from optimize.learning.paper import Paper
 from optimize.learning.protocol import SearchLimits
 from optimize.learning.search import Search
@@ -137,3 +140,28 @@ def test_a_hosted_student_is_used_for_what_it_can_really_do(rows, tmp_path, extr
         assert on_test(findings, rows, student)["ambiguous"]["score"] == 1
     assert findings.details["student_can"] == (["images", "logprob", "start"] if extras else ["images"])
     assert any("logprob" in candidate.strategy.needs for candidate in findings.leaderboard.candidates) == extras
+
+
+def test_the_teachers_wordings_are_kept_where_they_fix_the_answer_and_do_not_give_it_away(tmp_path):
+    rows, world = world_rows(tmp_path, clear_labels=False), world_student().script
+
+    def teacher(request):
+        if not (found := re.search(r'Original request: "\D*(\d+)', request.turns[0].text)):
+            return world(request)
+        number = int(found[1])
+        return [f"What colour is item {number}?", "Is it nice?", f"What colour is item {number}, colour{number}?"][
+            number % 3
+        ]
+
+    def student(request):  # it rewrites only after an example of the user's kind
+        taught = any(turn.text.startswith("What colour is item") for turn in request.turns[:-1])
+        return "Is it nice?" if "Rewrite" in request.turns[-1].text and not taught else world(request)
+
+    findings = Search().learn(problem_of(rows, Scripted(student, EVERYTHING), Scripted(teacher)))
+    assert on_test(findings, rows, Scripted(student, EVERYTHING))["ambiguous"]["score"] == 1
+    written = [one for one in marked_reflections(findings) if one.is_wording]
+    reasons = {(int(one.sample_id.partition("-")[0]) % 3, *one.reasons) for one in written}
+    assert reasons == {(0,), (1, "does not fix the answer"), (2, "gives the answer away")}
+    quoted = {pair for part in findings.selected.strategy.parts for pair in part.quoted}
+    assert quoted == {(one.before, one.after) for one in written if one.in_experience}
+    assert {one.sample_id for one in written} <= {row.id for row in rows if row.split == "train"}

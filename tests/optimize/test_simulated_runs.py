@@ -54,3 +54,20 @@ def test_a_frame_that_is_ten_points_better_seldom_leaves_the_first_lap(as_challe
             race(leaderboard, [leaderboard.direct, *frames], leaderboard.rows, 1)
         left += len(leaderboard.outcomes[frames[1]]) == FIRST_ROWS < len(leaderboard.rows)
     assert left <= 5
+
+
+def calls_to_learn(truth, photos, seed=0):
+    problem = problem_of(truth, photos, seed, Search())
+    return Search().learn(problem).selected, len(problem.evaluator.student.replies)
+
+
+def test_ten_times_the_rows_take_at_most_twice_the_calls():
+    (_, few), (_, many) = (calls_to_learn(Truth(), photos) for photos in (334, 3334))
+    assert many <= 2 * few
+
+
+@pytest.mark.parametrize(("gain", "kind"), [(-0.05, "frame"), (0.3, "learned")])
+def test_the_search_stops_when_more_rows_cannot_change_the_choice(gain, kind):
+    selected, calls = calls_to_learn(Truth(frame=0.1, rewrite=gain), 320)
+    assert selected.kind == kind
+    assert calls < 5 * 720, "half of what it may spend on its 720 rows"

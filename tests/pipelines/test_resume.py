@@ -45,7 +45,7 @@ def test_two_runs_share_a_cache_and_a_store(unbroken):
     assert [entry["ambiguous"]["score"] for entry in summary["results"].values()] == [0, 0, 1]
     assert (summary["verdict"]["gain"], summary["verdict"]["general"]) == ("proven", "undetermined")
     assert all(text in first.stdout for text in ("Plan", "over seeds only", ADVICE, "mlflow ui", "pipelines.export"))
-    ours = ("calls, up to", "cached replies")
+    ours = (" of about ", "cached replies")
     assert all(any(text in line for text in ours) for line in first.stderr.splitlines()), "no library's noise"
 
     client = client_of(f"sqlite:///{folder}/artifacts/runs/mlflow.db")

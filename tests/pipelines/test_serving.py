@@ -45,7 +45,7 @@ def test_an_open_session_stays_open_and_keeps_no_actor_after_an_error(program):
 
 def test_a_job_that_cannot_be_pickled_runs_here_and_says_so(program):
     assert program[0]["with a job that cannot be pickled"]["away"] == [True, False]
-    (warning,) = [line for line in program[1].splitlines() if "calls, up to" not in line]
+    (warning,) = [line for line in program[1].splitlines() if " of about " not in line]
     assert "cannot be pickled" in warning
 
 

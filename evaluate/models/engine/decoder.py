@@ -9,6 +9,7 @@ from torch import Tensor
 
 from evaluate.models.engine.attention import Layout, PoolCache, Span, pooled
 from evaluate.models.engine.drafts import Draft, advance
+from evaluate.models.engine.guesses import guesses
 from evaluate.models.engine.prefixes import PrefixTree
 from evaluate.models.engine.prompts import Prompt
 
@@ -17,11 +18,30 @@ _LOGIT_ROWS = 64
 
 @dataclass(slots=True)
 class Work:
-    """Tokens and sequences that went through the decoder, for benchmarks and tests."""
+    """Tokens and sequences that went through the decoder, for progress, benchmarks and tests."""
 
     tokens: int = 0
     attended: int = 0
     logits: int = 0
+    prompts: int = 0
+    replies: int = 0
+
+
+class _Writing:
+    """A reply under way, with the slots of its prompt and of its tokens so far."""
+
+    def __init__(self, draft: Draft, prompt: Prompt, path: list[int]) -> None:
+        self.draft, self.prompt, self.path = draft, prompt, path
+        self.last_position = int(prompt.positions.max())
+        self.guessed: dict[tuple[int, ...], int] = {}
+        """For each way in which the reply was guessed to go on, the slot of its last token."""
+
+    def accept_guess(self) -> bool:
+        """Whether the newest token has been computed already, in which case its slot joins the path."""
+        if self.draft.done or tuple(self.draft.tokens) not in self.guessed:
+            return False
+        self.path.append(self.guessed.pop(tuple(self.draft.tokens)))
+        return True
 
 
 class Decoder:
@@ -34,6 +54,9 @@ class Decoder:
         self.capacity = min(memory_bytes // token_bytes, 2**20)
         on_cpu = model.device.type == "cpu"
         self.pass_tokens, self._block = (512, 16) if on_cpu else (8192, 128)
+        self.guess_tokens = 8
+        """A pass of so few tokens takes little longer than one of a single token, so guesses fill it up."""
+        self._closing: int | None = None
         self._hidden_size = config.hidden_size
         self.work = Work()
         self.forget()
@@ -61,6 +84,7 @@ class Decoder:
                 if room <= 0:
                     self._prefill_pass(pieces)
                     pieces, room = [], self.pass_tokens
+            self.work.prompts += 1
         if pieces:
             self._prefill_pass(pieces)
         return paths
@@ -86,29 +110,53 @@ class Decoder:
         return found
 
     def generate(self, drafts: Sequence[Draft], prompts: Sequence[Prompt], paths: Sequence[list[int]]) -> None:
-        live = [
-            (draft, list(path), int(prompt.positions.max()))
-            for draft, prompt, path in zip(drafts, prompts, paths, strict=True)
-        ]
-        borrowed: list[int] = []
+        rows = [_Writing(draft, prompt, list(path)) for draft, prompt, path in zip(drafts, prompts, paths, strict=True)]
+        live = rows
         while live:
-            for first in range(0, len(live), _LOGIT_ROWS):
-                rows = live[first : first + _LOGIT_ROWS]
-                advance([draft for draft, _, _ in rows], self.logits([path[-1] for _, path, _ in rows]))
-            live = [row for row in live if not row[0].done]
-            if not live:
-                break
-            borrowed += self._tree.take(len(live))
-            for (_, path, _), slot in zip(live, borrowed[-len(live) :], strict=True):
-                path.append(slot)
-            positions = torch.tensor([last + len(draft.tokens) for draft, _, last in live])
-            self._forward(
-                self._embed([draft.tokens[-1] for draft, _, _ in live]),
-                positions.expand(len(prompts[0].positions), -1),
-                [Span(path, len(path) - 1, len(path)) for _, path, _ in live],
-                block=1,
-            )
-        self._tree.release(borrowed)
+            self._advance(live)
+            self.work.replies += sum(row.draft.done for row in live)
+            live = [row for row in live if not row.draft.done]
+            if live:
+                self._decode_pass(live)
+        for row in rows:
+            self._tree.release(row.path[len(row.prompt.tokens) :])
+            if len(row.draft.tokens) > 1:
+                self._closing = row.draft.tokens[-2]
+
+    def _advance(self, live: list[_Writing]) -> None:
+        """Each row gets its next token, and one more for each token that had been guessed rightly."""
+        for first in range(0, len(live), _LOGIT_ROWS):
+            rows = live[first : first + _LOGIT_ROWS]
+            slots = [slot for row in rows for slot in (row.path[-1], *row.guessed.values())]
+            logits, place = self.logits(slots), {slot: number for number, slot in enumerate(slots)}
+            going_on = rows
+            while going_on:
+                advance([row.draft for row in going_on], logits[[place[row.path[-1]] for row in going_on]])
+                going_on = [row for row in going_on if row.accept_guess()]
+            for row in rows:
+                self._tree.release(list(row.guessed.values()))
+
+    def _decode_pass(self, live: list[_Writing]) -> None:
+        """A guessed token is computed as a row of its own, exactly as it would be in a later pass."""
+        spare = max(0, self.guess_tokens // len(live) - 1)
+        inputs: list[tuple[int, int, list[int]]] = []
+        for row in live:
+            written, position = tuple(row.draft.tokens), row.last_position + len(row.draft.tokens)
+            most = min(spare, row.draft.room - 1)
+            ahead = guesses(row.prompt.tokens, written, self._closing, most) if most else []
+            own, *slots = self._tree.take(1 + len(ahead))
+            row.path.append(own)
+            row.guessed = {written + guess: slot for guess, slot in zip(ahead, slots, strict=True)}
+            inputs.append((written[-1], position, row.path))
+            for guess in ahead:
+                branch = [row.guessed[written + guess[:length]] for length in range(1, len(guess) + 1)]
+                inputs.append((guess[-1], position + len(guess), row.path + branch))
+        self._forward(
+            self._embed([token for token, _, _ in inputs]),
+            torch.tensor([position for _, position, _ in inputs]).expand(len(live[0].prompt.positions), -1),
+            [Span(path, len(path) - 1, len(path)) for _, _, path in inputs],
+            block=1,
+        )
 
     def _embed(self, tokens: list[int]) -> Tensor:
         embeddings: Tensor = self._model.get_input_embeddings()(torch.tensor(tokens, device=self._model.device))

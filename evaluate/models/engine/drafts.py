@@ -33,6 +33,11 @@ class Draft:
         elif self._thoughts.budget and self._thoughts.are_open(self._verbatim(prompt[-_MARK_TOKENS:])):
             self._phase = "thinking"
 
+    @property
+    def room(self) -> int:
+        """How many more tokens it may get."""
+        return self._longest - len(self.tokens)
+
     def add(self, token: int, logprob: float) -> None:
         """Take the model's next token, unless it is time to end its thoughts so that it answers."""
         must_answer = len(self.tokens) >= self._thoughts.budget or token in self._end_tokens

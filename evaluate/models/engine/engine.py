@@ -52,6 +52,11 @@ class Engine:
                 *(type(model).__name__, type(error).__name__, error),
             )
         self._batch_size = self.path.batch_size
+        self._finished = 0
+
+    def under_way(self) -> float:
+        """How many requests' worth of the present call is done. Any thread may ask, and none waits."""
+        return self._finished + (self.path.under_way() if isinstance(self.path, SharedPrefixes) else 0)
 
     @torch.inference_mode()
     def complete(self, requests: Sequence[Request]) -> list[Result]:
@@ -68,6 +73,7 @@ class Engine:
             if answered is not None:
                 results.update(zip((request.key for request in batch), answered, strict=True))
                 del queue[: len(batch)]
+                self._finished = len(results) if queue else 0
         return [results[request.key] for request in requests]
 
     def _order(self, request: Request) -> Any:

@@ -27,6 +27,9 @@ class Once(Generic[T]):
                     self._value = _without_collection(make)
         return self._value
 
+    def if_made(self) -> T | None:
+        return self._value
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Once)
 

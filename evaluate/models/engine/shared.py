@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from evaluate.models.engine.chat import ChatTemplate
-from evaluate.models.engine.decoder import Decoder
+from evaluate.models.engine.decoder import Decoder, Work
 from evaluate.models.engine.drafts import Draft, end_tokens, shared_length
 from evaluate.models.engine.limits import context_overflow
 from evaluate.models.engine.prompts import Prompt, Prompter
@@ -39,6 +39,14 @@ class SharedPrefixes:
         self.images = ImageEncoder(model, template, feature_folder)
         self.prompter = Prompter(model, template, self.images)
         self.decoder = Decoder(model, memory_bytes)
+        self._prepared = 0
+        self._work_before = Work()
+
+    def under_way(self) -> float:
+        """A request has three stages, which count alike: its images are encoded, its prompt read, its reply written."""
+        work, before = self.decoder.work, self._work_before
+        stages = self._prepared, work.prompts - before.prompts, work.replies - before.replies
+        return sum(min(count, self._prepared) for count in stages) / 3
 
     def shrink(self) -> None:
         """Start afresh with half the memory, after running out of it."""
@@ -47,9 +55,17 @@ class SharedPrefixes:
         self.decoder.forget()
 
     def complete(self, requests: Sequence[Request]) -> list[Result]:
+        self._work_before = replace(self.decoder.work)
+        try:
+            return self._complete(requests)
+        finally:
+            self._prepared = 0
+
+    def _complete(self, requests: Sequence[Request]) -> list[Result]:
         results: dict[int, Result] = {}
         rows = []
         for index, request in enumerate(requests):
+            self._prepared += 1
             continued = [self.prompter(request, request.start + text) for text in request.continuations]
             row = _Row(
                 index, request, self.prompter(request, request.start), continued, self._template.longest_reply(request)

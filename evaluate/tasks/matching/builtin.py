@@ -10,7 +10,7 @@ from evaluate.data.scenes import COLOURS, VAGUE_KINDS, Scene, named, scene, vagu
 from evaluate.files import json_lines, write_atomically
 
 VERSION = 1
-DEFAULT_ROWS = 36
+DEFAULT_ROWS = 60
 _ROWS_PER_PAIR = 3
 
 

@@ -35,6 +35,7 @@ _PANEL = 320
 
 class Matching(Task):
     name: ClassVar[str] = "matching"
+    tests_half_of_builtin: ClassVar[bool] = True
     noun: ClassVar[str] = "caption"
     target_columns: ClassVar[tuple[str, ...]] = ("caption_0",)
     frozen_keys: ClassVar[frozenset[str]] = frozenset({"letters"})
@@ -74,6 +75,9 @@ class Matching(Task):
 
     def builtin(self, folder: Path, seed: int, rows: int | None) -> Path:
         return builtin.write(folder, seed, rows)
+
+    def first_builtin(self, folder: Path, seed: int, rows: int | None) -> Path:
+        return builtin.write(folder, seed, rows or 36)
 
     def read(self, path: Path, columns: Columns) -> Table:
         return readers.read(path, columns)

@@ -43,6 +43,7 @@ class Ris(Task):
     """Masks are kept in the coordinates of the data file, which for a turned photo may be those of its pixels."""
 
     name: ClassVar[str] = "ris"
+    tests_half_of_builtin: ClassVar[bool] = True
     noun: ClassVar[str] = "phrase"
     target_columns: ClassVar[tuple[str, ...]] = ("segmentation",)
     frozen_keys: ClassVar[frozenset[str]] = frozenset({"pick", "max_regions"})

@@ -12,7 +12,7 @@ from evaluate.data.scenes import COLOURS, SHAPES, SIZE, VAGUE_KINDS, Scene, Thin
 from evaluate.files import write_atomically
 
 VERSION = 1
-DEFAULT_ROWS = 60
+DEFAULT_ROWS = 72
 _ROWS_PER_HOUSE = 3
 _METRES = 4.5
 _HALL = (1, 1)

@@ -32,6 +32,7 @@ _FRAMES = {
 
 class Vln(Task):
     name: ClassVar[str] = "vln"
+    tests_half_of_builtin: ClassVar[bool] = True
     noun: ClassVar[str] = "route"
     target_columns: ClassVar[tuple[str, ...]] = ("path",)
     frozen_keys: ClassVar[frozenset[str]] = frozenset({"agent", "max_steps"})
@@ -76,6 +77,9 @@ class Vln(Task):
 
     def builtin(self, folder: Path, seed: int, rows: int | None) -> Path:
         return builtin.write(folder, seed, rows)
+
+    def first_builtin(self, folder: Path, seed: int, rows: int | None) -> Path:
+        return builtin.write(folder, seed, rows or 60)
 
     def read(self, path: Path, columns: Columns) -> Table:
         return readers.read(path, columns, self.connectivity, self.views)

@@ -1,4 +1,4 @@
-"""The built-in VQA set: clear and vague questions about the synthetic scenes."""
+"""The built-in VQA set: clear and vague questions, and follow-ups, about the synthetic scenes."""
 
 import math
 import random
@@ -9,8 +9,18 @@ from evaluate.data.scenes import COLOURS, NICKNAMES, Scene, scene
 from evaluate.files import json_lines, write_atomically
 
 VERSION = 1
-DEFAULT_ROWS = 120
+DEFAULT_SCENES = 40
 _VAGUE_PER_SCENE, _CLEAR_PER_SCENE = 2, 1
+_NO_ANSWER = (
+    "who drew this",
+    "how much does the {shape} cost",
+    "what is behind the {shape}",
+    "when was this made",
+    "how heavy is the {shape}",
+    "what is the dog's name",
+    "which city is this",
+    "what does the sign say",
+)
 
 _WORDINGS: dict[str, dict[str, list[str]]] = {
     "colour of a shape": {
@@ -79,20 +89,50 @@ _WORDINGS: dict[str, dict[str, list[str]]] = {
 }
 
 
-def write(folder: Path, seed: int, rows: int | None) -> Path:
-    """A smaller set is the start of a larger one."""
+def write(folder: Path, seed: int, rows: int | None, follow_ups: bool = True, unanswerable: bool = False) -> Path:
+    """A smaller set is the start of a larger one. Each scene gets one more row for each of the two options."""
     folder = folder / f"vqa-v{VERSION}-seed{seed}"
-    count = math.ceil((rows or DEFAULT_ROWS) / (_VAGUE_PER_SCENE + _CLEAR_PER_SCENE))
-    lines = []
-    for index in range(count):
-        made, image = scene(seed, index), f"images/{index}.png"
+    per_scene, lines = _VAGUE_PER_SCENE + _CLEAR_PER_SCENE + follow_ups + unanswerable, []
+    for index in range(math.ceil(rows / per_scene) if rows else DEFAULT_SCENES):
+        made, image, rng = scene(seed, index), f"images/{index}.png", random.Random(f"vqa {seed} {index}")
         if not (folder / image).exists():
             write_atomically(folder / image, made.png())
-        questions = _questions(made, random.Random(f"vqa {seed} {index}"))
+        questions = _questions(made, rng)
+        if follow_ups:
+            questions.append(_follow_up(made, rng))
+        if unanswerable:
+            text = _as_typed(rng.choice(_NO_ANSWER).format(shape=rng.choice(made.things).shape), rng)
+            labels = {"answers": ["unanswerable"], "ambiguous": True, "ambiguity": "unanswerable"}
+            questions.append({"instruction": text, **labels})
         lines += [{"id": f"{index}-{number}", "image": image, **row} for number, row in enumerate(questions)]
-    file = folder / f"{len(lines)}-rows.jsonl"
+    file = folder / f"{len(lines)}-rows-{per_scene}-each.jsonl"
     write_atomically(file, json_lines(lines))
     return file
+
+
+def _as_typed(text: str, rng: random.Random) -> str:
+    """Case and punctuation are drawn alike for every kind of row, so that they tell nothing."""
+    return (text.capitalize() if rng.random() < 0.5 else text) + rng.choice(["?", ""])
+
+
+def _follow_up(made: Scene, rng: random.Random) -> dict[str, Any]:
+    """It leaves out what is asked, or what that is asked of."""
+    first, second = rng.choice(made.things), rng.choice(made.things)
+    if first is second:
+        asked, replied = f"Is there a {first.shape} here?", "Yes, there is one."
+        text = rng.choice(["in what color", "its color", "which color"])
+        clear, answer = f"What color is the {first.shape}?", first.colour
+    elif rng.random() < 0.5:
+        asked, replied = f"What color is the {first.shape}?", f"It is {first.colour}."
+        text = rng.choice(["and the {}", "what about the {}", "same for the {}"]).format(second.shape)
+        clear, answer = f"What color is the {second.shape}?", second.colour
+    else:
+        asked, replied = f"What shape is the {first.colour} object?", f"It is a {first.shape}."
+        text = rng.choice(["and the {} one", "what about the {} one", "now the {} one"]).format(second.colour)
+        clear, answer = f"What shape is the {second.colour} object?", second.shape
+    history = [{"role": "user", "content": asked}, {"role": "assistant", "content": replied}]
+    labels = {"ambiguous": True, "ambiguity": "follow-up", "clear": clear, "history": history}
+    return {"instruction": _as_typed(text, rng), "answers": [answer], **labels}
 
 
 def _questions(made: Scene, rng: random.Random) -> list[dict[str, Any]]:
@@ -118,9 +158,7 @@ def _questions(made: Scene, rng: random.Random) -> list[dict[str, Any]]:
         wordings = _WORDINGS[topic]
         kind = "clear" if number < _CLEAR_PER_SCENE else rng.choice([name for name in wordings if name != "clear"])
         text = rng.choice(wordings[kind]).format(**words).replace("a orange", "an orange")
-        # Case and punctuation are drawn alike for both kinds, so that they tell nothing.
-        text = (text.capitalize() if rng.random() < 0.5 else text) + rng.choice(["?", ""])
-        row = {"instruction": text, "answers": [answer], "ambiguous": kind != "clear"}
+        row = {"instruction": _as_typed(text, rng), "answers": [answer], "ambiguous": kind != "clear"}
         if kind != "clear":
             clear = rng.choice(wordings["clear"]).format(**words).replace("a orange", "an orange")
             row |= {"ambiguity": kind, "clear": f"{clear.capitalize()}?"}

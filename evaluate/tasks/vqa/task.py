@@ -35,6 +35,7 @@ _REPLY_TOKENS = {"sentence": 128, "unknown": 256, "most": 1024}
 
 class Vqa(Task):
     name: ClassVar[str] = "vqa"
+    tests_half_of_builtin: ClassVar[bool] = True
     target_columns: ClassVar[tuple[str, ...]] = ("answers", "answer")
     answers_in_text: ClassVar[bool] = True
     examples: ClassVar[tuple[tuple[str, str], ...]] = (
@@ -48,6 +49,31 @@ class Vqa(Task):
         ("how many pups we looking at", "How many dogs are there?"),
         ("chilly out", "Is the weather cold?"),
         ("in her hand", "What is the woman holding?"),
+    )
+    follow_up_examples: ClassVar[tuple[tuple[str, str, str, str], ...]] = (
+        (
+            "What color is the car on the left?",
+            "The car on the left is blue.",
+            "and the other one",
+            "What color is the car on the right?",
+        ),
+        (
+            "Is there a dog in the picture?",
+            "Yes, there is a dog on the sofa.",
+            "asleep?",
+            "Is the dog on the sofa asleep?",
+        ),
+        ("what is on the shelf", "There are some jars on it.", "How many?", "How many jars are on the shelf?"),
+        ("What is the woman wearing?", "She is wearing a long coat.", "what about the man", "What is the man wearing?"),
+        ("Can you see a bridge?", "Yes, a bridge crosses the river.", "made of what", "What is the bridge made of?"),
+        ("Is the door open?", "No, the door is closed.", "And the window?", "Is the window open?"),
+        (
+            "what is the boy doing",
+            "He is climbing a tree.",
+            "does he look scared of it",
+            "Does the boy look scared of climbing the tree?",
+        ),
+        ("Are there any birds?", "Yes, there are two birds.", "where", "Where are the birds?"),
     )
 
     metric: Literal["accuracy", "bleu1", "token_f1", "judge"] = "accuracy"
@@ -100,7 +126,10 @@ class Vqa(Task):
         return self.rubric
 
     def builtin(self, folder: Path, seed: int, rows: int | None) -> Path:
-        return builtin.write(folder, seed, rows)
+        return builtin.write(folder, seed, rows, unanswerable=self.unanswerable)
+
+    def first_builtin(self, folder: Path, seed: int, rows: int | None) -> Path:
+        return builtin.write(folder, seed, rows or 120, follow_ups=False)
 
     def read(self, path: Path, columns: Columns) -> Table:
         return readers.read(path, columns)

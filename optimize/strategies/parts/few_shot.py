@@ -77,7 +77,8 @@ class FewShotRewriter(Rewriter):
 
     def _shown(self, question: Question) -> list[Example]:
         if not self.nearest:
-            return list(self.examples)
+            alike = [one for one in self.examples if bool(one.earlier) == is_follow_up(question.history)]
+            return alike if self.follow_ups_by_text and alike else list(self.examples)
         own = _trigrams(question.instruction, self.by_character)
 
         def similarity(example: Example) -> float:

@@ -8,8 +8,10 @@ from PIL import Image
 
 from evaluate.data.images import Picture
 from evaluate.models import Failure, LocalModel, Request, Turn
+from evaluate.models.engine import decoder as decoder_module
 from evaluate.models.engine.engine import Engine
 from evaluate.models.engine.fallback import BatchedGenerate
+from evaluate.models.engine.guesses import guesses
 from evaluate.models.engine.kernels import speed_up
 from evaluate.models.engine.shared import SharedPrefixes
 from tests import tiny
@@ -135,8 +137,48 @@ def test_shared_prefixes_and_duplicates_are_computed_once():
 
 def test_finished_rows_leave_the_batch():
     engine = engine_for("llava")
+    engine.path.decoder.guess_tokens = 0
     replies = engine.complete([ask("a", max_tokens=1), ask("b", max_tokens=9)])
     assert engine.path.decoder.work.logits == sum(reply.usage.completion_tokens for reply in replies) == 10
+
+
+@pytest.mark.parametrize("name", FAST)
+@pytest.mark.parametrize("temperature", [0, 0.3])
+def test_guessed_tokens_change_no_reply_and_right_ones_save_passes(name, temperature, monkeypatch):
+    engine, request = engine_for(name), ask("what is it", A, max_tokens=12, temperature=temperature)
+    decoder, written, passes = engine.path.decoder, [], []
+    monkeypatch.setattr(decoder_module, "guesses", lambda prompt, reply, *_: written.append(reply) or [])
+    (plain,) = engine.complete([request])
+
+    def partly_right(prompt, reply, closing, most):
+        right = written[-1][len(reply) :][:3]
+        found = [(reply[-1] + 1,), *(right[:length] for length in range(1, len(right) + 1))]
+        passes.append(reply)
+        return list(dict.fromkeys(found))[:most]
+
+    monkeypatch.setattr(decoder_module, "guesses", partly_right)
+    free = len(decoder._tree._free)
+    (guessed,) = engine.complete([request])
+    assert (guessed.text, guessed.logprob) == (plain.text, pytest.approx(plain.logprob, abs=1e-3))
+    assert len(passes) <= len(written) / 2
+    assert len(decoder._tree._free) == free
+
+
+def test_a_reply_is_guessed_to_copy_its_prompt_or_to_end_as_the_last_did():
+    prompt = [1, 2, 3, 4, 9, 2, 7, 8]
+    assert guesses(prompt, [1, 2], 5, 3) == [(5,), (3,), (3, 4)]
+    assert guesses(prompt, [6, 2], None, 7) == [(7,), (7, 8)]
+    assert guesses(prompt, [6], None, 7) == []
+
+
+def test_the_engine_tells_how_far_it_is_within_a_batch(monkeypatch):
+    engine, seen = engine_for("llava"), []
+    logits = engine.path.decoder.logits
+    monkeypatch.setattr(engine.path.decoder, "logits", lambda slots: seen.append(engine.under_way()) or logits(slots))
+    engine.complete(MIXED)
+    assert seen == sorted(seen)
+    assert 0 < seen[0] < seen[-1] < len(MIXED)
+    assert engine.under_way() == 0
 
 
 def test_a_small_memory_budget_changes_no_reply():

@@ -1,0 +1,84 @@
+"""Shows a run's stage, how far it has come, and how long it is likely to go on."""
+
+import math
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+
+from evaluate.errors import UserError
+from pipelines.report.terminal import status_line
+
+_LEAST_TIMED = 10
+"""So many must have been computed before their pace is worth telling."""
+_OVERRUN = 0.03
+"""What is taken to be left, as a share of what is done, once a run has passed its estimate."""
+
+
+@dataclass(frozen=True, slots=True)
+class Count:
+    done: float
+    """A request in the middle of its batch counts in part."""
+    cached: int = 0
+    """How many of those took no time."""
+
+
+@dataclass(slots=True)
+class Progress:
+    count: Callable[[], Count]
+    likely: float
+    """What the count will probably come to."""
+    unit: str
+    stage: str
+    _done: float = 0.0
+    _computed: float = 0.0
+    _started: tuple[float, float] | None = field(default=None)
+    """The time at which something was first computed, and how much. Loading a model says nothing of the pace."""
+
+    def enter(self, stage: str, likely_left: float) -> None:
+        """`likely_left` is for this stage and all later ones."""
+        self.stage, self.likely = stage, self.count().done + likely_left
+
+    def advance(self, now: float) -> tuple[str, float]:
+        """The line to show, and the share that is done."""
+        count = self.count()
+        self._done = max(self._done, count.done)
+        self._computed = max(self._computed, count.done - count.cached)
+        if self._started is None and self._computed:
+            self._started = now, self._computed
+        total = max(self.likely, (1 + _OVERRUN) * self._done, 1)
+        line = f"{self.stage}: {int(self._done):,} of about {round(total):,} {self.unit}"
+        if self._started and (timed := self._computed - self._started[1]) >= min(_LEAST_TIMED, total / 10):
+            line += f", {_duration((total - self._done) * (now - self._started[0]) / timed)} left"
+        return line, self._done / total
+
+
+def _duration(seconds: float) -> str:
+    """No more exact than the estimate is."""
+    if seconds <= 90:
+        return f"about {10 * max(1, math.ceil(seconds / 10))} s"
+    if seconds <= 5400:
+        return f"about {round(seconds / 60)} min"
+    return f"about {seconds / 3600:.1f} h"
+
+
+@contextmanager
+def showing_progress(count: Callable[[], Count], likely: int, unit: str, stage: str) -> Iterator[Progress]:
+    """`count` is called every second, from another thread, and once more at the end."""
+    progress, finished = Progress(count, likely, unit, stage), threading.Event()
+
+    def follow(show: Callable[[str, float], None]) -> None:
+        with suppress(UserError):  # a worker has died, which the run itself reports
+            while not finished.wait(1):
+                show(*progress.advance(time.monotonic()))
+            count()
+
+    with status_line() as show:
+        follower = threading.Thread(target=follow, args=[show], daemon=True)
+        follower.start()
+        try:
+            yield progress
+        finally:
+            finished.set()
+            follower.join(5)
