@@ -1,13 +1,15 @@
 """The search's gain over its own best frame, on outer folds by photo, pooled.
 
-    python -m benchmarks.gains ../shared/data/everyday/unanswerable.jsonl --unanswerable --calls-per-request 1
-    python -m benchmarks.gains ../shared/data/everyday/followups.jsonl
+    python -m benchmarks.gains DATA/everyday/vague.jsonl --latency
+    python -m benchmarks.gains DATA/everyday/followups.jsonl --disambiguator HuggingFaceTB/SmolLM2-1.7B-Instruct
+    python -m benchmarks.gains DATA/everyday/unanswerable.jsonl --unanswerable --calls-per-request 1
 
 Each fold learns on the other photos, without a teacher, and is tested once. The folds share the reply cache.
 """
 
 import argparse
 import math
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -16,25 +18,32 @@ from evaluate.data.dataset import DataSpec, load
 from evaluate.data.sample import Sample, by_group
 from evaluate.declining import UNANSWERABLE, Abstention
 from evaluate.files import digest
-from evaluate.models import LocalModel, Model
+from evaluate.models import LocalModel
 from evaluate.models.cache import CachedModel, ReplyStore
+from evaluate.models.engine.shared import SharedPrefixes
 from evaluate.models.meter import MeteredModel
 from evaluate.results import Outcomes, compare, kinds, score_predictions, scored, summarise
 from evaluate.statistics import estimate
 from evaluate.tasks.abstaining import ANSWERED, WRONG, with_abstention
 from evaluate.tasks.protocol import Task
 from evaluate.tasks.vqa import Vqa
+from optimize.learning.freezing import learning_summary
 from optimize.learning.protocol import Ablation, Hyperparameters, Problem, SearchLimits
 from optimize.learning.search import Search
 from optimize.scoring import Evaluator
 from optimize.selection.wording import in_points
-from optimize.strategies.prompt import Prompt
+from optimize.strategies.direct import Plain, Prompt
+from pipelines.report import figures
+from pipelines.report.terminal import show_table
 
 FOLDS = 3
+_TIMED = 8
 
 
-def in_fold(groups: Sequence[list[Sample]], fold: int) -> dict[str, list[Sample]]:
+def in_fold(samples: Sequence[Sample], fold: int, photos: int | None = None) -> dict[str, list[Sample]]:
     """Of the photos that are not tested on, a third are for validation."""
+    # In the search's own order, so that the folds' races share their first laps.
+    groups = sorted(by_group(samples).values(), key=lambda group: digest(["board", 0, group[0].group]))[:photos]
     splits: dict[str, list[Sample]] = {"train": [], "validation": [], "test": []}
     for number, rows in enumerate(groups):
         split = "validation" if number // FOLDS % 3 == 0 else "train"
@@ -61,13 +70,18 @@ def best_threshold(task: Task, outcomes: Outcomes, rows: Sequence[Sample]) -> fl
 
 
 def run_fold(
-    task: Task, student: Model, params: Hyperparameters, splits: dict[str, list[Sample]], budget: int
-) -> dict[str, Outcomes]:
+    evaluator: Evaluator, params: Hyperparameters, splits: dict[str, list[Sample]], budget: int
+) -> tuple[dict[str, Plain], dict[str, Outcomes]]:
+    """The frame and the winner, and their outcomes on the test rows."""
+    task, student, test = evaluator.task, evaluator.student, splits["test"]
     metered = MeteredModel(student)
-    evaluator, test = Evaluator(task, metered), splits["test"]
-    rows = splits["train"], splits["validation"]
+    evaluator, rows = replace(evaluator, student=metered), (splits["train"], splits["validation"])
     findings = Search().learn(Problem(params, evaluator, student, *rows, lambda: budget - metered.tally().calls))
     leaderboard, framed = findings.leaderboard, findings.leaderboard.framed
+    summary = learning_summary(findings)
+    show_table("The candidates", *figures.candidate_table(summary | {"results": {"": {"ambiguous": {"n": 0}}}}))
+    if params.second_model:
+        show_table("What the disambiguator buys", *figures.second_model_table(summary))
     print(f"{findings.selected.name}, in {framed.name}, after {metered.tally().calls} calls", flush=True)
     strategies = {"frame": framed.strategy, "selected": findings.selected.strategy}
     outcomes = dict(zip(strategies, evaluator.score(list(strategies.values()), test), strict=True))
@@ -75,7 +89,27 @@ def run_fold(
         learned = leaderboard.outcomes[framed]
         threshold = best_threshold(task, learned, scored(leaderboard.rows, learned))
         outcomes["plain threshold"] = thresholded(task, outcomes["frame"], test, threshold)
-    return outcomes
+    return strategies, outcomes
+
+
+def show_latency(uncached: Evaluator, tested: list[tuple[Sample, dict[str, Plain]]], selected: Outcomes) -> None:
+    """On general rows, one at a time, with the image encoded and nothing else kept.
+
+    Most take one call, and a few of those stand for all. Of the others, each one is timed.
+    """
+    assert isinstance(uncached.student, LocalModel)
+    path, seconds = uncached.student.engine().path, {"frame": 0.0, "selected": 0.0}
+    assert isinstance(path, SharedPrefixes)
+    plain = [one for one in tested if len(selected[one[0].id].steps) == 1]
+    timed = [(one, len(plain) / len(plain[:_TIMED])) for one in plain[:_TIMED]]
+    timed += [(one, 1.0) for one in tested if len(selected[one[0].id].steps) > 1]
+    for (row, strategies), weight in timed:
+        for name, strategy in strategies.items():
+            path.decoder.forget()
+            began = time.perf_counter()
+            uncached.score([strategy], [row])
+            seconds[name] += weight * (time.perf_counter() - began)
+    print(f"A general row takes {seconds['selected'] / seconds['frame']:.2f} times as long as in the frame.")
 
 
 def show(task: Task, pooled: dict[str, Outcomes], rows: Sequence[Sample]) -> None:
@@ -106,6 +140,9 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--unanswerable", action="store_true")
     parser.add_argument("--max-error", type=float)
+    parser.add_argument("--disambiguator", help="a local second model")
+    parser.add_argument("--latency", action="store_true", help="also time the general rows")
+    parser.add_argument("--memory-gb", type=float, help="room for keys and values; more keeps every photo's")
     given = parser.parse_args()
 
     terms = Abstention(max_error=given.max_error) if given.unanswerable or given.max_error else None
@@ -117,16 +154,29 @@ def main() -> None:
         search=SearchLimits(max_calls_per_request=given.calls_per_request),
         ablation=Ablation(no_reflection=True),
         abstention=terms,
+        second_model=bool(given.disambiguator),
     )
-    student = CachedModel(LocalModel(name=given.student, cache_dir=given.cache_dir), ReplyStore(given.cache_dir))
+    store = ReplyStore(given.cache_dir)
+    local = LocalModel(name=given.student, cache_dir=given.cache_dir, memory_gb=given.memory_gb)
+    evaluator, uncached = Evaluator(task, CachedModel(local, store)), Evaluator(task, local)
+    if given.disambiguator:
+        second = LocalModel(name=given.disambiguator, cache_dir=given.cache_dir)
+        evaluator = evaluator.with_second_model(CachedModel(second, store))
+        uncached = uncached.with_second_model(second)
     rows = load(task, DataSpec(path=given.rows), 0, given.cache_dir).samples
-    # In the search's own order, so that the folds' races share their first laps.
-    groups = sorted(by_group(rows).values(), key=lambda group: digest(["board", 0, group[0].group]))[: given.photos]
     pooled: dict[str, Outcomes] = {}
+    general = []
     for fold in given.folds:
-        for name, outcomes in run_fold(task, student, params, in_fold(groups, fold), given.budget).items():
+        splits = in_fold(rows, fold, given.photos)
+        strategies, found = run_fold(evaluator, params, splits, given.budget)
+        show(task, found, splits["test"])
+        general += [(row, strategies) for row in splits["test"] if not row.ambiguous]
+        for name, outcomes in found.items():
             pooled.setdefault(name, {}).update(outcomes)
+    print("\nPooled")
     show(task, pooled, scored(rows, *pooled.values()))
+    if given.latency:
+        show_latency(uncached, general, pooled["selected"])
 
 
 if __name__ == "__main__":

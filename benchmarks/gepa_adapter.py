@@ -41,9 +41,10 @@ class _Adapter:
         return EvaluationBatch([outcome.prediction for outcome in outcomes], scores, batch if capture_traces else None)
 
     def make_reflective_dataset(self, candidate: dict[str, str], batch: Any, components: Sequence[str]) -> Any:
+        sees = self.problem.teacher.info().abilities.images
         records = [
             {
-                "Image": Image(path=row.images[0].name),
+                **({"Image": Image(path=row.images[0].name)} if sees else {}),
                 "Input": row.instruction,
                 "Response": answer,
                 "Feedback": f"The right answer is {self.problem.evaluator.task.reference(row)}. Score: {score:.1f}."
@@ -56,7 +57,7 @@ class _Adapter:
     def reflect(self, prompt: Any) -> str:
         self.reflections += 1
         try:
-            text, *images = prompt[0]["content"]
+            text, *images = [{"text": prompt}] if isinstance(prompt, str) else prompt[0]["content"]
             pictures = tuple(Picture.of(base64.b64decode(one["image_url"]["url"].partition(",")[2])) for one in images)
             request = Request((Turn("user", text["text"], pictures),), _REPLY_TOKENS, 0.7, self.reflections)
             (reply,) = self.problem.teacher.complete([request])

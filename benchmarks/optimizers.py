@@ -1,223 +1,166 @@
-"""Compares the optimisers in three outer folds by image, so that every row is tested once.
+"""The search beside the paper's loop, GEPA and LoRA, on one split and at one budget.
 
 pip install -e '.[benchmarks]'
-python -m benchmarks.optimizers --data ../shared/data/vqav2/vague.jsonl
+python -m benchmarks.optimizers DATA/everyday/vague.jsonl --paper-teacher http://127.0.0.1:8000/v1
 
-All get the same student, teacher and splits. GEPA may make as many student calls as `search` made in that fold,
-or --gepa-calls. Its reflections are not limited, and take most of the time: hours on two cores at the full budget.
-Replies are cached, so the same command resumes. The folds run side by side, and share their batches.
+The test rows are those of the first fold of benchmarks.gains. The other three get the search's best frame for free.
+Replies are cached and the adapter is kept, so the same command resumes.
 """
 
 import argparse
-import statistics
-import time
-from collections.abc import Callable
+import random
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
+from typing import Any
 
-import torch
-
+from benchmarks.gains import in_fold
 from evaluate.data.dataset import DataSpec, load
-from evaluate.data.sample import Sample
-from evaluate.data.splits import shuffled_groups
-from evaluate.models import LocalModel, Model
+from evaluate.data.sample import Sample, by_group
+from evaluate.files import digest, write_atomically
+from evaluate.models import HostedModel, LocalModel, Model
 from evaluate.models.cache import CachedModel, ReplyStore
-from evaluate.models.engine.shared import SharedPrefixes
 from evaluate.models.meter import MeteredModel
 from evaluate.results import Outcomes, compare, kinds, summarise
+from evaluate.tasks.question import Question
 from evaluate.tasks.vqa import Vqa
+from optimize.baselines.lora import Lora, Progress, train
 from optimize.learning.paper import Paper
-from optimize.learning.protocol import Findings, Hyperparameters, Problem
+from optimize.learning.protocol import Hyperparameters, Problem
 from optimize.learning.search import Search
 from optimize.scoring import Evaluator
-from optimize.selection.verdict import in_points
+from optimize.selection.wording import in_points
 from optimize.strategies.direct import Direct, Plain, Prompt
 from pipelines.report.terminal import say, show_table
 
 TASK = Vqa()
 PARAMS = Hyperparameters(prompt=Prompt(template=TASK.frames[0], max_tokens=TASK.max_tokens), frames=TASK.frames[1:])
-FOLDS = 3
-ARMS = (
-    "search, no clear labels",
-    "search, GEPA's budget",
-    "search, a quarter of that",
-    "paper",
-    "GEPA",
-    "GEPA, from direct",
-)
-
-
-@dataclass(frozen=True)
-class Fold:
-    train: list[Sample]
-    validation: list[Sample]
-    test: list[Sample]
+ARMS = ("paper", "GEPA", "LoRA")
 
 
 @dataclass(frozen=True)
 class Learned:
     strategy: Plain
-    student_calls: int = 0
-    teacher_calls: int = 0
-    seconds: float = 0.0
+    student: Model
+    cost: str = ""
 
 
-def folds(rows: list[Sample], seed: int) -> list[Fold]:
-    groups, made = shuffled_groups(rows, f"folds {seed}"), []
-    for number in range(FOLDS):
-        rest = [group for index, group in enumerate(groups) if index % FOLDS != number]
-        train = [replace(row, split="train") for index, group in enumerate(rest) if index % 3 != 1 for row in group]
-        validation = [replace(row, split="validation") for group in rest[1::3] for row in group]
-        made.append(Fold(train, validation, [row for group in groups[number::FOLDS] for row in group]))
-    return made
+def in_threads(jobs: Sequence[Callable[[], Any]]) -> list[Any]:
+    with ThreadPoolExecutor(3) as pool:
+        return list(pool.map(lambda job: job(), jobs))
 
 
-def learn(
-    model: Model, fold: Fold, budget: int, method: Callable[[Problem], Plain], params: Hyperparameters
-) -> Learned:
-    student, teacher = MeteredModel(model, budget), MeteredModel(model)
-    problem = Problem(
-        params, Evaluator(TASK, student), teacher, fold.train, fold.validation, lambda: budget - student.tally().calls
-    )
-    strategy, used, taught = method(problem), student.tally(), teacher.tally()
-    return Learned(strategy, used.calls, taught.calls, used.seconds + taught.seconds)
+@dataclass(frozen=True)
+class Comparison:
+    local: LocalModel
+    student: Model
+    store: ReplyStore
+    splits: dict[str, list[Sample]]
+    budget: int
+
+    def learn(self, method: Callable[[Problem], Plain], teacher: Model, params: Hyperparameters) -> Learned:
+        student, teacher = MeteredModel(self.student, self.budget), MeteredModel(teacher)
+        evaluator, rows = Evaluator(TASK, student, spread=in_threads), (self.splits["train"], self.splits["validation"])
+        strategy = method(Problem(params, evaluator, teacher, *rows, lambda: int(student.calls_left())))
+        return Learned(strategy, self.student, f"{student.tally().calls} and {teacher.tally().calls} teacher calls")
+
+    def paper(self, frame: Prompt, teacher: Model) -> Learned:
+        """The round that is best on validation, even where `optimize` would freeze the frame in its place."""
+
+        def method(problem: Problem) -> Plain:
+            findings = Paper().learn(problem)
+            best = findings.leaderboard.best([one for one in findings.leaderboard.candidates if one.round])
+            for one in findings.reflections:
+                say(f"seed {one.chain} round {one.round}, {one.status} {one.rejected or ''}: {one.after}")
+            say(f"The best is {best.name}. optimize would freeze: {findings.selected.name}. {findings.details}")
+            return best.strategy
+
+        return self.learn(method, teacher, Hyperparameters(prompt=frame, rounds=5, seeds=3))
+
+    def gepa(self, frame: Prompt, teacher: Model) -> Learned:
+        from benchmarks.gepa_adapter import optimise
+
+        return self.learn(lambda problem: optimise(problem, frame), teacher, PARAMS)
+
+    def lora(self, frame: Prompt) -> Learned:
+        """One pass over the training rows, with the settings of `finetune`."""
+        rows, lora = random.Random(0).sample(self.splits["train"], len(self.splits["train"])), Lora()
+        lessons = [(frame.request(Question(row.instruction, row.images)), TASK.reference(row)) for row in rows]
+        assert self.local.cache_dir
+        folder = self.local.cache_dir / "adapters" / digest([self.local.name, [one.key for one, _ in lessons]])[:12]
+        if not folder.exists():
+            steps = [lessons[first : first + lora.per_step] for first in range(0, len(lessons), lora.per_step)]
+            done = train(self.local, lora, 0, len(steps), Progress(), steps)
+            say(f"LoRA took {done.seconds:.0f} s, and its losses were {[round(loss, 2) for loss in done.losses]}")
+            for name, content in done.files.items():
+                write_atomically(folder / name, content)
+        adapted = CachedModel(self.local.model_copy(update={"adapter": folder}), self.store)
+        return Learned(Direct(prompt=frame), adapted, f"{len(rows)} training samples")
 
 
-def unlabelled(fold: Fold) -> Fold:
-    return Fold(*([replace(row, clear="") for row in rows] for rows in (fold.train, fold.validation)), fold.test)
+def first_photos(rows: list[Sample], count: int) -> list[Sample]:
+    return [row for group in list(by_group(rows).values())[:count] for row in group]
 
 
-def latency(name: str, rows: list[tuple[Sample, Plain]]) -> None:
-    """One request at a time, alternating with direct, with nothing kept from the one before.
-
-    Both would encode the image alike, so that is timed once.
-    """
-    model, encoding, seconds = LocalModel(name=name), {}, [0.0, 0.0]
-    path = model.engine().path
-    assert isinstance(path, SharedPrefixes)
-    for row, strategy in rows:
-        began = time.perf_counter()
-        with torch.inference_mode():
-            path.images(row.images[0])
-        encoding.setdefault(row.images, time.perf_counter() - began)
-        for side, one in enumerate((Direct(prompt=PARAMS.prompt), strategy)):
-            path.decoder.forget()
-            began = time.perf_counter()
-            Evaluator(TASK, model).score([one], [row])
-            seconds[side] += time.perf_counter() - began
-    images = sum(encoding[row.images] for row, _ in rows)
-    say(
-        f"On {len(rows)} general rows, search's experience takes {(images + seconds[1]) / (images + seconds[0]):.2f} "
-        f"times as long as direct, or {seconds[1] / seconds[0]:.2f} times where the image is already encoded."
-    )
+def show(learned: dict[str, Learned], outcomes: dict[str, Outcomes], test: list[Sample]) -> None:
+    for kind, rows in kinds(test).items():
+        table = []
+        for name, ours in outcomes.items():
+            scores = summarise(ours, rows, TASK)[kind]
+            leads = [compare(ours, outcomes[other], rows, TASK.metric) for other in ("best frame", "search")]
+            figures = f"{100 * scores['score']:.1f}", *(in_points(lead) if lead else "" for lead in leads)
+            table.append([name, *figures, f"{scores['calls_per_row']:.2f}", learned[name].cost])
+        header = ["", "score", "over the best frame", "over the search", "calls a row", "to learn"]
+        show_table(f"{len(rows)} {kind} rows", header, table)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--data", type=Path, default=Path("../shared/data/vqav2/vague.jsonl"))
-    parser.add_argument("--model", default="HuggingFaceTB/SmolVLM-500M-Instruct")
-    parser.add_argument("--cache", type=Path, default=Path("artifacts/runs/cache"))
-    parser.add_argument("--limit", type=int)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--paper-seeds", type=int, default=3)
-    parser.add_argument("--gepa-calls", type=int, help="a smaller budget for GEPA, at which search also runs")
-    parser.add_argument("--skip", action="append", default=[], choices=[*ARMS, "latency"])
-    options = parser.parse_args()
+    parser.add_argument("rows", type=Path)
+    parser.add_argument("--student", default="HuggingFaceTB/SmolVLM-500M-Instruct")
+    parser.add_argument("--gepa-teacher", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
+    parser.add_argument("--paper-teacher", metavar="URL", help="a chat endpoint; by default the student teaches")
+    parser.add_argument("--paper-teacher-name", default="teacher")
+    parser.add_argument("--cache-dir", type=Path, default=Path("artifacts/runs/cache"))
+    parser.add_argument("--budget", type=int, default=1000, help="student calls for learning")
+    parser.add_argument("--photos", type=int, default=120, help="to learn from")
+    parser.add_argument("--arms", nargs="*", default=ARMS, choices=ARMS)
+    given = parser.parse_args()
 
-    rows = load(TASK, DataSpec(path=options.data, limit=options.limit), options.seed, options.cache).samples
-    model = CachedModel(LocalModel(name=options.model, cache_dir=options.cache), ReplyStore(options.cache))
-    parts, params = folds(rows, options.seed), PARAMS.model_copy(update={"seed": options.seed})
-    outcomes: dict[str, Outcomes] = {}
-    costs: dict[str, list[str]] = {}
+    splits = in_fold(load(TASK, DataSpec(path=given.rows), 0, given.cache_dir).samples, 0)
+    splits["train"] = first_photos(splits["train"], 2 * given.photos // 3)
+    splits["validation"] = first_photos(splits["validation"], given.photos // 3)
+    local, store = LocalModel(name=given.student, cache_dir=given.cache_dir), ReplyStore(given.cache_dir)
+    student = CachedModel(local, store)
+    comparison, frames = Comparison(local, student, store, splits, given.budget), []
 
-    def arm(name: str, each: Callable[[int], Learned], clear: bool = False) -> list[Learned]:
-        began = time.perf_counter()
-        with ThreadPoolExecutor(FOLDS) as pool:
-            learned = list(pool.map(each, range(FOLDS)))
-        wall, outcomes[name] = time.perf_counter() - began, {}
-        for one, fold in zip(learned, parts, strict=True):
-            test = [replace(row, instruction=row.clear or row.instruction) if clear else row for row in fold.test]
-            outcomes[name] |= Evaluator(TASK, model).score([one.strategy], test)[0]
-        means = [
-            statistics.fmean(getattr(one, key) for one in learned)
-            for key in ("student_calls", "teacher_calls", "seconds")
-        ]
-        costs[name] = [f"{value:.0f}" for value in (*means, wall / FOLDS)]
-        scores = {kind: round(100 * one["score"], 1) for kind, one in summarise(outcomes[name], rows, TASK).items()}
-        say(f"{name}: {scores}, {costs[name]}")
-        return learned
+    def search(problem: Problem) -> Plain:
+        findings = Search().learn(problem)
+        say(f"The search selects {findings.selected.name}, in {findings.leaderboard.framed.name}.")
+        frames.append(findings.leaderboard.framed.strategy.prompt)
+        return findings.selected.strategy
 
-    found: dict[int, Findings] = {}
-
-    def search(number: int, fold: Fold, budget: int | None = None) -> Learned:
-        def method(problem: Problem) -> Plain:
-            findings = Search().learn(problem)
-            found.setdefault(number, findings)
-            say(f"  fold {number}: {findings.selected.name}")
-            return findings.selected.strategy
-
-        return learn(model, fold, budget or Search().needs(params, fold.train, fold.validation).student, method, params)
-
-    def paper(number: int) -> Learned:
-        fold, own = parts[number], params.model_copy(update={"seeds": options.paper_seeds})
-        budget = Paper().needs(own, fold.train, fold.validation).student
-        return learn(model, fold, budget, lambda problem: Paper().learn(problem).selected.strategy, own)
-
-    def gepa(number: int, framed: bool) -> Learned:
-        from benchmarks.gepa_adapter import optimise
-
-        start = found[number].leaderboard.framed.strategy.prompt if framed else params.prompt
-        return learn(model, parts[number], budgets[number], partial(optimise, start=start), params)
-
-    arm("direct", lambda _: Learned(Direct(prompt=params.prompt)))
-    searched = arm("search", lambda n: search(n, parts[n]))
-    budgets = [options.gepa_calls or one.student_calls for one in searched]
-    arm("best frame", lambda n: Learned(found[n].leaderboard.framed.strategy))
-    arm("clear wording", lambda n: Learned(found[n].leaderboard.framed.strategy), clear=True)
-    others: list[Callable[[int], Learned]] = [
-        lambda n: search(n, unlabelled(parts[n])),
-        lambda n: search(n, parts[n], budgets[n]) if options.gepa_calls else searched[n],
-        lambda n: search(n, parts[n], budgets[n] // 4),
-        paper,
-        partial(gepa, framed=True),
-        partial(gepa, framed=False),
-    ]
-    for name, each in zip(ARMS, others, strict=True):
-        if name not in options.skip:
-            arm(name, each)
-
-    for kind, some in kinds(rows).items():
-        table = []
-        for name, ours in outcomes.items():
-            scores, lead = (
-                summarise(ours, some, TASK)[kind],
-                compare(ours, outcomes["best frame"], some, TASK.metric),
-            )
-            table.append(
-                [
-                    name,
-                    f"{100 * scores['score']:.1f}",
-                    in_points(lead) if lead else "",
-                    f"{scores['calls_per_row']:.2f}",
-                ]
-            )
-        show_table(f"{len(some)} {kind} rows, pooled", ["", "score", "against the best frame", "calls a row"], table)
-    header = ["", "student calls", "teacher calls", "model seconds, cached replies too", "wall seconds"]
-    show_table("Learning, for each fold", header, [[name, *cost] for name, cost in costs.items() if cost[0] != "0"])
-    vague = [row for row in rows if row.ambiguous] or rows
-    for name in (name for name in outcomes if name.startswith("search") and "GEPA" in outcomes):
-        lead = compare(outcomes[name], outcomes["GEPA"], vague, TASK.metric)
-        say(f"{name}, against GEPA: {in_points(lead) if lead else ''}")
-    if "latency" not in options.skip:
-        general = [
-            (row, one.strategy)
-            for one, fold in zip(searched, parts, strict=True)
-            for row in fold.test
-            if not row.ambiguous
-        ]
-        latency(options.model, general)
+    searched = comparison.learn(search, student, PARAMS)
+    plain = {"direct": PARAMS.prompt, "best frame": frames[0], "clear wording": frames[0]}
+    learned = {name: Learned(Direct(prompt=prompt), student) for name, prompt in plain.items()} | {"search": searched}
+    if "paper" in given.arms:
+        teacher = student
+        if given.paper_teacher:
+            hosted = HostedModel(name=given.paper_teacher_name, base_url=given.paper_teacher, timeout=900)
+            teacher = CachedModel(hosted, store)
+        learned["paper"] = comparison.paper(frames[0], teacher)
+    if "GEPA" in given.arms:
+        learned["GEPA"] = comparison.gepa(frames[0], CachedModel(LocalModel(name=given.gepa_teacher), store))
+    if "LoRA" in given.arms:
+        learned["LoRA"] = comparison.lora(frames[0])
+    outcomes = {}
+    for name, one in learned.items():
+        test = splits["test"]
+        if name == "clear wording":
+            test = [replace(row, instruction=row.clear or row.instruction) for row in test]
+        (outcomes[name],) = Evaluator(TASK, one.student).score([one.strategy], test)
+    show(learned, outcomes, splits["test"])
 
 
 if __name__ == "__main__":

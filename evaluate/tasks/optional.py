@@ -131,6 +131,8 @@ class Solving:
     """General pairs of a vague instruction and a clear one, for data that has no `clear` labels."""
     follow_up_examples: ClassVar[tuple[tuple[str, str, str, str], ...]] = ()
     """The same for follow-ups, each after what the user asked before, and the reply to that."""
+    kind_frames: ClassVar[dict[str, str]] = {}
+    """Frames that ask for a short answer of one kind: "yes or no", "number", "colour" or "other"."""
     answers_in_text: ClassVar[bool] = False
     """Whether `reference` is the very reply that the student should give, so that it can be trained on."""
 

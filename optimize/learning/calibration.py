@@ -41,8 +41,7 @@ class Calibrated:
 
     def part(self, **update: object) -> Fitted:
         """With these fields changed, in every version."""
-        without = {group: one.model_copy(update=update) for group, one in self.without.items()}
-        return Fitted(self.whole.model_copy(update=update), without)
+        return Fitted(self.whole, self.without).updated(**update)
 
     def safe_threshold(self, answers: Sequence[Answered], max_error: float) -> float | None:
         rated = []

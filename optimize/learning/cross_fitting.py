@@ -22,6 +22,11 @@ class Fitted:
     def on(cls, part: Part, rows: Sequence[Sample]) -> "Fitted":
         return cls(*part.cross_fit(rows))
 
+    def updated(self, **fields: object) -> "Fitted":
+        """With these fields changed, in every version."""
+        without = {group: part.model_copy(update=fields) for group, part in self.without.items()}
+        return Fitted(self.whole.model_copy(update=fields), without)
+
 
 class CrossFitted(Plain):
     """Answers each row as the strategy would, had it never seen that row's group."""

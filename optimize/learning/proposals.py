@@ -19,6 +19,7 @@ from optimize.strategies.parts.empirical import FIRST_EXPERIENCE, Synthesis
 from optimize.strategies.parts.few_shot import FewShotRewriter, is_follow_up
 from optimize.strategies.parts.protocol import Part
 from optimize.strategies.parts.second_model import SecondModelRewriter
+from optimize.strategies.parts.selector import Selector
 from optimize.strategies.parts.vagueness import VaguenessGate
 from optimize.strategies.parts.voting import Likelihood, Vote
 from optimize.strategies.prompt import Prompt
@@ -172,6 +173,27 @@ class Proposer:
         propose("likeliest answer across", len(rewriters), Likelihood())
         return proposed
 
+    def selections(
+        self, prompt: Prompt, other_frame: str | None, rewriter: FewShotRewriter | None, logprob: bool
+    ) -> list[Candidate]:
+        """Ever larger pools for a selector. None unless the references are short answers of several kinds."""
+        rows = [replace(row, target=self._task.reference(row)) for row in self._readable if row.target is not None]
+        rows = [row for row in rows if not self._declines(row.target)]
+        may_change_frame = bool(self._params.frames) and not self._params.keep_style
+        if not (may_change_frame and self._task.kind_frames and other_frame and Selector.can_learn_from(rows)):
+            return []
+        fitted = Fitted.on(Selector(kind_frames=self._task.kind_frames, by_probability=logprob), rows)
+
+        def propose(pool: str, unsure: float, frames: tuple[str, ...], rewriters: list[FewShotRewriter]) -> Candidate:
+            gates = self._vagueness_gate + self._fitted([ConfidenceGate(threshold=unsure)] if logprob else [])
+            parts = [*gates, *self._fitted(rewriters), fitted.updated(frames=frames)]
+            return self._candidate(f"selector over {pool}", prompt, parts, keep_original=True)
+
+        proposed = [propose("2 frames", 0.7, (), []), propose("3 frames", 0.7, (other_frame,), [])]
+        if rewriter:  # it doubles the further calls, so it is asked less often
+            proposed.append(propose("3 frames and a rewrite", 0.5, (other_frame,), [rewriter]))
+        return proposed
+
     def second_model_rules(
         self, prompt: Prompt, rewriter: FewShotRewriter, logprob: bool, other_frame: str | None
     ) -> list[Candidate]:
@@ -216,7 +238,9 @@ class Proposer:
         return [row for row in wrong if not self._has_no_answer(row)]
 
     def _has_no_answer(self, row: Sample) -> bool:
-        reference = self._task.reference(row)
+        return self._declines(self._task.reference(row))
+
+    def _declines(self, reference: str) -> bool:
         return bool(reference) and (self._params.abstention or Abstention()).is_declining(reference)
 
     def _is_wrong(self, outcome: Outcome) -> bool:

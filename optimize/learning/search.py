@@ -97,17 +97,31 @@ class _Search:
         prompt = self.leaderboard.framed.strategy.prompt
         finalists = self.problem.own_candidates(prompt)
         if self.most_calls > 1:
-            self.enter("Trying rewriters", rewriters=True)
-            answers = self.leaderboard.outcomes[self.leaderboard.framed]
-            self.reflections += self.proposer.collect_examples(prompt, answers)
-            if self.params.second_model:
-                finalists += self.try_second_model(prompt)
-            if rewriters := self.race_rewriters(prompt):
-                best, papers = self.try_advice(prompt, *next(iter(rewriters.items())))
-                team = [*best.values(), *list(rewriters.values())[1:]]
-                finalists += papers + self.proposer.combinations(prompt, team, "logprob" in self.abilities)
+            finalists += self.learn_to_disambiguate(prompt)
         self.enter("Scoring the finalists")
         self.score_finalists(finalists)
+
+    def learn_to_disambiguate(self, prompt: Prompt) -> list[Candidate]:
+        """The finalists that take more than one call."""
+        self.enter("Trying rewriters", rewriters=True)
+        self.reflections += self.proposer.collect_examples(prompt, self.leaderboard.outcomes[self.leaderboard.framed])
+        finalists = self.try_second_model(prompt) if self.params.second_model else []
+        team, logprob = list[FewShotRewriter](), "logprob" in self.abilities
+        if rewriters := self.race_rewriters(prompt):
+            best, papers = self.try_advice(prompt, *next(iter(rewriters.items())))
+            team = [*best.values(), *list(rewriters.values())[1:]]
+            finalists += papers + self.proposer.combinations(prompt, team, logprob)
+        return finalists + self.proposer.selections(prompt, self.second_best_frame(), next(iter(team), None), logprob)
+
+    def second_best_frame(self) -> str | None:
+        """Of those that stayed in the race longest, the one with the best score."""
+        leaderboard = self.leaderboard
+        frames = [
+            one for one in leaderboard.candidates if one.kind in ("direct", "frame") and leaderboard.outcomes[one]
+        ]
+        frames.sort(key=lambda one: (-len(leaderboard.outcomes[one]), -(leaderboard.standing(one).target or 0)))
+        others = (one.strategy.prompt.template for one in frames)
+        return next((frame for frame in others if frame != leaderboard.framed.strategy.prompt.template), None)
 
     def enter(self, stage: str, frames: bool = False, rewriters: bool = False) -> None:
         """With the stages that are still to come. A race mostly ends about halfway."""
@@ -164,9 +178,8 @@ class _Search:
         rows = leaderboard.score(list(rewriters), self.targets[:FIRST_ROWS], kept=leaderboard.calls_left() // 2)
         general, *others = rewriters
         best = next((one for one in others if leaderboard.margin(one, general, rows).exceeds(1)), general)
-        frames = leaderboard.ordered([one for one in leaderboard.candidates if one.kind in ("direct", "frame")])
-        other_frame = next((one.strategy.prompt.template for one in frames if one is not leaderboard.framed), None)
-        rules = self.proposer.second_model_rules(prompt, rewriters[best], "logprob" in self.abilities, other_frame)
+        logprob = "logprob" in self.abilities
+        rules = self.proposer.second_model_rules(prompt, rewriters[best], logprob, self.second_best_frame())
         self.second_model_rules = [one for one in rules if self._can_be_deployed(one)]
         return self.second_model_rules
 

@@ -12,8 +12,6 @@ _DROPPED_BY_LUCK = 0.1
 """How often a lap may drop a candidate that is better than all the others."""
 _NEGLIGIBLE = 0.01
 """A candidate that could end ahead, but by no more than this, is not worth its calls."""
-_CHALLENGER_BEHIND = 1.0
-"""Standard deviations. A challenger is scored at an extra cost, so it leaves sooner."""
 _BEYOND_DOUBT = 2.0
 """The standard deviations, beyond those that the gate asks for, at which a lead needs no more rows."""
 
@@ -87,8 +85,7 @@ def challenge(
 ) -> list[Candidate]:
     """The challengers that end ahead of a candidate whose rows are scored.
 
-    One leaves early when it is well behind, when it has scored just as the holder on every photo, or when the
-    remaining rows could no longer put it ahead.
+    One leaves early when the remaining rows could no longer put it ahead.
     """
 
     def may_end_ahead(one: Candidate, so_far: Sequence[Sample]) -> bool:
@@ -96,7 +93,7 @@ def challenge(
         if len(so_far) == len(rows):
             return margin.exceeds(0)
         at_best = margin.at_best(luck_of_the_best(1, _DROPPED_BY_LUCK), len(so_far) / len(rows))
-        return margin.exceeds(-_CHALLENGER_BEHIND) and at_best.value > _NEGLIGIBLE
+        return at_best.value > _NEGLIGIBLE
 
     def ahead(alive: list[Candidate], so_far: Sequence[Sample]) -> list[Candidate]:
         return [one for one in alive if one not in leaderboard.broken and may_end_ahead(one, so_far)]

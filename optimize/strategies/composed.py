@@ -37,7 +37,8 @@ class Composed(Plain):
     async def answer(self, question: Question, dialogue: Dialogue) -> str:
         attempt = self._attempt(question, dialogue)
         attempt.wordings = [question.instruction]
-        if await self._should_rewrite(attempt, self.parts_of(Gate)):
+        attempt.passed_gates = await self._passes(attempt, self.parts_of(Gate))
+        if attempt.passed_gates and self._rewriters:
             rewrites = await gather(self._rewrite(attempt, rewriter) for rewriter in self._rewriters)
             attempt.wordings = [question.instruction, *rewrites] if self.keep_original else rewrites
         await gather(map(attempt.answer, dict.fromkeys(attempt.wordings)))
@@ -49,7 +50,8 @@ class Composed(Plain):
 
     async def clarify(self, question: Question, dialogue: Dialogue) -> str:
         attempt = self._attempt(question, dialogue)
-        if not await self._should_rewrite(attempt, [gate for gate in self.parts_of(Gate) if not gate.answers_original]):
+        gates = [gate for gate in self.parts_of(Gate) if not gate.answers_original]
+        if not (self._rewriters and await self._passes(attempt, gates)):
             return question.instruction
         return attempt.answerer.phrase(attempt, await self._rewrite(attempt, self._rewriters[0]))
 
@@ -73,7 +75,9 @@ class Composed(Plain):
         total, seen, sections = Counter(part.title for part in self.parts), Counter[str](), {}
         for part in self.parts:
             seen[part.title] += 1
-            title = f"{part.title} {seen[part.title]}" if total[part.title] > 1 else part.title
+            title = part.title if self._rewriters or not isinstance(part, Gate) else "when to ask again"
+            if total[part.title] > 1:
+                title += f" {seen[part.title]}"
             sections[title] = part.describe(self.prompt, whole)
         return sections | self.prompt.sections()
 
@@ -91,11 +95,11 @@ class Composed(Plain):
     def _attempt(self, question: Question, dialogue: Dialogue) -> Attempt:
         return Attempt(question, self.prompt, dialogue, self._answerer, logprob="logprob" in self.needs)
 
-    async def _should_rewrite(self, attempt: Attempt, gates: list[Gate]) -> bool:
+    async def _passes(self, attempt: Attempt, gates: list[Gate]) -> bool:
         for gate in gates:
             if not await gate.should_rewrite(attempt):
                 return False
-        return bool(self._rewriters)
+        return True
 
     async def _rewrite(self, attempt: Attempt, rewriter: Rewriter) -> str:
         return await rewriter.rewrite(attempt) or attempt.question.instruction

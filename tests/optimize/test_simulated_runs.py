@@ -45,14 +45,18 @@ def test_a_loss_that_the_test_rows_happen_to_miss_is_not_called_safe(photos):
 def test_a_frame_that_is_ten_points_better_seldom_leaves_the_first_lap(as_challenger):
     left = 0
     for seed in range(100):
-        problem = problem_of(Truth(frame=0.1, frames=("very brief",)), 12, seed, Search())
+        problem = problem_of(Truth(frame=0.1, frames=("very brief",)), 100, seed, Search())
         leaderboard, frames = problem.leaderboard(problem.train + problem.validation), problem.frames()
+        score = leaderboard.score
+        leaderboard.score = lambda some, rows, kept, score=score, first=leaderboard.rows[0]: (
+            score(some, rows, kept) if rows[0] is first else []  # the first lap alone
+        )
         if as_challenger:
-            leaderboard.score([leaderboard.direct], leaderboard.rows)
+            score([leaderboard.direct], leaderboard.rows)
             challenge(leaderboard, leaderboard.direct, [frames[1]], leaderboard.rows, 1)
         else:
             race(leaderboard, [leaderboard.direct, *frames], leaderboard.rows, 1)
-        left += len(leaderboard.outcomes[frames[1]]) == FIRST_ROWS < len(leaderboard.rows)
+        left += leaderboard.notes.get(frames[1]) == f"dropped after {FIRST_ROWS} rows"
     assert left <= 5
 
 

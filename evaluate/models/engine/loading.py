@@ -51,17 +51,30 @@ def load_weights(spec: LocalSettings, info: ModelInfo, dtype: torch.dtype | str)
     return model.to(pick_device(spec.device)).eval(), processor
 
 
+def _leaves_images_alone(adapted: Any) -> bool:
+    """Whether all of an adapter's weights are in the language model."""
+    from peft import get_peft_model_state_dict
+
+    decoder = adapted.get_base_model().get_decoder()
+    prefix = next(name for name, module in adapted.named_modules() if module is decoder)
+    return all(name.startswith(f"{prefix}.") for name in get_peft_model_state_dict(adapted))
+
+
 def load_engine(spec: LocalSettings, info: ModelInfo) -> Engine:
     identity = info.identity
     precision = identity["precision"]
     # int8 starts from the stored type, so that no float32 copy of the whole model is ever held.
     stored = "float32" if spec.adapter else "auto"
     model, processor = load_weights(spec, info, stored if precision == "int8" else precision)
+    encoder = identity
     if spec.adapter:
         from peft import PeftModel
 
         try:
-            model = PeftModel.from_pretrained(model, str(spec.adapter)).merge_and_unload()
+            adapted = PeftModel.from_pretrained(model, str(spec.adapter))
+            if _leaves_images_alone(adapted):  # so it shares the plain model's encoded images
+                encoder = {key: value for key, value in identity.items() if key != "adapter"}
+            model = adapted.merge_and_unload()
         except (RuntimeError, ValueError, OSError) as error:
             cause = str(error).strip().splitlines()[0]
             raise UserError(
@@ -74,7 +87,7 @@ def load_engine(spec: LocalSettings, info: ModelInfo) -> Engine:
         memory = spec.memory_gb * 2**30
     elif model.device.type == "cuda":
         memory = torch.cuda.mem_get_info(model.device)[0] / 2
-    features = spec.cache_dir / "images" / digest(identity)[:24] if spec.cache_dir else None
+    features = spec.cache_dir / "images" / digest(encoder)[:24] if spec.cache_dir else None
     return Engine(
         model,
         processor,

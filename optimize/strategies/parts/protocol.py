@@ -74,6 +74,8 @@ class Attempt:
     logprob: bool
     wordings: list[str] = field(default_factory=list)
     """Those whose answers the choosers get, in the same order."""
+    passed_gates: bool = False
+    """Whether every gate has found the instruction worth more calls."""
     _answers: dict[str, Decision] = field(default_factory=dict)
 
     async def answer(self, wording: str) -> Decision:
@@ -84,7 +86,7 @@ class Attempt:
 
 
 class Gate(Part):
-    """Decides whether to rewrite."""
+    """Decides whether to rewrite, or to spend any other further call."""
 
     title: ClassVar[str] = "when to rewrite"
     answers_original: ClassVar[bool] = False

@@ -97,6 +97,7 @@ def test_the_built_in_set_has_every_type_and_no_tell_in_case_or_punctuation(tmp_
         "subjectivity",
         "relativity",
         "other",
+        "follow-up",
     }
     for tell in (lambda text: text[0].isupper(), lambda text: text.endswith("?")):
         for kind in (True, False):
@@ -119,5 +120,5 @@ def test_the_built_in_answers_match_the_pixels(tmp_path):
 
 
 def test_a_smaller_built_in_set_is_the_start_of_a_larger(tmp_path):
-    small, large = ([json.loads(x) for x in Vqa().builtin(tmp_path, 0, n).read_text().splitlines()] for n in (6, 12))
-    assert large[:6] == small
+    small, large = ([json.loads(x) for x in Vqa().builtin(tmp_path, 0, n).read_text().splitlines()] for n in (8, 12))
+    assert large[:8] == small

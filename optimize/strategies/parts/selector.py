@@ -1,0 +1,123 @@
+"""Picks from a pool of answers, knowing what kind of answer the instruction asks for.
+
+A vague instruction often gets an answer of the wrong kind: a noun for a yes-or-no question, or a thing for its colour.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import TYPE_CHECKING, Self
+
+from pydantic import Field
+
+from evaluate.answers import Decision
+from evaluate.models.lockstep import gather
+from optimize.strategies.parts.protocol import Attempt, Chooser, folds
+from optimize.strategies.parts.voting import alike
+from optimize.strategies.prompt import Prompt
+from optimize.words import words
+
+if TYPE_CHECKING:
+    from evaluate.data.sample import Sample
+
+_COLOURS = frozenset(
+    "beige black blue brown gold gray green grey orange pink purple red silver tan white yellow".split()
+)
+_NUMBERS = frozenset("zero one two three four five six seven eight nine ten".split())
+_MIN_OF_EACH = 4
+_MAX_WEIGHTS = 1000
+_LEAST_CHANCE = 0.02
+"""The classifier is wrong about one time in ten, so it rules no kind out."""
+
+
+def kind_of(answer: str) -> str:
+    said = words(answer)
+    if said in (["yes"], ["no"]):
+        return "yes or no"
+    if len(said) == 1 and (said[0].isdigit() or said[0] in _NUMBERS):
+        return "number"
+    return "colour" if said and set(said) - {"and"} <= _COLOURS else "other"
+
+
+class Selector(Chooser):
+    """An answer's worth is its probability, added up over the pool, times the root of the chance of its kind.
+
+    It learns from rows whose `target` is the reference as one text. Like a rewriter, it works behind the gates.
+    """
+
+    frames: tuple[str, ...] = ()
+    """More answer frames, in which the original is asked too."""
+    kind_frames: dict[str, str] = Field(default_factory=dict)
+    """For each kind of answer, a frame that asks for it. That of the likeliest kind is used."""
+    by_probability: bool = True
+    """Without log-probabilities, each answer in the pool counts alike."""
+    weights: dict[str, dict[str, float]] = Field(default_factory=dict)
+    """For each kind of answer, those of a linear classifier over the instruction's words."""
+
+    @property
+    def needs(self) -> frozenset[str]:
+        return frozenset({"logprob"}) if self.by_probability else frozenset()
+
+    def most_calls(self, wordings: int) -> int:
+        return len(self.frames) + bool(self.kind_frames)
+
+    def describe(self, prompt: Prompt, whole: bool) -> str:
+        by = "probability" if self.by_probability else "votes"
+        lines = [f"The answer with the most {by}, weighed by a classifier for the kind of answer that is asked for."]
+        if self.frames or self.kind_frames:
+            lines.append("The original is also asked as:")
+        lines += [f"  {frame!r}" for frame in self.frames]
+        return "\n".join([*lines, *(f"  {frame!r}, for {kind}" for kind, frame in self.kind_frames.items())])
+
+    async def choose(self, attempt: Attempt, answers: list[Decision]) -> list[Decision]:
+        if not attempt.passed_gates:
+            return answers
+        chances, frames = self.chances(attempt.question.instruction), list(self.frames)
+        if kind_frame := self.kind_frames.get(max(chances, key=chances.__getitem__, default="")):
+            frames.append(kind_frame)
+        pool = answers + await gather(self._ask_in(frame, attempt) for frame in frames)
+
+        def worth(group: list[Decision]) -> float:
+            support = sum(answer.probability or 0 for answer in group) if self.by_probability else len(group)
+            return support * math.sqrt(_LEAST_CHANCE + chances.get(kind_of(group[0].text), 0))
+
+        return [group[0] for group in sorted(alike(pool), key=worth, reverse=True)] or answers
+
+    async def _ask_in(self, frame: str, attempt: Attempt) -> Decision:
+        prompt = attempt.prompt.model_copy(update={"template": frame})
+        return await attempt.dialogue.decide("answer", prompt.request(attempt.question, logprob=attempt.logprob))
+
+    def chances(self, instruction: str) -> dict[str, float]:
+        """Of each kind of answer."""
+        features = _features(instruction)
+        logits = {kind: sum(weights.get(name, 0.0) for name in features) for kind, weights in self.weights.items()}
+        odds = {kind: math.exp(logit - max(logits.values())) for kind, logit in logits.items()}
+        return {kind: one / sum(odds.values()) for kind, one in odds.items()}
+
+    @staticmethod
+    def can_learn_from(rows: "Sequence[Sample]") -> bool:
+        """Whether each fold has a few rows of two kinds or more."""
+        counts = [Counter(kind_of(row.target) for row in kept) for kept, _ in (folds(rows) if rows else [])]
+        return bool(counts) and all(sum(n >= _MIN_OF_EACH for n in one.values()) >= 2 for one in counts)
+
+    def fit(self, rows: "Sequence[Sample]") -> Self:
+        """A row's clear wording asks for the same kind, and is learned from too."""
+        from sklearn.feature_extraction import DictVectorizer
+        from sklearn.linear_model import LogisticRegression
+
+        cases = [(text, kind_of(row.target)) for row in rows for text in (row.instruction, row.clear) if text]
+        vectorizer = DictVectorizer(sparse=True)
+        features = vectorizer.fit_transform([_features(text) for text, _ in cases])
+        model = LogisticRegression(C=3, fit_intercept=False, max_iter=1000).fit(features, [kind for _, kind in cases])
+        by_kind = model.coef_ if len(model.classes_) > 2 else [-model.coef_[0] / 2, model.coef_[0] / 2]
+        weights = {}
+        for kind, values in zip(model.classes_, by_kind, strict=True):
+            largest = sorted(zip(vectorizer.feature_names_, values, strict=True), key=lambda pair: -abs(pair[1]))
+            weights[str(kind)] = {name: round(float(value), 2) for name, value in largest[:_MAX_WEIGHTS]}
+        return self.model_copy(update={"weights": weights})
+
+
+def _features(instruction: str) -> dict[str, float]:
+    said = words(instruction)
+    return dict.fromkeys(["#bias", *said, *map(" ".join, pairwise(["^", *said, "$"]))], 1.0)
