@@ -21,7 +21,7 @@ from optimize.strategies.parts.protocol import Part
 from optimize.strategies.parts.second_model import SecondModelRewriter
 from optimize.strategies.parts.selector import Selector
 from optimize.strategies.parts.vagueness import VaguenessGate
-from optimize.strategies.parts.voting import Likelihood, Vote
+from optimize.strategies.parts.voting import Vote
 from optimize.strategies.prompt import Prompt
 from optimize.strategies.protocol import SECOND_MODEL
 from optimize.teacher.reflection import Case, Reflection
@@ -73,25 +73,26 @@ class Proposer:
             )
             self._bank |= bank
         if self._few_labels:
-            unfixed = [row for row in self._train if not row.clear and not self._has_no_answer(row)]
+            unfixed = [row for row in self._train if not row.clear and not self.has_no_answer(row)]
             taught = {one.sample_id for one in written if one.status == "accepted"}
             self._bank |= examples.bootstrap(self._problem, prompt, [row for row in unfixed if row.id not in taught])
         return written
 
-    def rewriters(self) -> dict[str, FewShotRewriter]:
-        """The student's, by name. Those of the experience to continue from come first."""
+    def rewriters(self, most: int) -> dict[str, FewShotRewriter]:
+        """The student's, by name: those of the experience to continue from, and at most so many new ones."""
         settings: dict[str, dict[str, Any]] = {}
-        if self._few_labels or self._has_follow_ups:
-            settings["general examples"] = {"examples": examples.starter(self._task, self._has_follow_ups)}
         if len(self._bank) >= examples.NEAREST:
             for seed in range(self._params.seed, self._params.seed + self._params.seeds):
                 settings[f"example set {seed}"] = {"examples": examples.draw(self._bank, seed)}
+        first_set = next(iter(settings), "")
         if len(self._bank) > 2 * examples.SHOWN:
             settings["nearest examples"] = {"examples": tuple(self._bank), "nearest": examples.NEAREST}
-        if self._has_follow_ups:
-            # Follow-ups recur almost word for word, so these are the ones to try where the budget allows few.
-            settings = dict(sorted(settings.items(), key=lambda named: "nearest" not in named[1]))
-        new = {name: FewShotRewriter(**one, **self._shared_settings) for name, one in settings.items()}
+        if self._few_labels or self._has_follow_ups:
+            settings["general examples"] = {"examples": examples.starter(self._task, self._has_follow_ups)}
+        # Those that differ most come first. Follow-ups recur almost word for word, which suits the nearest examples.
+        first = ["nearest examples", first_set] if self._has_follow_ups else [first_set, "nearest examples"]
+        names = [name for name in dict.fromkeys([*first, "general examples", *settings]) if name in settings]
+        new = {name: FewShotRewriter(**settings[name], **self._shared_settings) for name in names[:most]}
         return self._inherited() | new
 
     def second_model_rewriters(self) -> dict[str, FewShotRewriter]:
@@ -170,7 +171,6 @@ class Proposer:
                 propose("surest answer to", count, Vote(by="confidence"))
             elif count > 1:
                 propose("majority vote of", count, Vote(by="majority"))
-        propose("likeliest answer across", len(rewriters), Likelihood())
         return proposed
 
     def selections(
@@ -235,9 +235,9 @@ class Proposer:
     def _failures(self, outcomes: Outcomes) -> list[Sample]:
         """No wording helps a question that has no answer, so those are left out."""
         wrong = [row for row in self._train if row.id in outcomes and self._is_wrong(outcomes[row.id])]
-        return [row for row in wrong if not self._has_no_answer(row)]
+        return [row for row in wrong if not self.has_no_answer(row)]
 
-    def _has_no_answer(self, row: Sample) -> bool:
+    def has_no_answer(self, row: Sample) -> bool:
         return self._declines(self._task.reference(row))
 
     def _declines(self, reference: str) -> bool:

@@ -28,10 +28,12 @@ _MOST_ROWS = 1200
 """Candidates are scored on at most so many rows. They tell apart two that differ by about 2 points."""
 _TEAM_ROWS = 96
 """Rewriters are picked on so many target rows. The final shows what they are worth."""
+_ROWS_PER_REWRITER = 20
+"""With fewer target rows for each, luck would pick among them."""
 _CALLS_PER_ROW = 10
 _SECOND_MODEL_CALLS_PER_ROW = 2
 _MOST_REWRITERS = 3
-_MOST_CALLS = 2 + 3 * _MOST_REWRITERS
+_MOST_CALLS = 1 + 2 * _MOST_REWRITERS
 _PER_CALL = 0.005
 """What one more call for each request must gain. It settles near-ties in favour of the cheaper candidate."""
 
@@ -79,6 +81,7 @@ class _Search:
         self.leaderboard = problem.leaderboard(problem.train + problem.validation, _MOST_ROWS)
         self.targets = [row for row in self.leaderboard.rows if self.leaderboard.is_target(row)]
         self.proposer = Proposer(problem, self.leaderboard.rows, self.targets)
+        self.answerable = [row for row in self.targets if not self.proposer.has_no_answer(row)]
         self.reflections: list[Reflection] = []
         self.finalists: list[Candidate] = []
         self.second_model_rules: list[Candidate] = []
@@ -129,7 +132,8 @@ class _Search:
         if frames:
             likely += 2 * rows - targets + len(self.params.frames) * min(rows, FIRST_ROWS + rows / 3)
         if self.most_calls > 1 and rewriters:
-            likely += 2 * (1 + self.params.seeds) * min(targets, _TEAM_ROWS / 2)
+            entrants = min(1 + self.params.seeds, max(2, targets // _ROWS_PER_REWRITER))
+            likely += 2 * (entrants + 1) * min(targets, _TEAM_ROWS / 2)
         if self.most_calls > 1:
             likely += 0.8 * min(self.most_calls - 1, 4) * max(0, targets - _TEAM_ROWS / 2) / 2
         self.problem.enter(stage, self.leaderboard, likely)
@@ -160,14 +164,15 @@ class _Search:
 
     def race_rewriters(self, prompt: Prompt) -> dict[Candidate, FewShotRewriter]:
         """The survivors, best first, or none if the budget left too few rows to tell."""
-        rewriters = {self.proposer.alone(name, prompt, r): r for name, r in self.proposer.rewriters().items()}
+        rows = self.answerable[:_TEAM_ROWS]
+        named = self.proposer.rewriters(most=max(2, len(self.answerable) // _ROWS_PER_REWRITER))
+        rewriters = {self.proposer.alone(name, prompt, rewriter): rewriter for name, rewriter in named.items()}
         # A small budget is better spent on knowing one rewriter than on guessing among many.
-        first_lap = self.task.most_calls(2) * min(FIRST_ROWS, len(self.targets))
+        first_lap = self.task.most_calls(2) * max(1, min(FIRST_ROWS, len(rows)))
         affordable = max(1, self.leaderboard.calls_left() // (3 * first_lap))
         places = max(1, min(_MOST_REWRITERS, (self.most_calls - 1) // 2)) if self.task.asks_once else 1
-        rows = self.targets[:_TEAM_ROWS]
         alive = race(self.leaderboard, list(rewriters)[:affordable], rows, share=0.7, places=places)
-        if not alive or len(self.leaderboard.outcomes[alive[0]]) < min(MIN_ROWS, len(rows)):
+        if not rows or len(self.leaderboard.outcomes[alive[0]]) < min(MIN_ROWS, len(rows)):
             return {}
         return {candidate: rewriters[candidate] for candidate in alive}
 
@@ -175,7 +180,7 @@ class _Search:
         """Its finalists. A capable model needs the user's own examples only where the general ones mislead it."""
         leaderboard, named = self.leaderboard, self.proposer.second_model_rewriters()
         rewriters = {self.proposer.alone(name, prompt, rewriter): rewriter for name, rewriter in named.items()}
-        rows = leaderboard.score(list(rewriters), self.targets[:FIRST_ROWS], kept=leaderboard.calls_left() // 2)
+        rows = leaderboard.score(list(rewriters), self.answerable[:FIRST_ROWS], kept=leaderboard.calls_left() // 2)
         general, *others = rewriters
         best = next((one for one in others if leaderboard.margin(one, general, rows).exceeds(1)), general)
         logprob = "logprob" in self.abilities
@@ -201,7 +206,10 @@ class _Search:
             return {best: rewriter}, []
         advice = rounds[-1].after
         paper = Candidate("teacher's advice, without examples", "learned", self.params.empirical(prompt, advice))
-        ahead = challenge(self.leaderboard, best, [advised[-1], paper], self.targets, share=0.5)
+        challengers = [advised[-1]]
+        if not self.problem.evaluator.student.info().small:  # which answers instead, unless it is shown examples
+            challengers.append(paper)
+        ahead = challenge(self.leaderboard, best, challengers, self.answerable, share=0.5)
         if advised[-1] in ahead:
             best, rewriter = advised[-1], rewriter.model_copy(update={"experience": advice})
         return {best: rewriter}, [paper] if paper in ahead else []

@@ -4,14 +4,13 @@ from collections.abc import Callable, Sequence
 
 from evaluate.data.sample import Sample
 from optimize.selection.leaderboard import Candidate, Leaderboard
-from optimize.selection.margins import luck_of_the_best
+from optimize.selection.margins import Margin, luck_of_the_best
 
 FIRST_ROWS = 24
 _LONGEST_LAP = 96
 _DROPPED_BY_LUCK = 0.1
 """How often a lap may drop a candidate that is better than all the others."""
 _NEGLIGIBLE = 0.01
-"""A candidate that could end ahead, but by no more than this, is not worth its calls."""
 _BEYOND_DOUBT = 2.0
 """The standard deviations, beyond those that the gate asks for, at which a lead needs no more rows."""
 
@@ -49,8 +48,13 @@ def _in_reach_of_the_leader(
 ) -> list[Candidate]:
     """The leader, and those that the remaining rows could still put ahead of it. `seen` is the share of the rows."""
     luck = luck_of_the_best(max(1, len(ranked) - 1), _DROPPED_BY_LUCK)
-    margins = {one: leaderboard.margin(one, ranked[0], so_far, per_call) for one in ranked[1:]}
-    return [ranked[0], *(one for one, margin in margins.items() if margin.at_best(luck, seen).value > _NEGLIGIBLE)]
+    at_best = {one: leaderboard.margin(one, ranked[0], so_far, per_call).at_best(luck, seen) for one in ranked[1:]}
+    return [ranked[0], *(one for one, margin in at_best.items() if _is_worth_its_calls(margin))]
+
+
+def _is_worth_its_calls(at_best: Margin) -> bool:
+    """Not if its lead would be a trifle, or too small for all the rows to tell it from luck."""
+    return at_best.value > _NEGLIGIBLE and at_best.exceeds(0.5)
 
 
 def race(
@@ -93,7 +97,7 @@ def challenge(
         if len(so_far) == len(rows):
             return margin.exceeds(0)
         at_best = margin.at_best(luck_of_the_best(1, _DROPPED_BY_LUCK), len(so_far) / len(rows))
-        return at_best.value > _NEGLIGIBLE
+        return _is_worth_its_calls(at_best)
 
     def ahead(alive: list[Candidate], so_far: Sequence[Sample]) -> list[Candidate]:
         return [one for one in alive if one not in leaderboard.broken and may_end_ahead(one, so_far)]

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from evaluate.errors import UserError
 from pipelines.report.terminal import status_line
 
-_LEAST_TIMED = 10
-"""So many must have been computed before their pace is worth telling."""
+_LEAST_TIMED = 150
+"""So many must have been computed, or a tenth of all, before their pace is worth telling."""
 _OVERRUN = 0.03
 """What is taken to be left, as a share of what is done, once a run has passed its estimate."""
 
@@ -32,9 +32,8 @@ class Progress:
     unit: str
     stage: str
     _done: float = 0.0
-    _computed: float = 0.0
-    _started: tuple[float, float] | None = field(default=None)
-    """The time at which something was first computed, and how much. Loading a model says nothing of the pace."""
+    _history: list[tuple[float, float]] = field(default_factory=list)
+    """From when something was first computed: times, and how much had been computed by each."""
 
     def enter(self, stage: str, likely_left: float) -> None:
         """`likely_left` is for this stage and all later ones."""
@@ -44,14 +43,18 @@ class Progress:
         """The line to show, and the share that is done."""
         count = self.count()
         self._done = max(self._done, count.done)
-        self._computed = max(self._computed, count.done - count.cached)
-        if self._started is None and self._computed:
-            self._started = now, self._computed
+        if computed := self._done - count.cached:
+            self._history.append((now, computed))
         total = max(self.likely, (1 + _OVERRUN) * self._done, 1)
         line = f"{self.stage}: {int(self._done):,} of about {round(total):,} {self.unit}"
-        if self._started and (timed := self._computed - self._started[1]) >= min(_LEAST_TIMED, total / 10):
-            line += f", {_duration((total - self._done) * (now - self._started[0]) / timed)} left"
+        if computed >= min(_LEAST_TIMED, total / 10) and (pace := self._seconds_for_each()):
+            line += f", {_duration((total - self._done) * pace)} left"
         return line, self._done / total
+
+    def _seconds_for_each(self) -> float | None:
+        """Over the later half of the time. The start is slow, since models load and every photo is new."""
+        (then, before), (now, computed) = self._history[(len(self._history) - 1) // 2], self._history[-1]
+        return (now - then) / (computed - before) if computed > before else None
 
 
 def _duration(seconds: float) -> str:

@@ -57,7 +57,7 @@ def test_a_frame_that_is_ten_points_better_seldom_leaves_the_first_lap(as_challe
         else:
             race(leaderboard, [leaderboard.direct, *frames], leaderboard.rows, 1)
         left += leaderboard.notes.get(frames[1]) == f"dropped after {FIRST_ROWS} rows"
-    assert left <= 5
+    assert left <= 10
 
 
 def calls_to_learn(truth, photos, seed=0):

@@ -10,10 +10,11 @@ from tests.scripted import Scripted
 
 
 def test_the_line_names_the_stage_and_times_only_what_was_computed():
-    counts = [Count(500, 500), Count(510, 500), Count(610, 500)]
+    counts = [Count(500, 500), Count(505, 500), Count(510, 500), Count(610, 500)]
     progress = Progress(lambda: counts.pop(0), 1000, "calls", "Testing")
     assert progress.advance(0) == ("Testing: 500 of about 1,000 calls", 0.5)
-    progress.advance(60)  # the model has loaded
+    progress.advance(10)
+    assert progress.advance(60)[0] == "Testing: 510 of about 1,000 calls"
     assert progress.advance(160)[0] == "Testing: 610 of about 1,000 calls, about 6 min left"
 
 
