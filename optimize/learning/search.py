@@ -1,4 +1,4 @@
-"""`method=search`: the frame, then ways to rewrite, then the teacher's advice, then how to put them together.
+"""`method=search`: the frame, then ways to rewrite, then the teacher's advice, then a final among ways to use them.
 
 `proposals` makes the candidates, and this module accepts or drops them. They are scored on train and validation
 together, each row by a stand-in that has not learned from its group.
