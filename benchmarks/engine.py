@@ -1,11 +1,13 @@
 """Times the engine against transformers' own ways, side by side in one run.
 
-python -m benchmarks.engine --data ../shared/data/vqav2
-python -m benchmarks.engine --data ../shared/data/vqav2 --openvino ENV/bin/python
-python -m benchmarks.engine --data ../shared/data/vqav2 --llava    # on a GPU: LLaVA-1.5-7B's shape, random weights
+python -m benchmarks.engine --data DATA/everyday/questions.jsonl
+python -m benchmarks.engine --data DATA/vqav2 --llama-cpp http://127.0.0.1:8080/v1
+python -m benchmarks.engine --data DATA/vqav2 --openvino ENV/bin/python
+python -m benchmarks.engine --data DATA/vqav2 --llava    # on a GPU: LLaVA-1.5-7B's shape, random weights
 
-The engine answers the whole workload, from an empty cache. The others share no work between requests, so their rate
-does not depend on how many they get, and they are timed on the first few (--baseline-requests).
+The engine answers the whole workload, from an empty cache. transformers and OpenVINO share no work between requests, so
+their rate does not depend on how many they get, and they are timed on the first few (--baseline-requests).
+llama.cpp's server is yours to start; docs/benchmarks.md says how.
 """
 
 import argparse
@@ -26,7 +28,7 @@ from benchmarks.operations import matrix_rate, useful_operations
 from benchmarks.plain import generate, random_llava
 from evaluate.data.dataset import DataSpec, load
 from evaluate.data.sample import Sample
-from evaluate.models import LocalModel, Reply, Request
+from evaluate.models import HostedModel, LocalModel, Reply, Request
 from evaluate.models.engine.devices import pick_device, pick_float
 from evaluate.models.engine.engine import Engine
 from evaluate.models.engine.loading import load_weights
@@ -37,6 +39,9 @@ from optimize.strategies.direct import Prompt
 from pipelines.report.terminal import say, show_table
 
 PROMPT = Prompt(template="Question: {instruction?} Short answer:", max_tokens=16)
+_LONE_PHOTOS = 4
+_SAME_PROMPT = 8
+"""The tokens by which two chat templates may differ."""
 Answers = Callable[[Sequence[Request]], list[str]]
 
 
@@ -81,6 +86,28 @@ def openvino_rates(python: str, model: str, requests: Sequence[Request]) -> dict
     return rates
 
 
+def llama_cpp_pairs(
+    url: str, engine: Engine, requests: Sequence[Request], each: int
+) -> list[tuple[str, float, float, str]]:
+    """Both get each request alone, in turn, as from `serve`."""
+    server = HostedModel(name="llama.cpp", base_url=url, concurrency=1, image_size=512)
+    seconds: dict[tuple[str, bool], list[float]] = {}
+    tokens = {}
+    for number, request in enumerate(requests[: _LONE_PHOTOS * each]):
+        for name, model in (("engine", engine), ("server", server)):
+            began = time.perf_counter()
+            (reply,) = model.complete([request])
+            seconds.setdefault((name, number % each == 0), []).append(time.perf_counter() - began)
+            if not isinstance(reply, Reply):
+                raise RuntimeError(reply)
+            tokens[name] = reply.usage.prompt_tokens
+    if abs(tokens["engine"] - tokens["server"]) > _SAME_PROMPT:
+        raise RuntimeError(f"The prompts differ in length, {tokens}. Have the server encode one tile for each photo.")
+    rates = {key: len(times) / sum(times) for key, times in seconds.items()}
+    names = {True: "llama.cpp, a new photo", False: "llama.cpp, one more question about it"}
+    return [(name, rates["engine", is_new], rates["server", is_new], "1") for is_new, name in names.items()]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", type=Path, default=Path("../shared/data/vqav2"))
@@ -91,9 +118,11 @@ def main() -> None:
     parser.add_argument("--no-accuracy", action="store_true", help="skip the slow comparison of answers")
     parser.add_argument("--openvino", metavar="PYTHON", help="the Python of an environment with optimum-intel")
     parser.add_argument("--llava", nargs="?", const=32, type=int, metavar="LAYERS", help="a random-weight LLaVA")
+    parser.add_argument("--llama-cpp", metavar="URL", help="a llama-server with the same model")
+    parser.add_argument("--questions", type=int, default=1000, help="the most on which answers are compared")
     options = parser.parse_args()
 
-    rows = load(Vqa(), DataSpec(path=options.data), 0, Path()).samples
+    rows = load(Vqa(), DataSpec(path=options.data, limit=options.questions), 0, Path()).samples
     requests = workload(rows, options.photos, options.instructions)
     few, once = requests[: options.baseline_requests], requests[:: options.instructions][: options.baseline_requests]
     questions = (
@@ -134,8 +163,8 @@ def main() -> None:
         if kind == float_type:
             rates["batched"] = rate(f"batched generate, {kind}", plain(16), few)
             rates["batched once"] = rate("batched generate, each image once", plain(16), once)
-        if kind == "float32":
-            answers["loop"] = plain(1)(questions)
+        if kind == "float32":  # the engine in float32 gives the loop's answers, and stands in for it on the rest
+            answers["loop"] = plain(1)(questions[: options.baseline_requests])
         del model, plain
 
     kinds = [precision, float_type]
@@ -155,7 +184,7 @@ def main() -> None:
 
     ours = rates[f"engine {precision}"]
     pairs = [
-        (f"float32 loop, with the engine in {precision}", ours, rates["loop float32"], "15"),
+        (f"float32 loop, with the engine in {precision}", ours, rates["loop float32"], "25"),
         (
             f"{float_type} loop, with the engine in {float_type}",
             rates[f"engine {float_type}"],
@@ -169,21 +198,25 @@ def main() -> None:
         pairs += [
             (f"OpenVINO, {k}", ours, v, "1") for k, v in openvino_rates(options.openvino, options.model, few).items()
         ]
+    if options.llama_cpp:
+        pairs += llama_cpp_pairs(options.llama_cpp, engine(precision), requests, options.instructions)
     pairs.append((f"the {precision} matrix rate, in G operations", useful / 1e9, peak / 1e9, "0.33"))
     table = [[name, f"{a:.2f}", f"{b:.2f}", f"{a / b:.2f}", target] for name, a, b, target in pairs]
     show_table("Requests a second", ["against", "engine", "other", "ratio", "target"], table)
     if not options.openvino:
         say("OpenVINO was not run; see --openvino.")
     if questions:
+        looped, exact = answers.pop("loop"), answers["float32"]
+        say(f"The engine in float32 gives {sum(map(str.__eq__, looped, exact))} of the loop's {len(looped)} answers.")
         table = [
             [
-                "float32 loop" if name == "loop" else f"engine, {name}",
+                f"engine, {name}",
                 f"{100 * sum(accuracy(a, row.target) for a, row in zip(texts, rows, strict=True)) / len(rows):.1f}",
-                str(sum(a == b for a, b in zip(texts, answers["loop"], strict=True))),
+                str(sum(a == b for a, b in zip(texts, exact, strict=True))),
             ]
             for name, texts in answers.items()
         ]
-        show_table(f"On {len(rows)} questions", ["", "accuracy", "identical to the loop"], table)
+        show_table(f"On {len(rows)} questions", ["", "accuracy", "identical to float32"], table)
 
 
 if __name__ == "__main__":

@@ -52,14 +52,16 @@ def main() -> None:
         folder = Path(scratch)
         seconds, megabytes = timed(folder, "pipelines.preview", write_rows(folder, 100_000, 5))
         table = [["preview, 100,000 rows", "", f"{seconds:.0f}", f"{megabytes:.0f}"]]
-        for count in (300, 3000):
+        for count in (1000, 10_000):
             places = [f"output_dir=out{count}", f"cache_dir=cache{count}"]
             seconds, megabytes = timed(
                 folder, "pipelines.optimize", write_rows(folder, count, 3), *hosted(server), *places
             )
-            calls = read(folder / f"out{count}/summary.json")["cost"]["student_calls"]
-            table.append([f"optimize, {count:,} rows", f"{calls:,}", f"{seconds:.0f}", f"{megabytes:.0f}"])
-    show_table("Scale", ["", "student calls", "seconds", "MB"], table)
+            summary = read(folder / f"out{count}/summary.json")
+            learning = max(one["calls_spent"] or 0 for one in summary["candidates"])
+            calls = f"{learning:,} + {summary['cost']['student_calls'] - learning:,}"
+            table.append([f"optimize, {count:,} rows", calls, f"{seconds:.0f}", f"{megabytes:.0f}"])
+    show_table("Scale", ["", "student calls, to learn and to test", "seconds", "MB"], table)
 
 
 if __name__ == "__main__":
