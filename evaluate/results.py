@@ -148,13 +148,16 @@ def prediction_rows(name: str, outcomes: Outcomes, samples: Sequence[Sample], me
         if (decision := outcome.decision) and decision.confidence is not None:
             row |= {"status": decision.status, "confidence": decision.confidence}
             row |= {"guess": decision.guess} if decision.status == "declined" else {}
-        row["steps"] = [
-            {"name": s.name, "text": s.text, "cut_off": s.cut_off, "logprob": s.logprob} for s in outcome.steps
-        ]
+        row["steps"] = [_step_row(step) for step in outcome.steps]
         if outcome.failure:
             row["failure"] = f"{outcome.failure.kind}: {outcome.failure.message}"
         rows.append(row)
     return rows
+
+
+def _step_row(step: Step) -> dict[str, Any]:
+    row = {"name": step.name, "text": step.text, "cut_off": step.cut_off, "logprob": step.logprob}
+    return row if step.role == "student" else row | {"role": step.role}
 
 
 def score_predictions(task: Task, samples: Sequence[Sample], predictions: Sequence[Any], helpers: Helpers) -> Outcomes:

@@ -38,13 +38,21 @@ _PER_CALL = 0.005
 """What one more call for each request must gain. It settles near-ties in favour of the cheaper candidate."""
 
 
+def _most_rows(params: Hyperparameters) -> int:
+    """A low limit on the error takes more, since it has to rest on many right answers."""
+    limit = params.abstention.max_error if params.abstention else None
+    return max(_MOST_ROWS, round(100 / limit)) if limit else _MOST_ROWS
+
+
 class Search:
     def needs(self, params: Hyperparameters, train: Sequence[Sample], validation: Sequence[Sample]) -> Needs:
         for_declining = SECOND_OPINIONS if params.abstention else 0
         most = _MOST_CALLS + for_declining
         per_request = min(most, params.search.max_calls_per_request or most)
         per_row = _CALLS_PER_ROW + for_declining + (_SECOND_MODEL_CALLS_PER_ROW if params.second_model else 0)
-        student = PROBES + 200 + 4 * params.rounds + per_row * len(first_part([*train, *validation], _MOST_ROWS))
+        student = (
+            PROBES + 200 + 4 * params.rounds + per_row * len(first_part([*train, *validation], _most_rows(params)))
+        )
         unlabelled = sum(not row.clear for row in target_rows(train))
         teacher = params.teaching.most_calls(2 * params.rounds) + min(MOST_TAUGHT, unlabelled)
         return Needs(student, teacher, per_request)
@@ -78,7 +86,7 @@ class _Search:
         self.problem, self.params, self.task = problem, problem.params, problem.evaluator.task
         self.abilities = abilities
         self.most_calls = problem.params.search.max_calls_per_request or _MOST_CALLS
-        self.leaderboard = problem.leaderboard(problem.train + problem.validation, _MOST_ROWS)
+        self.leaderboard = problem.leaderboard(problem.train + problem.validation, _most_rows(problem.params))
         self.targets = [row for row in self.leaderboard.rows if self.leaderboard.is_target(row)]
         self.proposer = Proposer(problem, self.leaderboard.rows, self.targets)
         self.answerable = [row for row in self.targets if not self.proposer.has_no_answer(row)]
@@ -232,4 +240,5 @@ class _Search:
             leaderboard.score(rules, scored(rows, max((leaderboard.outcomes.get(one, {}) for one in rules), key=len)))
 
     def _can_be_deployed(self, candidate: Candidate) -> bool:
-        return candidate.strategy.needs <= self.abilities and candidate.strategy.max_calls <= self.most_calls
+        too_dear = self.params.search.max_calls_per_request and candidate.strategy.max_calls > self.most_calls
+        return candidate.strategy.needs <= self.abilities and not too_dear
