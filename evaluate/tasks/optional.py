@@ -133,8 +133,6 @@ class Solving:
     """The same for follow-ups, each after what the user asked before, and the reply to that."""
     kind_frames: ClassVar[dict[str, str]] = {}
     """Frames that ask for a short answer of one kind: "yes or no", "number", "colour" or "other"."""
-    transcript_frame: ClassVar[str] = ""
-    """A frame that reads as the next line after a transcript of Q and A. By default the best frame is used there."""
     answers_in_text: ClassVar[bool] = False
     """Whether `reference` is the very reply that the student should give, so that it can be trained on."""
 

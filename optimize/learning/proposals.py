@@ -20,7 +20,6 @@ from optimize.strategies.parts.few_shot import FewShotRewriter, is_follow_up
 from optimize.strategies.parts.protocol import Part
 from optimize.strategies.parts.second_model import SecondModelRewriter
 from optimize.strategies.parts.selector import Selector
-from optimize.strategies.parts.transcript import Transcript
 from optimize.strategies.parts.vagueness import VaguenessGate
 from optimize.strategies.parts.voting import Vote
 from optimize.strategies.prompt import Prompt
@@ -47,7 +46,6 @@ class Proposer:
         self._readable = [row for row in rows if not row.private] + self._unscored
         self._by_character = any(unspaced_characters(row.instruction) for row in self._readable)
         self._has_follow_ups = any(is_follow_up(row.history) for row in self._train)
-        self._may_change_frame = bool(self._params.frames) and not self._params.keep_style
         self._bank: examples.Bank = {}
         self._few_labels = True
 
@@ -162,22 +160,17 @@ class Proposer:
         if not self._task.asks_once:
             return proposed
 
-        def propose(count: int, transcript: list[Part]) -> None:
-            if not logprob and count + len(transcript) < 2:  # two answers make no majority
-                return
-            sure = [ConfidenceGate(threshold=_SURE)] if logprob else []
-            vote = Vote(by="confidence" if logprob else "majority")
-            parts = [*gate, *self._fitted(sure), *fitted[:count], *self._fitted([*transcript, vote])]
-            name = "surest answer to the original" if logprob else "majority vote of the original"
-            name += ", a transcript" if transcript else ""
-            name += " and 1 rewrite" if count == 1 else f" and {count} rewrites"
-            proposed.append(self._candidate(name, prompt, parts, keep_original=True))
+        def propose(name: str, count: int, chooser: Part) -> None:
+            sure = [ConfidenceGate(threshold=_SURE)] if "logprob" in chooser.needs else []
+            parts = [*gate, *self._fitted(sure), *fitted[:count], *self._fitted([chooser])]
+            among = "the original and 1 rewrite" if count == 1 else f"the original and {count} rewrites"
+            proposed.append(self._candidate(f"{name} {among}", prompt, parts, keep_original=True))
 
         for count in range(1, len(rewriters) + 1):
-            propose(count, [])
-        if self._has_follow_ups:
-            own_frame = self._task.transcript_frame if self._may_change_frame else ""
-            propose(1, [Transcript(frame=own_frame or prompt.template)])
+            if logprob:
+                propose("surest answer to", count, Vote(by="confidence"))
+            elif count > 1:
+                propose("majority vote of", count, Vote(by="majority"))
         return proposed
 
     def selections(
@@ -186,7 +179,8 @@ class Proposer:
         """Ever larger pools for a selector. None unless the references are short answers of several kinds."""
         rows = [replace(row, target=self._task.reference(row)) for row in self._readable if row.target is not None]
         rows = [row for row in rows if not self._declines(row.target)]
-        if not (self._may_change_frame and self._task.kind_frames and other_frame and Selector.can_learn_from(rows)):
+        may_change_frame = bool(self._params.frames) and not self._params.keep_style
+        if not (may_change_frame and self._task.kind_frames and other_frame and Selector.can_learn_from(rows)):
             return []
         fitted = Fitted.on(Selector(kind_frames=self._task.kind_frames, by_probability=logprob), rows)
 

@@ -4,7 +4,6 @@ from dataclasses import replace
 import pytest
 
 from evaluate.models import Abilities, Reply
-from evaluate.models.lockstep import run
 from evaluate.models.protocol import Turn
 from evaluate.results import summarise
 from evaluate.tasks.question import Question
@@ -12,14 +11,10 @@ from evaluate.tasks.vqa import Vqa
 from optimize.learning.protocol import Ablation
 from optimize.learning.search import Search
 from optimize.scoring import Evaluator
-from optimize.strategies.composed import Composed
 from optimize.strategies.formats import read_strategy, write_strategy
 from optimize.strategies.parts.few_shot import Example, FewShotRewriter
-from optimize.strategies.parts.transcript import Transcript
-from optimize.strategies.parts.voting import Vote
 from optimize.strategies.prompt import Prompt
-from optimize.strategies.protocol import Dialogue
-from tests.scripted import EVERYTHING, Scripted, problem_of, replying, world_student
+from tests.scripted import Scripted, problem_of, world_student
 
 PROMPT = Prompt(template="{instruction}")
 EARLIER = (Turn("user", "Is there a mug?"), Turn("assistant", "Yes."))
@@ -72,17 +67,3 @@ def test_each_kind_of_question_gets_examples_of_its_kind(rows, history, shown, i
     rewriter = FewShotRewriter(examples=examples, nearest=1, follow_ups_by_text=True)
     request = rewriter.request(Question("what shade", rows[0].images, history=history), PROMPT)
     assert (request.turns[1].text, len(request.images)) == (shown, images)
-
-
-def test_a_transcript_adds_one_answer_for_a_follow_up_alone_with_each_image_once(rows):
-    (photo,), student = rows[0].images, replying("red", abilities=EVERYTHING)
-    parts = (Transcript(frame="Q: {instruction}\nA:"), Vote(by="confidence"))
-    strategy = Composed(prompt=Prompt(template="{instruction}"), parts=parts)
-    history = (Turn("system", "Be brief."), Turn("user", "is there a {car}", (photo,)), Turn("assistant", "Yes."))
-    for earlier in (history[:1], history):
-        run(strategy.answer(Question("colour?", (photo,), history=earlier), Dialogue(student)))
-    assert len(student.requests) == 3
-    assert student.requests[-1].turns == (
-        history[0],
-        Turn("user", "Q: is there a {car}\nA: Yes.\nQ: colour?\nA:", (photo,)),
-    )

@@ -75,7 +75,6 @@ class Vqa(Task):
         ),
         ("Are there any birds?", "Yes, there are two birds.", "where", "Where are the birds?"),
     )
-    transcript_frame: ClassVar[str] = _SHORT[2]
     kind_frames: ClassVar[dict[str, str]] = {
         "yes or no": "Q: {instruction?}\nA (yes or no):",
         "number": "Q: {instruction?}\nA (a number):",
