@@ -11,9 +11,13 @@ from optimize.words import content_words, is_question, unspaced_characters, word
 log = logging.getLogger(__name__)
 _DIRECTIVES = re.compile(
     r"\b(rewrit|rewor|rephras|restat|repeat|clarif|disambiguat|reformulat|replac|resolv|specif|interpret|infer|identif"
-    r"|keep|avoid|turn|convert|expand|mak|writ|ask|stat|nam|us|includ|ensur|respond|repl|output|add|giv|guess)"
-    r"(e|y|d|ing|ying)?\b"
+    r"|keep|avoid|turn|convert|expand|mak|writ|ask|stat|nam|us|includ|ensur|respond|repl|output|add|giv|guess"
+    r"|say|cop|put|fix|shorten|correct|edit|chang|swap|return|paraphras|simplif|proofread|translat|remov|delet|drop)"
+    r"(e|y|d|ing|ying)?\b|\b(not|never|no) answer|\blikel\w+ meaning"
 )
+_ENGLISH = frozenset("the and of to is are with it on that this".split())
+_FOREIGN_WORDS = 8
+"""So many words, with none of those among them, are taken for another language."""
 _SUBJECTS = re.compile(
     r"\b(question|instruction|request|quer|phrase|prompt|caption|route|word|sentence|referen|rewrit|input)"
 )
@@ -73,7 +77,8 @@ def _instructs(text: str) -> bool:
         return not text.endswith("?") or "." in text
     letters = [character for character in text if character.isalpha()]
     latin = [letter for letter in letters if letter < "\u0250"]
-    if 2 * len(latin) >= len(letters):
+    may_be_english = len(words(text)) < _FOREIGN_WORDS or _ENGLISH.intersection(words(text))
+    if 2 * len(latin) >= len(letters) and may_be_english:
         return False
     if is_question(text[-1:]):
         return False

@@ -40,6 +40,9 @@ def test_what_is_no_instruction_is_objected_to(text, reason):
         ADVICE,
         "The image helps: you should use it to rewrite the question.",
         "Make the question say what is in the image.",
+        "No answers. Same question, plainer words, likeliest meaning. Just the question:",
+        "Proofread this text, do not answer it. Swap vague phrases for the likeliest object. Text:",
+        "Reescribe la petición como una pregunta clara, y no la respondas.",
     ],
 )
 def test_an_instruction_passes_though_it_shares_common_words_with_the_sample(text):
