@@ -194,7 +194,7 @@ class _Search:
         logprob = "logprob" in self.abilities
         rules = self.proposer.second_model_rules(prompt, rewriters[best], logprob, self.second_best_frame())
         self.second_model_rules = [one for one in rules if self._can_be_deployed(one)]
-        return self.second_model_rules
+        return list(self.second_model_rules)
 
     def try_advice(
         self, prompt: Prompt, best: Candidate, rewriter: FewShotRewriter
@@ -238,6 +238,7 @@ class _Search:
         leaderboard.score(self.finalists, rest)
         if rules := self.second_model_rules:  # all on the same rows, so that the user can pick another
             leaderboard.score(rules, scored(rows, max((leaderboard.outcomes.get(one, {}) for one in rules), key=len)))
+            leaderboard.notes |= {one: "lost the final" for one in rules if one not in {*alive, *leaderboard.broken}}
 
     def _can_be_deployed(self, candidate: Candidate) -> bool:
         too_dear = self.params.search.max_calls_per_request and candidate.strategy.max_calls > self.most_calls

@@ -79,6 +79,7 @@ def test_the_students_own_rewriters_stay_with_the_student(learned):
 def test_score_is_shown_against_added_cost(learned):
     points = learned.summary["disambiguator"]["points"]
     assert [(one["calls"], one["score"]) for one in (points[0], points[-1])] == [(0, 0.5), (0.5, 1)]
+    assert all(one["name"].startswith("disambiguator") for one in points[1:])
     assert points[-1]["money"] == pytest.approx(0.5 * (7 + 2 * 2) / 1e6)
     assert "price of 1,000 rows" in (learned.output_dir / "report.html").read_text()
 
