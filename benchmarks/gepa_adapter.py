@@ -72,9 +72,9 @@ class _Adapter:
         """GEPA's running commentary is not wanted."""
 
 
-def optimise(problem: Problem, start: Prompt) -> Direct:
+def optimise(problem: Problem, start: Prompt, reflections: int) -> Direct:
     """Calls are counted as the search's are, each distinct request once. It stops when another step might not fit."""
-    adapter, budget = _Adapter(problem, start), problem.calls_left()
+    adapter = _Adapter(problem, start)
     last_step = 2 * _MINIBATCH + len(problem.validation)
     result = gepa.optimize(
         {"prompt": start.template},
@@ -83,7 +83,7 @@ def optimise(problem: Problem, start: Prompt) -> Direct:
         adapter=adapter,
         reflection_lm=adapter.reflect,
         reflection_minibatch_size=_MINIBATCH,
-        stop_callbacks=lambda _: problem.calls_left() < last_step or adapter.reflections >= budget,  # repeats are free
+        stop_callbacks=lambda _: problem.calls_left() < last_step or adapter.reflections >= reflections,
         logger=adapter,
         seed=problem.params.seed,
     )

@@ -78,10 +78,10 @@ class Comparison:
 
         return self.learn(method, teacher, Hyperparameters(prompt=frame, rounds=5, seeds=3))
 
-    def gepa(self, frame: Prompt, teacher: Model) -> Learned:
+    def gepa(self, frame: Prompt, teacher: Model, reflections: int) -> Learned:
         from benchmarks.gepa_adapter import optimise
 
-        return self.learn(lambda problem: optimise(problem, frame), teacher, PARAMS)
+        return self.learn(lambda problem: optimise(problem, frame, reflections), teacher, PARAMS)
 
     def lora(self, frame: Prompt) -> Learned:
         """One pass over the training rows, with the settings of `finetune`."""
@@ -120,6 +120,7 @@ def main() -> None:
     parser.add_argument("rows", type=Path)
     parser.add_argument("--student", default="HuggingFaceTB/SmolVLM-500M-Instruct")
     parser.add_argument("--gepa-teacher", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
+    parser.add_argument("--gepa-reflections", type=int, default=20, help="about as many as the paper's loop gets")
     parser.add_argument("--paper-teacher", metavar="URL", help="a chat endpoint; by default the student teaches")
     parser.add_argument("--paper-teacher-name", default="teacher")
     parser.add_argument("--cache-dir", type=Path, default=Path("artifacts/runs/cache"))
@@ -151,7 +152,8 @@ def main() -> None:
             teacher = CachedModel(hosted, store)
         learned["paper"] = comparison.paper(frames[0], teacher)
     if "GEPA" in given.arms:
-        learned["GEPA"] = comparison.gepa(frames[0], CachedModel(LocalModel(name=given.gepa_teacher), store))
+        teacher = CachedModel(LocalModel(name=given.gepa_teacher), store)
+        learned["GEPA"] = comparison.gepa(frames[0], teacher, given.gepa_reflections)
     if "LoRA" in given.arms:
         learned["LoRA"] = comparison.lora(frames[0])
     outcomes = {}
