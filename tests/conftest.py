@@ -5,13 +5,14 @@ from pathlib import Path
 
 import pytest
 
+from evaluate.models import store as reply_store
 from tests.scripted import world_rows
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers share the cores
     os.environ["OMP_NUM_THREADS"] = "1"
 
 SLOWEST = ("test_runs", "test_resume", "test_mlflow_ui", "test_cluster", "test_finetune", "test_families", "test_tasks")
-READ_TRACES = ("test_mlflow_ui", "test_tracking")
+READ_MLFLOW = ("test_mlflow_ui", "test_tracking")
 
 
 def pytest_collection_modifyitems(items):
@@ -20,10 +21,12 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(autouse=True)
-def one_trace(request, monkeypatch):
-    """Writing a run's traces takes a fifth of a short run's time."""
-    if request.path.stem not in READ_TRACES:
+def fewer_writes(request, monkeypatch):
+    """Traces, the candidates' standings after each lap, and waiting for the disk take much of a short run's time."""
+    monkeypatch.setattr(reply_store, "_TABLES", f"PRAGMA synchronous = OFF; {reply_store._TABLES}")
+    if request.path.stem not in READ_MLFLOW:
         monkeypatch.setattr("pipelines.tracking.traces.MOST", 1)
+        monkeypatch.setattr("pipelines.tracking.candidates.CandidateRuns.update", lambda self, leaderboard: None)
 
 
 @pytest.fixture(scope="session")

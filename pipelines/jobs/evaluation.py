@@ -251,6 +251,8 @@ def _score(job: _Job, served: Served) -> Scored:
         for number, strategy in enumerate(last_experiences(problem, arm)):
             entries[name, f"seed {number}"] = evaluators["student"], strategy
 
+    # A strategy mostly ends about halfway between one call and its most.
+    served.progress.enter("Answering", (len(job.rows) * len(entries) + job.calls) / 2)
     capped = settings.budget.student_calls or settings.budget.tokens or settings.budget.money
     judged = bool(job.baseline) or ("direct" in job.strategies and len(entries) > 1)
     found, rows = score_within(list(entries.values()), job.rows, served.calls_left if capped else None, judged)

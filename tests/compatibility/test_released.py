@@ -80,7 +80,7 @@ def test_the_store_gives_its_champion_and_the_folder_resumes_from_its_cache(stor
     command("optimize", *arguments)
     after = read(folder / "out/summary.json")
     assert after["run_id"] == before["run_id"]
-    assert after["cost"]["cached_calls"] > 0.8 * before["cost"]["student_calls"]
+    assert after["cost"]["cached_calls"] > 400 > 20 * after["cost"]["student_calls"]
     sent_again = [body for body in server.bodies if json.dumps(body, sort_keys=True) in sent]
     assert len(sent_again) < 0.05 * len(sent), "only the check that the model is still the same"
     assert before.keys() <= after.keys()

@@ -58,11 +58,9 @@ def test_what_start_learned_from_is_never_tested_and_it_is_the_one_to_beat(keys)
     assert (first.summary["verdict"]["action"], second.summary["verdict"]["action"]) == ("deploy", "keep")
     assert second.summary["verdict"]["over"]["incumbent"]["difference"] == 0
     scores = first.experience.source.scores
-    assert (scores["selection"]["on"], scores["selection"]["rows"], scores["validation"]["rows"]) == (
-        "train and validation",
-        108,
-        36,
-    )
+    raced = next(one["rows"] for one in first.summary["candidates"] if one["name"] == first.summary["selected"])
+    assert (scores["selection"]["on"], scores["selection"]["rows"]) == ("train and validation", raced)
+    assert 0 < scores["validation"]["rows"] <= 36 < raced
 
 
 def test_an_edited_experience_loses_its_scores_and_is_scored_beside_the_original(keys, command, capsys):

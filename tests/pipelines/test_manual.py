@@ -20,6 +20,19 @@ def commands_in(page):
     return [shlex.split(line, comments=True)[1:] for line in blocks.splitlines() if line.startswith("visual-o1 ")]
 
 
+def broken_links(page):
+    def anchors(file):
+        headings = re.findall(r"(?m)^#+ (.*)", file.read_text())
+        return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+    broken = []
+    for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+        file = page.parent / path if path else page
+        if not file.exists() or (anchor and anchor not in anchors(file)):
+            broken.append(f"{path}#{anchor}")
+    return broken
+
+
 @pytest.mark.parametrize("page", ["README.md", "docs/quickstart.md"])
 def test_the_commands_run_in_their_order(command, page, capsys):
     """Against an endpoint, for speed. `test_runs` has `make run` with the real model."""
@@ -45,8 +58,12 @@ def test_every_key_and_link_in_the_manual_exists(page, monkeypatch):
     for name, *arguments in commands_in(f"docs/{page}"):
         folder = arguments[1] if arguments[0] == "--config-dir" else None
         assert compose(name, arguments[2 * bool(folder) :], folder).given
-    links = re.findall(r"\]\(([^)#]+)[^)]*\)", (ROOT / "docs" / page).read_text())
-    assert [link for link in links if not (ROOT / "docs" / link).exists()] == []
+    assert broken_links(ROOT / "docs" / page) == []
+
+
+@pytest.mark.parametrize("page", ["README.md", "artifacts/README.md"])
+def test_every_link_in_a_readme_exists(page):
+    assert broken_links(ROOT / page) == []
 
 
 @pytest.mark.parametrize("task", ["vqa", "ris", "matching", "vln"])

@@ -26,9 +26,7 @@ def ui(tmp_path_factory, store):
 
     def start():
         if not started:
-            made = subprocess.run(
-                ["make", "-n", "--no-print-directory", "ui"], cwd=ROOT, capture_output=True, text=True, check=True
-            ).stdout
+            made = subprocess.check_output(["make", "-n", "--no-print-directory", "ui", "ARGS="], cwd=ROOT, text=True)
             command = [sys.executable, *made.split()[-2:], f"--backend-store-uri={store}", f"--port={free_port()}"]
             with (folder / "log").open("w") as log:
                 environment = os.environ | {"PYTHONPATH": str(ROOT)}

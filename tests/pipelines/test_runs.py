@@ -13,7 +13,7 @@ def real(tmp_path_factory):
     """The README's `make run`, made small."""
     folder = tmp_path_factory.mktemp("real")
     models = ["student=smolvlm_256m", "teacher=smolvlm_256m"]
-    made = subprocess.run(["make", "--dry-run", "run"], cwd=ROOT, capture_output=True, text=True, check=True).stdout
+    made = subprocess.check_output(["make", "--dry-run", "run", "ARGS="], cwd=ROOT, text=True)
     module, *arguments = shlex.split(next(line for line in made.splitlines() if "pipelines." in line))[2:]
     run(
         folder,
