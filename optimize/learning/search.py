@@ -20,7 +20,7 @@ from optimize.learning.protocol import Findings, Hyperparameters, Needs, Problem
 from optimize.learning.second_model import trade_off
 from optimize.selection.leaderboard import MIN_ROWS, Candidate
 from optimize.selection.racing import FIRST_ROWS, challenge, final, race
-from optimize.strategies.parts.few_shot import FewShotRewriter
+from optimize.strategies.parts.few_shot import FewShotRewriter, is_follow_up
 from optimize.strategies.prompt import Prompt
 from optimize.teacher.reflection import Reflection
 
@@ -88,6 +88,8 @@ class _Search:
         self.most_calls = problem.params.search.max_calls_per_request or _MOST_CALLS
         self.leaderboard = problem.leaderboard(problem.train + problem.validation, _most_rows(problem.params))
         self.targets = [row for row in self.leaderboard.rows if self.leaderboard.is_target(row)]
+        # What a follow-up leaves out is in the earlier turns, so its rewrite need not guess.
+        self.leaderboard.expects_a_gain = 2 * sum(is_follow_up(row.history) for row in self.targets) > len(self.targets)
         self.proposer = Proposer(problem, self.leaderboard.rows, self.targets)
         self.answerable = [row for row in self.targets if not self.proposer.has_no_answer(row)]
         self.reflections: list[Reflection] = []

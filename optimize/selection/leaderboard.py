@@ -22,6 +22,8 @@ _BY_LUCK = 0.15
 """How often the gate may pass one given candidate that is no better than its rival."""
 _BEST_BY_LUCK = 0.3
 """The same for the best of many, were they independent. They share their calls, so it happens far less often."""
+_EXPECTED_BY_LUCK = 0.35
+"""In place of both, where a gain is expected before any row is scored."""
 _GENERAL_CREDIT = 0.5
 """What a frame's gain on the general rows counts for, beside one on the target rows. A loss there counts in full."""
 
@@ -73,6 +75,8 @@ class Leaderboard:
         """The best frame so far."""
         self.incumbent: Candidate | None = None
         """The experience that the run continues from."""
+        self.expects_a_gain = False
+        """Whether the learned candidates are of a kind that mostly beats the frame on such rows."""
         self.on_scored: Callable[[Leaderboard], None] | None = None
         self.outcomes: dict[Candidate, Outcomes] = {direct: {}}
         self.notes: dict[Candidate, str] = {}
@@ -216,6 +220,8 @@ class Leaderboard:
 
     def lead_to_pass(self) -> float:
         """The standard deviations by which a learned candidate must lead, after so many have been tried."""
+        if self.expects_a_gain and not self.incumbent:
+            return luck_of_the_best(1, _EXPECTED_BY_LUCK)
         tried = sum(one.kind == "learned" and bool(outcomes) for one, outcomes in self.outcomes.items())
         return max(luck_of_the_best(1, _BY_LUCK), luck_of_the_best(max(1, tried), _BEST_BY_LUCK))
 

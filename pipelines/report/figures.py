@@ -179,7 +179,9 @@ def latency_table(summary: dict[str, Any]) -> Table:
 
 def cost_sentence(cost: dict[str, Any]) -> str:
     calls = {key.removesuffix("_calls"): count for key, count in cost.items() if key.endswith("_calls") and count}
-    parts = [f"{count:,} {name} calls" for name, count in calls.items() if not name.startswith("cached")]
+    parts = [
+        f"{count:,} {name} call{'s' * (count > 1)}" for name, count in calls.items() if not name.startswith("cached")
+    ]
     if cached := sum(count for name, count in calls.items() if name.startswith("cached")):
         parts.append(f"{cached:,} replies from the cache")
     parts.append(f"{cost['prompt_tokens'] + cost['completion_tokens']:,} tokens")

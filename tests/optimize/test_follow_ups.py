@@ -49,6 +49,29 @@ def test_the_search_learns_to_rewrite_follow_ups_from_their_text_and_nothing_els
     assert scores["general"]["calls_per_row"] == 1
 
 
+@pytest.mark.parametrize(
+    ("history", "broken", "frozen"), [(EARLIER, 6, "learned"), (EARLIER, 9, "direct"), ((), 6, "direct")]
+)
+def test_a_slight_lead_is_enough_for_follow_ups_alone(rows, history, broken, frozen):
+    """Rewriting fixes 9 photos of 36, and breaks some."""
+    rows = [replace(row, history=history) if row.ambiguous else row for row in rows]
+    problem = problem_of(rows, Scripted(None))
+    groups = list(dict.fromkeys(row.group for row in problem.leaderboard(problem.train + problem.validation).rows))
+    fixed, breaks = groups[0::4], groups[1::4][:broken]
+
+    def reply(request):
+        last = request.turns[-1].text
+        number = re.findall(r"\d+", last)[-1]
+        if "Rewrite" in last:
+            return f"In clear words, item {number}?"
+        row = next(row for row in rows if row.id == f"{number}-0")
+        is_right = row.instruction in last or row.group in (fixed if "In clear words" in last else breaks)
+        return row.target[0] if is_right else "wrong"
+
+    problem = problem_of(rows, Scripted(reply), ablation=Ablation(no_reflection=True))
+    assert Search().learn(problem).selected.kind == frozen
+
+
 def test_a_system_text_alone_makes_no_follow_up(rows):
     rows = [replace(row, history=(Turn("system", "Be kind."),)) for row in rows]
     student = world_student()
