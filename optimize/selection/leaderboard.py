@@ -76,7 +76,7 @@ class Leaderboard:
         self.incumbent: Candidate | None = None
         """The experience that the run continues from."""
         self.expects_a_gain = False
-        """Whether the learned candidates are of a kind that mostly beats the frame on such rows."""
+        """Whether the learned candidates are of a kind that tends to beat the frame on such rows."""
         self.on_scored: Callable[[Leaderboard], None] | None = None
         self.outcomes: dict[Candidate, Outcomes] = {direct: {}}
         self.notes: dict[Candidate, str] = {}
