@@ -105,6 +105,7 @@ def run_evaluation(config: Config, rows: Iterable[Any] | None = None) -> Result:
             summary = _summary(job, scored, served.models if served else {})
             tallies = served.tallies() if served else {}
         summary |= {"cost": cost(tallies, time.monotonic() - began), "run_id": tracker.run_id}
+        summary["synthetic"] = rows is None and not settings.data.path
         subject = scored.subject(task.metric)
         report = Report(summary, task, scored.rows, scored.outcomes, subject, settings.report.photos)
         if experience := sources.experiences.get(subject):

@@ -122,6 +122,7 @@ def run_optimization(config: Config, rows: Iterable[Any] | None = None, ending: 
             student, second_info = evaluator.student.info(), second.info() if second else None
             tallies = served.tallies()
         summary |= {"cost": cost(tallies, time.monotonic() - began), "run_id": tracker.run_id}
+        summary["synthetic"] = rows is None and not settings.data.path
 
         freeze = Freezer(task, findings, summary, student, job.hashes["data_hash"], job.seen, second_info)
         experience, frame = freeze(findings.selected), freeze(findings.leaderboard.framed)

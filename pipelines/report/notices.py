@@ -34,6 +34,8 @@ def warnings(summary: dict[str, Any]) -> list[str]:
 def remarks(summary: dict[str, Any]) -> list[str]:
     """What the table of scores does not show."""
     said = []
+    if summary.get("synthetic"):
+        said.append("These rows are the built-in synthetic set. Expect smaller gains on real photos.")
     if no_frame_won(summary) and any(one["kind"] == "frame" for one in summary.get("candidates", [])):
         said.append("No answer frame, a template that says how to word the answer, did better than your prompt.")
     said += [one["text"] for one in summary.get("differences", [])]

@@ -35,6 +35,15 @@ def test_photos_can_be_kept_out_of_the_report(command):
     assert ("thingy" in page, "image/jpeg" in page, "<script" in page) == (True, False, False)
 
 
+@pytest.mark.parametrize("data", [[], ["data.path=rows.jsonl"]])
+def test_only_the_built_in_set_is_called_synthetic(command, capsys, data):
+    write_world(Path(), photos=2)
+    with Endpoint(world_endpoint(extras=False)) as server:
+        command("evaluate", "strategies=[direct]", "data.limit=4", *data, *hosted(server, "student"))
+    for shown in (Path("out/report.html").read_text(), capsys.readouterr().out):
+        assert ("built-in synthetic set" in shown) == (not data)
+
+
 @needs_chromium
 def test_the_page_opens_with_the_verdict_works_offline_filters_and_fits_a_phone(command):
     address, requests = optimized(command).as_uri(), []
