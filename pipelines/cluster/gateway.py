@@ -51,6 +51,8 @@ class Gateway:
             for role, first in setup.served_as.items()
         }
         self._models, self._served_as = models, setup.served_as
+        self._at_work: list[str] = []
+        """The role of each call that is under way."""
         self._rechecks: dict[str, Recheck] = {}
         self._watches: dict[str, ReplyWatch] = {}
         for number, (role, first) in enumerate(setup.served_as.items()):
@@ -84,7 +86,11 @@ class Gateway:
     def complete(self, role: str, requests: Sequence[Request]) -> list[Result]:
         if role in self._rechecks:
             self._rechecks[role].before(requests)
-        results = self._meters[role].complete(requests)
+        self._at_work.append(role)
+        try:
+            results = self._meters[role].complete(requests)
+        finally:
+            self._at_work.remove(role)
         self._watches[role].note(requests, results)
         return results
 
@@ -108,8 +114,14 @@ class Gateway:
     def count(self) -> Count:
         """The first model's calls, with those that their callers are still waiting for."""
         role, meter = next(iter(self._meters.items()))
-        cached = meter.tally().cached
-        return Count(cached + self.cached[role].computed + under_way(self._models[role]), cached)
+        cached, at_work = meter.tally().cached, self._at_work.copy()
+        done = cached + self._computed(role)
+        if at_work and all(self._served_as[one] != role for one in at_work):
+            return Count(done, cached, at_work[0], self._computed(self._served_as[at_work[0]]))
+        return Count(done, cached)
+
+    def _computed(self, role: str) -> float:
+        return self.cached[role].computed + under_way(self._models[role])
 
     def close(self) -> None:
         for model in self.cached.values():

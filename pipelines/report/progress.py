@@ -22,6 +22,9 @@ class Count:
     """A request in the middle of its batch counts in part."""
     cached: int = 0
     """How many of those took no time."""
+    waiting_for: str = ""
+    """The role of another model, while that one alone is at work."""
+    done_by_other: float = 0.0
 
 
 @dataclass(slots=True)
@@ -32,6 +35,9 @@ class Progress:
     unit: str
     stage: str
     _done: float = 0.0
+    _last_seen: float | None = None
+    _taught: float = 0.0
+    """The seconds spent waiting for the teacher. It gets few calls, so they say nothing of the pace to come."""
     _history: list[tuple[float, float]] = field(default_factory=list)
     """From when something was first computed: times, and how much had been computed by each."""
 
@@ -43,16 +49,23 @@ class Progress:
         """The line to show, and the share that is done."""
         count = self.count()
         self._done = max(self._done, count.done)
-        if computed := self._done - count.cached:
-            self._history.append((now, computed))
+        if count.waiting_for == "teacher" and self._last_seen is not None:
+            self._taught += now - self._last_seen
+        self._last_seen = now
+        if (computed := self._done - count.cached) and count.waiting_for != "teacher":
+            self._history.append((now - self._taught, computed))
         total = max(self.likely, (1 + _OVERRUN) * self._done, 1)
         line = f"{self.stage}: {int(self._done):,} of about {round(total):,} {self.unit}"
         if computed >= min(_LEAST_TIMED, total / 10) and (pace := self._seconds_for_each()):
             line += f", {_duration((total - self._done) * pace)} left"
+        if count.waiting_for:
+            line += f"; waiting for the {count.waiting_for}, at its call {int(count.done_by_other) + 1:,}"
         return line, self._done / total
 
     def _seconds_for_each(self) -> float | None:
         """Over the later half of the time. The start is slow, since models load and every photo is new."""
+        if not self._history:
+            return None
         (then, before), (now, computed) = self._history[(len(self._history) - 1) // 2], self._history[-1]
         return (now - then) / (computed - before) if computed > before else None
 

@@ -27,6 +27,30 @@ def test_a_new_stage_renews_the_estimate_and_an_overrun_never_shows_as_done():
     assert progress.advance(1)[1] < 1
 
 
+def test_a_slow_teacher_is_named_and_does_not_raise_the_time_left():
+    counts = [Count(100), Count(200), Count(200, 0, "teacher", 0), Count(200, 0, "teacher", 7.5)]
+    progress = Progress(lambda: counts.pop(0), 800, "calls", "Learning")
+    lines = [progress.advance(now)[0] for now in (0, 100, 400, 900)]
+    before = "Learning: 200 of about 800 calls, about 10 min left"
+    assert (lines[1], lines[3]) == (before, f"{before}; waiting for the teacher, at its call 8")
+
+
+def test_the_count_says_which_other_model_is_at_work(tmp_path):
+    seen = []
+
+    def script(request):
+        seen.append(served.count().waiting_for)
+        return "red"
+
+    roles = {"student": "student", "judge": "student", "teacher": "teacher"}
+    setup = Setup(roles, tmp_path, run_settings(tmp_path).budget, False, 30, frozenset(roles))
+    with ExitStack() as undo:
+        served = Served({"student": Scripted(script), "teacher": Scripted(script)}, setup, undo)
+        for role in roles:
+            served.models[role].complete([Request((Turn("user", role),))])
+        assert [*seen, served.count().waiting_for] == ["", "", "teacher", ""]
+
+
 def test_the_count_moves_while_one_call_for_many_requests_is_under_way(tmp_path):
     seen, first_is_done = [], threading.Event()
 
