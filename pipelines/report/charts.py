@@ -2,6 +2,7 @@
 
 import base64
 import io
+import textwrap
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -76,13 +77,15 @@ def score_by_calls(
         right = max(x for x, _, _ in points) or 1
         for x, y, name in points:
             colour, layer = (_BLUE, 3) if name in named else ("#b0b0b0", 2)
-            axes.plot(x, 100 * y, "o", color=colour, zorder=layer)
+            axes.plot(x, 100 * y, "o", color=colour, zorder=layer, clip_on=False)
         for x, y, name in points:
             if name in named:
-                side, offset = ("right", (-7, 5)) if x > 0.6 * right else ("left", (7, 5))
+                side, offset = ("right", (-7, 2)) if x > 0.6 * right else ("left", (7, 2))
                 if name == named[0]:  # below, so that two names at one place do not meet
-                    offset = offset[0], -11
-                axes.annotate(name[:32], (x, 100 * y), offset, textcoords="offset points", ha=side, color=_BLUE)
+                    offset = offset[0], -1
+                label = textwrap.fill(name, 30, max_lines=2, placeholder="…")
+                place = {"textcoords": "offset points", "ha": side, "va": "bottom" if offset[1] > 0 else "top"}
+                axes.annotate(label, (x, 100 * y), offset, color=_BLUE, **place)
         axes.margins(y=0.2)
         axes.set(xlabel=calls, ylabel=score, xlim=(0, 1.05 * right))
         return _address(axes)

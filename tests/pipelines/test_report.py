@@ -58,6 +58,11 @@ def test_the_page_opens_with_the_verdict_works_offline_filters_and_fits_a_phone(
         for choice in ("any", "fixed", "broke"):
             page.check(f"#{choice}")
             shown.append(page.locator(".card:visible").count())
+        page.set_viewport_size({"width": 1100, "height": 700})
+        hidden = page.locator(".columns .scroll").evaluate_all(
+            "all => all.map(one => one.scrollWidth - one.clientWidth)"
+        )
+    assert set(hidden) == {0}
     assert shown == [36, 24, 0]
     assert [url for url in requests if not url.startswith("data:")] == [address]
 
