@@ -7,7 +7,7 @@ python -m benchmarks.engine --data DATA/vqav2 --llava    # on a GPU: LLaVA-1.5-7
 
 The engine answers the whole workload, from an empty cache. transformers and OpenVINO share no work between requests, so
 their rate does not depend on how many they get, and they are timed on the first few (--baseline-requests).
-llama.cpp's server is yours to start; docs/benchmarks.md says how.
+llama.cpp's server is yours to start: built for this processor, with 8-bit weights, and one tile for each photo.
 """
 
 import argparse

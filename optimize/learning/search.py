@@ -18,7 +18,7 @@ from optimize.learning.examples import MOST_TAUGHT
 from optimize.learning.proposals import Proposer
 from optimize.learning.protocol import Findings, Hyperparameters, Needs, Problem, first_part, until_capped
 from optimize.learning.second_model import trade_off
-from optimize.selection.leaderboard import MIN_ROWS, Candidate
+from optimize.selection.leaderboard import BY_CHANCE, MIN_ROWS, Candidate
 from optimize.selection.racing import FIRST_ROWS, challenge, final, race
 from optimize.strategies.parts.few_shot import FewShotRewriter, is_follow_up
 from optimize.strategies.prompt import Prompt
@@ -170,7 +170,10 @@ class _Search:
         leaderboard.add(proposed)
         changed = [candidate for candidate in proposed if candidate.strategy != best.strategy]
         ahead = challenge(leaderboard, best, changed, leaderboard.rows, share=1 if frames_only else 0.15)
-        leaderboard.framed = leaderboard.best([best, *ahead])
+        # A small teacher's frame is often nonsense that a few rows happen to favour.
+        beyond_luck = [one for one in ahead if leaderboard.leads_beyond_luck(one, best)]
+        leaderboard.add([one for one in ahead if one not in beyond_luck], BY_CHANCE)
+        leaderboard.framed = leaderboard.best([best, *beyond_luck])
 
     def race_rewriters(self, prompt: Prompt) -> dict[Candidate, FewShotRewriter]:
         """The survivors, best first, or none if the budget left too few rows to tell."""

@@ -18,6 +18,7 @@ from optimize.teacher.reflection import Reflection
 
 MIN_ROWS = 12
 """When the budget leaves fewer rows than this to compare on, a win would be luck."""
+BY_CHANCE = "ahead, but by no more than chance would give"
 _BY_LUCK = 0.15
 """How often the gate may pass one given candidate that is no better than its rival."""
 _BEST_BY_LUCK = 0.3
@@ -208,15 +209,18 @@ class Leaderboard:
         incumbent = self.incumbent
         if incumbent and self._has_a_standing(incumbent):
             holders.append(incumbent)
-            if not self.margin(self.framed, incumbent, self.rows, per_call).exceeds(luck_of_the_best(1, _BY_LUCK)):
+            if not self.leads_beyond_luck(self.framed, incumbent, per_call):
                 fallback = incumbent
         for candidate in self.ordered([fallback, *learned], per_call):
             if candidate is fallback:
                 break
             if all(self.margin(candidate, one, self.rows, per_call).exceeds(self.lead_to_pass()) for one in holders):
                 return candidate
-            self.add([candidate], "ahead, but by no more than chance would give")
+            self.add([candidate], BY_CHANCE)
         return fallback
+
+    def leads_beyond_luck(self, one: Candidate, holder: Candidate, per_call: float = 0.0) -> bool:
+        return self.margin(one, holder, self.rows, per_call).exceeds(luck_of_the_best(1, _BY_LUCK))
 
     def lead_to_pass(self) -> float:
         """The standard deviations by which a learned candidate must lead, after so many have been tried."""
