@@ -1,13 +1,12 @@
 """Times the engine against transformers' own ways, side by side in one run.
 
-python -m benchmarks.engine --data DATA/everyday/questions.jsonl
-python -m benchmarks.engine --data DATA/vqav2 --llama-cpp http://127.0.0.1:8080/v1
+python -m benchmarks.engine --data DATA/everyday/questions.jsonl --llama-cpp http://127.0.0.1:8080/v1
 python -m benchmarks.engine --data DATA/vqav2 --openvino ENV/bin/python
 python -m benchmarks.engine --data DATA/vqav2 --llava    # on a GPU: LLaVA-1.5-7B's shape, random weights
 
 The engine answers the whole workload, from an empty cache. transformers and OpenVINO share no work between requests, so
 their rate does not depend on how many they get, and they are timed on the first few (--baseline-requests).
-llama.cpp's server is yours to start: built for this processor, with 8-bit weights, and one tile for each photo.
+llama.cpp's server is yours to start; docs/benchmarks.md says how. benchmarks.rounding compares the answers.
 """
 
 import argparse
@@ -34,7 +33,6 @@ from evaluate.models.engine.engine import Engine
 from evaluate.models.engine.loading import load_weights
 from evaluate.tasks.protocol import Question
 from evaluate.tasks.vqa import Vqa
-from evaluate.tasks.vqa.metrics import accuracy
 from optimize.strategies.direct import Prompt
 from pipelines.report.terminal import say, show_table
 
@@ -115,21 +113,14 @@ def main() -> None:
     parser.add_argument("--photos", type=int, default=24)
     parser.add_argument("--instructions", type=int, default=16)
     parser.add_argument("--baseline-requests", type=int, default=16)
-    parser.add_argument("--no-accuracy", action="store_true", help="skip the slow comparison of answers")
     parser.add_argument("--openvino", metavar="PYTHON", help="the Python of an environment with optimum-intel")
     parser.add_argument("--llava", nargs="?", const=32, type=int, metavar="LAYERS", help="a random-weight LLaVA")
     parser.add_argument("--llama-cpp", metavar="URL", help="a llama-server with the same model")
-    parser.add_argument("--questions", type=int, default=1000, help="the most on which answers are compared")
     options = parser.parse_args()
 
-    rows = load(Vqa(), DataSpec(path=options.data, limit=options.questions), 0, Path()).samples
+    rows = load(Vqa(), DataSpec(path=options.data), 0, Path()).samples
     requests = workload(rows, options.photos, options.instructions)
     few, once = requests[: options.baseline_requests], requests[:: options.instructions][: options.baseline_requests]
-    questions = (
-        []
-        if options.no_accuracy or options.llava
-        else [PROMPT.request(Question(r.instruction, r.images)) for r in rows]
-    )
     warm_up = [replace(PROMPT.request(Question("What is this?", rows[-1].images)), max_tokens=2)]
     device = pick_device("auto")
     float_type = pick_float(device)
@@ -151,7 +142,6 @@ def main() -> None:
         return made
 
     rates: dict[str, float] = {}
-    answers: dict[str, list[str]] = {}
     for kind in dict.fromkeys(["float32", float_type]):
         model, processor = weights(kind)
 
@@ -163,22 +153,15 @@ def main() -> None:
         if kind == float_type:
             rates["batched"] = rate(f"batched generate, {kind}", plain(16), few)
             rates["batched once"] = rate("batched generate, each image once", plain(16), once)
-        if kind == "float32":  # the engine in float32 gives the loop's answers, and stands in for it on the rest
-            answers["loop"] = plain(1)(questions[: options.baseline_requests])
         del model, plain
 
-    kinds = [precision, float_type]
-    if questions:
-        kinds.append("float32")
-    for kind in dict.fromkeys(kinds):
+    for kind in dict.fromkeys([precision, float_type]):
         fast = engine(kind)
-        if kind in (precision, float_type):
-            before = useful_operations(fast)
-            rates[f"engine {kind}"] = rate(f"engine, {kind}", through(fast), requests)
+        before = useful_operations(fast)
+        rates[f"engine {kind}"] = rate(f"engine, {kind}", through(fast), requests)
         if kind == precision:
             useful = (useful_operations(fast) - before) * rates[f"engine {kind}"] / len(requests)
             peak = matrix_rate(kind, device)
-        answers[kind] = through(fast)(questions)
         del fast
     rates["engine once"] = rate("engine, each image once", through(engine(precision)), once)
 
@@ -205,18 +188,6 @@ def main() -> None:
     show_table("Requests a second", ["against", "engine", "other", "ratio", "target"], table)
     if not options.openvino:
         say("OpenVINO was not run; see --openvino.")
-    if questions:
-        looped, exact = answers.pop("loop"), answers["float32"]
-        say(f"The engine in float32 gives {sum(map(str.__eq__, looped, exact))} of the loop's {len(looped)} answers.")
-        table = [
-            [
-                f"engine, {name}",
-                f"{100 * sum(accuracy(a, row.target) for a, row in zip(texts, rows, strict=True)) / len(rows):.1f}",
-                str(sum(a == b for a, b in zip(texts, exact, strict=True))),
-            ]
-            for name, texts in answers.items()
-        ]
-        show_table(f"On {len(rows)} questions", ["", "accuracy", "identical to float32"], table)
 
 
 if __name__ == "__main__":

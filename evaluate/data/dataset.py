@@ -16,7 +16,7 @@ from evaluate.data.photos import with_checked_images, with_privacy
 from evaluate.data.records import IN_MEMORY, Reading, Record, Table, refuse, shortened
 from evaluate.data.rows import COLUMNS, to_sample
 from evaluate.data.sample import Sample
-from evaluate.data.splits import assign_splits, half_for_test, join_groups
+from evaluate.data.splits import assign_splits, join_groups, last_for_test
 from evaluate.errors import UserError
 from evaluate.files import digest
 from evaluate.tasks.protocol import Task
@@ -104,8 +104,8 @@ def load(
     as_read = {sample.id: sample for sample in samples}
     samples = [replace(s, history=s.history[1:]) if s.history[:1] == (system,) else s for s in samples]
     samples = join_groups(samples)
-    if task.tests_half_of_builtin and rows is None and not (spec.path or spec.limit or spec.first_builtin):
-        samples = half_for_test(samples)
+    if task.builtin_test_groups and rows is None and not (spec.path or spec.limit or spec.first_builtin):
+        samples = last_for_test(samples, task.builtin_test_groups)
     chosen = [s for s in assign_splits(samples, seed) if _is_in(s, spec.split)]
     if not chosen:
         raise UserError(f"{table.file} has no rows in data.split={spec.split}. Use all, train, validation or test.")

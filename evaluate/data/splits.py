@@ -86,8 +86,8 @@ def with_training_rows(samples: Sequence[Sample], seed: int) -> list[Sample]:
     return [s if both and s.split == "test" else replace(s, split=dealt[s.group]) for s in samples]
 
 
-def half_for_test(samples: Sequence[Sample]) -> list[Sample]:
-    """For a generated set, whose groups already come in a random order. An eighth are for validation."""
-    in_turn = cycle(("train", "test", "validation", "test", "train", "test", "train", "test"))
-    split_of = dict(zip(dict.fromkeys(sample.group for sample in samples), in_turn, strict=False))
-    return [replace(sample, split=split_of[sample.group]) for sample in samples]
+def last_for_test(samples: Sequence[Sample], test_groups: int) -> list[Sample]:
+    """For a generated set, whose groups come in a random order. A fourth of the others are for validation."""
+    others = list(by_group(samples))[:-test_groups]
+    split_of = dict(zip(others, cycle(("train", "validation", "train", "train")), strict=False))
+    return [replace(sample, split=split_of.get(sample.group, "test")) for sample in samples]

@@ -39,8 +39,8 @@ class Reading:
 
     name: ClassVar[str]
     needs_image: ClassVar[bool] = True
-    tests_half_of_builtin: ClassVar[bool] = False
-    """Whether half of the whole built-in set is for the test, since a verdict needs more photos than learning does."""
+    builtin_test_groups: ClassVar[int] = 0
+    """How many groups of the whole built-in set are for the test, since a verdict needs more than learning does."""
 
     def builtin(self, folder: Path, seed: int, rows: int | None) -> Path:
         """Write the built-in set under `folder`, with at least `rows` rows, and return its file."""

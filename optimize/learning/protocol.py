@@ -127,12 +127,12 @@ class Problem:
     on_scored: Callable[[Leaderboard], None] | None = None
     on_stage: Callable[[Stage], None] | None = None
 
-    def enter(self, stage: str, leaderboard: Leaderboard, likely_answers: float) -> None:
-        """For the progress line. `likely_answers` is what the rest of learning is likely to take, in plain answers."""
+    def enter(self, stage: str, leaderboard: Leaderboard, likely_answers: float, rewrites: float = 0) -> None:
+        """For the progress line. The rest of learning is likely to take so many plain answers, and so many rewrites."""
         steps = [len(outcome.steps) for outcome in leaderboard.outcomes[leaderboard.direct].values()]
         per_answer = statistics.fmean(steps) if steps else 1.0
         if self.on_stage:
-            self.on_stage(Stage(stage, min(per_answer * likely_answers, self.calls_left()), per_answer))
+            self.on_stage(Stage(stage, min(per_answer * likely_answers + rewrites, self.calls_left()), per_answer))
 
     def leaderboard(self, rows: Sequence[Sample], most: int | None = None) -> Leaderboard:
         """The rows go in whole groups and a seeded order, so that any first part of them is a fair sample.

@@ -138,15 +138,16 @@ class _Search:
 
     def enter(self, stage: str, frames: bool = False, rewriters: bool = False) -> None:
         """With the stages that are still to come. A race mostly ends about halfway."""
-        rows, targets, likely = len(self.leaderboard.rows), len(self.targets), 0.0
+        rows, targets, likely, rewrites = len(self.leaderboard.rows), len(self.targets), 0.0, 0.0
         if frames:
             likely += 2 * rows - targets + len(self.params.frames) * min(rows, FIRST_ROWS + rows / 3)
         if self.most_calls > 1 and rewriters:
             entrants = min(1 + self.params.seeds, max(2, targets // _ROWS_PER_REWRITER))
-            likely += 2 * (entrants + 1) * min(targets, _TEAM_ROWS / 2)
+            rewrites = (entrants + 1) * min(targets, _TEAM_ROWS / 2)
+            likely += rewrites  # each is answered
         if self.most_calls > 1:
             likely += 0.8 * min(self.most_calls - 1, 4) * max(0, targets - _TEAM_ROWS / 2) / 2
-        self.problem.enter(stage, self.leaderboard, likely)
+        self.problem.enter(stage, self.leaderboard, likely, rewrites)
 
     def race_frames(self) -> None:
         leaderboard, frames_only = self.leaderboard, self.most_calls == 1

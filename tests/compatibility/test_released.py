@@ -163,3 +163,12 @@ def test_a_method_that_uses_the_released_names_still_learns(rows):
     assert isinstance(study, Study)
     assert findings.board.bench.max_failed_share == 0.5
     assert findings.board.standing(findings.selected).rank == 0
+
+
+@pytest.mark.parametrize("arguments", ["task=ris", "data.path=rows.csv", "method=paper seed=1"])
+def test_make_run_does_with_a_users_own_run_what_the_release_did(released, arguments):
+    def command_of(folder):
+        made = subprocess.check_output(["make", "--dry-run", "run", f"ARGS={arguments}"], cwd=folder, text=True)
+        return next(line.split() for line in made.splitlines() if "pipelines." in line)
+
+    assert command_of(ROOT) == command_of(released)

@@ -21,7 +21,6 @@ def real(tmp_path_factory):
         *arguments,
         *models,
         "data.limit=24",
-        "rounds=1",
         "seeds=1",
         "output_dir=out",
     )

@@ -14,6 +14,9 @@ from torch import Tensor
 
 from evaluate.models.engine.products import PackedProduct, Product, has_products, passes_trial
 
+_FEW_VALUES = 2**16
+"""On a tensor this small, starting an operation takes longer than computing it."""
+
 
 @functools.cache
 def int8_kernel() -> str | None:
@@ -61,7 +64,26 @@ def _rotation() -> tuple[int, Product]:
     if has_products("bfloat16"):  # which holds the entries, 1/8, exactly
         product = PackedProduct(matrix.bfloat16(), None)
         return size, lambda blocks: product(blocks.bfloat16()).float()
-    return size, PackedProduct(matrix, None) if has_products("float32") else lambda blocks: blocks @ matrix
+    return size, _quick_on_few_rows(matrix) if has_products("float32") else lambda blocks: blocks @ matrix
+
+
+def _quick_on_few_rows(matrix: Tensor) -> Product:
+    """oneDNN takes longer to start than torch's own product takes on a few tokens.
+
+    That one stands in only where it rounds alike, so that a token's result still does not depend on its batch.
+    """
+    packed = PackedProduct(matrix, None)
+
+    @functools.cache
+    def rounds_alike(count: int) -> bool:
+        trial = torch.randn(count, len(matrix), generator=torch.Generator().manual_seed(0), dtype=matrix.dtype)
+        return torch.equal(trial @ matrix, packed(trial))
+
+    def multiply(blocks: Tensor) -> Tensor:
+        is_few = blocks.numel() <= _FEW_VALUES
+        return blocks @ matrix if is_few and rounds_alike(len(blocks)) else packed(blocks)
+
+    return multiply
 
 
 def _rotated(rows: Tensor) -> Tensor:
@@ -70,6 +92,8 @@ def _rotated(rows: Tensor) -> Tensor:
 
 
 def _largest(rows: Tensor) -> Tensor:
+    if rows.numel() <= _FEW_VALUES:
+        return rows.abs().amax(1, keepdim=True).clamp_min_(1e-12)
     return torch.maximum(rows.amax(1, keepdim=True), rows.amin(1, keepdim=True).neg_()).clamp_min_(1e-12)
 
 

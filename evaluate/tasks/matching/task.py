@@ -35,7 +35,7 @@ _PANEL = 320
 
 class Matching(Task):
     name: ClassVar[str] = "matching"
-    tests_half_of_builtin: ClassVar[bool] = True
+    builtin_test_groups: ClassVar[int] = 10
     noun: ClassVar[str] = "caption"
     target_columns: ClassVar[tuple[str, ...]] = ("caption_0",)
     frozen_keys: ClassVar[frozenset[str]] = frozenset({"letters"})

@@ -9,7 +9,7 @@ from evaluate.data.scenes import VAGUE_KINDS, Scene, named, scene, vaguely_named
 from evaluate.files import json_lines, write_atomically
 
 VERSION = 1
-DEFAULT_ROWS = 90
+DEFAULT_ROWS = 72
 _ROWS_PER_SCENE = 3
 _BY_SIZE = {
     "subjectivity": (["the one that hogs the view", "the main attraction"], ["the cute little one", "the puny one"]),

@@ -43,7 +43,7 @@ class Ris(Task):
     """Masks are kept in the coordinates of the data file, which for a turned photo may be those of its pixels."""
 
     name: ClassVar[str] = "ris"
-    tests_half_of_builtin: ClassVar[bool] = True
+    builtin_test_groups: ClassVar[int] = 12
     noun: ClassVar[str] = "phrase"
     target_columns: ClassVar[tuple[str, ...]] = ("segmentation",)
     frozen_keys: ClassVar[frozenset[str]] = frozenset({"pick", "max_regions"})

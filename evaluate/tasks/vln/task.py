@@ -32,7 +32,7 @@ _FRAMES = {
 
 class Vln(Task):
     name: ClassVar[str] = "vln"
-    tests_half_of_builtin: ClassVar[bool] = True
+    builtin_test_groups: ClassVar[int] = 12
     noun: ClassVar[str] = "route"
     target_columns: ClassVar[tuple[str, ...]] = ("path",)
     frozen_keys: ClassVar[frozenset[str]] = frozenset({"agent", "max_steps"})

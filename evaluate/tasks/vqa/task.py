@@ -35,7 +35,7 @@ _REPLY_TOKENS = {"sentence": 128, "unknown": 256, "most": 1024}
 
 class Vqa(Task):
     name: ClassVar[str] = "vqa"
-    tests_half_of_builtin: ClassVar[bool] = True
+    builtin_test_groups: ClassVar[int] = 24
     target_columns: ClassVar[tuple[str, ...]] = ("answers", "answer")
     answers_in_text: ClassVar[bool] = True
     examples: ClassVar[tuple[tuple[str, str], ...]] = (

@@ -34,3 +34,9 @@ def test_a_row_comes_out_the_same_beside_a_huge_one(product):
     x, multiply = torch.randn(9, 128), product(torch.randn(16, 128))
     x[1] *= 1e4
     assert torch.equal(multiply(x)[0], multiply(x[:1])[0])
+
+
+def test_a_few_rows_come_out_as_they_do_among_many(product):
+    x, multiply = torch.randn(600, 960), product(torch.randn(16, 960))
+    among_many = multiply(x)
+    assert all(torch.equal(multiply(x[:count]), among_many[:count]) for count in (1, 2, 7, 33))
