@@ -9,7 +9,7 @@ from evaluate.data.scenes import COLOURS, NICKNAMES, Scene, scene
 from evaluate.files import json_lines, write_atomically
 
 VERSION = 1
-DEFAULT_SCENES = 36
+DEFAULT_SCENES = 32
 _VAGUE_PER_SCENE, _CLEAR_PER_SCENE = 2, 1
 _NO_ANSWER = (
     "who drew this",

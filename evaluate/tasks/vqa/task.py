@@ -35,7 +35,7 @@ _REPLY_TOKENS = {"sentence": 128, "unknown": 256, "most": 1024}
 
 class Vqa(Task):
     name: ClassVar[str] = "vqa"
-    builtin_test_groups: ClassVar[int] = 24
+    builtin_test_groups: ClassVar[int] = 20
     target_columns: ClassVar[tuple[str, ...]] = ("answers", "answer")
     answers_in_text: ClassVar[bool] = True
     examples: ClassVar[tuple[tuple[str, str], ...]] = (
