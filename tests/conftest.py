@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import sys
@@ -11,8 +12,11 @@ from tests.scripted import world_rows
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers share the cores
     os.environ["OMP_NUM_THREADS"] = "1"
 
+gc.set_threshold(100_000)  # torch and transformers make a million lasting objects, which the collector walks
+
 SLOWEST = ("test_runs", "test_resume", "test_mlflow_ui", "test_cluster", "test_finetune", "test_families", "test_tasks")
 READ_MLFLOW = ("test_mlflow_ui", "test_tracking")
+DRAW_CHARTS = ("test_report", "test_abstaining", "test_disambiguator")
 
 
 def pytest_collection_modifyitems(items):
@@ -22,11 +26,13 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(autouse=True)
 def fewer_writes(request, monkeypatch):
-    """Traces, the candidates' standings after each lap, and waiting for the disk take much of a short run's time."""
+    """Traces, the standings after each lap, charts, and waiting for the disk take much of a short run's time."""
     monkeypatch.setattr(reply_store, "_TABLES", f"PRAGMA synchronous = OFF; {reply_store._TABLES}")
     if request.path.stem not in READ_MLFLOW:
         monkeypatch.setattr("pipelines.tracking.traces.MOST", 1)
         monkeypatch.setattr("pipelines.tracking.candidates.CandidateRuns.update", lambda self, leaderboard: None)
+    if request.path.stem not in DRAW_CHARTS:
+        monkeypatch.setattr("pipelines.report.charts._address", lambda axes: "")
 
 
 @pytest.fixture(scope="session")

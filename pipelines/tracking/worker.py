@@ -5,6 +5,7 @@ environment, and importing it changes the logging. So the user's process, which 
 imports it on our behalf.
 """
 
+import gc
 import os
 import pickle
 import re
@@ -99,6 +100,7 @@ class Worker:
 
 
 def _serve() -> None:
+    gc.set_threshold(100_000)  # MLflow's import makes many lasting objects, and the collector would walk them often
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # what a library prints must not reach the replies
     while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
