@@ -3,6 +3,7 @@ from dataclasses import replace
 
 import pytest
 
+from evaluate.answers import Decision, Step
 from evaluate.data.dataset import DataSpec, load
 from evaluate.declining import Abstention
 from evaluate.models import Abilities, Reply
@@ -11,6 +12,7 @@ from evaluate.results import summarise
 from evaluate.tasks.abstaining import with_abstention
 from evaluate.tasks.vqa import Vqa
 from optimize.experience import Experience
+from optimize.learning.calibration import Answered, Calibrated
 from optimize.learning.error_limit import Rated, lowest_safe_threshold
 from optimize.learning.protocol import Ablation, SearchLimits
 from optimize.learning.search import Search
@@ -142,3 +144,16 @@ def test_a_few_right_answers_prove_no_limit():
     assert lowest_safe_threshold([Rated(0.9, 1.0, str(number % 5)) for number in range(500)], 0.3) is None
     assert lowest_safe_threshold([Rated(0.9, 1.0, str(number)) for number in range(30)], 0.01) is None
     assert lowest_safe_threshold([], 0.3) is None
+
+
+def test_an_unsure_answer_to_a_clear_question_stands_where_only_rewritten_ones_had_no_answer(unsure):
+    blank = Decliner()
+
+    def features(*steps):
+        return blank.features("what is it", Decision("cup", probability=0.4), [Step(name, "cup") for name in steps])
+
+    clear, rewritten = features("answer"), features("rewrite", "answer")
+    answers = [Answered(row, clear, 1.0, 0.0) for row in unsure[:12]]
+    answers += [Answered(row, rewritten, 0.0, 1.0) for row in unsure[12:36]]
+    decliner = Calibrated.on(blank, answers).whole
+    assert (decliner.should_decline(clear), decliner.should_decline(rewritten)) == (False, True)

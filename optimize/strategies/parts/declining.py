@@ -105,6 +105,8 @@ class Decliner(Chooser):
         if others:
             found["#asked again"] = 1.0
             found["#agreement"] = 3 * sum(_overlap(said, words(other)) for other in others) / len(others)
+        if any(step.name == "rewrite" for step in steps):  # so one that passed for clear is judged among its like
+            found["#rewritten"] = 1.0
         if said in (["yes"], ["no"]):
             found[f"#{said[0]}"] = 1.0
         if any(word.isdigit() for word in said):
