@@ -34,6 +34,7 @@ _CALLS_PER_ROW = 10
 _SECOND_MODEL_CALLS_PER_ROW = 2
 _MOST_REWRITERS = 3
 _MOST_CALLS = 1 + 2 * _MOST_REWRITERS
+_FRAMES = "Choosing the frame"
 _PER_CALL = 0.005
 """What one more call for each request must gain. It settles near-ties in favour of the cheaper candidate."""
 
@@ -102,7 +103,7 @@ class _Search:
                 self.most_calls -= self.abstainer.calls
 
     def run(self) -> None:
-        self.enter("Choosing the frame", frames=True, rewriters=True)
+        self.enter(_FRAMES, frames=True, rewriters=True)
         self.race_frames()
         self.try_teachers_frames()
         if self.abstainer:
@@ -141,6 +142,7 @@ class _Search:
         rows, targets, likely, rewrites = len(self.leaderboard.rows), len(self.targets), 0.0, 0.0
         if frames:
             likely += 2 * rows - targets + len(self.params.frames) * min(rows, FIRST_ROWS + rows / 3)
+            likely -= len(self.leaderboard.outcomes[self.leaderboard.direct])
         if self.most_calls > 1 and rewriters:
             entrants = min(1 + self.params.seeds, max(2, targets // _ROWS_PER_REWRITER))
             rewrites = (entrants + 1) * min(targets, _TEAM_ROWS / 2)
@@ -154,6 +156,7 @@ class _Search:
         # Losses on general rows are against direct, so it needs those rows even if it leaves the race at once.
         general = [row for row in leaderboard.rows if not leaderboard.is_target(row)]
         leaderboard.score([leaderboard.direct], general, kept=int(0.9 * leaderboard.calls_left()))
+        self.enter(_FRAMES, frames=True, rewriters=True)  # now that it is known how many calls an answer takes
         frames = [leaderboard.direct, *self.problem.frames()]
         # The frame is the surest gain, so the frames get a whole first lap however small the budget.
         first_lap = FIRST_ROWS * len(frames) * self.task.most_calls(1) / max(1, leaderboard.calls_left())

@@ -1,10 +1,13 @@
 import re
+from dataclasses import replace
 
 import pytest
 
+from evaluate.data.dataset import DataSpec, load
 from evaluate.models import Abilities, HostedModel
 from evaluate.models.cache import CachedModel, ReplyStore
 from evaluate.results import summarise
+from evaluate.tasks.matching import Matching
 from evaluate.tasks.vqa import Vqa
 from optimize.learning.freezing import marked_reflections
 from optimize.learning.paper import Paper
@@ -165,3 +168,13 @@ def test_the_teachers_wordings_are_kept_where_they_fix_the_answer_and_do_not_giv
     quoted = {pair for part in findings.selected.strategy.parts for pair in part.quoted}
     assert quoted == {(one.before, one.after) for one in written if one.in_experience}
     assert {one.sample_id for one in written} <= {row.id for row in rows if row.split == "train"}
+
+
+def test_the_estimate_counts_a_rows_four_questions_before_the_frames_race(tmp_path):
+    task, stages = Matching(), []
+    problem = problem_of(load(task, DataSpec(), 0, tmp_path).samples, replying("the first image"))
+    evaluator = replace(problem.evaluator, task=task)
+    Search().learn(replace(problem, evaluator=evaluator, on_stage=stages.append))
+    before, after = (stage for stage in stages if stage.name == "Choosing the frame")
+    assert (before.calls_per_answer, after.calls_per_answer) == (1, 4)
+    assert after.likely_calls > 3 * before.likely_calls
