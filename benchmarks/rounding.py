@@ -52,7 +52,9 @@ def main() -> None:
     for precision, found in outcomes.items():
         score, lead = summarise(found, rows, task)["general"]["score"], compare(found, exact, rows, task.metric)
         identical = sum(found[row.id].prediction == exact[row.id].prediction for row in rows)
-        table.append([precision, f"{100 * score:.1f}", in_points(lead) if lead else "", str(identical)])
+        table.append(
+            [precision, f"{100 * score:.1f}", in_points(lead) if lead and found is not exact else "", str(identical)]
+        )
     show_table(f"On {len(rows)} questions", ["", "accuracy", "against float32", "identical answers"], table)
 
 

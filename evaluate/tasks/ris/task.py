@@ -101,6 +101,9 @@ class Ris(Task):
     def builtin(self, folder: Path, seed: int, rows: int | None) -> Path:
         return builtin.write(folder, seed, rows)
 
+    def first_builtin(self, folder: Path, seed: int, rows: int | None) -> Path:
+        return builtin.write(folder, seed, rows or 90)
+
     def read(self, path: Path, columns: Columns) -> Table:
         return readers.read(path, columns)
 
