@@ -15,6 +15,7 @@ from evaluate.models.engine.chat import ChatTemplate
 from evaluate.models.engine.fallback import BatchedGenerate
 from evaluate.models.engine.guard import check_fit
 from evaluate.models.engine.limits import RejectedInput, is_out_of_memory
+from evaluate.models.engine.runtime import release_threads
 from evaluate.models.engine.shared import SharedPrefixes
 from evaluate.models.protocol import Failure, Request, Result
 
@@ -70,6 +71,7 @@ class Engine:
             with self._turn:
                 batch = queue[: self._batch_size]
                 answered = self._attempt(batch)
+                release_threads()
             if answered is not None:
                 results.update(zip((request.key for request in batch), answered, strict=True))
                 del queue[: len(batch)]

@@ -22,6 +22,7 @@ _FEW_VALUES = 2**16
 def int8_kernel() -> str | None:
     """The kernel that makes int8 faster than float32 here, if one does and it works.
 
+    `vnni` is oneDNN with all eight bits of the weights.
     `avx2` is FBGEMM for text and oneDNN for images. Where only one of those works, it does both, under its own name.
     """
     cpu = torch.cpu.get_capabilities()
@@ -37,7 +38,7 @@ def int8_kernel() -> str | None:
 
 def has_int8() -> bool:
     """Whether int8 can be computed here at all. `torch._int_mm` runs on any processor, if slowly."""
-    return int8_kernel() is not None or _works(_by_vnni)
+    return int8_kernel() is not None or _works(_by_int_mm)
 
 
 @functools.cache
@@ -97,10 +98,30 @@ def _largest(rows: Tensor) -> Tensor:
     return torch.maximum(rows.amax(1, keepdim=True), rows.amin(1, keepdim=True).neg_()).clamp_min_(1e-12)
 
 
-def _by_vnni(weight: Tensor) -> Product:
+def _full_range(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Weights and scales for a kernel that adds in 32 bits."""
     scale = _largest(weight) / 127
-    quantized = weight.div_(scale).round_().to(torch.int8).T
-    return lambda rows: torch._int_mm(rows.round_().to(torch.int8), quantized).float().mul_(scale.T)
+    return weight.div_(scale).round_().to(torch.int8), scale[:, 0]
+
+
+def _by_int_mm(weight: Tensor) -> Product:
+    quantized, scale = _full_range(weight)
+    return lambda rows: torch._int_mm(rows.round_().to(torch.int8), quantized.T).float().mul_(scale)
+
+
+def _on_bytes(quantized: Tensor, scale: Tensor) -> Product:
+    """oneDNN's product of unsigned bytes, where 128 stands for zero. On signed ones it is far slower."""
+    packed, zeros = torch.ops.onednn.qlinear_prepack(quantized, None), scale.long() * 0
+    return lambda rows: torch.ops.onednn.qlinear_pointwise(
+        rows, 1.0, 128, packed, scale, zeros, None, 1.0, 0, torch.float32, "none", [], ""
+    )
+
+
+def _by_vnni(weight: Tensor) -> Product:
+    """The results of `torch._int_mm`, with the weights laid out once instead of at every call."""
+    multiply = _on_bytes(*_full_range(weight))
+    # Flipping the top bit adds 128. torch converts to signed bytes several times faster than to unsigned ones.
+    return lambda rows: multiply(rows.round_().to(torch.int8).view(torch.uint8).bitwise_xor_(128))
 
 
 def _unsaturating(weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -125,14 +146,11 @@ def _by_fbgemm(weight: Tensor) -> Product:
 
 def _by_onednn(weight: Tensor) -> Product:
     """The faster AVX2 kernel for the thousand rows of an image."""
-    quantized, scale = _unsaturating(weight)
-    packed, zeros = torch.ops.onednn.qlinear_prepack(quantized, None), scale.long() * 0
-    return lambda rows: torch.ops.onednn.qlinear_pointwise(
-        rows.add_(128.5).to(torch.uint8), 1.0, 128, packed, scale, zeros, None, 1.0, 0, torch.float32, "none", [], ""
-    )
+    multiply = _on_bytes(*_unsaturating(weight))
+    return lambda rows: multiply(rows.add_(128.5).to(torch.uint8))
 
 
-_KERNELS = {"vnni": _by_vnni, "fbgemm": _by_fbgemm, "onednn": _by_onednn}
+_KERNELS = {"vnni": _by_vnni, "int_mm": _by_int_mm, "fbgemm": _by_fbgemm, "onednn": _by_onednn}
 
 
 class Int8Product:
@@ -141,7 +159,7 @@ class Int8Product:
     def __init__(self, weight: Tensor, bias: Tensor | None, many_rows: bool = False) -> None:
         weight = weight.to(torch.float32, copy=True)
         self._balance = weight.square().mean(0).clamp_min(1e-16).pow(0.25)
-        kernel = int8_kernel() or "vnni"
+        kernel = int8_kernel() or "int_mm"
         if kernel == "avx2":
             kernel = "onednn" if many_rows else "fbgemm"
         self._multiply = _KERNELS[kernel](_rotated(weight.div_(self._balance)))

@@ -14,6 +14,7 @@ from evaluate.models.engine.devices import pick_device
 from evaluate.models.engine.engine import Engine
 from evaluate.models.engine.kernels import speed_up
 from evaluate.models.engine.processors import load_processor, set_tiling
+from evaluate.models.engine.runtime import keep_freed_memory
 from evaluate.models.engine.settings import LocalSettings
 from evaluate.models.protocol import ModelInfo
 
@@ -82,6 +83,7 @@ def load_engine(spec: LocalSettings, info: ModelInfo) -> Engine:
             ) from None
     if model.device.type == "cpu":
         speed_up(model, precision)
+        keep_freed_memory()
     memory = 1.5 * 2**30
     if spec.memory_gb:
         memory = spec.memory_gb * 2**30

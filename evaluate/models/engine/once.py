@@ -5,6 +5,8 @@ import threading
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
+from evaluate.models.engine.runtime import release_threads
+
 T = TypeVar("T")
 
 _LOADING = threading.RLock()
@@ -25,6 +27,7 @@ class Once(Generic[T]):
             with _LOADING:
                 if self._value is None:
                     self._value = _without_collection(make)
+                    release_threads()  # another thread may be the one to use it
         return self._value
 
     def if_made(self) -> T | None:

@@ -12,6 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, PrivateAttr
 
 from evaluate.errors import UserError
 from evaluate.models.engine.once import Once
+from evaluate.models.engine.runtime import release_threads
 from evaluate.models.protocol import ModelInfo, Reply, Request, Result
 from evaluate.tasks.ris.masks import encoded
 
@@ -39,7 +40,9 @@ class SegmenterModel:
 
     def complete(self, requests: Sequence[Request]) -> list[Result]:
         with self._turn.get(threading.Lock):
-            return [Reply(json.dumps(self._segment(one.images[0].open(), one.turns[0].text))) for one in requests]
+            masks = [self._segment(one.images[0].open(), one.turns[0].text) for one in requests]
+        release_threads()
+        return [Reply(json.dumps(mask)) for mask in masks]
 
     def _segment(self, image: Image, phrase: str) -> Any:
         if (mask := self._segmenter.segment(image, phrase)) is None:
@@ -75,6 +78,7 @@ class Proposer(BaseModel):
             models = self._loaded.get(self._load)
             with self._turn.get(threading.Lock):
                 masks = models.masks(request.images[0].open(), self.threshold)
+            release_threads()
             replies.append(Reply(json.dumps([encoded(mask) for mask in masks])))
         return replies
 

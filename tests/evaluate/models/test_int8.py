@@ -4,14 +4,16 @@ import torch
 from evaluate.models.engine import int8
 from evaluate.models.engine.int8 import Int8Product
 
-KERNELS = [("vnni", False), ("avx2", False), ("avx2", True)]
+KERNELS = [("int_mm", False), ("vnni", False), ("avx2", False), ("avx2", True)]
 
 
-@pytest.fixture(params=KERNELS, ids=["vnni", "fbgemm", "onednn"])
+@pytest.fixture(params=KERNELS, ids=["int_mm", "vnni", "fbgemm", "onednn"])
 def product(request, monkeypatch):
     kernel, many_rows = request.param
     if kernel == "avx2" and not int8.int8_kernel():
         pytest.skip("this processor has no AVX2")
+    if kernel == "vnni" and int8.int8_kernel() != "vnni":
+        pytest.skip("this processor has no VNNI")
     monkeypatch.setattr(int8, "int8_kernel", lambda: kernel)
     torch.manual_seed(0)
     return lambda weight, bias=None: Int8Product(weight, bias, many_rows)
@@ -40,3 +42,9 @@ def test_a_few_rows_come_out_as_they_do_among_many(product):
     x, multiply = torch.randn(600, 960), product(torch.randn(16, 960))
     among_many = multiply(x)
     assert all(torch.equal(multiply(x[:count]), among_many[:count]) for count in (1, 2, 7, 33))
+
+
+@pytest.mark.skipif(int8.int8_kernel() != "vnni", reason="this processor has no VNNI")
+def test_the_vnni_kernel_gives_the_plain_integer_product():
+    x, weight = torch.randn(33, 256).mul(50).clamp(-127, 127), torch.randn(48, 256)
+    assert torch.equal(int8._by_vnni(weight.clone())(x.clone()), int8._by_int_mm(weight)(x))

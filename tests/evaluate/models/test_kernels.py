@@ -63,7 +63,7 @@ def exact(tiny_model):
 @pytest.mark.parametrize(
     ("calls", "instructions", "precision", "expected"),
     [
-        ([INT_MM], ["avx512_vnni"], "auto", {"precision": "int8", "kernel": "avx2"}),
+        ([ONEDNN], ["avx512_vnni"], "auto", {"precision": "int8", "kernel": "fbgemm"}),
         ([FBGEMM], [], "auto", {"precision": "int8", "kernel": "onednn"}),
         ([ONEDNN], [], "auto", {"precision": "int8", "kernel": "fbgemm"}),
         ([FBGEMM, ONEDNN], [], "auto", {"precision": "float32"}),
@@ -80,4 +80,4 @@ def test_a_call_that_fails_its_trial_is_replaced(
     model = model_with(*instructions, precision=precision)
     assert model.complete([SCORED])[0].scores == pytest.approx(exact, rel=0.05)
     assert expected.items() <= model.info().identity.items()
-    assert caplog.text.count("does not work in torch") == len(calls)
+    assert caplog.text.count("does not work in torch") == len(calls) + len(instructions)  # VNNI tries oneDNN too
