@@ -60,6 +60,8 @@ class Progress:
             line += f", {_duration((total - self._done) * pace)} left"
         if count.waiting_for:
             line += f"; waiting for the {count.waiting_for}, at its call {int(count.done_by_other) + 1:,}"
+        elif not self._done:
+            line += "; waiting for the model to start"
         return line, self._done / total
 
     def _seconds_for_each(self) -> float | None:

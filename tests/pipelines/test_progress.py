@@ -18,6 +18,13 @@ def test_the_line_names_the_stage_and_times_only_what_was_computed():
     assert progress.advance(160)[0] == "Testing: 610 of about 1,000 calls, about 6 min left"
 
 
+def test_a_count_that_has_not_moved_says_why():
+    counts = [Count(0), Count(0.3)]
+    progress = Progress(lambda: counts.pop(0), 800, "calls", "Learning")
+    assert progress.advance(0)[0] == "Learning: 0 of about 800 calls; waiting for the model to start"
+    assert progress.advance(1)[0] == "Learning: 0 of about 800 calls"
+
+
 def test_a_new_stage_renews_the_estimate_and_an_overrun_never_shows_as_done():
     count = Count(100)
     progress = Progress(lambda: count, 8000, "calls", "Learning")
