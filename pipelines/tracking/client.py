@@ -55,7 +55,7 @@ def connect(uri: str) -> Any:
 
 @contextmanager
 def alone(uri: str, seconds: float = LOCK_SECONDS) -> Iterator[None]:
-    """Keeps other runs out of a SQLite store, where creating the database and registering a prompt both race."""
+    """Keeps other runs out of a SQLite store, where the first writes of a database, prompt, data set or tag race."""
     if not (file := database(uri)):
         yield
         return

@@ -7,7 +7,7 @@ from typing import Any
 
 from evaluate.data.sample import Sample
 from evaluate.files import digest
-from pipelines.tracking.client import connect
+from pipelines.tracking.client import alone, connect
 
 
 def listed(rows: Sequence[Sample]) -> list[dict[str, Any]]:
@@ -54,4 +54,5 @@ def write(uri: str, run_id: str, counts: dict[str, dict[str, int]]) -> None:
         version = digest([run.tags.get("data_hash", run_id), split])[:8]
         dataset = Dataset(name, version, "local", json.dumps({"uri": path}), profile=json.dumps(profile))
         inputs.append(DatasetInput(dataset, [InputTag("mlflow.data.context", split)]))
-    client.log_inputs(run_id, inputs)
+    with alone(uri):
+        client.log_inputs(run_id, inputs)

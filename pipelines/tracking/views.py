@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from pipelines.tracking.client import connect
+from pipelines.tracking.client import alone, connect
 
 PLACE = "place"
 OUTCOME = "outcome"
@@ -44,7 +44,8 @@ def save(uri: str, run_id: str, columns: Sequence[str]) -> None:
     note = client.get_experiment(run.experiment_id).tags.get("mlflow.note.content", "")
     if not note or note.startswith("[The latest candidates]"):  # a user's own description stays
         note = f"[The latest candidates]({link(run.experiment_id, run_id)})"
-        client.set_experiment_tag(run.experiment_id, "mlflow.note.content", note)
+        with alone(uri):
+            client.set_experiment_tag(run.experiment_id, "mlflow.note.content", note)
 
 
 def latest(uri: str) -> str:

@@ -4,6 +4,7 @@ import json
 import sqlite3
 import subprocess
 import sys
+from concurrent.futures import wait
 from contextlib import closing
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from optimize.experience import Experience
 from optimize.learning.protocol import Findings
 from pipelines.config.compose import compose
 from pipelines.config.settings import MlflowSettings
-from pipelines.tracking import client
+from pipelines.tracking import client, datasets
 from pipelines.tracking.address import database
 from pipelines.tracking.candidates import CandidateRuns
 from pipelines.tracking.folder import RunFolder
@@ -106,6 +107,16 @@ def test_a_store_that_another_run_has_locked_ends_in_one_message(workplace, stor
     with FileLock(f"{database(store)}.lock"), pytest.raises(UserError, match=r"is locked.*mlflow\.db\.lock"):
         finished(store, "a", "locked")
     assert finished(store, "a", "locked")
+
+
+def test_runs_take_turns_to_log_a_data_set_which_they_may_share(workplace, store):
+    with tracker_of(store, "a", "taking turns") as tracker:
+        tracker.call(datasets.write, tracker.run_id, {"train": {"num_rows": 1}})
+        with FileLock(f"{database(store)}.lock"):
+            writing = tracker.submit(datasets.write, tracker.run_id, {"test": {"num_rows": 1}})
+            assert wait([writing], timeout=1).not_done
+        writing.result()
+    assert len(client_of(store).get_run(tracker.run_id).inputs.dataset_inputs) == 2
 
 
 def test_a_database_that_another_program_has_locked_ends_in_one_message(workplace, store, capfd):
