@@ -25,9 +25,10 @@ import torch
 
 from benchmarks.operations import matrix_rate, useful_operations
 from benchmarks.plain import generate, random_llava
+from benchmarks.served import rates_beside
 from evaluate.data.dataset import DataSpec, load
 from evaluate.data.sample import Sample
-from evaluate.models import HostedModel, LocalModel, Reply, Request
+from evaluate.models import LocalModel, Reply, Request
 from evaluate.models.engine.devices import pick_device, pick_float
 from evaluate.models.engine.engine import Engine
 from evaluate.models.engine.loading import load_weights
@@ -37,17 +38,16 @@ from optimize.strategies.direct import Prompt
 from pipelines.report.terminal import say, show_table
 
 PROMPT = Prompt(template="Question: {instruction?} Short answer:", max_tokens=16)
+_SENTENCE = Prompt(template="{instruction} Explain why.", max_tokens=16)
 _LONE_PHOTOS = 4
-_SAME_PROMPT = 8
-"""The tokens by which two chat templates may differ."""
 Answers = Callable[[Sequence[Request]], list[str]]
 
 
-def workload(rows: Sequence[Sample], photos: int, each: int) -> list[Request]:
+def workload(rows: Sequence[Sample], photos: int, each: int, prompt: Prompt = PROMPT) -> list[Request]:
     images = list(dict.fromkeys(row.images for row in rows))[:photos]
     questions = list(dict.fromkeys(row.instruction for row in rows))
     return [
-        PROMPT.request(Question(questions[(number * each + offset) % len(questions)], image))
+        prompt.request(Question(questions[(number * each + offset) % len(questions)], image))
         for number, image in enumerate(images)
         for offset in range(each)
     ]
@@ -84,26 +84,16 @@ def openvino_rates(python: str, model: str, requests: Sequence[Request]) -> dict
     return rates
 
 
-def llama_cpp_pairs(
-    url: str, engine: Engine, requests: Sequence[Request], each: int
-) -> list[tuple[str, float, float, str]]:
-    """Both get each request alone, in turn, as from `serve`."""
-    server = HostedModel(name="llama.cpp", base_url=url, concurrency=1, image_size=512)
-    seconds: dict[tuple[str, bool], list[float]] = {}
-    tokens = {}
-    for number, request in enumerate(requests[: _LONE_PHOTOS * each]):
-        for name, model in (("engine", engine), ("server", server)):
-            began = time.perf_counter()
-            (reply,) = model.complete([request])
-            seconds.setdefault((name, number % each == 0), []).append(time.perf_counter() - began)
-            if not isinstance(reply, Reply):
-                raise RuntimeError(reply)
-            tokens[name] = reply.usage.prompt_tokens
-    if abs(tokens["engine"] - tokens["server"]) > _SAME_PROMPT:
-        raise RuntimeError(f"The prompts differ in length, {tokens}. Have the server encode one tile for each photo.")
-    rates = {key: len(times) / sum(times) for key, times in seconds.items()}
-    names = {True: "llama.cpp, a new photo", False: "llama.cpp, one more question about it"}
-    return [(name, rates["engine", is_new], rates["server", is_new], "1") for is_new, name in names.items()]
+def lone_requests(rows: Sequence[Sample], each: int) -> list[tuple[str, Request]]:
+    """For each photo: a first question, more of them, and then some that ask for a sentence."""
+    short, long = workload(rows, _LONE_PHOTOS, each), workload(rows, _LONE_PHOTOS, each // 4, _SENTENCE)
+    requests = []
+    for images in dict.fromkeys(request.images for request in short):
+        first, *others = (request for request in short if request.images == images)
+        requests.append(("a new photo", first))
+        requests += [("one more question about it", request) for request in others]
+        requests += [("one more, answered in a sentence", request) for request in long if request.images == images]
+    return requests
 
 
 def main() -> None:
@@ -116,9 +106,10 @@ def main() -> None:
     parser.add_argument("--openvino", metavar="PYTHON", help="the Python of an environment with optimum-intel")
     parser.add_argument("--llava", nargs="?", const=32, type=int, metavar="LAYERS", help="a random-weight LLaVA")
     parser.add_argument("--llama-cpp", metavar="URL", help="a llama-server with the same model")
+    parser.add_argument("--cache-dir", type=Path, default=Path("artifacts/runs/cache"), help="for scaled photos")
     options = parser.parse_args()
 
-    rows = load(Vqa(), DataSpec(path=options.data), 0, Path()).samples
+    rows = load(Vqa(), DataSpec(path=options.data), 0, options.cache_dir).samples
     requests = workload(rows, options.photos, options.instructions)
     few, once = requests[: options.baseline_requests], requests[:: options.instructions][: options.baseline_requests]
     warm_up = [replace(PROMPT.request(Question("What is this?", rows[-1].images)), max_tokens=2)]
@@ -182,7 +173,8 @@ def main() -> None:
             (f"OpenVINO, {k}", ours, v, "1") for k, v in openvino_rates(options.openvino, options.model, few).items()
         ]
     if options.llama_cpp:
-        pairs += llama_cpp_pairs(options.llama_cpp, engine(precision), requests, options.instructions)
+        served = rates_beside(options.llama_cpp, options.model, lone_requests(rows, options.instructions))
+        pairs += [(f"llama.cpp, {kind}", *both, "1") for kind, both in served.items()]
     pairs.append((f"the {precision} matrix rate, in G operations", useful / 1e9, peak / 1e9, "0.33"))
     table = [[name, f"{a:.2f}", f"{b:.2f}", f"{a / b:.2f}", target] for name, a, b, target in pairs]
     show_table("Requests a second", ["against", "engine", "other", "ratio", "target"], table)

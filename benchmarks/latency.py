@@ -28,10 +28,15 @@ def main() -> None:
     parser.add_argument("--data", type=Path, default=Path("../shared/data/vqav2/vague.jsonl"))
     parser.add_argument("--experience", type=Path, required=True)
     parser.add_argument("--rows", type=int, default=12)
+    parser.add_argument("--cache-dir", type=Path, default=Path("artifacts/runs/cache"), help="for scaled photos")
     options = parser.parse_args()
 
     task, experience = Vqa(), Experience.load(options.experience)
-    rows = [row for row in load(task, DataSpec(path=options.data, split="test"), 0, Path()).samples if row.ambiguous]
+    rows = [
+        row
+        for row in load(task, DataSpec(path=options.data, split="test"), 0, options.cache_dir).samples
+        if row.ambiguous
+    ]
     rows, prompt, model = (
         rows[:: max(1, len(rows) // options.rows)][: options.rows],
         Prompt(template=task.frames[0]),

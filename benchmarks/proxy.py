@@ -16,7 +16,6 @@ import multiprocessing
 import re
 import socket
 import statistics
-import subprocess
 import sys
 import time
 import zlib
@@ -31,6 +30,7 @@ import psutil
 from fastapi import FastAPI, Request, Response
 from PIL import Image
 
+from benchmarks.served import serving
 from pipelines.proxy import server
 from pipelines.proxy.student import new_completion
 from pipelines.report.terminal import show_facts, show_table
@@ -92,14 +92,11 @@ def servers() -> Iterator[tuple[str, str, psutil.Process]]:
     upstream = multiprocessing.Process(target=endpoint, args=[listener], daemon=True)
     upstream.start()
     direct = server.base_url(listener)
-    keys = [f"experience={EXPERIENCE}", "student=vllm", "student.name=m", f"student.base_url={direct}", "port=0"]
-    proxy = subprocess.Popen([sys.executable, "-m", "pipelines.serve", *keys], stdout=subprocess.PIPE, text=True)
+    keys = [f"experience={EXPERIENCE}", "student=vllm", "student.name=m", f"student.base_url={direct}"]
     try:
-        proxied = next(line.split()[1] for line in proxy.stdout or () if "base_url" in line)
-        yield f"{direct}/chat/completions", f"{proxied}/chat/completions", psutil.Process(proxy.pid)
+        with serving(*keys) as (proxied, pid):
+            yield f"{direct}/chat/completions", f"{proxied}/chat/completions", psutil.Process(pid)
     finally:
-        proxy.terminate()
-        proxy.wait()
         upstream.terminate()
 
 
