@@ -12,6 +12,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from evaluate.models.engine import fused
 from evaluate.models.engine.products import PackedProduct, Product, has_products, passes_trial
 
 _FEW_VALUES = 2**16
@@ -54,14 +55,18 @@ def int8_arithmetic() -> str:
     return "rotation by 32" if has_products("float32") else "rotation by 32, without oneDNN"
 
 
+def _hadamard(size: int) -> Tensor:
+    matrix = torch.ones(1, 1)
+    while len(matrix) < size:
+        matrix = torch.kron(matrix, torch.tensor([[1.0, 1.0], [1.0, -1.0]]))
+    return matrix.div_(size**0.5)
+
+
 @functools.cache
 def _rotation() -> tuple[int, Product]:
     """A block size, and the product of such blocks of channels with a Hadamard matrix."""
     size = 64 if has_products("bfloat16") else 32  # in float32, a larger one costs more than it gains
-    matrix = torch.ones(1, 1)
-    while len(matrix) < size:
-        matrix = torch.kron(matrix, torch.tensor([[1.0, 1.0], [1.0, -1.0]]))
-    matrix /= size**0.5
+    matrix = _hadamard(size)
     if has_products("bfloat16"):  # which holds the entries, 1/8, exactly
         product = PackedProduct(matrix.bfloat16(), None)
         return size, lambda blocks: product(blocks.bfloat16()).float()
@@ -90,6 +95,13 @@ def _quick_on_few_rows(matrix: Tensor) -> Product:
 def _rotated(rows: Tensor) -> Tensor:
     size, rotate = _rotation()
     return rows if rows.shape[1] % size else rotate(rows.reshape(-1, size)).view(rows.shape)
+
+
+def _balanced_and_rotated(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """A copy of the weights, and the factors that the input channels need in return."""
+    weight = weight.to(torch.float32, copy=True)
+    balance = weight.square().mean(0).clamp_min(1e-16).pow(0.25)
+    return _rotated(weight.div_(balance)), balance
 
 
 def _largest(rows: Tensor) -> Tensor:
@@ -157,12 +169,11 @@ class Int8Product:
     """`x @ weight.T + bias`. `many_rows` says that `x` will always have hundreds."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None, many_rows: bool = False) -> None:
-        weight = weight.to(torch.float32, copy=True)
-        self._balance = weight.square().mean(0).clamp_min(1e-16).pow(0.25)
+        weight, self._balance = _balanced_and_rotated(weight)
         kernel = int8_kernel() or "int_mm"
         if kernel == "avx2":
             kernel = "onednn" if many_rows else "fbgemm"
-        self._multiply = _KERNELS[kernel](_rotated(weight.div_(self._balance)))
+        self._multiply = _KERNELS[kernel](weight)
         self._bias = None if bias is None else bias.float()
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -171,3 +182,36 @@ class Int8Product:
         y = self._multiply(rows.div_(scale))
         y = y.mul_(scale) if self._bias is None else torch.addcmul(self._bias, y, scale, out=y)
         return y.view(*x.shape[:-1], -1)
+
+
+def int8_product(weight: Tensor, bias: Tensor | None, many_rows: bool = False) -> Product:
+    """An `Int8Product`, or where it can be had, the fused kernel that gives the same results sooner."""
+    fits = weight.shape[0] % fused.PANEL == 0 and weight.shape[1] % fused.BLOCK == 0
+    if fits and _suits_fusing(many_rows) and _fusing_works():
+        return _fused(weight, bias, many_rows)
+    return Int8Product(weight, bias, many_rows)
+
+
+def _suits_fusing(many_rows: bool) -> bool:
+    """Where torch's kernel has AVX-512, or oneDNN's has VNNI, they have faster instructions than the fused one."""
+    cpu = torch.cpu.get_capabilities()
+    if cpu.get("avx512_f") or (many_rows and cpu.get("avx_vnni")):
+        return False
+    return (int8_kernel(), int8_arithmetic()) == ("avx2", "rotation by 32") and fused.can_build()
+
+
+def _fused(weight: Tensor, bias: Tensor | None, many_rows: bool) -> Product:
+    weight, balance = _balanced_and_rotated(weight)
+    bias = None if bias is None else bias.float()
+    return fused.FusedProduct(*_unsaturating(weight), bias, balance, _hadamard(fused.BLOCK), half_up=many_rows)
+
+
+@functools.cache
+def _fusing_works() -> bool:
+    def multiply(x: Tensor, weight: Tensor) -> Tensor:
+        for bias, many_rows in ((None, False), (weight[:, 0], False), (None, True), (weight[:, 0], True)):
+            if not torch.equal(_fused(weight, bias, many_rows)(x), Int8Product(weight, bias, many_rows)(x)):
+                raise ValueError("it rounds in another way than torch")
+        return _fused(weight, None, False)(x)
+
+    return passes_trial("The fused int8 kernel", multiply, tolerance=0.04)

@@ -10,7 +10,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from evaluate.models.engine.int8 import Int8Product
+from evaluate.models.engine.int8 import int8_product
 from evaluate.models.engine.products import PackedProduct, Product, has_products, linear
 
 _SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
@@ -58,7 +58,7 @@ def speed_up(model: Any, precision: str) -> None:
     for path, parent in [(path, module) for path, module in model.named_modules() if type(module) is not nn.Linear]:
         make: Callable[[Tensor, Tensor | None], Product] = PackedProduct
         if precision == "int8":
-            make = functools.partial(Int8Product, many_rows="vision" in path or "visual" in path)
+            make = functools.partial(int8_product, many_rows="vision" in path or "visual" in path)
         layers = {name: child for name, child in parent.named_children() if type(child) is nn.Linear}
         for names in _SIBLINGS:
             if all(name in layers for name in names) and len({layers[name].in_features for name in names}) == 1:

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from evaluate.models import LocalModel, Request
-from evaluate.models.engine import int8, products
+from evaluate.models.engine import fused, int8, products
 from tests.evaluate.models.test_engine import MIXED
 
 pytestmark = pytest.mark.skipif(not torch.cpu.get_capabilities().get("avx2"), reason="this processor has no AVX2")
@@ -24,6 +24,7 @@ def forget_trials():
 def model_with(tiny_model, monkeypatch):
     def model(*instructions, **options):
         monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: dict.fromkeys(["avx2", *instructions], True))
+        monkeypatch.setattr(fused, "can_build", lambda: False)
         forget_trials()
         return LocalModel(name=str(tiny_model), device="cpu", **options)
 

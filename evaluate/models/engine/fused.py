@@ -1,0 +1,75 @@
+"""Builds and calls `fused.c`, which computes an int8 layer in one call.
+
+In torch a layer is a dozen operations, and on a few tokens they take longer to start than the weights take to read.
+"""
+
+import ctypes
+import functools
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+BLOCK, PANEL = 32, 16
+"""A layer's inputs and its outputs must be multiples of these."""
+_OPTIONS = (
+    *("-O3", "-mavx2", "-mfma", "-shared", "-fPIC"),
+    "-ffp-contract=off",  # so that it rounds where the source says
+    *("-fopenmp", "-nodefaultlibs"),  # so that it runs on torch's threads, and brings no OpenMP of its own
+)
+
+
+def can_build() -> bool:
+    return sys.platform == "linux" and bool(torch.cpu.get_capabilities().get("avx2") and shutil.which("gcc"))
+
+
+@functools.cache
+def _compiled() -> Callable[..., None]:
+    with tempfile.TemporaryDirectory() as folder:
+        library = Path(folder, "fused.so")
+        command = ["gcc", *_OPTIONS, str(Path(__file__).with_suffix(".c")), "-o", str(library)]
+        built = subprocess.run(command, capture_output=True, text=True, check=False)
+        if built.returncode:
+            raise OSError(f"gcc fails: {built.stderr}")
+        product = ctypes.CDLL(str(library)).product
+    product.argtypes, product.restype = [ctypes.c_void_p] * 3 + [ctypes.c_int64] * 2, None
+    return product
+
+
+class _Layer(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_int64) for name in ("inputs", "outputs", "rounds_half_up")),
+        *((name, ctypes.c_void_p) for name in ("balance", "rotation", "scales", "bias", "weights", "offsets")),
+    )
+
+
+class FusedProduct:
+    """`weights` are int8, and all else is float32. oneDNN's kernel rounds a half up, and FBGEMM's to the even side."""
+
+    def __init__(
+        self, weights: Tensor, scales: Tensor, bias: Tensor | None, balance: Tensor, rotation: Tensor, half_up: bool
+    ) -> None:
+        self._outputs, self._inputs = weights.shape
+        tensors = {"balance": balance, "rotation": rotation, "scales": scales}
+        tensors["weights"] = weights.reshape(-1, PANEL, self._inputs // 4, 4).transpose(1, 2)
+        tensors["offsets"] = 128 * weights.sum(1, dtype=torch.int32)
+        if bias is not None:
+            tensors["bias"] = bias
+        self._kept_alive = {name: tensor.contiguous() for name, tensor in tensors.items()}
+        addresses = {name: tensor.data_ptr() for name, tensor in self._kept_alive.items()}
+        self._layer = ctypes.pointer(_Layer(self._inputs, self._outputs, half_up, **addresses))
+        self._product = _compiled()
+
+    def __call__(self, x: Tensor) -> Tensor:
+        *rows, inputs = x.shape
+        if inputs != self._inputs:
+            raise ValueError(f"The layer takes {self._inputs} channels, and got {inputs}.")
+        x = x.float().contiguous()
+        y = x.new_empty(*rows, self._outputs)
+        self._product(self._layer, x.data_ptr(), y.data_ptr(), x.numel() // inputs, torch.get_num_threads())
+        return y
