@@ -56,8 +56,8 @@ class FusedProduct:
     ) -> None:
         self._outputs, self._inputs = weights.shape
         tensors = {"balance": balance, "rotation": rotation, "scales": scales}
-        tensors["weights"] = weights.reshape(-1, PANEL, self._inputs // 4, 4).transpose(1, 2)
-        tensors["offsets"] = 128 * weights.sum(1, dtype=torch.int32)
+        tensors["weights"] = weights.contiguous().view(torch.int32).unflatten(0, (-1, PANEL)).transpose(1, 2)
+        tensors["offsets"] = 128 * weights.int().sum(1, dtype=torch.int32)
         if bias is not None:
             tensors["bias"] = bias
         self._kept_alive = {name: tensor.contiguous() for name, tensor in tensors.items()}
