@@ -40,6 +40,7 @@ from pipelines.report.terminal import say, show_table
 PROMPT = Prompt(template="Question: {instruction?} Short answer:", max_tokens=16)
 _SENTENCE = Prompt(template="{instruction} Explain why.", max_tokens=16)
 _LONE_PHOTOS = 4
+_TURNS = 4
 Answers = Callable[[Sequence[Request]], list[str]]
 
 
@@ -69,6 +70,18 @@ def rate(name: str, answers: Answers, requests: Sequence[Request]) -> float:
     per_second = len(requests) / (time.perf_counter() - began)
     say(f"{name}: {per_second:.3f} requests a second, on {len(requests)}")
     return per_second
+
+
+def rates_in_turns(*contenders: tuple[Answers, Sequence[Request]]) -> list[float]:
+    """Each answers a part of its requests in turn, so that a change in the machine's speed meets them all."""
+    seconds = [0.0] * len(contenders)
+    for turn in range(_TURNS):
+        for number, (answers, requests) in enumerate(contenders):
+            part = requests[turn * len(requests) // _TURNS : (turn + 1) * len(requests) // _TURNS]
+            began = time.perf_counter()
+            answers(part)
+            seconds[number] += time.perf_counter() - began
+    return [len(requests) / taken for (_, requests), taken in zip(contenders, seconds, strict=True)]
 
 
 def openvino_rates(python: str, model: str, requests: Sequence[Request]) -> dict[str, float]:
@@ -141,6 +154,8 @@ def main() -> None:
 
         plain(1)(warm_up)
         rates[f"loop {kind}"] = rate(f"loop, {kind}", plain(1), few)
+        if kind == "float32":
+            in_turns = rates_in_turns((through(engine(precision)), requests), (plain(1), few))
         if kind == float_type:
             rates["batched"] = rate(f"batched generate, {kind}", plain(16), few)
             rates["batched once"] = rate("batched generate, each image once", plain(16), once)
@@ -158,7 +173,7 @@ def main() -> None:
 
     ours = rates[f"engine {precision}"]
     pairs = [
-        (f"float32 loop, with the engine in {precision}", ours, rates["loop float32"], "25"),
+        (f"float32 loop, with the engine in {precision}, in turns", in_turns[0], in_turns[1], "25"),
         (
             f"{float_type} loop, with the engine in {float_type}",
             rates[f"engine {float_type}"],
