@@ -3,8 +3,8 @@
 python -m benchmarks.proxy
 
 The endpoint is a stand-in on loopback that answers at once, with a hash of the photo and the text that it was sent.
-The experience is the shipped one, and every request has a photo of its own. The client, the proxy and the endpoint
-are three processes.
+The experience rewrites vague requests, and every request has a photo of its own. The client, the proxy and the
+endpoint are three processes.
 """
 
 import argparse
@@ -35,7 +35,8 @@ from pipelines.proxy import server
 from pipelines.proxy.student import new_completion
 from pipelines.report.terminal import show_facts, show_table
 
-EXPERIENCE = Path(__file__).parents[1] / "artifacts" / "vqa" / "experience.json"
+EXPERIENCE = Path(__file__).with_name("proxy_experience.json")
+"""Learned on the built-in set. The stand-in endpoint depends on its requests, so it is not the one that ships."""
 CLEAR, VAGUE = "What color is the object number {}?", "gimme the tint of thingy {}, you know"
 CLIENTS = 64
 
