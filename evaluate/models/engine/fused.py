@@ -10,13 +10,12 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-BLOCK, PANEL = 32, 16
-"""A layer's inputs and its outputs must be multiples of these."""
 _OPTIONS = (
     *("-O3", "-mavx2", "-mfma", "-shared", "-fPIC"),
     "-ffp-contract=off",  # so that it rounds where the source says
@@ -24,15 +23,29 @@ _OPTIONS = (
 )
 
 
+@dataclass(frozen=True, slots=True)
+class Build:
+    """One of the ways to compile the kernel. A layer's inputs must be a multiple of `block`, its outputs of `panel`."""
+
+    options: tuple[str, ...]
+    block: int
+    panel: int
+
+
+AVX2 = Build((), block=32, panel=16)
+VNNI = Build(("-mavx512bw", "-mavx512vl", "-mavx512vnni"), block=32, panel=32)
+VNNI_BFLOAT16 = Build((*VNNI.options, "-mavx512bf16"), block=64, panel=32)
+
+
 def can_build() -> bool:
     return sys.platform == "linux" and bool(torch.cpu.get_capabilities().get("avx2") and shutil.which("gcc"))
 
 
 @functools.cache
-def _compiled() -> Callable[..., None]:
+def _compiled(build: Build) -> Callable[..., None]:
     with tempfile.TemporaryDirectory() as folder:
         library = Path(folder, "fused.so")
-        command = ["gcc", *_OPTIONS, str(Path(__file__).with_suffix(".c")), "-o", str(library)]
+        command = ["gcc", *_OPTIONS, *build.options, str(Path(__file__).with_suffix(".c")), "-o", str(library)]
         built = subprocess.run(command, capture_output=True, text=True, check=False)
         if built.returncode:
             raise OSError(f"gcc fails: {built.stderr}")
@@ -49,21 +62,30 @@ class _Layer(ctypes.Structure):
 
 
 class FusedProduct:
-    """`weights` are int8, and all else is float32. oneDNN's kernel rounds a half up, and FBGEMM's to the even side."""
+    """`weights` are int8, and all else is float32. `half_up` is for AVX2, where oneDNN rounds so and FBGEMM to even."""
 
     def __init__(
-        self, weights: Tensor, scales: Tensor, bias: Tensor | None, balance: Tensor, rotation: Tensor, half_up: bool
+        self,
+        build: Build,
+        weights: Tensor,
+        scales: Tensor,
+        bias: Tensor | None,
+        balance: Tensor,
+        rotation: Tensor,
+        half_up: bool,
     ) -> None:
         self._outputs, self._inputs = weights.shape
+        if build == VNNI_BFLOAT16:
+            rotation = rotation.bfloat16().unflatten(0, (-1, 2)).transpose(1, 2)
         tensors = {"balance": balance, "rotation": rotation, "scales": scales}
-        tensors["weights"] = weights.contiguous().view(torch.int32).unflatten(0, (-1, PANEL)).transpose(1, 2)
+        tensors["weights"] = weights.contiguous().view(torch.int32).unflatten(0, (-1, build.panel)).transpose(1, 2)
         tensors["offsets"] = 128 * weights.int().sum(1, dtype=torch.int32)
         if bias is not None:
             tensors["bias"] = bias
         self._kept_alive = {name: tensor.contiguous() for name, tensor in tensors.items()}
         addresses = {name: tensor.data_ptr() for name, tensor in self._kept_alive.items()}
         self._layer = ctypes.pointer(_Layer(self._inputs, self._outputs, half_up, **addresses))
-        self._product = _compiled()
+        self._product = _compiled(build)
 
     def __call__(self, x: Tensor) -> Tensor:
         *rows, inputs = x.shape

@@ -186,32 +186,37 @@ class Int8Product:
 
 def int8_product(weight: Tensor, bias: Tensor | None, many_rows: bool = False) -> Product:
     """An `Int8Product`, or where it can be had, the fused kernel that gives the same results sooner."""
-    fits = weight.shape[0] % fused.PANEL == 0 and weight.shape[1] % fused.BLOCK == 0
-    if fits and _suits_fusing(many_rows) and _fusing_works():
-        return _fused(weight, bias, many_rows)
+    build = _fused_build(many_rows)
+    if build and weight.shape[0] % build.panel == 0 and weight.shape[1] % build.block == 0 and _fusing_works(build):
+        return _fused(build, weight, bias, many_rows)
     return Int8Product(weight, bias, many_rows)
 
 
-def _suits_fusing(many_rows: bool) -> bool:
-    """Where torch's kernel has AVX-512, or oneDNN's has VNNI, they have faster instructions than the fused one."""
+def _fused_build(many_rows: bool) -> fused.Build | None:
+    """The build that rounds as torch does here. There is none where torch's kernel has faster instructions."""
     cpu = torch.cpu.get_capabilities()
+    if not (fused.can_build() and has_products("float32")) or cpu.get("amx_int8"):
+        return None
+    if int8_kernel() == "vnni":
+        return fused.VNNI_BFLOAT16 if has_products("bfloat16") else fused.VNNI
     if cpu.get("avx512_f") or (many_rows and cpu.get("avx_vnni")):
-        return False
-    return (int8_kernel(), int8_arithmetic()) == ("avx2", "rotation by 32") and fused.can_build()
+        return None
+    return fused.AVX2 if int8_kernel() == "avx2" else None
 
 
-def _fused(weight: Tensor, bias: Tensor | None, many_rows: bool) -> Product:
+def _fused(build: fused.Build, weight: Tensor, bias: Tensor | None, many_rows: bool) -> Product:
     weight, balance = _balanced_and_rotated(weight)
+    quantized, scales = _unsaturating(weight) if build == fused.AVX2 else _full_range(weight)
     bias = None if bias is None else bias.float()
-    return fused.FusedProduct(*_unsaturating(weight), bias, balance, _hadamard(fused.BLOCK), half_up=many_rows)
+    return fused.FusedProduct(build, quantized, scales, bias, balance, _hadamard(build.block), half_up=many_rows)
 
 
 @functools.cache
-def _fusing_works() -> bool:
+def _fusing_works(build: fused.Build) -> bool:
     def multiply(x: Tensor, weight: Tensor) -> Tensor:
         for bias, many_rows in ((None, False), (weight[:, 0], False), (None, True), (weight[:, 0], True)):
-            if not torch.equal(_fused(weight, bias, many_rows)(x), Int8Product(weight, bias, many_rows)(x)):
+            if not torch.equal(_fused(build, weight, bias, many_rows)(x), Int8Product(weight, bias, many_rows)(x)):
                 raise ValueError("it rounds in another way than torch")
-        return _fused(weight, None, False)(x)
+        return _fused(build, weight, None, False)(x)
 
     return passes_trial("The fused int8 kernel", multiply, tolerance=0.04)

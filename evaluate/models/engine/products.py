@@ -17,7 +17,7 @@ def passes_trial(name: str, multiply: Callable[[Tensor, Tensor], Tensor], tolera
     torch may drop or change a private call in any release.
     """
     random = torch.Generator().manual_seed(0)
-    weight = torch.randn(48, 64, generator=random, dtype=torch.float32)
+    weight = torch.randn(64, 64, generator=random, dtype=torch.float32)
     weight[0] = 1  # with the first row of x, the largest sum that a kernel must hold
     try:
         for rows in (1, 40):
