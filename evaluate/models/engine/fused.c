@@ -1,6 +1,6 @@
 /* All steps of Int8Product in one call. Each rounds as it does in torch, so the results are the same.
  *
- * The compiler's options choose the instructions: AVX2, AVX-512 with VNNI, or that with bfloat16 too.
+ * The compiler's options choose the instructions: AVX2, AVX-512, that with VNNI, or with bfloat16 too.
  */
 
 #include <immintrin.h>
@@ -8,7 +8,7 @@
 #include <stdint.h>
 #include <string.h>
 
-#ifdef __AVX512VNNI__
+#ifdef __AVX512BW__
 enum { LANES = 16, TILE = 8 }; /* numbers in a register, and rows whose sums fit the registers */
 #else
 enum { LANES = 8, TILE = 4 };
@@ -40,29 +40,32 @@ static inline ints broadcast(const void *source) {
     return four + (ints){0};
 }
 
-#ifdef __AVX512VNNI__
-
-static inline floats multiply_add(floats a, float b, floats c) { return _mm512_fmadd_ps(a, _mm512_set1_ps(b), c); }
+static inline floats multiply_add(floats a, float b, floats c) {
+#ifdef __AVX512BW__
+    return _mm512_fmadd_ps(a, _mm512_set1_ps(b), c);
+#else
+    return _mm256_fmadd_ps(a, _mm256_set1_ps(b), c);
+#endif
+}
 
 /* Each lane gains the products of its four unsigned bytes with its four signed weights. */
 static inline ints add_products(ints sums, ints bytes, ints weights) {
+#if defined __AVX512VNNI__
     return (ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)bytes, (__m512i)weights);
-}
-
-static inline int to_byte(float value, int half_up) { return (int)rintf(value) + 128; }
-
+#elif defined __AVX512BW__
+    return sums + (ints)_mm512_madd_epi16(_mm512_maddubs_epi16((__m512i)bytes, (__m512i)weights), _mm512_set1_epi16(1));
 #else
-
-static inline floats multiply_add(floats a, float b, floats c) { return _mm256_fmadd_ps(a, _mm256_set1_ps(b), c); }
-
-static inline ints add_products(ints sums, ints bytes, ints weights) {
-    __m256i pairs = _mm256_maddubs_epi16((__m256i)bytes, (__m256i)weights);
-    return sums + (ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+    return sums + (ints)_mm256_madd_epi16(_mm256_maddubs_epi16((__m256i)bytes, (__m256i)weights), _mm256_set1_epi16(1));
+#endif
 }
 
-static inline int to_byte(float value, int half_up) { return half_up ? value + 128.5f : rintf(value + 128); }
-
+static inline int to_byte(float value, int half_up) {
+#ifdef __AVX512VNNI__
+    return (int)rintf(value) + 128;
+#else
+    return half_up ? value + 128.5f : rintf(value + 128);
 #endif
+}
 
 #ifdef __AVX512BF16__
 

@@ -33,7 +33,8 @@ class Build:
 
 
 AVX2 = Build((), block=32, panel=16)
-VNNI = Build(("-mavx512bw", "-mavx512vl", "-mavx512vnni"), block=32, panel=32)
+AVX512 = Build(("-mavx512bw", "-mavx512vl"), block=32, panel=32)
+VNNI = Build((*AVX512.options, "-mavx512vnni"), block=32, panel=32)
 VNNI_BFLOAT16 = Build((*VNNI.options, "-mavx512bf16"), block=64, panel=32)
 
 
@@ -62,7 +63,7 @@ class _Layer(ctypes.Structure):
 
 
 class FusedProduct:
-    """`weights` are int8, and all else is float32. `half_up` is for AVX2, where oneDNN rounds so and FBGEMM to even."""
+    """`weights` are int8, and all else is float32. Without VNNI, oneDNN rounds `half_up` and FBGEMM to even."""
 
     def __init__(
         self,

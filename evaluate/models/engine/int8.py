@@ -199,14 +199,14 @@ def _fused_build(many_rows: bool) -> fused.Build | None:
         return None
     if int8_kernel() == "vnni":
         return fused.VNNI_BFLOAT16 if has_products("bfloat16") else fused.VNNI
-    if cpu.get("avx512_f") or (many_rows and cpu.get("avx_vnni")):
+    if int8_kernel() != "avx2" or cpu.get("avx512_vnni") or (many_rows and cpu.get("avx_vnni")):
         return None
-    return fused.AVX2 if int8_kernel() == "avx2" else None
+    return fused.AVX512 if cpu.get("avx512_bw") else fused.AVX2
 
 
 def _fused(build: fused.Build, weight: Tensor, bias: Tensor | None, many_rows: bool) -> Product:
     weight, balance = _balanced_and_rotated(weight)
-    quantized, scales = _unsaturating(weight) if build == fused.AVX2 else _full_range(weight)
+    quantized, scales = _full_range(weight) if int8_kernel() == "vnni" else _unsaturating(weight)
     bias = None if bias is None else bias.float()
     return fused.FusedProduct(build, quantized, scales, bias, balance, _hadamard(build.block), half_up=many_rows)
 

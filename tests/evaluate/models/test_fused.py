@@ -14,6 +14,7 @@ pytestmark = pytest.mark.skipif(not fused.can_build(), reason="the fused kernel 
 where_it_is_used = pytest.mark.skipif(not int8._fused_build(True), reason="this processor has faster kernels")
 INSTRUCTIONS = {
     fused.AVX2: ["avx2"],
+    fused.AVX512: ["avx2", "avx512_f", "avx512_bw"],
     fused.VNNI: ["avx2", "avx512_f", "avx512_vnni"],
     fused.VNNI_BFLOAT16: ["avx2", "avx512_f", "avx512_vnni", "avx512_bf16"],
 }
@@ -45,7 +46,7 @@ def built_anew():
 
 def test_whole_numbers_are_multiplied_exactly(build):
     torch.manual_seed(0)
-    largest = 64 if build == fused.AVX2 else 127
+    largest = 64 if build in (fused.AVX2, fused.AVX512) else 127
     x, weights = torch.randint(-127, 128, (301, 960)), torch.randint(-largest, largest + 1, (96, 960))
     x[:, 0], weights[0] = 127, largest
     ones, unturned = torch.ones(96), torch.eye(build.block)
@@ -73,9 +74,7 @@ def test_a_layer_of_another_size_is_left_to_torch(build):
         assert isinstance(int8_product(torch.randn(shape), None), Int8Product)
 
 
-@pytest.mark.parametrize(
-    ("kernel", "instructions"), [("vnni", ["avx512_f", "avx512_vnni", "amx_int8"]), ("avx2", ["avx512_f"])]
-)
+@pytest.mark.parametrize(("kernel", "instructions"), [("vnni", ["avx512_vnni", "amx_int8"]), ("avx2", ["avx512_vnni"])])
 def test_a_processor_with_faster_instructions_is_left_to_torch(monkeypatch, kernel, instructions):
     pretend(monkeypatch, ["avx2", *instructions])
     monkeypatch.setattr(int8, "int8_kernel", lambda: kernel)
