@@ -14,7 +14,7 @@ from evaluate.models.engine.devices import pick_device
 from evaluate.models.engine.engine import Engine
 from evaluate.models.engine.kernels import speed_up
 from evaluate.models.engine.processors import load_processor, set_tiling
-from evaluate.models.engine.runtime import keep_freed_memory
+from evaluate.models.engine.runtime import keep_freed_memory, start_vector_math
 from evaluate.models.engine.settings import LocalSettings
 from evaluate.models.protocol import ModelInfo
 
@@ -24,6 +24,7 @@ def load_weights(spec: LocalSettings, info: ModelInfo, dtype: torch.dtype | str)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     disable_progress_bars()
+    start_vector_math()
     options: dict[str, Any] = {"trust_remote_code": False}
     if not Path(spec.name).is_dir():
         revision = info.identity["revision"]

@@ -1,4 +1,4 @@
-"""Two habits of the C libraries under torch that slow a model on Linux. Neither call here changes a result."""
+"""Habits of the C libraries under torch that slow a model, or make its results vary."""
 
 import ctypes
 import sys
@@ -20,6 +20,17 @@ def keep_freed_memory() -> None:
     """Have glibc keep 128 MB for reuse. Else each layer of an image encoder gets its memory anew from the system."""
     _call("mallopt", _M_MMAP_THRESHOLD, 32 * 2**20)
     _call("mallopt", _M_TOP_PAD, 128 * 2**20)
+
+
+def start_vector_math() -> None:
+    """Make the process's first call of MKL's vector math, such as `cos` or `exp`, on one thread.
+
+    If several threads make it at once, one may get a kernel of low accuracy (github.com/pytorch/pytorch/issues/188792).
+    The engine would keep that error in a shared prefix, and pass it on to every later reply.
+    """
+    import torch
+
+    torch.ones(1, dtype=torch.float32, device="cpu").cos()
 
 
 def _call(name: str, *arguments: int) -> None:

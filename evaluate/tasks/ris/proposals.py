@@ -12,6 +12,7 @@ from PIL import Image
 
 from evaluate.errors import UserError
 from evaluate.models.engine.devices import pick_device
+from evaluate.models.engine.runtime import start_vector_math
 from evaluate.tasks.ris.masks import Mask
 
 _MOST_BOXES = 24
@@ -25,6 +26,7 @@ class DetrAndSam:
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         disable_progress_bars()
+        start_vector_math()
         self._device = pick_device(device)
         try:
             self._detector = _load_detector(detector).to(self._device).eval()

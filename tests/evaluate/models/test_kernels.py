@@ -82,3 +82,17 @@ def test_a_call_that_fails_its_trial_is_replaced(
     assert model.complete([SCORED])[0].scores == pytest.approx(exact, rel=0.05)
     assert expected.items() <= model.info().identity.items()
     assert caplog.text.count("does not work in torch") == len(calls) + len(instructions)  # VNNI tries oneDNN too
+
+
+def test_the_first_call_of_vector_math_is_too_small_for_several_threads(tiny_model):
+    sizes = []
+
+    class Recorder(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function.__name__.rstrip("_") in {"cos", "sin", "exp", "log", "sqrt", "tanh", "erf"}:
+                sizes.append(args[0].numel())
+            return function(*args, **(kwargs or {}))
+
+    with Recorder():
+        LocalModel(name=str(tiny_model), device="cpu").complete(MIXED)
+    assert sizes[0] == 1 < max(sizes)
