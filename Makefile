@@ -1,9 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
-# The first run is kept short, and shows a declined question. Another task, data set or method gets the usual defaults.
-FIRST_RUN := task.unanswerable=true rounds=1 search.max_calls_per_request=3
-OWN_RUN := $(filter task=% data.path=% method=%,$(ARGS))
 
 .PHONY: install run ui test lint
 
@@ -15,7 +12,7 @@ $(INSTALLED): setup.cfg constraints.txt
 	touch $@
 
 run: $(INSTALLED)
-	$(BIN)/python -m pipelines.optimize task=vqa $(if $(OWN_RUN),,$(FIRST_RUN)) $(ARGS)
+	$(BIN)/python -m pipelines.optimize task=vqa $(ARGS)
 
 ui: $(INSTALLED)
 	$(BIN)/python -m pipelines.tracking.ui $(ARGS)

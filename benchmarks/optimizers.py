@@ -86,11 +86,15 @@ class Comparison:
     def lora(self, frame: Prompt) -> Learned:
         """One pass over the training rows, with the settings of `finetune`."""
         rows, lora = random.Random(0).sample(self.splits["train"], len(self.splits["train"])), Lora()
-        lessons = [(frame.request(Question(row.instruction, row.images)), TASK.reference(row)) for row in rows]
+        demonstrations = [(frame.request(Question(row.instruction, row.images)), TASK.reference(row)) for row in rows]
         assert self.local.cache_dir
-        folder = self.local.cache_dir / "adapters" / digest([self.local.name, [one.key for one, _ in lessons]])[:12]
+        folder = (
+            self.local.cache_dir / "adapters" / digest([self.local.name, [one.key for one, _ in demonstrations]])[:12]
+        )
         if not folder.exists():
-            steps = [lessons[first : first + lora.per_step] for first in range(0, len(lessons), lora.per_step)]
+            steps = [
+                demonstrations[first : first + lora.per_step] for first in range(0, len(demonstrations), lora.per_step)
+            ]
             done = train(self.local, lora, 0, len(steps), Progress(), steps)
             say(f"LoRA took {done.seconds:.0f} s, and its losses were {[round(loss, 2) for loss in done.losses]}")
             for name, content in done.files.items():

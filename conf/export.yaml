@@ -8,5 +8,5 @@ defaults:
 run: latest # or champion, another alias, or the id of a run or candidate
 experience: null # a file, in place of a run
 task: null # whose latest run or alias; by default that of the latest run
-format: json # or yaml (to edit), text (to read), python, mlflow
+format: json # or yaml (to edit), text (to paste), python, mlflow
 to: null # the file or folder to write; by default experience.json, .yaml, .txt, .py or experience-model/

@@ -8,7 +8,7 @@ seeds: 3 # chains of the paper's loop, or example sets of the search
 reflection:
   form: auto # free or guided; auto is guided for a small local teacher
   attempts: 3 # how often the teacher is asked before a round is rejected
-  max_tokens: 120 # a longer experience is summarised
+  max_tokens: 120 # an experience, or a prompt's lessons, are summarised past this length
 ablation:
   no_synthesis: false # answer the rewrite alone, without the original
   no_reflection: false # no teacher, and no reflection in the instantial strategies

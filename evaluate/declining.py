@@ -5,6 +5,8 @@ from typing import Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from evaluate.json_replies import fields_of, json_object, with_answer
+
 UNANSWERABLE = "Unanswerable"
 
 _APOLOGY = r"(?:(?:i am |i'm )?(?:sorry|afraid)|unfortunately|i apologi[sz]e)[ ,.!]*(?:but )?"
@@ -54,6 +56,8 @@ class Abstention(BaseModel):
     """What a wrong answer loses, where a right one earns 1 and declining earns nothing."""
     max_error: float | None = Field(None, gt=0, lt=1)
     """The share of the given answers that may be wrong."""
+    answer_field: str | None = Field(None, exclude_if=lambda name: name is None)
+    """Where replies are JSON, the field that is the answer."""
 
     @model_validator(mode="after")
     def _one_goal(self) -> Self:
@@ -86,5 +90,12 @@ class Abstention(BaseModel):
         return f'"{self.reply}" where that is likelier to be right than the student\'s answer'
 
     def is_declining(self, answer: str) -> bool:
-        """By the user's reply, or in a model's own words."""
-        return _plain(answer) == _plain(self.reply) or declines(answer)
+        """By the user's reply, in a model's own words, or in JSON by an answer that is null."""
+        said = fields_of(answer).get(self.answer_field) if self.answer_field else answer
+        if self.answer_field and said == "":
+            return True
+        return _plain(self.reply) in (_plain(answer), _plain(said or "")) or declines(said or "")
+
+    def in_place_of(self, answer: str) -> str:
+        """The user's reply. In JSON it goes into the answer's field, unless it is a whole object itself."""
+        return self.reply if json_object(self.reply) else with_answer(answer, self.answer_field, self.reply)

@@ -26,6 +26,10 @@ class Outcome:
     unparsed: bool = False
     """Whether a reply on the way lacked what it was asked for."""
     decision: Decision | None = None
+    lessons: tuple[str, ...] = ()
+    """The ids of those that applied."""
+    by_rule: tuple[str, ...] = ()
+    """The rewrites that took no call."""
 
     @property
     def cut_off(self) -> bool:
@@ -36,7 +40,8 @@ class Outcome:
 
     @property
     def rewrite(self) -> str:
-        return "\n".join(dict.fromkeys(step.text for step in self.steps if step.name == "rewrite"))
+        by_call = [step.text for step in self.steps if step.name == "rewrite"]
+        return "\n".join(dict.fromkeys([*self.by_rule, *by_call]))
 
 
 Outcomes = dict[str, Outcome]
@@ -144,6 +149,7 @@ def prediction_rows(name: str, outcomes: Outcomes, samples: Sequence[Sample], me
         row = {"id": sample.id, "strategy": name, "prediction": outcome.prediction, "score": outcome.score(metric)}
         row |= {"instruction": sample.instruction, "ambiguous": sample.ambiguous}
         row |= {"rewrite": outcome.rewrite} if outcome.rewrite else {}
+        row |= {"lessons": list(outcome.lessons)} if outcome.lessons else {}
         row |= {"parse_failure": True} if outcome.unparsed else {}
         if (decision := outcome.decision) and decision.confidence is not None:
             row |= {"status": decision.status, "confidence": decision.confidence}

@@ -8,7 +8,16 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from PIL.Image import Image
-from pydantic import BeforeValidator, Field, PlainSerializer, PrivateAttr, ValidationError, field_serializer
+from pydantic import (
+    BeforeValidator,
+    Field,
+    PlainSerializer,
+    PrivateAttr,
+    ValidationError,
+    field_serializer,
+    model_serializer,
+    model_validator,
+)
 
 from evaluate.answers import Status, Step, status_of
 from evaluate.data.images import ImageInput, Picture
@@ -22,16 +31,17 @@ from evaluate.tasks import BUILTIN, builtin_task
 from evaluate.tasks.protocol import Helpers, Task
 from optimize.exports.editable import as_yaml, read_yaml
 from optimize.questions import History, question_of
-from optimize.strategies.composed import Composed
-from optimize.strategies.direct import Plain
-from optimize.strategies.formats import SCHEMA, read_strategy, write_strategy
+from optimize.strategies.composed import Composed, lessons_in
+from optimize.strategies.direct import Direct, Plain
+from optimize.strategies.formats import SCHEMA, lessons_first, strategy_of, write_strategy
+from optimize.strategies.parts.lessons import Lesson, Lessons
 from optimize.strategies.parts.second_model import SecondModelRewriter
 from optimize.strategies.prompt import Frozen, Prompt
 from optimize.strategies.protocol import DISAMBIGUATOR, SECOND_MODEL, Dialogue, require_abilities
 from optimize.strategies.solver import StrategySolver
 
 log = logging.getLogger(__name__)
-FORMAT = 2
+FORMAT = 3
 SUFFIXES = (".json", ".yaml", ".yml")
 _SHIPPED = Path(__file__).parents[1] / "artifacts"
 
@@ -61,13 +71,37 @@ class Answer:
     status: Status = "answered"
     confidence: float | None = None
     """The chance that the student's answer is right, from an experience that has learned when to decline."""
+    lessons: tuple[Lesson, ...] = ()
+    """Those that applied."""
 
     def __str__(self) -> str:
         return self.text
 
 
-def _strategy(value: Any) -> Any:
-    return read_strategy(value) if isinstance(value, dict) else value
+@dataclass(frozen=True, slots=True)
+class Pasteable:
+    """One prompt, which needs no code around it."""
+
+    name: str
+    prompt: Prompt
+    test: dict[str, float]
+    """Its scores by the kind of row, where it was tested."""
+    is_whole: bool
+    """Whether it does all that the experience does."""
+
+
+def as_one_prompt(strategy: Plain) -> Prompt | None:
+    """The prompt that sends the same requests, if there is one."""
+    part = lessons_in(strategy)
+    if part and part.way == "prompt" and getattr(strategy, "parts", ()) == (part,):
+        return part.pasted(strategy.prompt)
+    return strategy.prompt if type(strategy) is Direct else None
+
+
+def _with_lessons(schema: dict[str, Any]) -> None:
+    lesson = Lesson.model_json_schema()
+    lesson["properties"]["evidence"] = lesson.pop("$defs")["Counts"]
+    schema["properties"] = {"lessons": {"type": "array", "items": lesson}, **schema["properties"]}
 
 
 def second_model_parts(strategy: Plain) -> list[SecondModelRewriter]:
@@ -88,13 +122,13 @@ def _local_model(role: str, identity: dict[str, Any]) -> LocalModel:
     return LocalModel(**settings)
 
 
-class Experience(Frozen):
-    format: Literal[1, 2] = 1
+class Experience(Frozen, json_schema_extra=_with_lessons):
+    format: Literal[1, 2, 3] = 1
     task: str
     task_settings: dict[str, str | int | float | bool] = Field(default_factory=dict)
     strategy: Annotated[
         Plain,
-        BeforeValidator(_strategy, json_schema_input_type=SCHEMA),
+        BeforeValidator(lambda strategy: strategy, json_schema_input_type=SCHEMA),
         PlainSerializer(write_strategy),
     ]
     needs: tuple[str, ...]
@@ -109,10 +143,37 @@ class Experience(Frozen):
     def model_post_init(self, _: Any) -> None:
         object.__setattr__(self, "format", self._format(self.format))
 
+    @model_validator(mode="before")
+    @classmethod
+    def _read(cls, content: Any) -> Any:
+        if not (isinstance(content, dict) and "strategy" in content):
+            return content
+        return {key: value for key, value in content.items() if key != "lessons"} | {"strategy": strategy_of(content)}
+
+    @model_serializer(mode="wrap")
+    def _written(self, write: Callable[["Experience"], dict[str, Any]]) -> dict[str, Any]:
+        return lessons_first(write(self))
+
     @field_serializer("format")
     def _format(self, _: int) -> int:
         """The oldest that can hold the strategy."""
+        if lessons_in(self.strategy) or "answer_field" in self.task_settings:
+            return 3
         return 2 if "class" in write_strategy(self.strategy) else 1
+
+    @property
+    def lessons(self) -> tuple[Lesson, ...]:
+        return (lessons_in(self.strategy) or Lessons()).lessons
+
+    def pasteable(self) -> Pasteable:
+        """Itself if it is one prompt. Otherwise the best one of its run or, where that is not known, its lessons and frame."""
+        scores = self.source.scores
+        if own := as_one_prompt(self.strategy):
+            return Pasteable(self.source.candidate, own, scores.get("test", {}), True)
+        if best := scores.get("pasteable"):
+            return Pasteable(best["candidate"], Prompt(**best["prompt"]), best["test"], False)
+        name = "its lessons and its frame" if self.lessons else "its frame"
+        return Pasteable(name, Lessons(lessons=self.lessons).pasted(self.strategy.prompt), {}, False)
 
     @classmethod
     def shipped(cls, task: str = "vqa") -> "Experience":
@@ -184,9 +245,10 @@ class Experience(Frozen):
             return own.model_copy(update={"template": task.frames[0]})
         return own
 
-    def text(self, whole: bool = False) -> str:
-        """The prompts, for a person to read. Unless `whole`, a bank of examples is cut short."""
-        return "\n\n".join(f"[{name}]\n{text}" for name, text in self.strategy.sections(whole).items())
+    def text(self, whole: bool = False, without: str = "") -> str:
+        """The prompts, for a person to read. Unless `whole`, a bank of examples is cut short. `without` names a section."""
+        sections = self.strategy.sections(whole).items()
+        return "\n\n".join(f"[{name}]\n{text}" for name, text in sections if name != without)
 
     def quotes_training_rows(self) -> bool:
         task = builtin_task(self.task) if self.task in BUILTIN else Task
@@ -264,7 +326,8 @@ class Experience(Frozen):
             response = await task.respond(sample, StrategySolver(self.strategy, dialogue))
             status = status_of(response.text, dialogue.steps, dialogue.decision)
             steps, confidence = tuple(dialogue.steps), dialogue.decision.confidence if dialogue.decision else None
-            return Answer(response.text, response.prediction, response.picture, steps, status, confidence)
+            lessons = tuple(lesson for lesson in self.lessons if lesson.id in dialogue.lessons)
+            return Answer(response.text, response.prediction, response.picture, steps, status, confidence, lessons)
 
         return run(gather(map(one, samples)))
 

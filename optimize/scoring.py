@@ -1,7 +1,8 @@
 """Runs strategies on rows."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Protocol, TypeVar
@@ -57,22 +58,28 @@ class Evaluator:
         except CallFailed as error:
             return Outcome(steps=tuple(dialogue.steps), failure=error.failure)
         outcome = await measured(self.task, sample, prediction, self.helpers)
-        return replace(outcome, steps=tuple(dialogue.steps), unparsed=dialogue.unparsed, decision=dialogue.decision)
+        outcome = replace(outcome, steps=tuple(dialogue.steps), unparsed=dialogue.unparsed, decision=dialogue.decision)
+        return replace(outcome, lessons=tuple(dict.fromkeys(dialogue.lessons)), by_rule=tuple(dialogue.by_rule))
 
     def score(self, strategies: Sequence[Strategy], samples: Sequence[Sample]) -> list[Outcomes]:
-        """Each strategy's outcomes. The work is cut by image, so that all requests about one travel together."""
-        shards = self.spread([partial(self._score, strategies, rows) for rows in _shards(samples)])
-        return [{name: o for shard in shards for name, o in shard[i].items()} for i in range(len(strategies))]
+        """Each strategy's outcomes, on the same rows."""
+        return self.score_each([(strategy, samples) for strategy in strategies])
 
-    def _score(self, strategies: Sequence[Strategy], samples: list[Sample]) -> list[Outcomes]:
-        outcomes = iter(run(gather(self.attempt(strategy, sample) for strategy in strategies for sample in samples)))
-        return [{sample.id: next(outcomes) for sample in samples} for _ in strategies]
+    def score_each(self, entries: Sequence[tuple[Strategy, Sequence[Sample]]]) -> list[Outcomes]:
+        """Each on rows of its own. The work is cut by image, so that all requests about one travel together."""
+        samples = {sample.id: sample for _, rows in entries for sample in rows}.values()
+        ordered = sorted(samples, key=lambda sample: [image.digest for image in sample.images])
+        shard_of = {sample.id: number // _SHARD_ROWS for number, sample in enumerate(ordered)}
+        shards = [
+            [(strategy, [row for row in rows if shard_of[row.id] == shard]) for strategy, rows in entries]
+            for shard in range(math.ceil(len(ordered) / _SHARD_ROWS))
+        ]
+        found = self.spread([partial(self._score, shard) for shard in shards])
+        return [{name: o for shard in found for name, o in shard[i].items()} for i in range(len(entries))]
 
-
-def _shards(samples: Sequence[Sample]) -> Iterator[list[Sample]]:
-    ordered = sorted(samples, key=lambda sample: [image.digest for image in sample.images])
-    for first in range(0, len(ordered), _SHARD_ROWS):
-        yield ordered[first : first + _SHARD_ROWS]
+    def _score(self, entries: Sequence[tuple[Strategy, Sequence[Sample]]]) -> list[Outcomes]:
+        outcomes = iter(run(gather(self.attempt(strategy, row) for strategy, rows in entries for row in rows)))
+        return [{row.id: next(outcomes) for row in rows} for _, rows in entries]
 
 
 def score_within(

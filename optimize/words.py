@@ -5,6 +5,7 @@ The Python export carries this file's code along, so it may import only the stan
 
 import re
 import unicodedata
+from collections.abc import Collection
 
 _UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003ffff]")
 """Thai, Lao, Burmese, Khmer, kana and Chinese characters."""
@@ -19,7 +20,7 @@ _COMMON_CHARACTERS = frozenset(
     "的了是在有这這那个個吗嗎呢吧啊什么麼哪我你他她它们們一和不就也都里裡图圖片のはがをにでともかですまこそあれ何"
 )
 _ASKING = re.compile("什么|什麼|哪|谁|誰|多少|怎么|怎麼|几个|幾個|[吗嗎呢か]$|[?\uff1f\u061f]$")
-_OPENERS = frozenset(
+QUESTION_WORDS = frozenset(
     """what which who whose whom where when why how
     is are was were do does did can could has have had will would should""".split()
 )
@@ -45,6 +46,35 @@ def words(text: str) -> list[str]:
     return found
 
 
+def has_phrase(text: str, phrase: str) -> bool:
+    return f" {' '.join(words(phrase))} " in f" {' '.join(words(text))} "
+
+
+def around(text: str, phrase: str) -> tuple[str, str]:
+    """What stands before and after a phrase that the text has, as it was typed."""
+    text, spans = _spans(text)
+    wanted, found = words(phrase), words(text)
+    first = next(at for at in range(len(found)) if found[at : at + len(wanted)] == wanted)
+    return text[: spans[first][0]], text[spans[first + len(wanted) - 1][1] :]
+
+
+def without_edges(text: str, unwanted: Collection[str]) -> str:
+    """From the first word that is wanted to the last."""
+    text, spans = _spans(text)
+    kept = [span for span, word in zip(spans, words(text), strict=True) if word not in unwanted]
+    return text[kept[0][0] : kept[-1][1]] if kept else ""
+
+
+def _spans(text: str) -> tuple[str, list[tuple[int, int]]]:
+    """The text with its accents composed, and where each of its words starts and ends."""
+    text, lower = (unicodedata.normalize("NFC", one) for one in (text, text.lower()))
+    spans, end = [], 0
+    for word in words(text):
+        start = lower.index(word, end)
+        spans.append((start, end := start + len(word)))
+    return text if len(text) == len(lower) else lower, spans
+
+
 def spaced_words(text: str) -> list[str]:
     """Runs of letters and digits: the words by which an experience of format 1 decides."""
     return re.findall(r"\w+", text.lower())
@@ -60,7 +90,7 @@ def content_words(text: str) -> set[str]:
 
 
 def opens_a_question(text: str) -> bool:
-    return any(word in _OPENERS for word in spaced_words(text)[:1])
+    return any(word in QUESTION_WORDS for word in spaced_words(text)[:1])
 
 
 def is_question(text: str) -> bool:

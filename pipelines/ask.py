@@ -67,6 +67,8 @@ def ask(config: Config) -> None:
         answer = experience.answer(listed(settings.image), settings.instruction.strip(), student, task, (), second)
     except CallFailed as error:
         raise UserError(f"A model gave no reply ({error}).") from None
+    for lesson in answer.lessons:
+        log.info("lesson: %s", lesson.text)
     if len(answer.steps) > 1 or answer.status != "answered" or answer.picture:
         for step in answer.steps:
             if step.text:

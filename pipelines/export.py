@@ -60,7 +60,8 @@ def export(config: Config) -> None:
     if settings.format in ("json", "yaml"):
         experience.save(path)
     elif settings.format == "text":
-        write_atomically(path, experience.text(whole=True) + "\n")
+        _write_prompt(experience, path)
+        return
     elif settings.format == "python":
         write_atomically(path, as_python(experience, path.name))
         if experience.task != "vqa":
@@ -74,6 +75,29 @@ def export(config: Config) -> None:
     if experience.quotes_training_rows():
         log.warning("The experience's examples hold text from your training rows.")
     say(f"Wrote {experience.source.candidate or 'the experience'} to {path}")
+
+
+def _write_prompt(experience: Experience, path: Path) -> None:
+    """The file holds what is sent and nothing else, so that it can be pasted whole."""
+    found = experience.pasteable()
+
+    def in_points(scores: dict[str, float]) -> str:
+        return " and ".join(f"{100 * score:.1f} on {kind} rows" for kind, score in scores.items())
+
+    write_atomically(path, found.prompt.template + "\n")
+    if not found.is_whole:
+        whole = experience.source.scores.get("test")
+        scored = f", which scored {in_points(whole)}," if whole else ""
+        say(f"{experience.source.candidate or 'The experience'}{scored} cannot be one prompt: serve runs it whole.")
+    say(
+        f"Wrote {found.name or 'the experience'} to {path}. "
+        + (f"It scored {in_points(found.test)}." if found.test else "It has no test score.")
+    )
+    ending = ", ending in a question mark" * ("{instruction?}" in found.prompt.template)
+    say(f"Send it as the user's turn, with their words in place of the braces{ending}.")
+    if found.prompt.system:
+        write_atomically(system := path.with_suffix(f".system{path.suffix}"), found.prompt.system + "\n")
+        say(f"It goes with your system text, which is unchanged in {system}.")
 
 
 def _student(experience: Experience, config: Config) -> HostedModel | LocalModel:

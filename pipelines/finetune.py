@@ -20,7 +20,7 @@ from evaluate.models.meter import Tally
 from evaluate.tasks.protocol import Task
 from optimize.baselines import augment, checkpoint
 from optimize.baselines.adapter import CARD, AdapterCard
-from optimize.baselines.augment import Augmentation, Lesson
+from optimize.baselines.augment import Augmentation, Demonstration
 from optimize.baselines.lora import Lora, Progress, train
 from optimize.strategies.direct import Prompt
 from pipelines.cluster.placement import place
@@ -77,9 +77,11 @@ def finetune(config: Config) -> None:
     with Tracker(settings.mlflow, folder, tags, config.described()) as tracker:
         with cluster(settings.ray.address):
             tracker.wait()
-            lessons, tallies = _lessons(settings, task, student, prompt, rows, count)
-            write_atomically(folder.path / "samples.jsonl", json_lines(lesson.as_row() for lesson in lessons))
-            done = _train(settings, student, prompt, lessons, steps, folder, tracker)
+            demonstrations, tallies = _lessons(settings, task, student, prompt, rows, count)
+            write_atomically(
+                folder.path / "samples.jsonl", json_lines(demonstration.as_row() for demonstration in demonstrations)
+            )
+            done = _train(settings, student, prompt, demonstrations, steps, folder, tracker)
         card = AdapterCard(
             student=student.model_dump(include={"name", "revision", "image_splitting", "image_size"}),
             prompt=prompt,
@@ -90,7 +92,12 @@ def finetune(config: Config) -> None:
         for name, content in {CARD: card.model_dump_json(indent=1).encode(), **done.files}.items():
             write_atomically(folder.path / "adapter" / name, content)
         figures = {"train_seconds": round(done.seconds, 1), "peak_memory_mb": round(done.peak_bytes / 2**20)}
-        summary = {"task": task.name, "augmentation": settings.augmentation, "samples": len(lessons), "steps": steps}
+        summary = {
+            "task": task.name,
+            "augmentation": settings.augmentation,
+            "samples": len(demonstrations),
+            "steps": steps,
+        }
         summary |= {"losses": done.losses, **figures, "cost": cost(tallies, time.monotonic() - began)}
         folder.write_summary(summary | {"run_id": tracker.run_id})
         tracker.log_results(summary, metrics=figures)
@@ -106,7 +113,7 @@ def finetune(config: Config) -> None:
 
 def _lessons(
     settings: Settings, task: Task, student: LocalModel, prompt: Prompt, rows: list[Sample], count: int
-) -> tuple[list[Lesson], dict[str, Tally]]:
+) -> tuple[list[Demonstration], dict[str, Tally]]:
     if settings.augmentation == "none":
         return augment.as_they_are(task, augment.drawn(rows, count, settings.seed)), {}
     if settings.augmentation == "noised":
@@ -121,7 +128,7 @@ def _train(
     settings: Settings,
     student: LocalModel,
     prompt: Prompt,
-    lessons: Sequence[Lesson],
+    demonstrations: Sequence[Demonstration],
     steps: int,
     folder: RunFolder,
     tracker: Tracker,
@@ -144,7 +151,10 @@ def _train(
             loaded: dict[str, Picture] = {}
             batches = []
             for step in range(first, min(steps, first + lora.save_every)):
-                batch = [lessons[n % len(lessons)] for n in range(step * lora.per_step, (step + 1) * lora.per_step)]
+                batch = [
+                    demonstrations[n % len(demonstrations)]
+                    for n in range(step * lora.per_step, (step + 1) * lora.per_step)
+                ]
                 requests = [prompt.request(one.question()) for one in batch]
                 batches.append(
                     [(r.with_embedded_images(loaded), x.answer) for r, x in zip(requests, batch, strict=True)]

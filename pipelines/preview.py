@@ -3,6 +3,7 @@
 import logging
 import sys
 
+from evaluate.data.corrections import CORRECTION, with_corrections
 from evaluate.data.dataset import load
 from evaluate.data.rows import to_row
 from evaluate.files import json_lines
@@ -28,6 +29,8 @@ def preview(config: Config) -> None:
         log.info("All rows share one system text, which is taken as your prompt of today.")
     if unanswered := sum(sample.target is None for sample in data.samples):
         log.info("%s of %s rows have no %s.", unanswered, len(data.samples), task.target_columns[0])
+    if corrected := sum(CORRECTION in row.extra for row in with_corrections(data.samples)):
+        log.info("Users corrected %s requests. optimize makes a row of each, and learns from it.", corrected)
     folder = None
     if settings.data.path:
         is_outside = settings.data.images or ".." in data.images.parts[len(data.file.parent.parts) :]

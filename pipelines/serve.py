@@ -8,6 +8,9 @@ from pydantic import Field
 from evaluate.errors import UserError
 from evaluate.models import HostedModel, LocalModel, Model
 from optimize.experience import Experience
+from optimize.strategies.composed import lessons_in
+from optimize.strategies.direct import Plain
+from optimize.strategies.parts.lessons import WAYS
 from pipelines.config.command import command
 from pipelines.config.compose import Config, build
 from pipelines.config.settings import Folder, MlflowSettings, Section, disambiguator_for, student_for
@@ -66,6 +69,8 @@ def serve(config: Config) -> None:
         if proxy.disambiguator:
             facts["disambiguator"] = proxy.disambiguator.info.identity["name"]
         show_facts("Serving", facts)
+        if isinstance(proxy.strategy, Plain) and (lessons := lessons_in(proxy.strategy)):
+            show_facts(f"Lessons, {WAYS[lessons.way]}", {lesson.id: lesson.text for lesson in lessons.lessons})
         server.run(make_app(proxy), listener)
 
 

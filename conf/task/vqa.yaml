@@ -1,3 +1,5 @@
 _target_: evaluate.tasks.vqa.Vqa
 rubric: null # a file, for metric=judge
 unanswerable: false # allow the reply "Unanswerable", and let the search learn when to give it
+answer_field: null # where replies are JSON, the field that is the answer
+shorthand: true # whether the built-in set is in a made-up shorthand

@@ -78,7 +78,7 @@ class _Abstaining:
             return {self.task.metric: Measure(0.0)}
         reference = self.task.reference(sample)
         stand_in = reference if reference and self.terms.is_declining(reference) else UNANSWERABLE
-        return await self.task.measure(sample, stand_in, helpers)
+        return await self.task.measure(sample, self.task.as_reply(stand_in), helpers)
 
     def baselines(self, samples: Sequence[Sample], helpers: Helpers) -> dict[str, list[Any]]:
         """Never answering is a rival under a cost. It meets any limit on the error, and so is no rival there."""

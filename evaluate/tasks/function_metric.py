@@ -106,7 +106,7 @@ class _ScoredByFunction:
         measures = {}
         if sample.target is not None and not self.task.needs_judge:
             measures = await self.task.measure(sample, prediction, helpers)
-        return measures | {self.metric: Measure(await self._score(sample, prediction))}
+        return measures | {self.metric: Measure(await self._score(sample, self.task.answer_in(prediction)))}
 
     async def _score(self, sample: Sample, prediction: Any) -> float:
         row, where = self._row(sample), f"for row {sample.id} and the prediction {prediction!r:.60}"

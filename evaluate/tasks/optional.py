@@ -195,6 +195,14 @@ class Reporting:
         """A prediction in a few words."""
         return str(prediction)
 
+    def answer_in(self, reply: str) -> str:
+        """The part of a reply in text that is compared with the references."""
+        return reply
+
+    def as_reply(self, answer: str) -> str:
+        """A reply from which `answer_in` gives this answer."""
+        return answer
+
     def illustrate(self, sample: Sample, prediction: Any) -> Image | None:
         """A picture of what happened, where the photo alone does not show it."""
         return None

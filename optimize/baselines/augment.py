@@ -29,7 +29,7 @@ _NOISE = 0.25
 
 
 @dataclass(frozen=True, slots=True)
-class Lesson:
+class Demonstration:
     images: tuple[Picture, ...]
     instruction: str
     answer: str
@@ -52,11 +52,11 @@ def drawn(rows: Sequence[Sample], count: int, seed: int) -> list[Sample]:
     return [row for _ in range(passes) for row in rng.sample(list(rows), len(rows))][:count]
 
 
-def as_they_are(task: Task, rows: Sequence[Sample]) -> list[Lesson]:
-    return [Lesson(row.images, row.instruction, task.reference(row), row.history) for row in rows]
+def as_they_are(task: Task, rows: Sequence[Sample]) -> list[Demonstration]:
+    return [Demonstration(row.images, row.instruction, task.as_reply(task.reference(row)), row.history) for row in rows]
 
 
-def noised(task: Task, rows: Sequence[Sample], seed: int) -> list[Lesson]:
+def noised(task: Task, rows: Sequence[Sample], seed: int) -> list[Demonstration]:
     rng = random.Random(seed)
     vocabulary = sorted({word for row in rows for word in row.instruction.split()})
 
@@ -72,16 +72,21 @@ def noised(task: Task, rows: Sequence[Sample], seed: int) -> list[Lesson]:
                 kept.append(replacement)
         return " ".join(kept) or others[0]
 
-    return [Lesson(row.images, spoiled(row.instruction), task.reference(row), row.history) for row in rows]
+    return [
+        Demonstration(row.images, spoiled(row.instruction), task.as_reply(task.reference(row)), row.history)
+        for row in rows
+    ]
 
 
-def by_the_student(evaluator: Evaluator, base: Prompt, rows: Sequence[Sample], seed: int, extra: bool) -> list[Lesson]:
+def by_the_student(
+    evaluator: Evaluator, base: Prompt, rows: Sequence[Sample], seed: int, extra: bool
+) -> list[Demonstration]:
     """Each row's instruction made vague. With `extra`, the student first makes up a question and its answer."""
     task = evaluator.task
 
-    async def lesson(number: int, row: Sample) -> Lesson | Failure | None:
+    async def demonstration(number: int, row: Sample) -> Demonstration | Failure | None:
         dialogue, own_seed = Dialogue(evaluator.student), seed * len(rows) + number
-        clear, answer = row.instruction, task.reference(row)
+        clear, answer = row.instruction, task.as_reply(task.reference(row))
         try:
             if extra:
                 turns = (Turn("user", prompt("invent"), row.images),)
@@ -95,15 +100,17 @@ def by_the_student(evaluator: Evaluator, base: Prompt, rows: Sequence[Sample], s
         if not (words(vague) and answer):
             return None
         history = () if extra else row.history  # a made-up question follows nothing
-        return Lesson(row.images, vague, answer, history)
+        return Demonstration(row.images, vague, answer, history)
 
-    made = run(gather(lesson(number, row) for number, row in enumerate(rows)))
+    made = run(gather(demonstration(number, row) for number, row in enumerate(rows)))
     check_failures([one for one in made if isinstance(one, Failure)], len(rows), evaluator.max_failed_share)
-    if not (lessons := [one for one in made if isinstance(one, Lesson)]):
+    if not (demonstrations := [one for one in made if isinstance(one, Demonstration)]):
         raise UserError("The student made no usable sample. Raise samples, or choose another augmentation.")
-    if len(lessons) < len(rows):
-        log.info("%d of %d samples failed, were cut off or were no question.", len(rows) - len(lessons), len(rows))
-    return lessons
+    if len(demonstrations) < len(rows):
+        log.info(
+            "%d of %d samples failed, were cut off or were no question.", len(rows) - len(demonstrations), len(rows)
+        )
+    return demonstrations
 
 
 def _blurring(task: Task, instruction: str, seed: int) -> Request:

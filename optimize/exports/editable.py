@@ -9,9 +9,11 @@ from evaluate.data.tables import read_text
 from evaluate.errors import UserError
 
 _HEADER = """\
-# A Visual-O1 experience. Edit the prompts or the examples, and score it beside the original:
+# A Visual-O1 experience. Edit the lessons, the prompts or the examples, and score it beside the original:
 #     visual-o1 evaluate experience=[experience.json,THIS_FILE] data.path=rows.csv
 # {instruction} stands for the user's words, and {instruction?} ends them in a question mark.
+# A lesson applies to a request with a word of its `when`, or always. Under `way: rule`, its `wording` or `replacement`
+# rewrites that request, and its `text` is sent only if it has neither. Under any other way, the `text` is sent.
 """
 _LONG = 20
 
@@ -23,6 +25,8 @@ class _Readable(yaml.SafeDumper):
             return self.represent_scalar("tag:yaml.org,2002:str", data, style="|")
         node = super().represent_data(data)
         if isinstance(node, yaml.MappingNode) and len(data) > _LONG:
+            node.flow_style = True
+        if isinstance(node, yaml.SequenceNode) and all(isinstance(one, str) and len(one) < _LONG for one in data):
             node.flow_style = True
         return node
 

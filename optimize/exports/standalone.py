@@ -19,7 +19,7 @@ from evaluate.errors import UserError
 from evaluate.models.hosted import HostedModel
 from evaluate.models.lockstep import CallFailed, run
 from optimize.questions import History, question_of
-from optimize.strategies.formats import read_strategy
+from optimize.strategies.formats import strategy_of
 from optimize.strategies.protocol import SECOND_MODEL, Dialogue
 
 EXPERIENCE: dict[str, Any] = {}
@@ -56,7 +56,7 @@ class Experience:
             if not (second | (disambiguator or {})).get("base_url"):
                 raise ValueError(f"Give the disambiguator a base_url: the address of a server for {second['name']}.")
             self._helpers[SECOND_MODEL] = HostedModel.from_identity(second, **disambiguator or {})
-        self._strategy = read_strategy(EXPERIENCE["strategy"])
+        self._strategy = strategy_of(EXPERIENCE)
 
     def answer(self, image: Any, instruction: str, history: History = ()) -> str:
         """`image` is a path, bytes or a Pillow image, or a list of them. The answer is "" if it was cut off.

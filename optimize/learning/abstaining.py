@@ -5,6 +5,7 @@ from itertools import takewhile
 
 from evaluate.data.sample import Sample
 from evaluate.declining import Abstention
+from evaluate.json_replies import stated_confidence
 from evaluate.models.lockstep import gather, run
 from evaluate.results import Outcomes, measured, scored
 from evaluate.tasks.abstaining import by_own_metric
@@ -46,17 +47,20 @@ class Abstainer:
         self._asked_again: Outcomes = {}
 
     def prepare(self) -> None:
-        """Call this once the best frame is known."""
-        framed, rows = self._leaderboard.framed, self._leaderboard.rows
+        """Call this once the best frame and the lessons are known."""
+        base, rows = self._leaderboard.base, self._leaderboard.rows
+        replies = [one.prediction for one in self._leaderboard.outcomes[base].values() if one.prediction]
+        if self._terms.answer_field and 2 * sum(map(bool, map(stated_confidence, replies))) > len(replies):
+            self.calls = 0  # the reply's own confidence takes the second opinions' place
         if self.calls:
             self._blank = self._blank.model_copy(update={"frames": self._other_frames()})
-            trial, unlisted = _ending_in(framed, Fitted(self._blank, {}), "trial"), self._problem.leaderboard(rows)
+            trial, unlisted = _ending_in(base, Fitted(self._blank, {}), "trial"), self._problem.leaderboard(rows)
             unlisted.on_scored, unlisted.outcomes[trial] = None, self._asked_again
             rows = unlisted.score([trial], rows)
-        self._leaderboard.score([framed], rows)
+        self._leaderboard.score([base], rows)
 
     def _other_frames(self) -> tuple[str, ...]:
-        leaderboard, best = self._leaderboard, self._leaderboard.framed.strategy.prompt.template
+        leaderboard, best = self._leaderboard, self._leaderboard.base.strategy.prompt.template
         rivals = leaderboard.ordered([one for one in leaderboard.candidates if one.kind in ("direct", "frame")])
         frames = [*(one.strategy.prompt.template for one in rivals), *(f"{opener}\n{best}" for opener in _OPENERS)]
         return tuple(frame for frame in dict.fromkeys(frames) if frame != best)[: self.calls]
@@ -64,7 +68,7 @@ class Abstainer:
     def finish(self, winner: Candidate) -> Candidate:
         """The winner with a decliner. The best frame takes its place if it cannot have one, or saw too few rows."""
         leaderboard, evaluator = self._leaderboard, self._problem.evaluator
-        prepared = self._asked_again if self.calls else leaderboard.outcomes[leaderboard.framed]
+        prepared = self._asked_again if self.calls else leaderboard.outcomes[leaderboard.base]
         rows = _first_scored(leaderboard.rows, prepared)
         if not rows:
             leaderboard.add([winner], "the budget left no rows to learn when to decline")
@@ -73,7 +77,7 @@ class Abstainer:
         if _as_parts(winner) and 2 * len(shared) >= len(rows) and self._shares_the_frame(winner):
             rows = shared
         else:
-            winner = leaderboard.framed
+            winner = leaderboard.base
         (outcomes,) = evaluator.score([_ending_in(winner, Fitted(self._blank, {}), "").scored], rows)
         answers = self._answered(rows, outcomes)
         candidates = [_ending_in(winner, part, name) for name, part in self._decliners(answers).items()]
@@ -96,7 +100,7 @@ class Abstainer:
 
     def _shares_the_frame(self, winner: Candidate) -> bool:
         """Second opinions were asked for under the best frame's system text and room, which an incumbent may lack."""
-        ours, theirs = winner.strategy.prompt, self._leaderboard.framed.strategy.prompt
+        ours, theirs = winner.strategy.prompt, self._leaderboard.base.strategy.prompt
         return not self.calls or ours == theirs
 
     def _answered(self, rows: Sequence[Sample], outcomes: Outcomes) -> list[Answered]:
@@ -125,6 +129,8 @@ def _as_parts(candidate: Candidate) -> CrossFitted | None:
         return strategy
     if type(strategy) is Direct:
         return CrossFitted.of(Composed(prompt=strategy.prompt, parts=()), [])
+    if type(strategy) is Composed:
+        return CrossFitted.of(strategy, [Fitted(part, {}) for part in strategy.parts])
     if type(strategy) is Empirical:
         return CrossFitted.of(strategy.composed, [Fitted(part, {}) for part in strategy.composed.parts])
     return None

@@ -1,30 +1,26 @@
-"""Worked examples: the rows' `clear` labels, and the student's and the teacher's rewrites that led to right answers."""
+"""Worked examples: the rows' `clear` labels, and the student's rewrites that led to right answers."""
 
 import random
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from evaluate.data.sample import Sample
-from evaluate.models.lockstep import gather, run
 from evaluate.models.protocol import Turn
 from evaluate.tasks.protocol import Task
 from optimize.learning.cross_fitting import Fitted
 from optimize.learning.protocol import Problem
+from optimize.lessons.evidence import Judge
 from optimize.strategies.composed import Composed
-from optimize.strategies.direct import Direct
-from optimize.strategies.parts.few_shot import Example, FewShotRewriter, is_follow_up, quoted_turns
+from optimize.strategies.direct import Plain
+from optimize.strategies.parts.few_shot import Example, FewShotRewriter, quoted_turns
 from optimize.strategies.parts.protocol import Attempt
 from optimize.strategies.prompt import Prompt
-from optimize.teacher.reflection import Case, Reflection
-from optimize.teacher.wordings import reword
 from optimize.words import is_question, words
 
 SHOWN = 8
 NEAREST = 3
 MOST = 200
 """The most examples that an experience keeps to pick from."""
-MOST_TAUGHT = 32
-"""The most rows that the teacher rewords."""
 _MOST_SAMPLED = 64
 _LONGEST = 300
 _RIGHT = 0.8
@@ -72,49 +68,21 @@ class _SamplingRewriter(FewShotRewriter):
         return await attempt.dialogue.text("rewrite", request)
 
 
-def bootstrap(problem: Problem, framed: Prompt, rows: Sequence[Sample]) -> Bank:
-    """Rewrites of training rows that led to a right answer. It spends at most a fifth of the calls left."""
+def bootstrap(problem: Problem, framed: Prompt, rows: Sequence[Sample], judge: Judge) -> Bank:
+    """Rewrites of training rows that led to a right answer that is no lucky guess. It spends at most a fifth of the calls left."""
     evaluator, task = problem.evaluator, problem.evaluator.task
     sampling = Composed(prompt=framed, parts=(_SamplingRewriter(examples=starter(task), seed=problem.params.seed),))
     rows = rows[: min(_MOST_SAMPLED, problem.calls_left() // (5 * evaluator.most_calls([sampling])))]
     (outcomes,) = evaluator.score([sampling], rows)
     rewrites = []
     for row in rows:
-        if (outcomes[row.id].score(task.metric) or 0) < _RIGHT:
+        if (outcomes[row.id].score(task.metric) or 0) < _RIGHT or judge.is_common(outcomes[row.id]):
             continue
         for (instruction, _), step in zip(task.wordings(row), outcomes[row.id].steps, strict=False):
             asks = "?" in step.text if step.text.isascii() else is_question(step.text)
             if not step.cut_off and asks == (task.noun == "question"):  # or else it answered, or asked back
                 rewrites.append((row, instruction, step.text))
     return bank_of(rewrites)
-
-
-def taught(problem: Problem, framed: Prompt, failed: Sequence[tuple[Sample, Case]]) -> tuple[Bank, list[Reflection]]:
-    """The teacher's clear wordings of training rows that the frame gets wrong, kept where they fix the answer.
-
-    It spends at most a fifth of the calls left.
-    """
-    evaluator, params, answering = problem.evaluator, problem.params, Direct(prompt=framed)
-    failed = failed[: min(MOST_TAUGHT, problem.calls_left() // (5 * evaluator.most_calls([answering])))]
-    teacher = params.teacher(problem.teacher)
-    shown = starter(evaluator.task, follow_ups=any(is_follow_up(row.history) for row, _ in failed))
-    written = run(gather(reword(teacher, case, shown, params.seed) for _, case in failed))
-    pairs = [(row, one) for (row, _), one in zip(failed, written, strict=True)]
-    reworded = [replace(row, instruction=one.after) for row, one in pairs if one.status == "accepted"]
-    (outcomes,) = evaluator.score([answering], reworded)
-    rewrites, reflections = [], []
-    for row, one in pairs:
-        if row.id not in outcomes:
-            reflections.append(one)
-        elif (outcomes[row.id].score(evaluator.task.metric) or 0) >= _RIGHT:
-            rewrites.append((row, row.instruction, one.after))
-            reflections.append(one)
-        else:
-            failure = outcomes[row.id].failure
-            reason = f"the student's call failed ({failure.message})" if failure else "does not fix the answer"
-            rejected = ((reason, one.after),)
-            reflections.append(replace(one, after=one.before, status="rejected", rejected=rejected))
-    return bank_of(rewrites), reflections
 
 
 def draw(bank: Bank, seed: int) -> tuple[Example, ...]:
@@ -131,3 +99,12 @@ def _varied(examples: list[Example], seed: int) -> tuple[Example, ...]:
     count, offset = min(SHOWN, len(distinct)), rng.random()
     chosen = [distinct[int((number + offset) * len(distinct) / count)] for number in range(count)]
     return tuple(rng.sample(chosen, count))
+
+
+def example_changes(start: Plain, selected: Plain) -> dict[str, list[str]]:
+    """For summary.json: the examples that the selected strategy has and the starting one lacks, and the other way round."""
+    old, new = (
+        [" -> ".join(pair) for part in getattr(strategy, "parts", ()) for pair in part.quoted]
+        for strategy in (start, selected)
+    )
+    return {"added": sorted({*new} - {*old}), "dropped": sorted({*old} - {*new})}

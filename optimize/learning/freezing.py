@@ -6,10 +6,12 @@ from typing import Any
 
 from evaluate.models import ModelInfo
 from evaluate.tasks.protocol import Task
-from optimize.experience import Experience, Source, second_model_parts
+from optimize.experience import Experience, Source, as_one_prompt, second_model_parts
 from optimize.learning.protocol import Findings
 from optimize.selection.leaderboard import Candidate
+from optimize.strategies.composed import lessons_in
 from optimize.strategies.empirical import advice_in
+from optimize.strategies.parts.lessons import Lessons, notes
 from optimize.teacher.reflection import Reflection
 
 
@@ -35,7 +37,7 @@ class Freezer:
         )
         experience = Experience(
             task=self.task.name,
-            task_settings=self.task.model_dump(include=set(self.task.frozen_keys)),
+            task_settings=self.task.model_dump(include=set(self.task.frozen_keys), exclude_none=True),
             strategy=candidate.strategy,
             needs=tuple(sorted(candidate.strategy.needs)),
             student=self.student.identity | self.student.connection,
@@ -56,6 +58,11 @@ class Freezer:
         for entry, tested in (("framed", leaderboard.framed), ("selected", self.findings.selected)):
             if candidate is tested:
                 scores["test"] = {kind: one["score"] for kind, one in self.summary["results"][entry].items()}
+        pasteable = self.summary["pasteable"]
+        if candidate.name == pasteable["candidate"]:
+            scores["test"] = pasteable["test"]
+        if not as_one_prompt(candidate.strategy):
+            scores["pasteable"] = pasteable
         if candidate is self.findings.selected:
             scores["gain"] = self.summary["verdict"]["gain"]
         return scores
@@ -70,8 +77,10 @@ def marked_reflections(findings: Findings) -> list[Reflection]:
     strategy = findings.selected.strategy
     accepted = [one for one in findings.reflections if one.status == "accepted"]
     held = [one for one in accepted if not one.round and one.after == strategy.prompt.template]
-    quoted = {pair for part in getattr(strategy, "parts", ()) for pair in part.quoted}
-    held += [one for one in accepted if one.is_wording and (one.before, one.after) in quoted]
+    lessons = (lessons_in(strategy) or Lessons()).lessons
+    texts = {lesson.text for lesson in lessons}
+    held += [one for one in accepted if one.sample_ids and not texts.isdisjoint(one.after.split("\n"))]
+    held += [one for one in accepted if texts and one.after == notes(lessons)]
     wrote_it = [one for one in accepted if one.round and one.after == advice_in(strategy)]
     if last := next((one for one in wrote_it if findings.selected.seed in (None, one.chain)), None):
         held += [one for one in accepted if one.chain == last.chain and 0 < one.round <= last.round]

@@ -6,17 +6,18 @@ from dataclasses import replace
 from typing import Any
 
 from evaluate.data.sample import Sample
-from evaluate.declining import Abstention
 from evaluate.models.lockstep import run
-from evaluate.results import Outcome, Outcomes
+from evaluate.results import Outcomes
 from optimize.learning import examples
 from optimize.learning.cross_fitting import CrossFitted, Fitted
 from optimize.learning.protocol import Problem
+from optimize.lessons.evidence import RIGHT, Judge
 from optimize.selection.leaderboard import Candidate
 from optimize.strategies.composed import Composed
 from optimize.strategies.parts.confidence import AgreementGate, ConfidenceGate
-from optimize.strategies.parts.empirical import FIRST_EXPERIENCE, Synthesis
+from optimize.strategies.parts.empirical import Synthesis
 from optimize.strategies.parts.few_shot import FewShotRewriter, is_follow_up
+from optimize.strategies.parts.lessons import Lessons
 from optimize.strategies.parts.protocol import Part
 from optimize.strategies.parts.second_model import SecondModelRewriter
 from optimize.strategies.parts.selector import Selector
@@ -24,12 +25,9 @@ from optimize.strategies.parts.vagueness import VaguenessGate
 from optimize.strategies.parts.voting import Vote
 from optimize.strategies.prompt import Prompt
 from optimize.strategies.protocol import SECOND_MODEL
-from optimize.teacher.reflection import Case, Reflection
+from optimize.teacher.reflection import Case
 from optimize.words import unspaced_characters
 
-_WRONG = 0.5
-_TRIES = 2
-"""How many of the known failures a round tries, to find one that is still a failure."""
 _SURE = 0.9
 _UNSURE = (0.3, 0.6, _SURE)
 """The probabilities of the student's answer under which a second model may be called."""
@@ -46,37 +44,39 @@ class Proposer:
         self._readable = [row for row in rows if not row.private] + self._unscored
         self._by_character = any(unspaced_characters(row.instruction) for row in self._readable)
         self._has_follow_ups = any(is_follow_up(row.history) for row in self._train)
-        self._bank: examples.Bank = {}
+        self._old = problem.start.parts_of(FewShotRewriter) if isinstance(problem.start, Composed) else []
+        self._bank: examples.Bank = {
+            example: {row.group for row in self._readable if example.instruction in dict(self._task.wordings(row))}
+            for rewriter in self._old
+            for example in rewriter.examples
+        }
         self._few_labels = True
+        self._judge = Judge(self._task, targets)
+        self.lessons: list[Fitted] = []
+        """The part that every candidate opens with, once there are lessons."""
 
     def frames(self, best: Candidate, outcomes: Outcomes, count: int) -> list[Candidate]:
         """The teacher's versions of the best frame, each for another row that it gets wrong."""
         template, keep = best.strategy.prompt.template, not self._params.frames
         proposed = []
         for number, row in enumerate(self._failures(outcomes)[:count], 1):
-            case, seed = self._case(row, outcomes[row.id]), [self._params.seed, number]
+            case, seed = Case.of(self._task, row, outcomes[row.id]), [self._params.seed, number]
             reflection = run(self._teacher.improve_frame(template, case, seed, keep))
             candidate = self._problem.framing(f"teacher's frame {number}", reflection.after)
             proposed.append(replace(candidate, reflection=reflection))
         return proposed
 
-    def collect_examples(self, prompt: Prompt, outcomes: Outcomes) -> list[Reflection]:
-        """Fills the bank that `rewriters` draws on. `outcomes` are the frame's. Returns what the teacher wrote."""
+    def collect_examples(self, prompt: Prompt, open_rows: Sequence[Sample]) -> None:
+        """Fills the bank that `rewriters` draws on. It starts with the examples of the experience to continue from."""
         labelled = self._train + [row for row in self._unscored if row.split == "train"]
-        self._bank = examples.bank_of((row, *pair) for row in labelled for pair in self._task.wordings(row))
-        self._few_labels = len(self._bank) < examples.SHOWN
-        written: list[Reflection] = []
-        if len(self._bank) < examples.MOST and not self._params.ablation.no_reflection:
-            failed = [row for row in self._failures(outcomes) if self._task.wordings(row) == [(row.instruction, "")]]
-            bank, written = examples.taught(
-                self._problem, prompt, [(row, self._case(row, outcomes[row.id])) for row in failed]
-            )
-            self._bank |= bank
+        new = examples.bank_of((row, *pair) for row in labelled for pair in self._task.wordings(row))
+        self._few_labels = len(new) < examples.SHOWN
         if self._few_labels:
-            unfixed = [row for row in self._train if not row.clear and not self.has_no_answer(row)]
-            taught = {one.sample_id for one in written if one.status == "accepted"}
-            self._bank |= examples.bootstrap(self._problem, prompt, [row for row in unfixed if row.id not in taught])
-        return written
+            unfixed = [row for row in open_rows if row.split == "train" and not (row.clear or row.private)]
+            new |= examples.bootstrap(self._problem, prompt, unfixed, self._judge)
+        for example, groups in new.items():
+            if example in self._bank or len(self._bank) < examples.MOST:
+                self._bank[example] = self._bank.get(example, set()) | groups
 
     def rewriters(self, most: int) -> dict[str, FewShotRewriter]:
         """The student's, by name: those of the experience to continue from, and at most so many new ones."""
@@ -93,7 +93,8 @@ class Proposer:
         first = ["nearest examples", first_set] if self._has_follow_ups else [first_set, "nearest examples"]
         names = [name for name in dict.fromkeys([*first, "general examples", *settings]) if name in settings]
         new = {name: FewShotRewriter(**settings[name], **self._shared_settings) for name in names[:most]}
-        return self._inherited() | new
+        own = [one for one in self._old if not isinstance(one, SecondModelRewriter)]
+        return {f"the incumbent's examples {number}": one for number, one in enumerate(own, 1)} | new
 
     def second_model_rewriters(self) -> dict[str, FewShotRewriter]:
         """With the general examples, and then with the user's. They are fixed, so that the model reads them once."""
@@ -110,48 +111,27 @@ class Proposer:
     def _shared_settings(self) -> dict[str, Any]:
         return {"by_character": self._by_character, "follow_ups_by_text": self._has_follow_ups}
 
-    def _inherited(self) -> dict[str, FewShotRewriter]:
-        start = self._problem.start
-        rewriters = start.parts_of(FewShotRewriter) if isinstance(start, Composed) else []
-        for example in {example for rewriter in rewriters for example in rewriter.examples}:
-            groups = {row.group for row in self._readable if example.instruction in dict(self._task.wordings(row))}
-            self._bank[example] = self._bank.get(example, set()) | groups
-        own = [one for one in rewriters if not isinstance(one, SecondModelRewriter)]
-        return {f"the incumbent's examples {number}": one for number, one in enumerate(own, 1)}
-
     def incumbent(self) -> Candidate | None:
-        """Call this after `rewriters`. Like the others, it is scored without the examples from a row's own group."""
+        """Like the others, it is scored without the examples from a row's own group."""
         start = self._problem.start
         if not isinstance(start, Composed):
             return Candidate("incumbent", "incumbent", start) if start else None
         return Candidate("incumbent", "incumbent", start, stand_in=CrossFitted.of(start, self._fitted(start.parts)))
 
+    def incumbent_with_lessons(self) -> list[Candidate]:
+        """Where it has other parts, and there are lessons to put before them."""
+        start = self._problem.start
+        if not (self.lessons and isinstance(start, Composed)):
+            return []
+        parts = self._fitted([part for part in start.parts if not isinstance(part, Lessons)])
+        stand_in = CrossFitted.of(start, [*self.lessons, *parts])
+        return [Candidate("the incumbent, with the lessons", "learned", stand_in.strategy, stand_in=stand_in)] * bool(
+            parts
+        )
+
     def alone(self, name: str, prompt: Prompt, rewriter: FewShotRewriter) -> Candidate:
         """Answers every row by this rewriter's wording."""
         return self._candidate(name, prompt, self._fitted([rewriter]))
-
-    def advised(self, prompt: Prompt, rewriter: FewShotRewriter, experience: str, name: str = "") -> Candidate:
-        return self.alone(name, prompt, rewriter.model_copy(update={"experience": experience}))
-
-    def advice(self, prompt: Prompt, rewriter: FewShotRewriter, outcomes: Outcomes) -> list[Reflection]:
-        """The paper's loop, on rows that are still answered wrongly. The teacher sees the answer and the reference."""
-        evaluator, waiting = self._problem.evaluator, self._failures(outcomes)
-        first = experience = rewriter.experience or FIRST_EXPERIENCE
-        rounds: list[Reflection] = []
-        while waiting and len(rounds) < self._params.rounds:
-            tried, latest = waiting[:_TRIES], outcomes
-            if experience != first:
-                current = self.advised(prompt, rewriter, experience).scored
-                if self._problem.calls_left() < _TRIES * evaluator.most_calls([current]):
-                    break
-                (latest,) = evaluator.score([current], tried)
-            row = next((row for row in tried if self._is_wrong(latest[row.id])), None)
-            del waiting[: waiting.index(row) + 1 if row else _TRIES]
-            if row:
-                case = self._case(row, latest[row.id])
-                rounds.append(run(self._teacher.reflect(experience, case, self._params.seed, len(rounds) + 1)))
-                experience = rounds[-1].after
-        return rounds
 
     def combinations(self, prompt: Prompt, rewriters: Sequence[FewShotRewriter], logprob: bool) -> list[Candidate]:
         """Ways to weigh the rewrites against the original, each only for instructions that look vague."""
@@ -177,8 +157,8 @@ class Proposer:
         self, prompt: Prompt, other_frame: str | None, rewriter: FewShotRewriter | None, logprob: bool
     ) -> list[Candidate]:
         """Ever larger pools for a selector. None unless the references are short answers of several kinds."""
-        rows = [replace(row, target=self._task.reference(row)) for row in self._readable if row.target is not None]
-        rows = [row for row in rows if not self._declines(row.target)]
+        answerable = [row for row in self._readable if row.target is not None and not self._problem.has_no_answer(row)]
+        rows = [replace(row, target=self._task.reference(row)) for row in answerable]
         may_change_frame = bool(self._params.frames) and not self._params.keep_style
         if not (may_change_frame and self._task.kind_frames and other_frame and Selector.can_learn_from(rows)):
             return []
@@ -229,25 +209,10 @@ class Proposer:
     def _candidate(self, name: str, prompt: Prompt, parts: list[Fitted], keep_original: bool = False) -> Candidate:
         if self._params.keep_style:
             parts = [*parts, Fitted(Synthesis(always=False), {})]
-        stand_in = CrossFitted.of(Composed(prompt=prompt, parts=(), keep_original=keep_original), parts)
+        stand_in = CrossFitted.of(Composed(prompt=prompt, parts=(), keep_original=keep_original), self.lessons + parts)
         return Candidate(name, "learned", stand_in.strategy, stand_in=stand_in)
 
     def _failures(self, outcomes: Outcomes) -> list[Sample]:
-        """No wording helps a question that has no answer, so those are left out."""
-        wrong = [row for row in self._train if row.id in outcomes and self._is_wrong(outcomes[row.id])]
-        return [row for row in wrong if not self.has_no_answer(row)]
-
-    def has_no_answer(self, row: Sample) -> bool:
-        return self._declines(self._task.reference(row))
-
-    def _declines(self, reference: str) -> bool:
-        return bool(reference) and (self._params.abstention or Abstention()).is_declining(reference)
-
-    def _is_wrong(self, outcome: Outcome) -> bool:
-        score = outcome.score(self._task.metric)
-        return score is not None and score < _WRONG
-
-    def _case(self, row: Sample, outcome: Outcome) -> Case:
-        task = self._task
-        scored = task.in_words(row, outcome.prediction), task.reference(row), outcome.score(task.metric) or 0
-        return Case(row.id, row.images, row.instruction, outcome.rewrite, *scored, task.noun, row.history)
+        scores = {name: outcome.score(self._task.metric) for name, outcome in outcomes.items()}
+        wrong = [row for row in self._train if (score := scores.get(row.id)) is not None and score < RIGHT]
+        return [row for row in wrong if not self._problem.has_no_answer(row)]

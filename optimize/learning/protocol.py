@@ -22,6 +22,7 @@ from optimize.strategies.composed import Composed
 from optimize.strategies.direct import Direct, Frozen, Plain, Prompt
 from optimize.strategies.empirical import Empirical
 from optimize.strategies.parts.empirical import FIRST_EXPERIENCE
+from optimize.strategies.parts.lessons import Lesson
 from optimize.teacher.guided import GuidedForm
 from optimize.teacher.reflection import FreeForm, Reflection, Teacher, UpToCap
 
@@ -63,7 +64,9 @@ class Hyperparameters(Frozen):
     prompt: Prompt
     frames: tuple[str, ...] = ()
     """Answer frames to try besides the user's own. Without any, its answer style is kept."""
-    rounds: int = Field(3, ge=1)
+    rounds: int = Field(3, ge=0)
+    lessons: tuple[Lesson, ...] = ()
+    """The user's own."""
     seeds: int = Field(3, ge=1)
     seed: int = 0
     teaching: Teaching = Teaching()
@@ -75,6 +78,10 @@ class Hyperparameters(Frozen):
     """The terms on which to decline. The task is then one `with_abstention`."""
     second_model: bool = False
     """Whether another model may rewrite. The evaluator is then one `with_second_model`."""
+
+    @property
+    def reflects(self) -> bool:
+        return bool(self.rounds) and not self.ablation.no_reflection
 
     def teacher(self, model: Model) -> Teacher:
         sees, summarises = not self.ablation.no_teacher_image, not self.ablation.no_summary
@@ -146,6 +153,11 @@ class Problem:
         leaderboard.on_scored = self.on_scored
         return leaderboard
 
+    def has_no_answer(self, row: Sample) -> bool:
+        """No wording helps such a question."""
+        reference = self.evaluator.task.reference(row)
+        return bool(reference) and (self.params.abstention or Abstention()).is_declining(reference)
+
     def framing(self, name: str, template: str) -> Candidate:
         return Candidate(name, "frame", Direct(prompt=self.params.prompt.model_copy(update={"template": template})))
 
@@ -174,6 +186,8 @@ class Findings:
     reflections: list[Reflection]
     details: dict[str, Any] = field(default_factory=dict)
     """More for summary.json."""
+    pasteable: Candidate | None = None
+    """The best candidate that is one prompt, where that is not the frame."""
 
 
 def until_capped(learn: Callable[[], object]) -> dict[str, str]:
@@ -193,6 +207,8 @@ class Needs:
     teacher: int
     per_request: int
     """By the winner, on each test row."""
+    pasteable: bool = False
+    """Whether `Findings.pasteable` may have to be tested beside it."""
 
 
 class Method(Protocol):

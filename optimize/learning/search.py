@@ -1,4 +1,4 @@
-"""`method=search`: the frame, then ways to rewrite, then the teacher's advice, then a final among ways to use them.
+"""`method=search`: the frame, then lessons, then rewriters for what those leave open, then a final among them.
 
 `proposals` makes the candidates, and this module accepts or drops them. They are scored on train and validation
 together, each row by a stand-in that has not learned from its group.
@@ -14,15 +14,19 @@ from evaluate.results import scored
 from evaluate.tasks.abstaining import by_own_metric
 from optimize.learning.abilities import PROBES, WithConfidence, probe
 from optimize.learning.abstaining import SECOND_OPINIONS, Abstainer, without_decliner
-from optimize.learning.examples import MOST_TAUGHT
+from optimize.learning.cross_fitting import Fitted
+from optimize.learning.examples import example_changes
+from optimize.learning.lessons import Learner, most_teacher_calls
 from optimize.learning.proposals import Proposer
 from optimize.learning.protocol import Findings, Hyperparameters, Needs, Problem, first_part, until_capped
 from optimize.learning.second_model import trade_off
+from optimize.learning.ways import lesson_summary, race_ways
 from optimize.selection.leaderboard import BY_CHANCE, MIN_ROWS, Candidate
 from optimize.selection.racing import FIRST_ROWS, challenge, final, race
+from optimize.strategies.composed import lessons_in
 from optimize.strategies.parts.few_shot import FewShotRewriter, is_follow_up
 from optimize.strategies.prompt import Prompt
-from optimize.teacher.reflection import Reflection
+from optimize.teacher.reflection import FreeForm, Reflection
 
 _MOST_ROWS = 1200
 """Candidates are scored on at most so many rows. They tell apart two that differ by about 2 points."""
@@ -30,7 +34,7 @@ _TEAM_ROWS = 96
 """Rewriters are picked on so many target rows. The final shows what they are worth."""
 _ROWS_PER_REWRITER = 20
 """With fewer target rows for each, luck would pick among them."""
-_CALLS_PER_ROW = 10
+_CALLS_PER_ROW = 12
 _SECOND_MODEL_CALLS_PER_ROW = 2
 _MOST_REWRITERS = 3
 _MOST_CALLS = 1 + 2 * _MOST_REWRITERS
@@ -54,9 +58,7 @@ class Search:
         student = (
             PROBES + 200 + 4 * params.rounds + per_row * len(first_part([*train, *validation], _most_rows(params)))
         )
-        unlabelled = sum(not row.clear for row in target_rows(train))
-        teacher = params.teaching.most_calls(2 * params.rounds) + min(MOST_TAUGHT, unlabelled)
-        return Needs(student, teacher, per_request)
+        return Needs(student, most_teacher_calls(params, len(target_rows(train))), per_request, pasteable=True)
 
     def learn(self, problem: Problem) -> Findings:
         student = problem.evaluator.student
@@ -79,7 +81,13 @@ class Search:
                 selected = search.abstainer.finish(selected)
             except CapReached as error:  # it makes no student call, but a judge's count against a cap too
                 details["stopped"] = str(error)
-        return Findings(search.leaderboard, selected, search.reflections, details)
+        details["lessons"] = lesson_summary(
+            search.learner.tested if search.learner else [], selected.strategy, problem.start
+        )
+        if problem.start:
+            details["examples"] = example_changes(problem.start, selected.strategy)
+        reflections = search.reflections + (search.learner.reflections if search.learner else []) + search.summaries
+        return Findings(search.leaderboard, selected, reflections, details, search.pasteable)
 
 
 class _Search:
@@ -92,8 +100,12 @@ class _Search:
         # What a follow-up leaves out is in the earlier turns, so its rewrite need not guess.
         self.leaderboard.expects_a_gain = 2 * sum(is_follow_up(row.history) for row in self.targets) > len(self.targets)
         self.proposer = Proposer(problem, self.leaderboard.rows, self.targets)
-        self.answerable = [row for row in self.targets if not self.proposer.has_no_answer(row)]
+        self.answerable = [row for row in self.targets if not problem.has_no_answer(row)]
+        """The target rows that a rewrite could help, less those that a lesson explains."""
         self.reflections: list[Reflection] = []
+        self.summaries: list[Reflection] = []
+        self.learner: Learner | None = None
+        self.pasteable: Candidate | None = None
         self.finalists: list[Candidate] = []
         self.second_model_rules: list[Candidate] = []
         self.abstainer: Abstainer | None = None
@@ -106,25 +118,41 @@ class _Search:
         self.enter(_FRAMES, frames=True, rewriters=True)
         self.race_frames()
         self.try_teachers_frames()
+        is_worth_rewriting = self.learn_lessons()
         if self.abstainer:
             self.abstainer.prepare()
         prompt = self.leaderboard.framed.strategy.prompt
-        finalists = self.problem.own_candidates(prompt)
-        if self.most_calls > 1:
+        finalists = self.problem.own_candidates(prompt) + self.proposer.incumbent_with_lessons()
+        if self.most_calls > 1 and is_worth_rewriting:
             finalists += self.learn_to_disambiguate(prompt)
         self.enter("Scoring the finalists")
         self.score_finalists(finalists)
 
+    def learn_lessons(self) -> bool:
+        """Returns whether they leave enough rows open for a rewriter to be worth its calls."""
+        self.enter("Learning lessons", lessons=True)
+        self.learner = Learner(self.problem, self.leaderboard)
+        self.learner.learn()
+        if not self.learner.part.lessons:
+            return True
+        self.enter("Applying the lessons")
+        ways = race_ways(self.problem, self.leaderboard, self.learner.part, self.most_calls)
+        self.leaderboard.taught, self.pasteable, self.summaries = ways.best, ways.pasteable, ways.reflections
+        if not (ways.best and (part := lessons_in(ways.best.strategy))):
+            return True
+        self.proposer.lessons = [Fitted(part, {})]
+        before, self.answerable = len(self.answerable), [r for r in self.answerable if not part.settles(r.instruction)]
+        follow_ups = sum(is_follow_up(row.history) for row in self.answerable)
+        return self.params.second_model or follow_ups >= MIN_ROWS or 2 * len(self.answerable) > before
+
     def learn_to_disambiguate(self, prompt: Prompt) -> list[Candidate]:
         """The finalists that take more than one call."""
         self.enter("Trying rewriters", rewriters=True)
-        self.reflections += self.proposer.collect_examples(prompt, self.leaderboard.outcomes[self.leaderboard.framed])
+        self.proposer.collect_examples(prompt, self.answerable)
         finalists = self.try_second_model(prompt) if self.params.second_model else []
-        team, logprob = list[FewShotRewriter](), "logprob" in self.abilities
-        if rewriters := self.race_rewriters(prompt):
-            best, papers = self.try_advice(prompt, *next(iter(rewriters.items())))
-            team = [*best.values(), *list(rewriters.values())[1:]]
-            finalists += papers + self.proposer.combinations(prompt, team, logprob)
+        team, logprob = list(self.race_rewriters(prompt).values()), "logprob" in self.abilities
+        if team:
+            finalists += self.proposer.combinations(prompt, team, logprob)
         return finalists + self.proposer.selections(prompt, self.second_best_frame(), next(iter(team), None), logprob)
 
     def second_best_frame(self) -> str | None:
@@ -137,12 +165,14 @@ class _Search:
         others = (one.strategy.prompt.template for one in frames)
         return next((frame for frame in others if frame != leaderboard.framed.strategy.prompt.template), None)
 
-    def enter(self, stage: str, frames: bool = False, rewriters: bool = False) -> None:
+    def enter(self, stage: str, frames: bool = False, lessons: bool = False, rewriters: bool = False) -> None:
         """With the stages that are still to come. A race mostly ends about halfway."""
         rows, targets, likely, rewrites = len(self.leaderboard.rows), len(self.targets), 0.0, 0.0
         if frames:
             likely += 2 * rows - targets + len(self.params.frames) * min(rows, FIRST_ROWS + rows / 3)
             likely -= len(self.leaderboard.outcomes[self.leaderboard.direct])
+        if frames or lessons:
+            likely += 2 * targets
         if self.most_calls > 1 and rewriters:
             entrants = min(1 + self.params.seeds, max(2, targets // _ROWS_PER_REWRITER))
             rewrites = (entrants + 1) * min(targets, _TEAM_ROWS / 2)
@@ -167,14 +197,15 @@ class _Search:
 
     def try_teachers_frames(self) -> None:
         leaderboard, best, frames_only = self.leaderboard, self.leaderboard.framed, self.most_calls == 1
-        if self.params.ablation.no_reflection or not (self.params.frames or frames_only):
+        is_capable = isinstance(self.params.teacher(self.problem.teacher).form, FreeForm)
+        if not (self.params.reflects and is_capable and (self.params.frames or frames_only)):
             return
         proposed = self.proposer.frames(best, leaderboard.outcomes[best], self.params.rounds if frames_only else 1)
         self.reflections += [candidate.reflection for candidate in proposed if candidate.reflection]
         leaderboard.add(proposed)
         changed = [candidate for candidate in proposed if candidate.strategy != best.strategy]
-        ahead = challenge(leaderboard, best, changed, leaderboard.rows, share=1 if frames_only else 0.15)
-        # A small teacher's frame is often nonsense that a few rows happen to favour.
+        ahead = challenge(leaderboard, best, changed, leaderboard.rows, share=0.5 if frames_only else 0.15)
+        # A few rows may happen to favour it.
         beyond_luck = [one for one in ahead if leaderboard.leads_beyond_luck(one, best)]
         leaderboard.add([one for one in ahead if one not in beyond_luck], BY_CHANCE)
         leaderboard.framed = leaderboard.best([best, *beyond_luck])
@@ -205,36 +236,10 @@ class _Search:
         self.second_model_rules = [one for one in rules if self._can_be_deployed(one)]
         return list(self.second_model_rules)
 
-    def try_advice(
-        self, prompt: Prompt, best: Candidate, rewriter: FewShotRewriter
-    ) -> tuple[dict[Candidate, FewShotRewriter], list[Candidate]]:
-        """The best rewriter, with the teacher's advice if that helps. And the advice alone, if that leads too."""
-        if self.params.ablation.no_reflection:
-            return {best: rewriter}, []
-        rounds = self.proposer.advice(prompt, rewriter, self.leaderboard.outcomes[best])
-        self.reflections += rounds
-        advised = []
-        for one in rounds:
-            candidate = self.proposer.advised(prompt, rewriter, one.after, f"teacher's advice, round {one.round}")
-            advised.append(replace(candidate, seed=one.chain, round=one.round, reflection=one))
-        self.leaderboard.add(advised[:-1], "not scored, since the next round builds on it")
-        self.leaderboard.add(advised[-1:])
-        if not any(one.status == "accepted" for one in rounds):
-            return {best: rewriter}, []
-        advice = rounds[-1].after
-        paper = Candidate("teacher's advice, without examples", "learned", self.params.empirical(prompt, advice))
-        challengers = [advised[-1]]
-        if not self.problem.evaluator.student.info().small:  # which answers instead, unless it is shown examples
-            challengers.append(paper)
-        ahead = challenge(self.leaderboard, best, challengers, self.answerable, share=0.5)
-        if advised[-1] in ahead:
-            best, rewriter = advised[-1], rewriter.model_copy(update={"experience": advice})
-        return {best: rewriter}, [paper] if paper in ahead else []
-
     def score_finalists(self, proposed: list[Candidate]) -> None:
         """They share most of their calls, so many finalists cost little more than the dearest one."""
         leaderboard, finalists = self.leaderboard, [one for one in proposed if self._can_be_deployed(one)]
-        rows = scored(leaderboard.rows, leaderboard.outcomes[leaderboard.framed])
+        rows = scored(leaderboard.rows, leaderboard.outcomes[leaderboard.base])
         leaderboard.incumbent = self.proposer.incumbent()
         if leaderboard.incumbent:
             kept = leaderboard.calls_left() // 2 if finalists else 0

@@ -13,7 +13,7 @@ from optimize.strategies.protocol import SECOND_MODEL
 
 def trade_off(leaderboard: Leaderboard, candidates: Sequence[Candidate]) -> dict[str, Any]:
     """For summary.json: the frame and the candidates, cheapest first, on the target rows that all were scored on."""
-    entrants = [leaderboard.framed, *(one for one in candidates if one not in leaderboard.broken)]
+    entrants = [leaderboard.base, *(one for one in candidates if one not in leaderboard.broken)]
     targets = [row for row in leaderboard.rows if leaderboard.is_target(row)]
     rows = scored(targets, *(leaderboard.outcomes[one] for one in entrants))
     tariff = leaderboard.evaluator.helpers[SECOND_MODEL].info().tariff
@@ -23,7 +23,7 @@ def trade_off(leaderboard: Leaderboard, candidates: Sequence[Candidate]) -> dict
 
 def _point(leaderboard: Leaderboard, candidate: Candidate, rows: Sequence[Sample], tariff: Tariff) -> dict[str, Any]:
     """The costs are for one row. `calls`, `tokens` and `money` are the second model's, and `seconds` both models'."""
-    outcomes, framed = leaderboard.outcomes[candidate], leaderboard.outcomes[leaderboard.framed]
+    outcomes, framed = leaderboard.outcomes[candidate], leaderboard.outcomes[leaderboard.base]
     steps = [step for row in rows for step in outcomes[row.id].steps]
     usages = [step.usage for step in steps if step.role == SECOND_MODEL]
     lead = compare(outcomes, framed, rows, leaderboard.evaluator.task.metric)
@@ -31,7 +31,7 @@ def _point(leaderboard: Leaderboard, candidate: Candidate, rows: Sequence[Sample
     return {
         "name": candidate.name,
         "score": leaderboard.mean(candidate, rows),
-        "gain": described(lead) if lead and candidate is not leaderboard.framed else None,
+        "gain": described(lead) if lead and candidate is not leaderboard.base else None,
         "calls": len(usages) / len(rows),
         "tokens": sum(usage.prompt_tokens + usage.completion_tokens for usage in usages) / len(rows),
         "money": sum(map(tariff.money, usages)) / len(rows),

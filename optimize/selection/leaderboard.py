@@ -27,12 +27,13 @@ _EXPECTED_BY_LUCK = 0.35
 """In place of both, where a gain is expected before any row is scored."""
 _GENERAL_CREDIT = 0.5
 """What a frame's gain on the general rows counts for, beside one on the target rows. A loss there counts in full."""
+_ON_THE_FRAME = ("lessons", "learned")
 
 
 @dataclass(frozen=True, eq=False)
 class Candidate:
     name: str
-    kind: Literal["direct", "frame", "learned", "incumbent"]
+    kind: Literal["direct", "frame", "lessons", "learned", "incumbent"]
     strategy: Plain
     seed: int | None = None
     round: int | None = None
@@ -74,6 +75,8 @@ class Leaderboard:
         self.evaluator, self.rows, self.direct, self.calls_left = evaluator, list(rows), direct, calls_left
         self.framed = direct
         """The best frame so far."""
+        self.taught: Candidate | None = None
+        """The frame with the lessons, each of which has passed a test of its own."""
         self.incumbent: Candidate | None = None
         """The experience that the run continues from."""
         self.expects_a_gain = False
@@ -90,6 +93,11 @@ class Leaderboard:
     @property
     def candidates(self) -> list[Candidate]:
         return list(self.outcomes)
+
+    @property
+    def base(self) -> Candidate:
+        """What a learned candidate builds on, and has to beat."""
+        return self.taught or self.framed
 
     def is_target(self, row: Sample) -> bool:
         return row.ambiguous or not self._any_ambiguous
@@ -159,7 +167,7 @@ class Leaderboard:
         rows = scored(self.rows if rows is None else rows, outcomes)
         targets, general = self._by_kind(rows)
         loss = max(0.0, self._gain(self.direct, candidate, general))
-        if candidate.kind == "learned":
+        if candidate.kind in _ON_THE_FRAME:
             loss = max(loss, self._gain(self.framed, candidate, general))
         target = self.mean(candidate, targets)
         net_score = None if target is None else round(target - loss, 9)
@@ -173,7 +181,7 @@ class Leaderboard:
         standing = self.standing(candidate, rows)
         if standing.net_score is None:
             return -math.inf
-        frame = self.framed if candidate.kind == "learned" else candidate
+        frame = self.framed if candidate.kind in _ON_THE_FRAME else candidate
         general_gain = max(0.0, self._gain(frame, self.direct, self._by_kind(rows)[1]))
         return standing.net_score + _GENERAL_CREDIT * general_gain - per_call * (standing.calls or 0)
 
@@ -184,7 +192,7 @@ class Leaderboard:
         if not targets:
             return Margin(0.0, 0.0)
         noise = self._noise(one, other, targets)
-        if one.kind != "learned":  # luck on the general rows can lift only a frame
+        if one.kind not in _ON_THE_FRAME:  # luck on the general rows can lift only a frame
             noise = math.hypot(noise, self._noise(one, other, general))
         return Margin(self._merit(one, shared, per_call) - self._merit(other, shared, per_call), noise)
 
@@ -201,15 +209,17 @@ class Leaderboard:
         return self.ordered(candidates, per_call)[0]
 
     def gate(self, learned: Sequence[Candidate], per_call: float = 0.0) -> Candidate:
-        """The candidate to freeze. To be that, a learned one must lead `framed` and any incumbent beyond luck.
+        """The candidate to freeze. To be that, a learned one must lead `base` and any incumbent beyond luck.
 
         The more learned candidates were tried, the luckier the best of them is, and the larger a lead it needs.
         """
-        holders, fallback = [self.framed], self.framed
+        holders, fallback = [self.base], self.base
         incumbent = self.incumbent
         if incumbent and self._has_a_standing(incumbent):
             holders.append(incumbent)
-            if not self.leads_beyond_luck(self.framed, incumbent, per_call):
+            # Lessons differ from the incumbent's only on evidence or by the user's wish, so they win a tie.
+            as_good = self.taught and not self.leads_beyond_luck(incumbent, self.taught, per_call)
+            if not (as_good or self.leads_beyond_luck(self.base, incumbent, per_call)):
                 fallback = incumbent
         for candidate in self.ordered([fallback, *learned], per_call):
             if candidate is fallback:

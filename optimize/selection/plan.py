@@ -33,8 +33,9 @@ def make_plan(
     budget: int | None,
     rivals: Sequence[Strategy] = (),
     start: Strategy | None = None,
+    labelling_calls: int = 0,
 ) -> Plan:
-    """`rivals` are the user's own strategies, and `start` is the incumbent."""
+    """`rivals` are the user's own strategies, and `start` is the incumbent. The calls for labels come before all others."""
     splits = {name: [sample for sample in samples if sample.split == name] for name in SPLITS}
     targets = target_rows(samples)
     for name in SPLITS:
@@ -54,14 +55,14 @@ def make_plan(
     learned = needs.per_request if task.asks_once else min(2, needs.per_request)
     winner = task.most_calls(max([learned, *(rival.max_calls for rival in rivals)]))
     incumbent = task.most_calls(start.max_calls) if start else 0
-    test_calls = len(splits["test"]) * (plain * (2 if params.frames else 1) + winner + incumbent)
-    least = test_calls + plain * (1 + len(params.frames)) * min(MIN_ROWS, len(splits["validation"]))
+    test_calls = len(splits["test"]) * (plain * (1 + bool(params.frames) + needs.pasteable) + winner + incumbent)
+    least = test_calls + labelling_calls + plain * (1 + len(params.frames)) * min(MIN_ROWS, len(splits["validation"]))
     if budget is not None and budget < least:
         raise UserError(
             f"budget.student_calls={budget} is too small: testing takes up to {test_calls} calls, and choosing a "
             f"frame {least - test_calls}. Give at least {least}, or lower data.limit."
         )
     given = incumbent + sum(task.most_calls(rival.max_calls) for rival in rivals)
-    wanted = plain * needs.student + given * (len(splits["train"]) + len(splits["validation"]))
+    wanted = labelling_calls + plain * needs.student + given * (len(splits["train"]) + len(splits["validation"]))
     learning_calls = min(wanted, (budget or math.inf) - test_calls)
     return Plan(splits, int(learning_calls), test_calls, needs.teacher)

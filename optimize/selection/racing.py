@@ -119,10 +119,10 @@ def final(
     early when one is left, whose lead over the frame and any incumbent is beyond doubt.
     """
     luck = luck_of_the_best(1, _DROPPED_BY_LUCK)
-    holders = [one for one in (leaderboard.framed, leaderboard.incumbent) if one]
+    holders = [one for one in (leaderboard.base, leaderboard.incumbent) if one]
 
     def may_pass(one: Candidate, so_far: Sequence[Sample]) -> bool:
-        margin = leaderboard.margin(one, leaderboard.framed, so_far, per_call)
+        margin = leaderboard.margin(one, leaderboard.base, so_far, per_call)
         return margin.at_best(luck, len(so_far) / len(rows)).exceeds(leaderboard.lead_to_pass())
 
     def hopeful(alive: list[Candidate], so_far: Sequence[Sample]) -> list[Candidate]:

@@ -196,6 +196,13 @@ def left_out_for_failures(count: int, rows: int) -> str:
     return f"Your prompt's call failed on {count} of {rows} rows, which are left out of the comparison with it."
 
 
+def by_agreement(count: int, rows: int) -> str:
+    return (
+        f"{count} of {rows} test rows have no reference, and are scored by agreement with the student's own answer to the "
+        "request as the user corrected or accepted it. That measures whether it understands at once, not whether it is right."
+    )
+
+
 def seen_before(count: int, rows: int) -> str:
     return f"{count} of {rows} test rows show a photo that was also used for learning. The verdict leaves them out."
 

@@ -1,4 +1,4 @@
-"""A strategy made of parts: decide whether to rewrite, rewrite, answer, and choose among the answers."""
+"""A strategy made of parts: apply the lessons, decide whether to rewrite, rewrite, answer, and choose among the answers."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -10,6 +10,7 @@ from evaluate.models.lockstep import gather
 from evaluate.tasks.question import Question
 from optimize.strategies.classes import from_stored, stored
 from optimize.strategies.direct import Plain
+from optimize.strategies.parts.lessons import Lessons
 from optimize.strategies.parts.protocol import Answerer, Attempt, Chooser, Gate, Part, Rewriter
 from optimize.strategies.protocol import Dialogue
 
@@ -35,9 +36,9 @@ class Composed(Plain):
     """Those of one kind work in their order."""
 
     async def answer(self, question: Question, dialogue: Dialogue) -> str:
-        attempt = self._attempt(question, dialogue)
-        attempt.wordings = [question.instruction]
-        attempt.passed_gates = await self._passes(attempt, self.parts_of(Gate))
+        attempt = await self._attempt(question, dialogue)
+        attempt.wordings = [attempt.settled or question.instruction]
+        attempt.passed_gates = not attempt.settled and await self._passes(attempt, self.parts_of(Gate))
         if attempt.passed_gates and self._rewriters:
             rewrites = await gather(self._rewrite(attempt, rewriter) for rewriter in self._rewriters)
             attempt.wordings = [question.instruction, *rewrites] if self.keep_original else rewrites
@@ -49,11 +50,13 @@ class Composed(Plain):
         return answers[0].text
 
     async def clarify(self, question: Question, dialogue: Dialogue) -> str:
-        attempt = self._attempt(question, dialogue)
+        attempt = await self._attempt(question, dialogue)
         gates = [gate for gate in self.parts_of(Gate) if not gate.answers_original]
-        if not (self._rewriters and await self._passes(attempt, gates)):
-            return question.instruction
-        return attempt.answerer.phrase(attempt, await self._rewrite(attempt, self._rewriters[0]))
+        wording = attempt.settled
+        if not wording and self._rewriters and await self._passes(attempt, gates):
+            wording = await self._rewrite(attempt, self._rewriters[0])
+        phrase = attempt.answerer.phrase(attempt, wording) if wording else question.instruction
+        return f"{phrase} ({' '.join(attempt.told)})" if attempt.told else phrase
 
     def parts_of(self, kind: Callable[..., P]) -> list[P]:
         """`kind` is a class of parts, which may be abstract."""
@@ -69,7 +72,7 @@ class Composed(Plain):
         if self.keep_original or not wordings or any(gate.answers_original for gate in self.parts_of(Gate)):
             wordings += 1
         working: list[Part] = [*self.parts_of(Gate), *self._rewriters, self._answerer, *self.parts_of(Chooser)]
-        return sum(part.most_calls(wordings) for part in working)
+        return sum(part.most_calls(wordings) for part in (*self.parts_of(Lessons), *working))
 
     def sections(self, whole: bool = False) -> dict[str, str]:
         total, seen, sections = Counter(part.title for part in self.parts), Counter[str](), {}
@@ -92,8 +95,11 @@ class Composed(Plain):
     def _answerer(self) -> Answerer:
         return next(iter(self.parts_of(Answerer)), Answerer())
 
-    def _attempt(self, question: Question, dialogue: Dialogue) -> Attempt:
-        return Attempt(question, self.prompt, dialogue, self._answerer, logprob="logprob" in self.needs)
+    async def _attempt(self, question: Question, dialogue: Dialogue) -> Attempt:
+        attempt = Attempt(question, self.prompt, dialogue, self._answerer, logprob="logprob" in self.needs)
+        if lessons := lessons_in(self):
+            await lessons.apply(attempt)
+        return attempt
 
     async def _passes(self, attempt: Attempt, gates: list[Gate]) -> bool:
         for gate in gates:
@@ -103,3 +109,7 @@ class Composed(Plain):
 
     async def _rewrite(self, attempt: Attempt, rewriter: Rewriter) -> str:
         return await rewriter.rewrite(attempt) or attempt.question.instruction
+
+
+def lessons_in(strategy: Plain | None) -> Lessons | None:
+    return next(iter(strategy.parts_of(Lessons)), None) if isinstance(strategy, Composed) else None

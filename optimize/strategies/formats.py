@@ -1,15 +1,17 @@
-"""A strategy as experience.json holds it. Format 1 knows three by their `name`; format 2 holds any, by its class."""
+"""A strategy as experience.json holds it. Format 1 knows three by their `name`; later ones hold any, by its class."""
 
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from pydantic import BaseModel, Field, ValidationError
 
+from evaluate.errors import UserError
 from optimize.strategies.classes import from_stored, stored
-from optimize.strategies.composed import Composed
+from optimize.strategies.composed import Composed, lessons_in
 from optimize.strategies.direct import Direct, Plain
 from optimize.strategies.empirical import Empirical
 from optimize.strategies.parts.confidence import ConfidenceGate
 from optimize.strategies.parts.few_shot import FewShotRewriter
+from optimize.strategies.parts.lessons import Lessons
 from optimize.strategies.parts.protocol import Part
 from optimize.strategies.parts.vagueness import VaguenessGate
 from optimize.strategies.parts.voting import Likelihood, Vote
@@ -91,3 +93,25 @@ def _as_guarded(strategy: Composed, combine: str) -> dict[str, Any]:
         "screen": next(iter(fields(VaguenessGate)), None),
         "sure": next((gate["threshold"] for gate in fields(ConfidenceGate)), None),
     }
+
+
+def lessons_first(content: dict[str, Any]) -> dict[str, Any]:
+    """Format 3: an experience's lessons open its file, where a person finds them, and their part says how they apply."""
+    parts = [part for part in content.get("strategy", {}).get("parts", ()) if part.get("class") == Lessons.__name__]
+    return {"lessons": parts[0].pop("lessons", []), **content} if parts else content
+
+
+def strategy_of(content: dict[str, Any]) -> Plain:
+    """That of an experience's file. Lessons that a person has added to a file without any get a part of their own."""
+    strategy = read_strategy(content["strategy"]) if isinstance(content["strategy"], dict) else content["strategy"]
+    if not (content.get("lessons") or lessons_in(strategy)) or "lessons" not in content:
+        return cast(Plain, strategy)
+    part = Lessons(**dict(lessons_in(strategy) or ()) | {"lessons": content["lessons"] or ()})
+    if type(strategy) is Direct:
+        return Composed(prompt=strategy.prompt, parts=(part,))
+    composed = strategy.composed if type(strategy) is Empirical else strategy
+    if not isinstance(composed, Composed):
+        raise UserError(f"{type(strategy).__name__} is not made of parts, and so takes no lessons. Remove them.")
+    return composed.model_copy(
+        update={"parts": (part, *(one for one in composed.parts if not isinstance(one, Lessons)))}
+    )

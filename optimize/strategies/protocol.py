@@ -28,6 +28,10 @@ class Dialogue:
         self.steps: list[Step] = []
         self.unparsed = False
         """Whether a reply lacked what it was asked for."""
+        self.lessons: list[str] = []
+        """The ids of those that applied."""
+        self.by_rule: list[str] = []
+        """The rewrites that took no call, and so are no step."""
         self.decision: Decision | None = None
         """What stands behind the text that `Strategy.answer` returned, where the strategy records it."""
 

@@ -29,6 +29,11 @@ _THEIR_SUBJECTS = re.compile(
 _OPENING_QUOTES, _CLOSING_QUOTES = "\"'\u201c\u2018\u300c\u00ab", "\"'\u201d\u2019\u300d\u00bb"
 _QUOTED_WORDS = 4
 _QUOTED_CHARACTERS = 6
+_BREVITY = re.compile(
+    r"\b(?:(?:one|single|two|few)[ -]words?|brief(?:ly)?|concise(?:ly)?|terse(?:ly)?|yes or no|(?:a|single|short) phrase"
+    r"|short(?:er|est)? (?:answer|repl|respons)\w*|(?:it|answers?|repl(?:y|ies)|be) short|(?:with|only|just|as) (?:a|the) number)\b",
+    re.IGNORECASE,
+)
 _SHORTEST_RULE = 25
 """In characters, for a language whose words are not known here."""
 
@@ -37,6 +42,11 @@ def token_count(text: str) -> int:
     """About four characters a token, or one in a script without spaces. That needs no model's tokenizer."""
     unspaced = unspaced_characters(text)
     return unspaced + math.ceil((len(text) - unspaced) / 4)
+
+
+def asks_for_brevity(text: str) -> int:
+    """How often it does."""
+    return len(_BREVITY.findall(text))
 
 
 def quotes(text: str, sample_texts: Sequence[str], known: str = "") -> bool:

@@ -58,11 +58,3 @@ class GuidedForm:
         turn = Turn("user", fill(prompt("guided_summary"), experience=experience))
         request = Request((turn,), min(max_tokens, token_count(experience)), stop=_SENTENCE_END, start=opening)
         return Ask(request, lambda rest: f"{opening}{rest}.")
-
-    def frame(self, template: str, case: Case) -> Ask:
-        """The advice goes first, where every request shares it and the frame's cue stays last."""
-        opening = "Answer with"
-        turn = Turn("user", fill(prompt("guided_frame"), case=case.report()), case.images)
-        return Ask(
-            Request((turn,), 16, stop=_SENTENCE_END, start=opening), lambda rest: f"{opening}{rest}.\n{template}"
-        )

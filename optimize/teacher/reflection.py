@@ -7,15 +7,17 @@ from dataclasses import dataclass, replace
 from typing import Literal, Protocol
 
 from evaluate.data.images import Picture
+from evaluate.data.sample import Sample
 from evaluate.errors import CapReached, UserError
 from evaluate.files import digest
 from evaluate.models.lockstep import CallFailed, call, gather
 from evaluate.models.protocol import Failure, Model, ModelInfo, Reply, Request, Result, Turn
+from evaluate.results import Outcome
+from evaluate.tasks.protocol import Task
 from optimize.prompts import fill, placeholders, prompt
-from optimize.teacher.checks import objection, quotes, token_count
+from optimize.teacher.checks import asks_for_brevity, objection, quotes, token_count
 
 SUMMARISE_AFTER_ROUND = 3
-_TERSE = re.compile(r"\b(?:one|single|two|few)[ -]words?\b|\b(?:brief|short|phrase|yes or no|number)", re.IGNORECASE)
 _REASON = re.compile(r"\A\W*reason\W*?:\**\s*([^\n]*)\n+", re.IGNORECASE)
 
 
@@ -34,10 +36,19 @@ class Case:
     """The last three are shown to the teacher only where the answer was scored."""
     noun: str = "question"
     history: tuple[Turn, ...] = ()
+    meant: str = ""
+    """The request in plain words, from a label or from the user's correction."""
+
+    @classmethod
+    def of(cls, task: Task, row: Sample, outcome: Outcome) -> "Case":
+        scored = task.in_words(row, outcome.prediction), task.reference(row), outcome.score(task.metric) or 0
+        return cls(row.id, row.images, row.instruction, outcome.rewrite, *scored, task.noun, row.history, row.clear)
 
     def report(self) -> str:
         facts = [(f"Earlier, the {turn.role}", turn.text) for turn in self.history if turn.role != "system"]
         facts.append(("Original request", self.instruction))
+        if self.meant:
+            facts.append(("What the user meant", self.meant))
         if self.rewrite:
             facts.append(("Its rewrite", self.rewrite))
         if self.answer is not None:
@@ -56,7 +67,7 @@ class Reflection:
 
     chain: int
     round: int
-    """0 for a frame or a wording."""
+    """0 for a frame."""
     sample_id: str
     rewrite: str
     before: str
@@ -70,8 +81,8 @@ class Reflection:
     """What went wrong in the case: in the teacher's words, or in the guided form as the code named it."""
     in_experience: bool = False
     """Whether what this round wrote is in the frozen experience."""
-    is_wording: bool = False
-    """Whether `before` is the row's instruction, and `after` the teacher's clear wording of it."""
+    sample_ids: tuple[str, ...] = ()
+    """All the rows of a round on lessons, in which `after` has a line for each lesson that it wrote."""
 
     @property
     def reasons(self) -> list[str]:
@@ -98,8 +109,6 @@ class Form(Protocol):
 
     def summary(self, experience: str, max_tokens: int) -> Ask: ...
 
-    def frame(self, template: str, case: Case) -> Ask: ...
-
 
 class FreeForm:
     """The paper's way, for a teacher that can follow a long prompt."""
@@ -114,10 +123,6 @@ class FreeForm:
         words = str(min(max_tokens, token_count(experience)) // 2)
         text = fill(prompt("summary"), experience=experience, words=words)
         return Ask(Request((Turn("user", text),), 50 + token_count(experience)), unwrapped)
-
-    def frame(self, template: str, case: Case) -> Ask:
-        text = fill(prompt("frame"), case=case.report(), template=template)
-        return Ask(Request((Turn("user", text, case.images),), 200 + token_count(template)), unwrapped)
 
 
 def unwrapped(reply: str) -> str:
@@ -165,7 +170,7 @@ class Teacher:
         def unfit(text: str) -> str | None:
             return objection(text, sample_texts, experience + prompt("reflection"))
 
-        after, why = await self._ask(self.form.reflection(experience, case), unfit, [chain, round_], rejected)
+        after, why = await self.ask(self.form.reflection(experience, case), unfit, [chain, round_], rejected)
         logged = Reflection(chain, round_, case.sample_id, case.rewrite, experience, experience, "rejected")
         logged = replace(logged, instruction=case.instruction, why=why)
         if after is None:
@@ -178,7 +183,7 @@ class Teacher:
 
         summary = None
         if (self.summarises and round_ > SUMMARISE_AFTER_ROUND) or too_long:
-            summary, _ = await self._ask(
+            summary, _ = await self.ask(
                 self.form.summary(after, self.max_tokens), unfit_summary, [chain, round_], rejected
             )
         if too_long and summary is None:
@@ -201,7 +206,7 @@ class Teacher:
                 return "drops {instruction}"
             if keep and template not in text:
                 return "does not keep the user's template"
-            if self.keep_style and len(_TERSE.findall(text)) > len(_TERSE.findall(template)):
+            if self.keep_style and asks_for_brevity(text) > asks_for_brevity(template):
                 return "asks for a shorter answer than the user's"
             if token_count(text) > token_count(template) + self.max_tokens:
                 return "too long"
@@ -209,7 +214,10 @@ class Teacher:
                 return "quotes the sample"
             return "unchanged" if text == template else None
 
-        after, why = await self._ask(self.form.frame(template, case), unfit, seed, rejected)
+        turn = Turn("user", fill(prompt("frame"), case=case.report(), template=template), case.images)
+        after, why = await self.ask(
+            Ask(Request((turn,), 200 + token_count(template)), unwrapped), unfit, seed, rejected
+        )
         logged = Reflection(seed[0], 0, case.sample_id, "", template, template, "rejected", tuple(rejected))
         logged = replace(logged, instruction=case.instruction, why=why)
         return replace(logged, after=after, status="accepted") if after else logged
@@ -217,7 +225,7 @@ class Teacher:
     def visible(self, case: Case) -> Case:
         return case if self.sees and self.model.info().abilities.images else replace(case, images=())
 
-    async def _ask(
+    async def ask(
         self, ask: Ask, unfit: Callable[[str], str | None], seed: list[int], rejected: list[tuple[str, str]]
     ) -> tuple[str | None, str]:
         """The first attempt's text that passes, with its reason. The others are added to `rejected`."""

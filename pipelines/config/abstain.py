@@ -31,6 +31,10 @@ class AbstainSettings(Section):
 
     def terms(self, task: Task, experience: Experience | None) -> Abstention | None:
         """None where declining is off. What the keys leave open comes from the experience, if that declines."""
+        terms, field = self._terms(task, experience), getattr(task, "answer_field", None)
+        return terms and terms.model_copy(update={"answer_field": field})
+
+    def _terms(self, task: Task, experience: Experience | None) -> Abstention | None:
         inherited = decliner_in(experience.strategy) if experience else None
         if not (self.is_given or inherited or getattr(task, "unanswerable", False)):
             return None

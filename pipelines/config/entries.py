@@ -120,10 +120,10 @@ def _advice(file: Path) -> str:
     text = read_text(file).strip()
     if not text:
         raise UserError(f"{file} is empty. Write in it what the student should do with an instruction.")
-    if re.search(r"(?m)^\[answer\]$", text):
+    if re.search(r"\{instruction\??\}", text):
         raise UserError(
-            f"{file} is a text export, which is for reading and does not load back. "
-            "Export with format=yaml, edit that file, and give it as the experience."
+            f"{file} is a text export or another prompt, and no experience. Give it as prompt.template, "
+            "or export with format=yaml, edit that file, and give it as the experience."
         )
     return text
 

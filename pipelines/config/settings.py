@@ -20,7 +20,7 @@ from optimize.learning.protocol import Ablation, Hyperparameters, Teaching
 from optimize.prompts import placeholders
 from optimize.strategies.direct import Prompt
 from pipelines.config.compose import Config, build
-from pipelines.tracking.folder import has_first_builtin
+from pipelines.tracking.folder import builtin_version
 
 log = logging.getLogger("pipelines")
 Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
@@ -109,8 +109,11 @@ class RunSettings(DataSettings):
 
     @model_validator(mode="after")
     def _resumes_on_its_own_builtin(self) -> Self:
-        if self.output_dir and has_first_builtin(self.output_dir):
+        version = builtin_version(self.output_dir) if self.output_dir else None
+        if version == 1:
             self.data = self.data.model_copy(update={"first_builtin": True})
+        if version == 2 and isinstance(self.task, dict) and "shorthand" in self.task:
+            self.task = self.task | {"shorthand": False}
         return self
 
 

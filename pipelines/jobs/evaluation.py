@@ -17,6 +17,7 @@ from evaluate.data.splits import with_training_rows
 from evaluate.declining import Abstention
 from evaluate.errors import UserError
 from evaluate.files import digest
+from evaluate.forms import FORM_ROWS, check_form, compares_words
 from evaluate.models import LocalModel, Model
 from evaluate.models.protocol import Failure, Turn
 from evaluate.predictions import read_predictions
@@ -252,9 +253,19 @@ def _score(job: _Job, served: Served) -> Scored:
         for number, strategy in enumerate(last_experiences(problem, arm)):
             entries[name, f"seed {number}"] = evaluators["student"], strategy
 
+    first = [row for row in job.rows if row.target is not None and not row.private][:FORM_ROWS]
+    capped = settings.budget.student_calls or settings.budget.tokens or settings.budget.money
+    if compares_words(job.task):
+        evaluator, strategy = next(iter(entries.values()))
+        first = (
+            first[: int(min(FORM_ROWS, served.calls_left() // (8 * evaluator.most_calls([strategy]))))]
+            if capped
+            else first
+        )
+        check_form(job.task, first, evaluator.score([strategy], first)[0])
+
     # A strategy mostly ends about halfway between one call and its most.
     served.progress.enter("Answering", (len(job.rows) * len(entries) + job.calls) / 2)
-    capped = settings.budget.student_calls or settings.budget.tokens or settings.budget.money
     judged = bool(job.baseline) or ("direct" in job.strategies and len(entries) > 1)
     found, rows = score_within(list(entries.values()), job.rows, served.calls_left if capped else None, judged)
     if not job.baseline and not any(outcome.failure is None for one in found for outcome in one.values()):

@@ -5,29 +5,35 @@ import statistics
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from pydantic import Field
 
 from evaluate.agreement import judge_agreement
 from evaluate.comparison import comparison
-from evaluate.data.dataset import fingerprint, load, scorable
+from evaluate.data.corrections import CORRECTION, understood, with_corrections
+from evaluate.data.dataset import Dataset, fingerprint, load, scorable
 from evaluate.data.sample import Sample, target_rows
 from evaluate.data.splits import with_training_rows
 from evaluate.errors import UserError
 from evaluate.files import digest, json_lines, write_atomically
+from evaluate.forms import FORM_ROWS, check_form, compares_words
 from evaluate.models import Model
-from evaluate.results import Outcomes, score_baselines, scoreboard
+from evaluate.results import Outcomes, score_baselines, scoreboard, summarise
 from evaluate.statistics import MIN_GROUPS
 from evaluate.tasks.abstaining import with_abstention
 from evaluate.tasks.protocol import Task
-from optimize.experience import Experience
+from optimize.experience import Experience, as_one_prompt
 from optimize.learning.abstaining import decliner_in
+from optimize.learning.agreement import labelled_by_agreement, labelling_calls
 from optimize.learning.continuing import hashes_of, with_unseen_test
 from optimize.learning.freezing import Freezer, learning_summary, marked_reflections
 from optimize.learning.protocol import Findings, Hyperparameters, Method, Problem, SearchLimits, Stage
 from optimize.learning.search import Search
+from optimize.lessons.glossary import read_glossary
 from optimize.scoring import Evaluator, score_within
+from optimize.selection import wording
 from optimize.selection.coverage import Coverage
 from optimize.selection.leaderboard import Leaderboard
 from optimize.selection.plan import Plan, make_plan
@@ -60,7 +66,8 @@ class Settings(ScoringSettings):
     method: Any
     start: Any
     strategies: list[Any]
-    rounds: int = Field(ge=1)
+    lessons: Path | None
+    rounds: int = Field(ge=0)
     search: SearchLimits
     abstain: AbstainSettings
     disambiguator: Any = None
@@ -81,6 +88,8 @@ class _Job:
     plan: Plan
     slices: dict[str, list[Sample]]
     hashes: dict[str, str]
+    by_agreement: frozenset[str]
+    """The rows from a log's corrections that get the student's own answer as their reference."""
 
     @property
     def capped(self) -> bool:
@@ -115,9 +124,11 @@ def run_optimization(config: Config, rows: Iterable[Any] | None = None, ending: 
             evaluator = evaluator_of(settings, task, served)
             if second := served.models.get(DISAMBIGUATOR):
                 evaluator = evaluator.with_second_model(second)
+            job = _checked_and_labelled(job, evaluator, served)
             findings = _learn(job, evaluator, served, candidate_runs.update)
             outcomes, test = _test(job, evaluator, served, findings)
-            summary = learning_summary(findings) | _summary(job, evaluator, findings, outcomes, test)
+            summary = {"pasteable": _pasteable(task, findings, outcomes.pop("pasteable"), test)}
+            summary = learning_summary(findings) | _summary(job, evaluator, findings, outcomes, test) | summary
             summary["models"] = {role: model.info().identity["name"] for role, model in served.models.items()}
             student, second_info = evaluator.student.info(), second.info() if second else None
             tallies = served.tallies()
@@ -153,6 +164,9 @@ def _prepare(config: Config, start: Experience | None, in_memory: Iterable[Any] 
             "Only method=search learns with a disambiguator. For the paper's cross variant, use evaluate with "
             "experiment=cross."
         )
+    if not isinstance(method, Search) and settings.lessons:
+        raise UserError("Only method=search takes lessons. Use that method, or leave lessons out.")
+    lessons = read_glossary(settings.lessons.expanduser()) if settings.lessons else ()
     task = with_abstention(task, terms)
     given_prompt = settings.prompt.read(task)
     named = named_strategies(config, settings.strategies, given_prompt)
@@ -167,27 +181,41 @@ def _prepare(config: Config, start: Experience | None, in_memory: Iterable[Any] 
     models = scorers | make_models(settings, {}, teacher=settings.teacher)
 
     data = load(task, settings.data, settings.seed, settings.cache_dir, rows=in_memory)
-    scorable(data, task)
-    rows = with_training_rows(data.samples, settings.seed)
+    rows, by_agreement = _with_corrections(task, data)
+    rows = with_training_rows(rows, settings.seed)
     if start:
-        fixed = {row.group for row in rows if data.as_read[row.id].split}
+        fixed = {row.group for row in data.samples if data.as_read[row.id].split}
         rows = with_unseen_test(rows, start.source.learned_from, fixed, settings.seed)
     rows = without_private(rows, scorers)
-    scored = [row for row in rows if task.can_score(row)]
+    scored = [row for row in rows if task.can_score(row) or row.id in by_agreement]
     task = task.fitted(rows)
 
-    learning = {"rounds": settings.rounds, "search": settings.search, "abstention": terms}
+    learning = {"rounds": settings.rounds, "search": settings.search, "abstention": terms, "lessons": lessons}
     learning["second_model"] = DISAMBIGUATOR in models
     params = settings.params(task, rows, data.system, start, **learning)
     rivals, incumbent = list(strategies.values()), start.strategy if start else None
-    plan = make_plan(method, params, task, scored, settings.budget.student_calls, rivals, incumbent)
+    labelling = labelling_calls(params, [row for row in rows if row.id in by_agreement])
+    plan = make_plan(method, params, task, scored, settings.budget.student_calls, rivals, incumbent, labelling)
     hashes = {
         "data_hash": fingerprint(rows, task),
         "prompt_hash": digest([given_prompt.model_dump(), task.fingerprint()]),
     }
-    hashes["sources_hash"] = digest([data.system, start and start.content_hash(), [repr(one) for one in rivals]])
+    given = [repr(one) for one in (*rivals, *lessons)]
+    hashes["sources_hash"] = digest([data.system, start and start.content_hash(), given])
     slices = slice_rows(scored, settings.gate.slices)
-    return _Job(settings, task, method, params, models, start, strategies, rows, plan, slices, hashes)
+    return _Job(settings, task, method, params, models, start, strategies, rows, plan, slices, hashes, by_agreement)
+
+
+def _with_corrections(task: Task, data: Dataset) -> tuple[list[Sample], frozenset[str]]:
+    """The rows with the requests that users corrected, and the ids of those that are to be scored by agreement."""
+    rows, has_scores = data.samples, any(map(task.can_score, data.samples))
+    if task.answers_in_text:
+        rows = with_corrections(rows, vague=not has_scores or any(row.ambiguous for row in rows))
+    unlabelled = [row for row in rows if CORRECTION in row.extra and not task.can_score(row)]
+    if not unlabelled:
+        scorable(data, task)
+    plain = [] if has_scores else understood(rows)
+    return rows + plain, frozenset(row.id for row in (*unlabelled, *plain))
 
 
 def _show_plan(job: _Job, folder: RunFolder) -> None:
@@ -196,7 +224,11 @@ def _show_plan(job: _Job, folder: RunFolder) -> None:
         vague, groups = sum(row.ambiguous for row in rows), len({row.group for row in rows})
         facts[name] = f"{len(rows)} rows, {vague} ambiguous, in {groups} groups"
     facts["test"] += f"; {plan.test_calls:,} student calls are kept for them"
-    if unscored := sum(not job.task.can_score(row) for row in job.rows):
+    if corrected := sum(CORRECTION in row.extra for row in job.rows):
+        facts["corrections"] = f"{corrected} requests that a user corrected are rows of their own"
+    if job.params.lessons:
+        facts["lessons"] = f"{len(job.params.lessons)} of your own, to be tested"
+    if unscored := sum(not (job.task.can_score(row) or row.id in job.by_agreement) for row in job.rows):
         facts["no answer"] = f"{unscored} more rows, which are not scored; learning uses them where it needs none"
     if job.start:
         facts["to beat"] = f"{job.start.source.candidate or 'the experience'}; nothing that it learned from is tested"
@@ -217,7 +249,8 @@ def _show_plan(job: _Job, folder: RunFolder) -> None:
         )
 
 
-def _learn(job: _Job, evaluator: Evaluator, served: Served, on_scored: Callable[[Leaderboard], None]) -> Findings:
+def _checked_and_labelled(job: _Job, evaluator: Evaluator, served: Served) -> _Job:
+    """Checks the models and the form of the first replies. Then the rows that are scored by agreement get references."""
     teacher, direct, student = served.models["teacher"], Direct(prompt=job.params.prompt), evaluator.student.info()
     for name, strategy in {f"task={job.task.name}": direct, **job.strategies}.items():
         require_abilities(name, strategy.needs, student)
@@ -228,19 +261,39 @@ def _learn(job: _Job, evaluator: Evaluator, served: Served, on_scored: Callable[
     if job.params.teaching.form == "guided" and not teacher.info().abilities.start:
         raise UserError("reflection.form=guided needs a teacher whose reply can be started. Use form=free.")
     served.limit_student(job.plan.learning_calls, kept=job.plan.test_calls)
-    train, validation = job.plan.splits["train"], job.plan.splits["validation"]
+    validation = job.plan.splits["validation"]
     if job.capped:  # one row tells what a call costs
         evaluator.score([direct], validation[:1])
+    if compares_words(job.task):
+        first = [row for row in validation if not row.private][: int(min(FORM_ROWS, served.calls_left() // 8))]
+        check_form(job.task, first, evaluator.score([direct], first)[0], job.params.keep_style)
+    if not job.by_agreement:
+        return job
+    unlabelled = [row for row in job.rows if row.id in job.by_agreement]
+    served.progress.enter("Answering the corrected requests", job.plan.student_calls / 2)
+    new = {row.id: row for row in labelled_by_agreement(evaluator, job.params, unlabelled)}
+    if len(new) < len(unlabelled):
+        log.warning(
+            "%d rows are left out, since the student gives them no answer to agree with.", len(unlabelled) - len(new)
+        )
+    splits = {
+        name: [new.get(row.id, row) for row in rows if row.id in new or row.id not in job.by_agreement]
+        for name, rows in job.plan.splits.items()
+    }
+    return replace(job, rows=[new.get(row.id, row) for row in job.rows], plan=replace(job.plan, splits=splits))
 
+
+def _learn(job: _Job, evaluator: Evaluator, served: Served, on_scored: Callable[[Leaderboard], None]) -> Findings:
     def on_stage(stage: Stage) -> None:
         for_test = _LIKELY_TEST_ANSWERS * stage.calls_per_answer * len(job.plan.splits["test"])
         served.progress.enter(stage.name, stage.likely_calls + for_test)
 
     served.progress.enter("Learning", job.plan.student_calls)
     problem = Problem(
-        *(job.params, evaluator, teacher, train, validation),
+        *(job.params, evaluator, served.models["teacher"], job.plan.splits["train"], job.plan.splits["validation"]),
         calls_left=lambda: int(served.calls_left()),
-        unscored=[row for row in job.rows if row.split != "test" and not job.task.can_score(row)],
+        # In a log, a request that nobody corrected may be vague all the same.
+        unscored=[row for row in job.rows if row.split != "test" and not (job.task.can_score(row) or job.by_agreement)],
         start=job.start.strategy if job.start else None,
         strategies=job.strategies,
         on_scored=on_scored,
@@ -258,12 +311,21 @@ def _test(
     if job.start:
         tested["incumbent"] = job.start.strategy
     tested["selected"] = findings.selected.strategy
+    tested["pasteable"] = (findings.pasteable or leaderboard.framed).scored
     served.limit_student(job.plan.student_calls)
     served.progress.enter("Testing", _likely_calls(findings) * len(job.plan.splits["test"]))
     entries = [(evaluator, strategy) for strategy in tested.values()]
     calls_left = served.calls_left if job.capped else None
     outcomes, rows = score_within(entries, job.plan.splits["test"], calls_left, judged=True)
     return dict(zip(tested, outcomes, strict=True)), rows
+
+
+def _pasteable(task: Task, findings: Findings, outcomes: Outcomes, test: list[Sample]) -> dict[str, Any]:
+    """For summary.json: the best candidate that is one prompt."""
+    candidate = findings.pasteable or findings.leaderboard.framed
+    scores = {kind: one["score"] for kind, one in summarise(outcomes, test, task).items()}
+    prompt = as_one_prompt(candidate.strategy) or candidate.strategy.prompt
+    return {"candidate": candidate.name, "prompt": prompt.model_dump(), "test": scores}
 
 
 def _likely_calls(findings: Findings) -> float:
@@ -282,6 +344,8 @@ def _summary(
     baselines = score_baselines(task, test, evaluator.helpers)
     rivals = {name: found for name, found in baselines.items() if name not in task.ceilings}
     caveats = [f"A cap left room for only {len(test)} of the {planned} test rows."] if len(test) < planned else []
+    if agreed := sum(row.id in job.by_agreement for row in test):
+        caveats.append(wording.by_agreement(agreed, len(test)))
     seen = job.seen | {row.group for row in job.rows if row.split != "test"}
     tolerance = job.settings.gate.tolerance
     verdict = judge_test(outcomes | rivals, test, job.slices, task.metric, tolerance, caveats=caveats, seen_groups=seen)

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from optimize.experience import Experience
+from pipelines.report import notices
 from pipelines.report.page import summary_html
 
 
@@ -27,6 +28,8 @@ class Result:
             lines.append(
                 f"{name}: " + ", ".join(f"{100 * one['score']:.1f} on {kind} rows" for kind, one in entry.items())
             )
+        lines += [f"Lesson: {one['text']}" for one in self.summary.get("lessons", []) if one["frozen"]]
+        lines += notices.lessons(self.summary)
         return "\n".join([*lines, f"The files are in {self.output_dir}" if self.summary else "A dry run."])
 
     def _repr_html_(self) -> str | None:

@@ -6,6 +6,7 @@ from contextlib import closing
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from evaluate.json_replies import json_object
 from evaluate.models.lockstep import CallFailed
 from evaluate.models.protocol import Failure, Reply, Request
 from evaluate.tasks.question import Question
@@ -46,6 +47,8 @@ class Outcome:
     response: Whole | Stream
     calls: list[MadeCall] = field(default_factory=list)
     """Those whose usage the response does not hold."""
+    lessons: tuple[str, ...] = ()
+    """The ids of those that applied."""
 
 
 class _NoAnswer(Exception):
@@ -59,7 +62,7 @@ async def answer(
         return Outcome("passed", await student.forward(chat))
     attempt = _Attempt(chat, student, second)
     try:
-        return Outcome("applied", await attempt.run(strategy, question), attempt.calls)
+        return Outcome("applied", await attempt.run(strategy, question), attempt.calls, attempt.lessons)
     except CallFailed as error:
         failed = next((made for made in attempt.calls if made.call.result is error.failure), None)
         response = failed.call.response if failed else None
@@ -79,11 +82,13 @@ class _Attempt:
     def __init__(self, chat: Chat, student: Student, second: Student | None) -> None:
         self._chat, self._student, self._second = chat, student, second
         self.calls: list[MadeCall] = []
+        self.lessons: tuple[str, ...] = ()
         self._keeps_own_limit = not (chat.limits_tokens or chat.has_format)
 
     async def run(self, strategy: Strategy, question: Question) -> Whole | Stream:
         with closing(Stepper(strategy, question, self._student.info)) as stepper:
             while stepper.calls:
+                self.lessons = stepper.lessons
                 if self._chat.streams and stepper.next_reply_is_answer():
                     # What has been streamed cannot be taken back, so the experience's limit must not cut it off.
                     request, self._keeps_own_limit = stepper.calls[0][1], False
@@ -106,9 +111,9 @@ class _Attempt:
         return replace(whole, headers=whole.headers | headers)
 
     def _declined(self, reply: str) -> Whole:
-        """The reply is not in a format that the request asks for, so there it is a refusal, as OpenAI gives one."""
+        """A reply that is not in a format that the request asks for is a refusal, as OpenAI gives one."""
         completion = new_completion(self._student.info.identity["name"], reply, "stop")
-        if self._chat.has_format:
+        if self._chat.has_format and not json_object(reply):
             completion["choices"][0]["message"] |= {"content": None, "refusal": reply}
         return Whole(completion=completion)
 

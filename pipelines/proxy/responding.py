@@ -79,7 +79,9 @@ class Responder:
             steps.append({"name": "original", "text": self.reply})
         elif isinstance(outcome.response, Stream):
             steps.append({"name": ANSWER, "text": self.reply})
-        return {"handling": outcome.handling, "steps": steps}
+        return {"handling": outcome.handling, "steps": steps} | (
+            {"lessons": outcome.lessons} if outcome.lessons else {}
+        )
 
     def _as_events(self, completion: dict[str, Any]) -> bytes:
         """Only a client that asks for the usage gets a chunk without choices, on which many would trip."""

@@ -63,6 +63,10 @@ class Stepper:
         """What stands behind `text`, where the strategy records it."""
         return self._dialogue.decision
 
+    @property
+    def lessons(self) -> tuple[str, ...]:
+        return tuple(self._dialogue.lessons)
+
     def advance(self, results: list[Result]) -> None:
         """Raises what the strategy raises, such as `CallFailed`."""
         self._rounds.append(results)

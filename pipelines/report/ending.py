@@ -20,7 +20,12 @@ def show_optimization(summary: dict[str, Any], folder: Path, uri: str, link: str
     file = folder / ("frame.json" if action == "deploy frame" else "experience.json")
     tables.show_seeds("Each seed's last experience, on the validation rows", summary.get("seeds", {}))
     say("\nThe answer frame" if action == "deploy frame" else f"\nSelected: {summary['selected']}", "bold")
-    say(Experience.load(file).text())
+    say(Experience.load(file).text(without="lessons"))
+    header, rows = figures.lesson_table(summary, frozen=True)
+    if rows and action != "deploy frame":
+        show_table("The lessons, each tested on other photos than it was written from", header, rows)
+    for sentence in notices.lessons(summary):
+        say(sentence)
     header, rows = figures.second_model_table(summary)
     if rows:
         show_table(f"What the disambiguator buys, on {summary['disambiguator']['rows']} selection rows", header, rows)

@@ -130,6 +130,18 @@ def candidate_table(summary: dict[str, Any]) -> Table:
     return ["", *columns.values(), "outcome"], rows
 
 
+def lesson_table(summary: dict[str, Any], frozen: bool) -> Table:
+    """The frozen lessons, or the others. A change since the starting experience has a column if there is one."""
+    lessons = [one for one in summary.get("lessons", []) if one["frozen"] == frozen]
+    changes = any("change" in one for one in lessons)
+    rows = [
+        [one["text"], one["source"], *map(str, one["evidence"].values()), labels.LESSON_STATUS[one["status"]]]
+        + [one.get("change", "")] * changes
+        for one in lessons
+    ]
+    return ["", "from", "applied to", "fixed", "broke", "finding", *["since the start"] * changes], rows
+
+
 def second_model_table(summary: dict[str, Any]) -> Table:
     """No rows without a disambiguator. The price has a column if it has one."""
     found = summary.get("disambiguator", {}).get("points", [])

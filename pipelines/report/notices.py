@@ -50,6 +50,22 @@ def remarks(summary: dict[str, Any]) -> list[str]:
     return said
 
 
+def lessons(summary: dict[str, Any]) -> list[str]:
+    """What became of the lessons and examples that the run was given, where that is not that they are kept and help."""
+    said = []
+    for one in summary.get("lessons", []):
+        finding = labels.LESSON_STATUS[one["status"]]
+        if one.get("change") == "dropped":
+            said.append(f"Dropped from the starting experience ({finding}): {one['text']}")
+        elif one["source"] == "user" and not (one["frozen"] and one["status"] == "helps"):
+            said.append(f"Your lesson is {'kept' if one['frozen'] else 'left out'} ({finding}): {one['text']}")
+    if dropped := summary.get("examples", {}).get("dropped"):
+        said.append(
+            f"{len(dropped)} of the starting experience's examples are not in this one. summary.json lists them."
+        )
+    return said
+
+
 def regression(summary: dict[str, Any]) -> list[str]:
     """The comparison with an earlier run, if there is one. The first sentence is its headline."""
     if "regression" not in summary:

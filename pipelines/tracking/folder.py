@@ -14,7 +14,7 @@ from evaluate.files import digest, json_lines, write_atomically, write_json
 from pipelines.config.compose import Config
 
 FORMAT = 1
-_BUILTIN = 2
+_BUILTIN = 3
 """The version of the built-in sets. The first release recorded none."""
 _RUNS = Path("artifacts/runs")
 OUTPUTS = (
@@ -35,10 +35,10 @@ _UNTIL_RESULT = re.compile(r"(student|teacher|judge|disambiguator|decider|task\.
 """The models and the prompt may change too, while the folder has no result."""
 
 
-def has_first_builtin(folder: Path) -> bool:
-    """Whether the folder holds a run that began with the first release's built-in sets."""
+def builtin_version(folder: Path) -> int:
+    """That of the built-in sets with which the folder's run began. Before the third, no set was in shorthand."""
     state = read_json(folder / "run.json") if (folder / "run.json").is_file() else None
-    return isinstance(state, dict) and "builtin" not in state
+    return int(state.get("builtin", 1)) if isinstance(state, dict) else _BUILTIN
 
 
 class RunFolder:
@@ -48,8 +48,7 @@ class RunFolder:
         identity = json.loads(json.dumps({"command": command, **settings, **contents}))
         self.path = path or (_RUNS / f"{command}-{digest(identity)[:8]}").absolute()
         self._state: dict[str, Any] = {"format": FORMAT, "identity": identity, "token": uuid.uuid4().hex}
-        if not has_first_builtin(self.path):
-            self._state["builtin"] = _BUILTIN
+        self._state["builtin"] = builtin_version(self.path)
         if (self.path / "run.json").exists():
             self._resume(read_json(self.path / "run.json"))
         elif taken := [name for name in (*OUTPUTS, "adapter") if (self.path / name).exists()]:

@@ -111,12 +111,15 @@ def write_curve(uri: str, run_id: str, name: str, values: Sequence[float]) -> No
     client.log_batch(run_id, [_metric(name, value, step) for step, value in enumerate(values, 1) if step not in known])
 
 
-def table(rows: Sequence[Mapping[str, Any]]) -> Entries:
-    """As `rows.json`, which the UI shows. `log_table` would append on a resumed run, and turn the id 007 into 7."""
-    columns = list(rows[0])
-    content = {"columns": columns, "data": [[row[name] for name in columns] for row in rows]}
-    tags = {"mlflow.loggedArtifacts": '[{"path": "rows.json", "type": "table"}]'}
-    return Entries(tags, texts={"rows.json": json.dumps(content, default=str)})
+def tables(named: Mapping[str, Sequence[Mapping[str, Any]]]) -> Entries:
+    """By their paths, as the UI shows them. `log_table` would append on a resumed run, and turn the id 007 into 7."""
+    texts = {
+        path: json.dumps({"columns": list(rows[0]), "data": [list(row.values()) for row in rows]}, default=str)
+        for path, rows in named.items()
+    }
+    return Entries(
+        {"mlflow.loggedArtifacts": json.dumps([{"path": path, "type": "table"} for path in texts])}, texts=texts
+    )
 
 
 def finished_children(uri: str, parent: Run) -> dict[str, tuple[str, dict[str, str]]]:

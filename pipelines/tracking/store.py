@@ -105,13 +105,18 @@ class Tracker:
             summary = self.private.hidden(summary)
         figures = {**(metrics or {}), **_figures(summary)}
         self.call(runs.write, self.run_id, runs.Entries(self._tags(summary), {}, figures, texts=texts, files=files))
-        if rows:
-            self.call(runs.write, self.run_id, runs.table(rows))
+        lessons = [
+            {name: one[name] for name in ("id", "text", "frozen", "status", "source")} | one["evidence"]
+            for one in summary.get("lessons", [])
+        ]
+        if named := {path: found for path, found in (("rows.json", rows), ("lessons.json", lessons)) if found}:
+            self.call(runs.write, self.run_id, runs.tables(named))
 
     def _tags(self, summary: dict[str, Any]) -> dict[str, str]:
         tags = dict(summary.get("models", {}))
         if verdict := summary.get("verdict"):
             lines = [f"**{views.as_markdown(verdict['advice'])}**", views.as_markdown(verdict["text"])]
+            lines += [f"- {views.as_markdown(one['text'])}" for one in summary.get("lessons", []) if one["frozen"]]
             if "candidates" in summary:
                 lines.insert(0, f"[The candidates, best first]({self.link})")  # further down, the UI covers it
             tags |= {"gain": verdict["gain"], "action": verdict["action"], "mlflow.note.content": "\n\n".join(lines)}
@@ -125,4 +130,8 @@ def _figures(summary: dict[str, Any]) -> dict[str, float]:
     for name, entry in summary.get("comparison", {}).items():
         figures = dict(flattened(entry, f"comparison/{name}/"))
         metrics |= {key: value for key, value in figures.items() if isinstance(value, int | float)}
+    if "lessons" in summary:
+        frozen = [one for one in summary["lessons"] if one["frozen"]]
+        metrics |= {"lessons/tried": len(summary["lessons"]), "lessons/frozen": len(frozen)}
+        metrics |= {f"lessons/{name}": sum(one["evidence"][name] for one in frozen) for name in ("fixed", "broke")}
     return metrics

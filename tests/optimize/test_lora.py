@@ -79,24 +79,24 @@ def test_a_checkpoint_resumes_to_the_same_weights_and_a_damaged_one_starts_again
 
 
 def test_noise_changes_every_instruction_and_no_answer(rows):
-    lessons = augment.noised(Vqa(), rows, 0)
-    assert all(one.instruction not in ("", row.instruction) for one, row in zip(lessons, rows, strict=True))
-    assert [one.answer for one in lessons] == [row.target[0] for row in rows]
+    demonstrations = augment.noised(Vqa(), rows, 0)
+    assert all(one.instruction not in ("", row.instruction) for one, row in zip(demonstrations, rows, strict=True))
+    assert [one.answer for one in demonstrations] == [row.target[0] for row in rows]
 
 
 def test_a_lesson_keeps_its_rows_earlier_turns(rows):
     follow_up = replace(rows[0], history=(Turn("user", "What is it?"), Turn("assistant", "A cup.")))
-    for (lesson,) in (augment.as_they_are(Vqa(), [follow_up]), augment.noised(Vqa(), [follow_up], 0)):
-        assert lesson.question().history == follow_up.history
-        assert lesson.as_row()["history"][1] == {"role": "assistant", "content": "A cup."}
+    for (demonstration,) in (augment.as_they_are(Vqa(), [follow_up]), augment.noised(Vqa(), [follow_up], 0)):
+        assert demonstration.question().history == follow_up.history
+        assert demonstration.as_row()["history"][1] == {"role": "assistant", "content": "A cup."}
 
 
 def test_the_student_blurs_the_rows_or_makes_up_its_own(rows):
     def made(student, extra):
-        lessons = augment.by_the_student(
+        demonstrations = augment.by_the_student(
             Evaluator(Vqa(), student), Prompt(template="{instruction}"), rows[:1], 0, extra
         )
-        return [(one.instruction, one.answer) for one in lessons]
+        return [(one.instruction, one.answer) for one in demonstrations]
 
     assert made(replying("that thing"), extra=False) == [("that thing", "colour0")]
     assert made(replying("Is it big?", "No.", "big or"), extra=True) == [("big or", "no")]

@@ -1,4 +1,4 @@
-"""The built-in VQA set: clear and vague questions, and follow-ups, about the synthetic scenes."""
+"""The built-in VQA set: questions about the synthetic scenes, in a made-up shorthand or vague in many ways."""
 
 import math
 import random
@@ -21,6 +21,10 @@ _NO_ANSWER = (
     "which city is this",
     "what does the sign say",
 )
+
+_SHORTHAND = {"colour of a shape": "livery", "shape of a colour": "cut", "count": "census", "presence": "ping"}
+_WITH_A_THING = ("{word} {thing}", "{thing} {word}", "{word}: {thing}", "send {word} re {thing}", "{thing}, {word} ta")
+_ALONE = ("{word}", "send {word}", "{word} ta", "full {word}")
 
 _WORDINGS: dict[str, dict[str, list[str]]] = {
     "colour of a shape": {
@@ -89,23 +93,33 @@ _WORDINGS: dict[str, dict[str, list[str]]] = {
 }
 
 
-def write(folder: Path, seed: int, rows: int | None, follow_ups: bool = True, unanswerable: bool = False) -> Path:
-    """A smaller set is the start of a larger one. Each scene gets one more row for each of the two options."""
+def write(
+    folder: Path,
+    seed: int,
+    rows: int | None,
+    follow_ups: bool = True,
+    unanswerable: bool = False,
+    shorthand: bool = False,
+) -> Path:
+    """A smaller set is the start of a larger one. Shorthand takes the place of the vague questions and the follow-ups."""
     folder = folder / f"vqa-v{VERSION}-seed{seed}"
-    per_scene, lines = _VAGUE_PER_SCENE + _CLEAR_PER_SCENE + follow_ups + unanswerable, []
+    vague = len(_SHORTHAND) if shorthand else _VAGUE_PER_SCENE + follow_ups
+    per_scene, lines = vague + _CLEAR_PER_SCENE + unanswerable, []
     for index in range(math.ceil(rows / per_scene) if rows else DEFAULT_SCENES):
         made, image, rng = scene(seed, index), f"images/{index}.png", random.Random(f"vqa {seed} {index}")
         if not (folder / image).exists():
             write_atomically(folder / image, made.png())
         questions = _questions(made, rng)
-        if follow_ups:
+        if shorthand:
+            questions = questions[:_CLEAR_PER_SCENE] + _in_shorthand(made, rng)
+        elif follow_ups:
             questions.append(_follow_up(made, rng))
         if unanswerable:
             text = _as_typed(rng.choice(_NO_ANSWER).format(shape=rng.choice(made.things).shape), rng)
             labels = {"answers": ["unanswerable"], "ambiguous": True, "ambiguity": "unanswerable"}
             questions.append({"instruction": text, **labels})
         lines += [{"id": f"{index}-{number}", "image": image, **row} for number, row in enumerate(questions)]
-    file = folder / f"{len(lines)}-rows-{per_scene}-each.jsonl"
+    file = folder / f"{len(lines)}-rows-{per_scene}-each{'-shorthand' * shorthand}.jsonl"
     write_atomically(file, json_lines(lines))
     return file
 
@@ -113,6 +127,26 @@ def write(folder: Path, seed: int, rows: int | None, follow_ups: bool = True, un
 def _as_typed(text: str, rng: random.Random) -> str:
     """Case and punctuation are drawn alike for every kind of row, so that they tell nothing."""
     return (text.capitalize() if rng.random() < 0.5 else text) + rng.choice(["?", ""])
+
+
+def _in_shorthand(made: Scene, rng: random.Random) -> list[dict[str, Any]]:
+    """A row for each word. It has no `clear` label, so the teacher has to find out what the word means."""
+    first, second, third = (rng.choice(made.things) for _ in range(3))
+    absent = [colour for colour in COLOURS if all(colour != thing.colour for thing in made.things)]
+    present = rng.random() < 0.5
+    asked = {
+        "colour of a shape": (first.shape, first.colour),
+        "shape of a colour": (f"{second.colour} object", second.shape),
+        "count": ("", str(len(made.things))),
+        "presence": (f"{third.colour if present else rng.choice(absent)} {third.shape}", "yes" if present else "no"),
+    }
+    rows = []
+    for topic, (thing, answer) in asked.items():
+        text = rng.choice(_WITH_A_THING if thing else _ALONE).format(word=_SHORTHAND[topic], thing=thing)
+        rows.append(
+            {"instruction": _as_typed(text, rng), "answers": [answer], "ambiguous": True, "ambiguity": "shorthand"}
+        )
+    return rows
 
 
 def _follow_up(made: Scene, rng: random.Random) -> dict[str, Any]:

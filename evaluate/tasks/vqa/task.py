@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
-from pydantic import field_validator
+from pydantic import Field, field_validator
 
 from evaluate.data.rows import text_of
 from evaluate.data.sample import Sample
 from evaluate.data.tables import Columns, Table, read_text
+from evaluate.json_replies import answer_in, with_answer
 from evaluate.tasks.protocol import Helpers, Measure, Style, Task
 from evaluate.tasks.vqa import builtin, readers
 from evaluate.tasks.vqa.judge import DEFAULT_RUBRIC, judged
@@ -37,6 +38,7 @@ class Vqa(Task):
     name: ClassVar[str] = "vqa"
     builtin_test_groups: ClassVar[int] = 20
     target_columns: ClassVar[tuple[str, ...]] = ("answers", "answer")
+    frozen_keys: ClassVar[frozenset[str]] = frozenset({"answer_field"})
     answers_in_text: ClassVar[bool] = True
     examples: ClassVar[tuple[tuple[str, str], ...]] = (
         ("the far one, what shade", "What color is the farther car?"),
@@ -85,6 +87,10 @@ class Vqa(Task):
     metric: Literal["accuracy", "bleu1", "token_f1", "judge"] = "accuracy"
     unanswerable: bool = False
     """Whether the frames allow the student to refuse, as the prompt behind published VizWiz scores does."""
+    answer_field: str | None = Field(None, min_length=1)
+    """Where replies are JSON, the field that is the answer."""
+    shorthand: bool = True
+    """Whether the built-in set is in a made-up shorthand. Without, each vague row is vague in its own way."""
     rubric: str = DEFAULT_RUBRIC
     """Given as a file, and held as its text."""
 
@@ -117,7 +123,7 @@ class Vqa(Task):
         has_system = has_system or any(turn.role == "system" for sample in samples for turn in sample.history)
         references = [answer for sample in samples for answer in sample.target or ()]
         frames: tuple[str, ...]
-        if has_system or (self.needs_judge and not references):
+        if has_system or self.answer_field or (self.needs_judge and not references):
             frames, room = _OWN_STYLE, _REPLY_TOKENS["unknown"]
         elif _median_words(samples) >= _SENTENCE_WORDS:
             frames, room = (*_OWN_STYLE, _SENTENCE[0]), _REPLY_TOKENS["sentence"]
@@ -132,7 +138,7 @@ class Vqa(Task):
         return self.rubric
 
     def builtin(self, folder: Path, seed: int, rows: int | None) -> Path:
-        return builtin.write(folder, seed, rows, unanswerable=self.unanswerable)
+        return builtin.write(folder, seed, rows, unanswerable=self.unanswerable, shorthand=self.shorthand)
 
     def first_builtin(self, folder: Path, seed: int, rows: int | None) -> Path:
         return builtin.write(folder, seed, rows or 120, follow_ups=False)
@@ -141,7 +147,15 @@ class Vqa(Task):
         return readers.read(path, columns)
 
     def read_target(self, fields: dict[str, Any]) -> tuple[str, ...] | None:
-        return readers.read_answers(fields)
+        """A logged reply that serves as a reference is JSON too."""
+        answers = readers.read_answers(fields)
+        return answers and tuple(self.answer_in(answer) or answer for answer in answers)
+
+    def answer_in(self, reply: str) -> str:
+        return answer_in(reply, self.answer_field)
+
+    def as_reply(self, answer: str) -> str:
+        return with_answer("", self.answer_field, answer)
 
     def write_target(self, target: tuple[str, ...]) -> dict[str, Any]:
         return {"answers": list(target)}
@@ -162,7 +176,7 @@ class Vqa(Task):
         ]
 
     async def measure(self, sample: Sample, prediction: str, helpers: Helpers) -> dict[str, Measure]:
-        measures = {}
+        measures, prediction = {}, self.answer_in(prediction)
         if sample.target is not None:
             measures = {name: Measure(metric(prediction, sample.target)) for name, metric in _METRICS.items()}
         if self.needs_judge:
@@ -183,7 +197,7 @@ class Vqa(Task):
         counts = Counter(answer for sample in labelled for answer in sorted({one.lower() for one in sample.target}))
         common = [answer for answer, _ in counts.most_common(10)]
         best = max(common, key=lambda answer: sum(metric(answer, sample.target) for sample in labelled[:5000]))
-        return {"constant": [best] * len(samples)}
+        return {"constant": [self.as_reply(best)] * len(samples)}
 
     def submission(self, samples: Sequence[Sample], predictions: Sequence[Any]) -> list[dict[str, Any]] | None:
         """For rows without answers: VizWiz's file where the ids name the photos, and else VQAv2's.
@@ -199,7 +213,10 @@ class Vqa(Task):
             key, names = "image", [f"{sample.id.removesuffix('.jpg')}.jpg" for sample in samples]
         else:
             key, names = "question_id", [int(s.id) if re.fullmatch("0|[1-9][0-9]*", s.id) else s.id for s in samples]
-        return [{key: name, "answer": submitted(answer or "")} for name, answer in zip(names, predictions, strict=True)]
+        return [
+            {key: name, "answer": submitted(self.answer_in(answer or ""))}
+            for name, answer in zip(names, predictions, strict=True)
+        ]
 
 
 def _median_words(samples: Sequence[Sample]) -> float:

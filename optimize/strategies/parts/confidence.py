@@ -41,5 +41,5 @@ class AgreementGate(Gate):
 
     async def should_rewrite(self, attempt: Attempt) -> bool:
         original = await attempt.answer(attempt.question.instruction)
-        request = attempt.prompt.model_copy(update={"template": self.frame}).request(attempt.question)
+        request = attempt.in_frame(self.frame).request(attempt.question)
         return not original.text or words(original.text) != words(await attempt.dialogue.text("check", request))

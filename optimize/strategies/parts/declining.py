@@ -1,6 +1,7 @@
 """Estimates the chance that an answer is right, and gives the user's reply in its place where that is too low."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import ClassVar
@@ -9,6 +10,7 @@ from pydantic import Field
 
 from evaluate.answers import Decision, Step
 from evaluate.declining import Abstention
+from evaluate.json_replies import answer_in, stated_confidence
 from evaluate.models.lockstep import CallFailed, gather
 from evaluate.models.protocol import Failure
 from optimize.strategies.parts.protocol import Attempt, Chooser
@@ -72,7 +74,7 @@ class Decliner(Chooser):
 
     async def choose(self, attempt: Attempt, answers: list[Decision]) -> list[Decision]:
         answer = answers[0]
-        if not answer.text or self.terms.is_declining(answer.text):
+        if not self._said(answer.text) or self.terms.is_declining(answer.text):
             return [self._declined(answer, 0.0)]
         if self.by_probability and answer.probability is None:
             message = "the reply has no log-probabilities, by which the experience decides whether to answer"
@@ -94,17 +96,18 @@ class Decliner(Chooser):
 
     def features(self, instruction: str, answer: Decision, steps: Sequence[Step]) -> Features:
         """`steps` are the calls that led to the answer. Learning calls this on the record of them."""
-        said = words(answer.text)
+        said = words(self._said(answer.text))
         found = {"#bias": 3.0, "#length": math.log1p(len(said))}
         if self.by_probability:
             probability = min(max(answer.probability or 0, _LEAST_PROBABILITY), 1 - _LEAST_PROBABILITY)
             found["#log-odds"] = math.log(probability / (1 - probability))
+        found |= _stated(stated_confidence(answer.text)) if self.terms.answer_field else {}
         others = [step.text for step in steps if step.name in ("answer", _SECOND_OPINION) and not step.cut_off]
         if answer.text in others:
             others.remove(answer.text)
         if others:
             found["#asked again"] = 1.0
-            found["#agreement"] = 3 * sum(_overlap(said, words(other)) for other in others) / len(others)
+            found["#agreement"] = 3 * sum(_overlap(said, words(self._said(other))) for other in others) / len(others)
         if any(step.name == "rewrite" for step in steps):  # so one that passed for clear is judged among its like
             found["#rewritten"] = 1.0
         if said in (["yes"], ["no"]):
@@ -116,11 +119,22 @@ class Decliner(Chooser):
         return found | dict.fromkeys(words(instruction), _WORD)
 
     async def _ask_again(self, attempt: Attempt, frame: str) -> None:
-        prompt = attempt.prompt.model_copy(update={"template": frame})
-        await attempt.dialogue.ask(_SECOND_OPINION, prompt.request(attempt.question))
+        await attempt.dialogue.ask(_SECOND_OPINION, attempt.in_frame(frame).request(attempt.question, attempt.settled))
 
     def _declined(self, answer: Decision, confidence: float) -> Decision:
-        return Decision(self.terms.reply, "declined", confidence=confidence, guess=answer.text)
+        return Decision(self.terms.in_place_of(answer.text), "declined", confidence=confidence, guess=answer.text)
+
+    def _said(self, reply: str) -> str:
+        return answer_in(reply, self.terms.answer_field)
+
+
+def _stated(confidence: str) -> Features:
+    """What a JSON reply says of itself: a share, a percentage, or a word such as "low"."""
+    if not re.fullmatch(r"\d+(\.\d+)?%?", confidence):
+        return {f"#stated {word}": 3.0 for word in words(confidence)[:1]}
+    number = float(confidence.rstrip("%"))
+    share = number / (1 if number <= 1 else 10 if number <= 10 and "%" not in confidence else 100)
+    return {"#stated": 10 * (min(share, 1) - 0.5)}
 
 
 def _overlap(first: list[str], second: list[str]) -> float:

@@ -76,7 +76,16 @@ class Attempt:
     """Those whose answers the choosers get, in the same order."""
     passed_gates: bool = False
     """Whether every gate has found the instruction worth more calls."""
+    notes: str = ""
+    """The lessons that stand before the frame."""
+    told: list[str] = field(default_factory=list)
+    """The texts of those among them that apply to this instruction."""
+    settled: str | None = None
+    """The wording to answer, where a lesson has told what the instruction means."""
     _answers: dict[str, Decision] = field(default_factory=dict)
+
+    def in_frame(self, frame: str) -> Prompt:
+        return self.prompt.model_copy(update={"template": self.notes + frame})
 
     async def answer(self, wording: str) -> Decision:
         """The student's answer to a wording. Asking again costs no call."""

@@ -85,8 +85,8 @@ class Selector(Chooser):
         return [group[0] for group in sorted(alike(pool), key=worth, reverse=True)] or answers
 
     async def _ask_in(self, frame: str, attempt: Attempt) -> Decision:
-        prompt = attempt.prompt.model_copy(update={"template": frame})
-        return await attempt.dialogue.decide("answer", prompt.request(attempt.question, logprob=attempt.logprob))
+        request = attempt.in_frame(frame).request(attempt.question, logprob=attempt.logprob)
+        return await attempt.dialogue.decide("answer", request)
 
     def chances(self, instruction: str) -> dict[str, float]:
         """Of each kind of answer."""

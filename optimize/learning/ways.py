@@ -1,0 +1,138 @@
+"""Races the ways to apply the lessons, and has them summarised where they all go into the prompt."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from evaluate.models.lockstep import run
+from evaluate.results import scored
+from optimize.learning.protocol import Problem
+from optimize.lessons.verdicts import Tested
+from optimize.selection.leaderboard import Candidate, Leaderboard
+from optimize.strategies.composed import Composed, lessons_in
+from optimize.strategies.direct import Plain
+from optimize.strategies.parts.lessons import WAYS, Lesson, Lessons, notes
+from optimize.teacher.checks import token_count
+from optimize.teacher.edits import joined, merge
+from optimize.teacher.reflection import FreeForm, Reflection
+
+_HEAT_ROWS = 12
+_CLEARLY = 1.5
+"""The standard deviations by which a way must trail on the first rows to be dropped there."""
+_PER_CALL = 0.005
+
+
+@dataclass(frozen=True, slots=True)
+class Ways:
+    best: Candidate | None
+    pasteable: Candidate | None
+    """All the lessons in one prompt, where that beats the frame."""
+    reflections: list[Reflection]
+
+
+def race_ways(problem: Problem, leaderboard: Leaderboard, part: Lessons, most_calls: int) -> Ways:
+    """A way wins over a preferred one only by more than luck."""
+    frame, has_cues = leaderboard.framed, any(lesson.when for lesson in part.lessons)
+    usable = {
+        "matching": has_cues,
+        "rule": any(one.has_rule for one in part.lessons),
+        "call": has_cues and most_calls > 1,
+    }
+    ways = [_candidate(frame, part.model_copy(update={"way": way})) for way in WAYS if usable.get(way, True)]
+    rows = scored(leaderboard.rows, leaderboard.outcomes[frame])
+    heat = [row for row in rows if leaderboard.is_target(row) and part.matching(row.instruction)]
+    alive, done = ways, 0
+    while len(alive) > 1 and done < min(len(heat), 4 * _HEAT_ROWS):
+        done = max(_HEAT_ROWS, 2 * done)
+        leaderboard.score(alive, heat[:done])
+        leader = leaderboard.best(alive, _PER_CALL)
+        behind = {one: leaderboard.margin(leader, one, heat, _PER_CALL) for one in alive}
+        alive = [one for one in alive if not behind[one].exceeds(_CLEARLY) and one not in leaderboard.broken]
+    leaderboard.add([one for one in ways if one not in alive], "behind on the first rows that lessons apply to")
+    in_prompt, reflections = ways[0], list[Reflection]()
+    may_be_pasted = in_prompt in alive or leaderboard.margin(in_prompt, frame, heat).exceeds(_CLEARLY)
+    leaderboard.score(list(dict.fromkeys([*alive, *[in_prompt] * may_be_pasted])), rows)
+    if may_be_pasted and (summary := _summarised(problem, leaderboard, in_prompt, reflections)):
+        alive, in_prompt = [summary if one is in_prompt else one for one in alive], summary
+    alive = [one for one in alive if one not in leaderboard.broken]
+    best = next(iter(alive), None)
+    for one in alive[1:]:
+        if best and leaderboard.leads_beyond_luck(one, best, _PER_CALL):
+            best = one
+    if best and leaderboard.leads_beyond_luck(frame, best):
+        leaderboard.add([best], "behind the frame")
+        best = None
+    beats_frame = may_be_pasted and (in_prompt is best or leaderboard.leads_beyond_luck(in_prompt, frame))
+    return Ways(best, in_prompt if beats_frame else None, reflections)
+
+
+def _candidate(frame: Candidate, part: Lessons, more: str = "") -> Candidate:
+    strategy = Composed(prompt=frame.strategy.prompt, parts=(part,))
+    return Candidate(f"lessons, {more}{WAYS[part.way]}", "lessons", strategy)
+
+
+def _summarised(
+    problem: Problem, leaderboard: Leaderboard, whole: Candidate, log: list[Reflection]
+) -> Candidate | None:
+    """The same in fewer words, if the lessons are past their budget and the scores hold."""
+    params, part = problem.params, lessons_in(whole.strategy) or Lessons()
+    teacher, before = params.teacher(problem.teacher), notes(part.lessons)
+    if token_count(before) <= teacher.max_tokens or not (teacher.summarises and params.reflects):
+        return None
+    rejected: list[tuple[str, str]] = []
+    is_free = isinstance(teacher.form, FreeForm)
+    merged = run(merge(teacher, part.lessons, params.seed, rejected)) if is_free else _synonyms_joined(part.lessons)
+    shorter = _candidate(leaderboard.framed, part.model_copy(update={"lessons": tuple(merged)}), "summarised, ")
+    after, rows = notes(merged), scored(leaderboard.rows, leaderboard.outcomes[whole])
+    if token_count(after) >= token_count(before):
+        reason = "summary: not shorter"
+    elif len(leaderboard.score([shorter], rows)) < len(rows):
+        reason = "summary: the budget ran out"
+    else:
+        loss = leaderboard.margin(whole, shorter, rows)
+        holds = loss.value <= 0.01 and not loss.exceeds(1) and shorter not in leaderboard.broken
+        reason = "" if holds else "summary: the scores do not hold"
+    logged = Reflection(params.seed, params.rounds + 1, "", "", before, after, "accepted", tuple(rejected), before)
+    if reason:
+        leaderboard.add([shorter], reason.removeprefix("summary: "))
+        logged = replace(
+            logged, after=before, status="rejected", rejected=(*rejected, (reason, after)), before_summary=None
+        )
+    log.append(logged)
+    return None if reason else shorter
+
+
+def _synonyms_joined(lessons: Sequence[Lesson]) -> list[Lesson]:
+    """For a small teacher, whose summary would lose the meanings: one lesson for the words that have the same wording."""
+    alike: dict[str, list[Lesson]] = {}
+    for lesson in lessons:
+        alike.setdefault(lesson.wording or lesson.id, []).append(lesson)
+    merged = []
+    for first, *others in alike.values():
+        also = "".join(f' So does "{phrase}".' for one in others for phrase in one.when[:1])
+        merged.append(joined([first, *others], first.text + also))
+    return merged
+
+
+def lesson_summary(tested: Sequence[Tested], selected: Plain, start: Plain | None) -> list[dict[str, Any]]:
+    """For summary.json: every lesson that was tried, the frozen ones first, and what changed since `start`."""
+    frozen, old = (
+        {one.id: one for one in (lessons_in(strategy) or Lessons()).lessons} for strategy in (selected, start)
+    )
+    known = {(one.lesson.id, one.lesson.text): one for one in tested}
+    entries, ids = [], set[str]()
+    for key in dict.fromkeys([*((one.id, one.text) for one in frozen.values()), *known]):
+        found, is_frozen = known.get(key), key[0] in frozen and frozen[key[0]].text == key[1]
+        lesson, status = (found.lesson, found.status) if found else (frozen[key[0]], "helps")
+        if found and found.kept and not is_frozen and any(set(lesson.when) & set(one.when) for one in frozen.values()):
+            status = "replaced" if selected == start else "merged"
+        entry = lesson.model_dump(mode="json") | {"frozen": is_frozen, "status": status}
+        if start and is_frozen:
+            same = lesson.id in old and (old[lesson.id].text, old[lesson.id].wording) == (lesson.text, lesson.wording)
+            entry["change"] = "kept" if same else "changed" if lesson.id in old else "added"
+        elif lesson.id in old and lesson.id not in frozen and old[lesson.id].text == lesson.text:
+            entry["change"] = "dropped"
+        entry["id"] = next(name for n in range(len(ids) + 1) if (name := lesson.id + f"~{n}" * bool(n)) not in ids)
+        ids.add(entry["id"])
+        entries.append(entry)
+    return entries

@@ -1,0 +1,59 @@
+"""Reads the user's own glossary or rules: one lesson a line."""
+
+import re
+from pathlib import Path
+
+from evaluate.data.tables import read_text
+from evaluate.errors import UserError
+from optimize.strategies.parts.lessons import Lesson
+from optimize.words import is_question, words
+
+MOST_LINES, LONGEST = 500, 500
+_BULLET = re.compile(r"^(?:[-*\u2022]|\d+[.)])\s+")
+_QUOTED = r"[\"'`\u201c\u2018\u300c]([^\"`\u201d\u300d]{1,40}?)[\"'`\u201d\u2019\u300d]"
+_SIGN = r"\s*(?:->|=>|\u2192|[:=\t\uff1a]|\s[-\u2013\u2014]+\s)\s*"
+_VERB = r",?\s+(?:(?:they|we|it|that) )?(?:means?|stands for|is short for|refers to|(?=asks\b))\s*"
+_ENTRIES = (
+    re.compile(rf"[^\"'`\u201c]*?{_QUOTED}(?:{_SIGN}|{_VERB})(.+)", re.IGNORECASE),
+    re.compile(rf"{_QUOTED}\s*(.+)"),
+    re.compile(rf"((?:[^\s:=]+ ){{0,2}}?[^\s:=]+?)(?:{_SIGN}|{_VERB}|[,;](?=\S))(.+)", re.IGNORECASE),
+)
+_SHORT_MEANING = 4
+
+
+def read_glossary(file: Path) -> tuple[Lesson, ...]:
+    """A line that opens with a word and its meaning applies where that word is. Any other always applies."""
+    lines = {number: line.strip() for number, line in enumerate(read_text(file).splitlines(), 1)}
+    lines = {number: _BULLET.sub("", line) for number, line in lines.items() if words(line) and line[0] != "#"}
+    if not lines:
+        raise UserError(f'lessons: {file} has no lesson. Write one a line, such as: "PG" means the pressure gauge')
+    if len(lines) > MOST_LINES:
+        raise UserError(f"lessons: {file} has {len(lines):,} lessons, and the limit is {MOST_LINES}. Remove some.")
+    lessons: dict[str, Lesson] = {}
+    for number, line in lines.items():
+        if len(line) > LONGEST:
+            raise UserError(f"lessons: {file}, line {number}, has over {LONGEST} characters. Write one lesson a line.")
+        lessons.setdefault(line, _lesson(line))
+    return tuple(lessons.values())
+
+
+def meaning_of(lesson: Lesson) -> str:
+    """What an entry says that its word means."""
+    return _entry(lesson.text)[1]
+
+
+def _lesson(line: str) -> Lesson:
+    term, meaning = _entry(line)
+    when = tuple(one.strip() for one in re.split(r"[/|]", re.sub(r" (X|\{rest\})$", "", term)) if words(one))
+    if not (when and words(meaning)):
+        return Lesson(text=line)
+    if "{rest}" in meaning or (term.endswith(" X") and is_question(meaning)):
+        return Lesson(text=line.replace("{rest}", "X"), when=when, wording=re.sub(r"\bX\b", "{rest}", meaning))
+    is_name = len(words(meaning)) <= _SHORT_MEANING and not is_question(meaning) and not meaning.startswith("asks")
+    return Lesson(text=line, when=when, replacement=meaning if is_name else "")
+
+
+def _entry(line: str) -> tuple[str, str]:
+    """The term and its meaning, or two empty texts."""
+    found = next(filter(None, (pattern.fullmatch(line) for pattern in _ENTRIES)), None)
+    return (found[1].strip("* "), found[2].strip(' ."\u201c\u201d')) if found else ("", "")

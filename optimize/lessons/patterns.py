@@ -1,0 +1,116 @@
+"""Finds, without a call, the words that wrong requests have in common, and those that mean nothing or mark a plain one.
+
+A request in shorthand has a cue, which says what is asked, and maybe a thing and some filler. A plain wording of it keeps
+the thing and drops the others. Of those, the cue is the one that can stand alone, and whose requests ask alike.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from itertools import combinations
+from statistics import fmean
+
+from evaluate.data.sample import Sample
+from optimize.words import QUESTION_WORDS, has_phrase, words
+
+_COMPARED = 30
+"""How alike a word's requests are is taken from so many of them."""
+_RARE_IN_SHORTHAND = 0.02
+
+
+class Vocabulary:
+    def __init__(
+        self,
+        wrong: Sequence[Sample],
+        readable: Sequence[Sample],
+        wordings: Mapping[str, str],
+        answers: Mapping[str, str],
+    ) -> None:
+        """`wrong` are the training rows to learn from, and `readable` all rows whose words may be counted.
+
+        By row, `wordings` has the plain wordings that are known, and `answers` the references.
+        """
+        self._said = {row.id: set(words(row.instruction)) for row in (*readable, *wrong)}
+        self._rows: dict[str, list[Sample]] = {}
+        for row in readable:
+            for word in sorted(self._said[row.id]):
+                self._rows.setdefault(word, []).append(row)
+        self._wrong, self._others = {row.id for row in wrong}, len(readable) - len(wrong)
+        self._wordings = {name: words(wording) for name, wording in wordings.items()}
+        self._asked = {
+            row.id: {*self._wordings.get(row.id, ()), *(f"={word}" for word in words(answers[row.id]))}
+            - self._said[row.id]
+            for row in wrong
+        }
+        recurring = {word for word, rows in self._rows.items() if len({row.group for row in rows}) > 1}
+        self._odd = {word for word in recurring if self._is_odd(word)}
+        usual = self._likeness(list(self._asked))
+        self._rank = {word: self._rank_of(word, usual) for word in recurring}
+
+    def cue(self, row: Sample, spent: Collection[str] = ()) -> str:
+        """The word of the request that most likely says what is asked, or "" if none recurs."""
+        found = sorted(word for word in self._said[row.id] if word in self._rank and word not in spent)
+        return max(found, key=self._rank.__getitem__, default="")
+
+    def patterns(self, rows: Sequence[Sample], spent: Collection[str] = ()) -> dict[str, list[Sample]]:
+        """The rows by their cue, the largest group first. A word that plain wordings keep needs three rows."""
+        groups: dict[str, list[Sample]] = {}
+        for row in rows:
+            groups.setdefault(self.cue(row, spent), []).append(row)
+        for word in [word for word, found in groups.items() if word and word not in self._odd and len(found) < 3]:
+            groups.setdefault("", []).extend(groups.pop(word))
+        return dict(sorted(groups.items(), key=lambda group: (not group[0], -len(group[1]))))
+
+    def filler(self) -> set[str]:
+        """The words that plain wordings drop, and that mostly stand beside a likelier cue."""
+        found = set()
+        for word in self._odd:
+            kept = self._kept(word)
+            as_cue = fmean(self.cue(row) == word for row in self._rows[word] if row.id in self._wordings) if kept else 1
+            if len(kept) > 1 and fmean(kept) <= 1 / 3 and as_cue < 0.5:
+                found.add(word)
+        return found
+
+    def _kept(self, word: str) -> list[bool]:
+        """For each plain wording of a request with the word, whether it has that word too."""
+        wordings = [self._wordings[row.id] for row in self._rows[word] if row.id in self._wordings]
+        return [any(same_word(word, other) for other in wording) for wording in wordings]
+
+    def _is_odd(self, word: str) -> bool:
+        """Whether plain wordings drop it or, where none is known, it is much more common in wrong requests."""
+        if kept := self._kept(word):
+            return fmean(kept) <= 0.5
+        wrong = sum(row.id in self._wrong for row in self._rows[word])
+        return wrong * self._others > 1.5 * (len(self._rows[word]) - wrong) * len(self._wrong)
+
+    def _rank_of(self, word: str, usual: float) -> tuple[bool, bool, float, int]:
+        wrong = [row.id for row in self._rows[word] if row.id in self._wrong]
+        alone = sum(self._said[name] & self._odd == {word} for name in wrong)
+        likeness = (self._likeness(wrong) - usual) * len(wrong) / (len(wrong) + 3)
+        return word in self._odd, 5 * alone >= len(wrong) > 0, likeness * (likeness > 0.03), -len(self._rows[word])
+
+    def _likeness(self, names: Sequence[str]) -> float:
+        """The mean overlap between two of these rows, in their references and in what their plain wordings add."""
+        pairs = list(combinations([self._asked[name] for name in names[:_COMPARED]], 2))
+        return fmean(len(one & other) / max(1, len(one | other)) for one, other in pairs) if pairs else 0.0
+
+
+def same_word(one: str, other: str) -> bool:
+    """Also where one has a short ending that the other lacks, as a plural does."""
+    shorter, longer = sorted((one, other), key=len)
+    return shorter == longer or (len(shorter) > 2 and len(longer) - len(shorter) == 1 and longer.startswith(shorter))
+
+
+def plain_markers(shorthand: Sequence[str], plain: Sequence[str], known: Collection[str] = ()) -> set[str]:
+    """The words that shorthand requests all but never have: question words, the `known` markers, and those that are
+    more common in plain requests than chance explains."""
+    from scipy.stats import binom
+
+    counts = Counter(word for text in plain for word in set(words(text)))
+    share = len(plain) / max(1, len(plain) + len(shorthand))
+    found = set()
+    for word in {*QUESTION_WORDS, *known, *(word for word, count in counts.items() if count > 2)}:
+        others = sum(has_phrase(text, word) for text in shorthand)
+        is_common = binom.sf(counts[word] - 1, counts[word] + others, share) < 0.001
+        if others <= _RARE_IN_SHORTHAND * len(shorthand) and (word in QUESTION_WORDS or word in known or is_common):
+            found.add(word)
+    return found

@@ -1,0 +1,149 @@
+"""Scores each proposed lesson by itself, on other photos than it was written from."""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from evaluate.data.sample import Sample
+from evaluate.results import Outcomes, check_failures, scored
+from optimize.lessons.evidence import Effect, Judge, net
+from optimize.scoring import Evaluator
+from optimize.strategies.composed import Composed
+from optimize.strategies.parts.lessons import Lesson, Lessons, Way
+from optimize.strategies.prompt import Prompt
+
+Origin = Literal["file", "start", "learned"]
+_LAPS = ((6, 3), (18, 1))
+"""The wordings for one cue share so many rows, after which so many of them go on."""
+_MOST_ROWS = 96
+"""For one lesson."""
+_NEW_WORDINGS = 6
+"""The most that race for one cue at a time."""
+
+
+@dataclass(eq=False)
+class Trial:
+    """One lesson, applied in one way."""
+
+    lesson: Lesson
+    way: Way
+    origin: Origin
+    seen: set[str]
+    """The photos without which it would not have been written."""
+    votes: int = 1
+    """How often it was proposed."""
+    lost: bool = False
+    """To another wording for the same cue."""
+    doubted: bool = False
+    """Whether the teacher would drop it."""
+    outcomes: Outcomes = field(default_factory=dict)
+
+
+class Trials:
+    def __init__(
+        self, evaluator: Evaluator, prompt: Prompt, rows: Sequence[Sample], plain: Outcomes, room: Callable[[], int]
+    ) -> None:
+        """`plain` are the outcomes of `prompt` on the rows, and `room` is how many calls may still be made."""
+        self._evaluator, self._prompt, self._room, self._plain = evaluator, prompt, room, plain
+        self.rows = scored(rows, plain)
+        self._any_vague = any(row.ambiguous for row in self.rows)
+        self.judge = Judge(evaluator.task, [row for row in self.rows if self.is_target(row)])
+        self.all: list[Trial] = []
+        self.context = Lessons()
+        """What every trial adds its lesson to: the filler, the marks of a plain request, and what always applies."""
+        self.base = dict(plain)
+
+    def is_target(self, row: Sample) -> bool:
+        return row.ambiguous or not self._any_vague
+
+    def add(self, lesson: Lesson, origin: Origin, seen: Collection[str] = ()) -> None:
+        """A small student does not follow prose, so for one, a rule is tried only as a rule."""
+        ways: list[Way] = ["matching", "rule"] if lesson.has_rule else ["matching"]
+        for way in ways[-1:] if self._evaluator.student.info().small else ways:
+            if known := next((one for one in self.all if one.way == way and _is_same(one.lesson, lesson)), None):
+                known.seen, known.votes = known.seen & set(seen), known.votes + 1
+            else:
+                self.all.append(Trial(lesson, way, origin, set(seen)))
+
+    def by_id(self) -> dict[str, list[Trial]]:
+        """Those with the same id are about the same words, and compete."""
+        found: dict[str, list[Trial]] = {}
+        for trial in self.all:
+            found.setdefault(trial.lesson.id, []).append(trial)
+        return found
+
+    def change_context(self, **changes: object) -> None:
+        """Forgets the outcomes that no longer hold."""
+        old, self.context = self.context, self.context.model_copy(update=changes)
+        if old.lessons != self.context.lessons:
+            self.base = {} if self.context.lessons else dict(self._plain)
+        for trial in self.all:
+            reworded = trial.way == "rule" and old.filler != self.context.filler
+            if trial.lesson.when and (reworded or old.lessons != self.context.lessons):
+                trial.outcomes = {}
+
+    def rows_for(self, trial: Trial) -> list[Sample]:
+        part = self.context.model_copy(update={"lessons": (trial.lesson,)})
+        return [row for row in self.rows if row.group not in trial.seen and part.matching(row.instruction)][:_MOST_ROWS]
+
+    def effects(self, trial: Trial, rows: Sequence[Sample] | None = None) -> list[Effect]:
+        """A lesson that always applies is set against the plain prompt, and any other against the context."""
+        before = self.base if trial.lesson.when else self._plain
+        return self.judge.effects(self.rows_for(trial) if rows is None else rows, before, trial.outcomes)
+
+    def race(self, groups: Iterable[list[Trial]]) -> None:
+        """Leaves one learned trial in each group, and scores it and the given ones on all their target rows."""
+        groups = list(groups)
+        alive = [[one for one in group if one.origin == "learned" and not one.lost] for group in groups]
+        for group in alive:
+            new = sorted((one for one in group if not one.outcomes), key=lambda one: -one.votes)
+            for one in new[_NEW_WORDINGS:]:
+                group.remove(one)
+                self.all.remove(one)
+        for size, places in _LAPS:
+            lap = {one: self._targets(one)[:size] for group in alive if len(group) > places for one in group}
+            self.score(lap)
+            for group in (group for group in alive if len(group) > places):
+                group.sort(key=lambda one: (-net(self.effects(one, lap[one])) / (len(lap[one]) + 1), -one.votes))
+                for one in group[places:]:
+                    one.lost = True
+                del group[places:]
+        left = [one for group in groups for one in group if not one.lost and one in self.all]
+        self.score({one: self._targets(one)[: _LAPS[-1][0]] for one in left})
+        self.score({one: self._targets(one) for one in left if self.is_hopeful(one)})
+
+    def is_hopeful(self, trial: Trial) -> bool:
+        """Whether it is worth more rows."""
+        return not trial.lost and (trial.origin != "learned" or net(self.effects(trial)) > 0)
+
+    def score(self, wanted: dict[Trial, list[Sample]]) -> None:
+        """As far as the calls reach, and the first rows of all trials first."""
+        base = Composed(prompt=self._prompt, parts=(self.context,))
+        entries = [(base, self.base, list({row.id: row for rows in wanted.values() for row in rows}.values()))]
+        for trial, rows in wanted.items():
+            lessons = (*self.context.lessons, trial.lesson) if trial.lesson.when else (trial.lesson,)
+            part = self.context.model_copy(update={"lessons": lessons, "way": trial.way})
+            entries.append((Composed(prompt=self._prompt, parts=(part,)), trial.outcomes, rows))
+        cost = self._evaluator.task.most_calls(1)
+        while True:
+            open_rows = [[row for row in rows if row.id not in known] for _, known, rows in entries]
+            if not any(open_rows) or (share := self._room() // (cost * sum(map(bool, open_rows)))) < 1:
+                return
+            if cost * sum(map(len, open_rows)) > self._room():
+                open_rows = [rows[:share] for rows in open_rows]
+            found = self._evaluator.score_each([(one[0], rows) for one, rows in zip(entries, open_rows, strict=True)])
+            for (_, known, _), outcomes in zip(entries, found, strict=True):
+                known |= outcomes
+            outages = [o.failure for one in found for o in one.values() if o.failure and o.failure.retryable]
+            check_failures(outages, max(len(self.rows), sum(map(len, found))), self._evaluator.max_failed_share)
+
+    def _targets(self, trial: Trial) -> list[Sample]:
+        return [row for row in self.rows_for(trial) if self.is_target(row) or not trial.lesson.when]
+
+
+def _is_same(one: Lesson, other: Lesson) -> bool:
+    return (one.id, one.text.casefold(), one.wording.casefold()) == (
+        other.id,
+        other.text.casefold(),
+        other.wording.casefold(),
+    )

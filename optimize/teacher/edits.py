@@ -1,0 +1,205 @@
+"""A capable teacher's round: it sees related wrong rows, and replies with small edits to the lessons."""
+
+import json
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, TypeVar
+
+from pydantic import BaseModel, ValidationError, field_validator
+
+from evaluate.models.protocol import Request, Turn
+from optimize.prompts import fill, placeholders, prompt
+from optimize.strategies.parts.lessons import Counts, Lesson, Source
+from optimize.teacher.checks import asks_for_brevity, token_count
+from optimize.teacher.reflection import Ask, Case, Teacher
+from optimize.words import content_words, has_phrase, words
+
+M = TypeVar("M", bound=BaseModel)
+_LONGEST = 300
+
+
+@dataclass(frozen=True, slots=True)
+class Pattern:
+    """What one round is shown."""
+
+    cue: str
+    """The word that its requests share, or "" where they share none."""
+    cases: tuple[Case, ...]
+    photos: tuple[str, ...]
+    """For each case, its group."""
+    seed: tuple[int, ...]
+    system: str = ""
+    lessons: tuple[tuple[Lesson, str], ...] = ()
+    """Those so far, each with its status."""
+    filler: tuple[str, ...] = ()
+    labels: frozenset[str] = frozenset()
+    """The answers that are so common in the training rows that a list of them gives no row's away."""
+    source: Source = "teacher"
+
+
+@dataclass(slots=True)
+class Edits:
+    """What a round returns."""
+
+    written: list[tuple[Lesson, frozenset[str]]] = field(default_factory=list)
+    """Each new or reworded lesson, with the photos that it was written from."""
+    dropped: list[str] = field(default_factory=list)
+    filler: list[str] = field(default_factory=list)
+    why: str = ""
+    rejected: list[tuple[str, str]] = field(default_factory=list)
+    is_readable: bool = True
+
+
+class _Edit(BaseModel):
+    action: Literal["add", "reword", "drop"] = "add"
+    id: str | None = None
+    when: list[str] | str | None = None
+    text: str | None = None
+    wording: str | None = None
+    replacement: str | None = None
+
+
+class _Reply(BaseModel):
+    edits: list[_Edit]
+    reason: str | None = None
+    filler: list[str] = []
+
+    @field_validator("filler", mode="before")
+    @classmethod
+    def _may_be_null(cls, filler: Any) -> Any:
+        return filler or []
+
+
+class _Merge(BaseModel):
+    ids: list[str]
+    text: str
+
+
+class _Merges(BaseModel):
+    merges: list[_Merge]
+
+
+async def edit(teacher: Teacher, pattern: Pattern) -> Edits:
+    cases = [teacher.visible(case) for case in pattern.cases]
+    reports, photos = [], 0
+    for number, case in enumerate(cases, 1):
+        numbers = ", ".join(str(photos + one) for one in range(1, len(case.images) + 1))
+        reports.append(f"Request {number}{f' (photo {numbers})' * bool(numbers)}\n{case.report()}")
+        photos += len(case.images)
+    so_far = [f"{_listed(lesson)} ({status}: {_in_words(lesson.evidence)})" for lesson, status in pattern.lessons]
+    values = {"system": json.dumps(pattern.system, ensure_ascii=False) if pattern.system else "none"}
+    values |= {"lessons": "\n".join(so_far) or "none", "cases": "\n\n".join(reports), "noun": cases[0].noun}
+    turn = Turn("user", fill(prompt("lesson_edits"), **values), tuple(image for case in cases for image in case.images))
+    found = Edits()
+    reply = await _asked(teacher, Request((turn,), 300 + 120 * len(cases)), _Reply, pattern.seed, found.rejected)
+    if reply is None:
+        return replace(found, is_readable=False)
+    known = {lesson.id: lesson for lesson, _ in pattern.lessons}
+    for one in reply.edits:
+        if one.action == "drop":
+            found.dropped += [one.id] if one.id else []
+            continue
+        try:
+            lesson = _lesson(one, known.get(one.id or "") if one.action == "reword" else None, pattern.source)
+        except ValidationError:
+            found.rejected.append(("no lesson", one.text or ""))
+            continue
+        if reason := objection(lesson, cases, pattern.labels, teacher.keep_style):
+            found.rejected.append((reason, lesson.text))
+            continue
+        about = [not lesson.when or lesson.phrase_in(case.instruction) for case in cases]
+        found.written.append(
+            (lesson, frozenset(photo for photo, is_it in zip(pattern.photos, about, strict=True) if is_it))
+        )
+    said = {word for case in cases for word in words(case.instruction)}
+    found.filler = [word for phrase in reply.filler for word in words(phrase) if word in said]
+    found.why = reply.reason or ""
+    return found
+
+
+def _lesson(one: _Edit, old: Lesson | None, source: Source) -> Lesson:
+    when = [one.when] if isinstance(one.when, str) else one.when
+    phrases = tuple(filter(words, when or (old.when if old else ())))
+    wording = one.wording if phrases and placeholders(one.wording or "") <= {"rest"} else None
+    return Lesson(
+        id=old.id if old else "",
+        text=" ".join((one.text or "").split()),
+        when=phrases,
+        wording=wording or "",
+        replacement=(one.replacement or "") if phrases and not wording else "",
+        source=source,
+    )
+
+
+def objection(lesson: Lesson, cases: Sequence[Case], labels: Collection[str] = (), keep_style: bool = False) -> str:
+    """Why a lesson that was written from these cases cannot be used, or ""."""
+    written = " ".join([lesson.text, lesson.wording, lesson.replacement])
+    if max(len(lesson.text), len(lesson.wording), len(lesson.replacement)) > _LONGEST:
+        return "too long"
+    if keep_style and not lesson.when and asks_for_brevity(lesson.text):
+        return "asks for a shorter answer than the user's"
+    lists_labels = sum(has_phrase(written, label) for label in labels) > 1
+    for case in cases:
+        said = " ".join([case.instruction, case.meant, *(turn.text for turn in case.history)])
+        telling = content_words(case.reference) - set(words(said))
+        is_form = lists_labels and case.reference in labels
+        is_range = len(case.reference) == 1 and case.reference.isascii() and " to " in lesson.text  # as in "A to D"
+        if telling and telling <= set(words(written)) and not (is_form or is_range):
+            return "gives an answer away"
+    return ""
+
+
+async def merge(
+    teacher: Teacher, lessons: Sequence[Lesson], seed: int, rejected: list[tuple[str, str]]
+) -> list[Lesson]:
+    """The lessons, with those that the teacher merged in the place of their first. No word of the users is lost."""
+    values = {"lessons": "\n".join(map(_listed, lessons)), "words": str(teacher.max_tokens * 3 // 4)}
+    request = Request((Turn("user", fill(prompt("lesson_merges"), **values)),), 200 + token_count(values["lessons"]))
+    reply = await _asked(teacher, request, _Merges, (seed,), rejected)
+    merged = {lesson.id: lesson for lesson in lessons}
+    for one in reply.merges if reply else ():
+        members = [merged[name] for name in dict.fromkeys(one.ids) if name in merged]
+        if not members or not words(one.text):
+            continue
+        if any(member.when and not member.phrase_in(one.text) for member in members):
+            rejected.append(("summary: loses a word of the users", one.text))
+            continue
+        for member in members[1:]:
+            del merged[member.id]
+        merged[members[0].id] = joined(members, " ".join(one.text.split()))
+    return list(merged.values())
+
+
+def joined(members: Sequence[Lesson], text: str) -> Lesson:
+    """One lesson for several, with their evidence added up. It has a rule only if they have the same."""
+    when = tuple(phrase for one in members for phrase in one.when) if all(one.when for one in members) else ()
+    evidence = Counts(**{name: sum(getattr(one.evidence, name) for one in members) for name in Counts.model_fields})
+    changes = {"text": text, "when": when, "evidence": evidence}
+    if len({(one.wording, one.replacement) for one in members}) > 1:
+        changes |= {"wording": "", "replacement": ""}
+    return members[0].model_copy(update=changes)
+
+
+async def _asked(
+    teacher: Teacher, request: Request, form: type[M], seed: Sequence[int], rejected: list[tuple[str, str]]
+) -> M | None:
+    def unfit(text: str) -> str | None:
+        try:
+            form.model_validate_json(text)
+        except ValidationError:
+            return "not the JSON that was asked for"
+        return None
+
+    def braces(reply: str) -> str:
+        return reply[reply.find("{") : reply.rfind("}") + 1] or reply
+
+    text, _ = await teacher.ask(Ask(request, braces), unfit, list(seed), rejected)
+    return form.model_validate_json(text) if text else None
+
+
+def _listed(lesson: Lesson) -> str:
+    return json.dumps(lesson.model_dump(include={"id", "when", "text"}), ensure_ascii=False)
+
+
+def _in_words(evidence: Counts) -> str:
+    return f"applied to {evidence.applied}, fixed {evidence.fixed}, broke {evidence.broke}"

@@ -1,0 +1,121 @@
+"""A small teacher's round. It cannot write a lesson, but it can write the question that a right answer belongs to.
+
+Plain code makes a lesson of each such question. Its worked examples are chat turns, since it copies those in a message.
+"""
+
+from collections.abc import Collection, Sequence
+
+from evaluate.data.images import Picture
+from evaluate.models.lockstep import gather
+from evaluate.models.protocol import Request, Turn
+from optimize.lessons.wordings import generalised
+from optimize.strategies.parts.lessons import Lesson, rest_of
+from optimize.teacher.edits import Edits, Pattern, objection
+from optimize.teacher.reflection import Case, Teacher
+from optimize.words import content_words, is_question
+
+_NOTES = (
+    ("um, tint far car thx", "silver", "What color is the far car?"),
+    ("umbrella? lmk", "yes", "Is there an umbrella?"),
+    ("gimme windows", "4", "How many windows are there?"),
+    ("hey so keys, asap", "on table", "Where are the keys?"),
+    ("update re old woman", "reading", "What is the old woman doing?"),
+    ("ok outlook for me", "rainy", "What is the weather like?"),
+)
+_ANSWERS = (
+    ("far car", "silver, red, white", "What color is the far car?"),
+    ("umbrella", "yes, no", "Is there an umbrella?"),
+    ("windows", "4, 1, 12", "How many windows are there?"),
+    ("keys", "on table, outside, left", "Where are the keys?"),
+    ("", "rainy, sunny", "What is the weather like?"),
+    ("watch", "rolex, nike, dell", "What brand is the watch?"),
+)
+_KINDS = (
+    ("rolex, nike, dell", "What brand is this?"),
+    ("winter, summer", "What season is this?"),
+    ("french, chinese", "What language is this?"),
+    ("violin, drums, guitar", "What instrument is this?"),
+)
+_MEANINGS = (
+    ("the brand of a thing", "watch", "What brand is the watch?"),
+    ("whether something is open", "far door", "Is the far door open?"),
+    ("asks about the weather", "", "What is the weather like?"),
+    ("place", "keys", "Where are the keys?"),
+    ("the number of things", "windows", "How many windows are there?"),
+)
+_TOKENS = 16
+
+
+async def restate(teacher: Teacher, case: Case) -> str:
+    """The plain question behind one request, or "". What it leaves out shows which words are the users' own."""
+    shown = [(_asking(Note=note, Answer=answer), question) for note, answer, question in _NOTES]
+    return await _question(teacher, _after(shown, _asking(Note=case.instruction.lower(), Answer=case.reference)), [])
+
+
+async def write_questions(teacher: Teacher, pattern: Pattern) -> Edits:
+    """From the round's answers alone, and for each case with its thing, with that and its photo, and from its photo."""
+    shown = [(_asking(Answers=answers, About=thing), question) for thing, answers, question in _ANSWERS]
+    found, everywhere = Edits(), frozenset(pattern.photos)
+    drafts: list[tuple[Case, Request, frozenset[str]]] = []
+    for case, photo in zip(map(teacher.visible, pattern.cases), pattern.photos, strict=True):
+        answers = ", ".join(dict.fromkeys(one.reference for one in (case, *pattern.cases)))
+        text = _asking(Answers=answers, About=rest_of(case.instruction, pattern.cue, pattern.filler))
+        drafts.append((case, _after(shown, text), everywhere))
+        if case.images:
+            drafts.append((case, _after(shown, text, case.images), everywhere))
+            text = f'Write a short question about this image whose answer is "{case.reference}".'
+            start = "Question:" * teacher.model.info().abilities.start
+            alone = Request((Turn("user", text, case.images),), _TOKENS, stop=("\n",), start=start)
+            drafts.append((case, alone, frozenset([photo])))
+    first, kinds = pattern.cases[0], [(_asking(Answers=answers), question) for answers, question in _KINDS]
+    answers = ", ".join(dict.fromkeys(case.reference for case in pattern.cases))
+    drafts.append((first, _after(kinds, _asking(Answers=answers)), everywhere))
+    questions = await gather(_question(teacher, request, found.rejected) for _, request, _ in drafts)
+    if content_words(thing := rest_of(first.instruction, pattern.cue, pattern.filler)):
+        questions[-1] = questions[-1].replace(" this?", f" the {thing.removeprefix('the ')}?")
+    for (case, request, seen), question in zip(drafts, questions, strict=True):
+        lesson = generalised(case.instruction, question, pattern.cue, pattern.filler, pattern.source)
+        # Without a thing to ask about, it takes one from the photo, unless another photo gets the same question.
+        others = {other for (one, _, _), other in zip(drafts, questions, strict=True) if one is not case}
+        if lesson and request.images and "{rest}" not in lesson.wording and question not in others:
+            lesson = None
+        if reason := objection(lesson, pattern.cases) if lesson else "fits only its own request":
+            found.rejected += [(reason, question)] * bool(question)
+        elif lesson:
+            found.written.append((lesson, seen))
+    return found
+
+
+async def as_rule(
+    writer: Teacher, lesson: Lesson, meaning: str, request: str, filler: Collection[str]
+) -> Lesson | None:
+    """The user's lesson with a wording that says the same, for a student that does not follow prose."""
+    cue = lesson.phrase_in(request) or ""
+    shown = [(_asking(Asked=asked, About=thing), question) for asked, thing, question in _MEANINGS]
+    question = await _question(writer, _after(shown, _asking(Asked=meaning, About=rest_of(request, cue, filler))), [])
+    found = generalised(request, question, cue, filler, "user")
+    return lesson.model_copy(update={"wording": found.wording, "replacement": ""}) if found and found.wording else None
+
+
+def _asking(**facts: str) -> str:
+    return (
+        "".join(f"{label}: {' '.join(text.split())}\n" for label, text in facts.items() if text) + "Write the question."
+    )
+
+
+def _after(shown: Sequence[tuple[str, str]], text: str, images: tuple[Picture, ...] = ()) -> Request:
+    turns = [turn for asked, question in shown for turn in (Turn("user", asked), Turn("assistant", question))]
+    return Request((*turns, Turn("user", text, images)), _TOKENS, stop=("\n",))
+
+
+async def _question(teacher: Teacher, request: Request, rejected: list[tuple[str, str]]) -> str:
+    """The reply up to its question mark, or "" if it has none."""
+    reply = await teacher.draft(request)
+    if isinstance(reply, str):
+        rejected.append((reply, ""))
+        return ""
+    question, mark, _ = reply.text.strip().partition("?")
+    if not (mark or (reply.finish == "stop" and is_question(question))):
+        rejected.append(("not a question", reply.text))
+        return ""
+    return question + mark
