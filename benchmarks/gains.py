@@ -1,14 +1,17 @@
 """The search's gain over its own best frame, on outer folds by photo, pooled.
 
+    python -m benchmarks.gains DATA/everyday/shorthand.jsonl --every-frame
+    python -m benchmarks.gains DATA/everyday/shorthand.jsonl --every-frame --log DATA/everyday/shorthand_log.jsonl
     python -m benchmarks.gains DATA/everyday/vague.jsonl --latency
     python -m benchmarks.gains DATA/everyday/followups.jsonl --disambiguator HuggingFaceTB/SmolLM2-1.7B-Instruct
     python -m benchmarks.gains DATA/everyday/unanswerable.jsonl --unanswerable --calls-per-request 1
 
-Each fold learns on the other photos, without a teacher, and is tested once. The folds share the reply cache.
+Each fold learns on the other photos, with the student as its teacher, and is tested once. The folds share the reply cache.
 """
 
 import argparse
 import math
+import random
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -27,12 +30,14 @@ from evaluate.statistics import estimate
 from evaluate.tasks.abstaining import ANSWERED, WRONG, with_abstention
 from evaluate.tasks.protocol import Task
 from evaluate.tasks.vqa import Vqa
+from optimize.learning.agreement import labelled_by_agreement, with_corrected_requests
 from optimize.learning.freezing import learning_summary
-from optimize.learning.protocol import Ablation, Hyperparameters, Problem, SearchLimits
+from optimize.learning.lessons import Learner
+from optimize.learning.protocol import Hyperparameters, Problem, SearchLimits
 from optimize.learning.search import Search
 from optimize.scoring import Evaluator
 from optimize.selection.wording import in_points
-from optimize.strategies.direct import Plain, Prompt
+from optimize.strategies.direct import Direct, Plain, Prompt
 from pipelines.report import figures
 from pipelines.report.terminal import show_table
 
@@ -70,19 +75,25 @@ def best_threshold(task: Task, outcomes: Outcomes, rows: Sequence[Sample]) -> fl
 
 
 def run_fold(
-    evaluator: Evaluator, params: Hyperparameters, splits: dict[str, list[Sample]], budget: int
+    evaluator: Evaluator, params: Hyperparameters, splits: dict[str, list[Sample]], budget: int | None
 ) -> tuple[dict[str, Plain], dict[str, Outcomes]]:
     """The frame and the winner, and their outcomes on the test rows."""
     task, student, test = evaluator.task, evaluator.student, splits["test"]
     metered = MeteredModel(student)
     evaluator, rows = replace(evaluator, student=metered), (splits["train"], splits["validation"])
-    findings = Search().learn(Problem(params, evaluator, student, *rows, lambda: budget - metered.tally().calls))
+    budget = budget or Search().needs(params, *rows).student
+    teacher = MeteredModel(student)
+    findings = Search().learn(Problem(params, evaluator, teacher, *rows, lambda: budget - metered.tally().calls))
     leaderboard, framed = findings.leaderboard, findings.leaderboard.framed
     summary = learning_summary(findings)
     show_table("The candidates", *figures.candidate_table(summary | {"results": {"": {"ambiguous": {"n": 0}}}}))
+    show_table("The lessons", *figures.lesson_table(summary, frozen=True))
     if params.second_model:
         show_table("What the disambiguator buys", *figures.second_model_table(summary))
-    print(f"{findings.selected.name}, in {framed.name}, after {metered.tally().calls} calls", flush=True)
+    print(
+        f"{findings.selected.name}, in {framed.name}, after {metered.tally().calls} student and {teacher.tally().calls} teacher calls",
+        flush=True,
+    )
     strategies = {"frame": framed.strategy, "selected": findings.selected.strategy}
     outcomes = dict(zip(strategies, evaluator.score(list(strategies.values()), test), strict=True))
     if params.abstention and params.abstention.max_error is None:
@@ -90,6 +101,36 @@ def run_fold(
         threshold = best_threshold(task, learned, scored(leaderboard.rows, learned))
         outcomes["plain threshold"] = thresholded(task, outcomes["frame"], test, threshold)
     return strategies, outcomes
+
+
+def from_log(evaluator: Evaluator, params: Hyperparameters, log: list[Sample], splits: dict[str, list[Sample]]) -> None:
+    """Puts the log's rows about the same photos in the place of those to learn from, as `optimize` would read them."""
+    rows, by_agreement = with_corrected_requests(evaluator.task, log)
+    for name in ("train", "validation"):
+        photos = {row.group for row in splits[name]}
+        found = [replace(row, split=name) for row in rows if row.id in by_agreement and row.group in photos]
+        splits[name] = labelled_by_agreement(evaluator, params, found)
+
+
+def count_false_lessons(
+    evaluator: Evaluator, params: Hyperparameters, splits: dict[str, list[Sample]], seeds: int
+) -> None:
+    """The vague rows trade their references, so that there is nothing to learn."""
+    for seed in range(seeds):
+        rows = [row for row in (*splits["train"], *splits["validation"]) if row.ambiguous]
+        others = random.Random(seed).sample(rows, len(rows))
+        rows = [replace(row, target=other.target) for row, other in zip(rows, others, strict=True)]
+        train, validation = ([row for row in rows if row.split == name] for name in ("train", "validation"))
+        problem = Problem(
+            params.model_copy(update={"seed": seed}), evaluator, evaluator.student, train, validation, lambda: 10**6
+        )
+        leaderboard = problem.leaderboard(rows)
+        leaderboard.score([leaderboard.framed], leaderboard.rows)
+        learner = Learner(problem, leaderboard)
+        learner.learn()
+        print(
+            f"seed {seed}: {len(learner.tested)} tried, kept: {[one.text for one in learner.part.lessons]}", flush=True
+        )
 
 
 def show_latency(uncached: Evaluator, tested: list[tuple[Sample, dict[str, Plain]]], selected: Outcomes) -> None:
@@ -135,7 +176,12 @@ def main() -> None:
     parser.add_argument("--cache-dir", type=Path, default=Path("artifacts/runs/cache"))
     parser.add_argument("--photos", type=int, help="take only so many, in the order of a hash")
     parser.add_argument("--folds", type=int, nargs="+", default=range(FOLDS), choices=range(FOLDS))
-    parser.add_argument("--budget", type=int, default=4000, help="student calls for learning, in each fold")
+    parser.add_argument(
+        "--budget", type=int, help="student calls for learning, in each fold; by default the search's own"
+    )
+    parser.add_argument("--log", type=Path, help="learn from this log of the same photos, without references")
+    parser.add_argument("--every-frame", action="store_true", help="also test the frames that the search did not pick")
+    parser.add_argument("--shuffled", type=int, metavar="SEEDS", help="only count the lessons from shuffled references")
     parser.add_argument("--calls-per-request", type=int)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--unanswerable", action="store_true")
@@ -152,7 +198,6 @@ def main() -> None:
         frames=task.frames[1:],
         seeds=given.seeds,
         search=SearchLimits(max_calls_per_request=given.calls_per_request),
-        ablation=Ablation(no_reflection=True),
         abstention=terms,
         second_model=bool(given.disambiguator),
     )
@@ -168,7 +213,14 @@ def main() -> None:
     general = []
     for fold in given.folds:
         splits = in_fold(rows, fold, given.photos)
+        if given.shuffled:
+            count_false_lessons(evaluator, params, splits, given.shuffled)
+            return
+        if given.log:
+            from_log(evaluator, params, load(task, DataSpec(path=given.log), 0, given.cache_dir).samples, splits)
         strategies, found = run_fold(evaluator, params, splits, given.budget)
+        for frame in task.frames if given.every_frame else ():
+            (found[repr(frame)],) = evaluator.score([Direct(prompt=Prompt(template=frame))], splits["test"])
         show(task, found, splits["test"])
         general += [(row, strategies) for row in splits["test"] if not row.ambiguous]
         for name, outcomes in found.items():

@@ -3,6 +3,7 @@
 The Python export carries this file's code along, so it may import only the standard library.
 """
 
+import functools
 import re
 import unicodedata
 from collections.abc import Collection
@@ -47,7 +48,12 @@ def words(text: str) -> list[str]:
 
 
 def has_phrase(text: str, phrase: str) -> bool:
-    return f" {' '.join(words(phrase))} " in f" {' '.join(words(text))} "
+    return _padded(phrase) in _padded(text)
+
+
+@functools.lru_cache(maxsize=4096)
+def _padded(text: str) -> str:
+    return f" {' '.join(words(text))} "
 
 
 def around(text: str, phrase: str) -> tuple[str, str]:

@@ -4,13 +4,26 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from evaluate.data.corrections import CORRECTION, understood, with_corrections
 from evaluate.data.sample import Sample
 from evaluate.declining import declines
 from evaluate.results import check_failures
+from evaluate.tasks.protocol import Task
 from evaluate.tasks.vqa.metrics import own_words
 from optimize.learning.protocol import Hyperparameters
 from optimize.scoring import Evaluator
 from optimize.strategies.direct import Direct
+
+
+def with_corrected_requests(task: Task, rows: list[Sample]) -> tuple[list[Sample], frozenset[str]]:
+    """The rows with the requests that users corrected, and the ids of those that are to be scored by agreement."""
+    if not task.answers_in_text:
+        return rows, frozenset()
+    has_scores = any(map(task.can_score, rows))
+    rows = with_corrections(rows, vague=not has_scores or any(row.ambiguous for row in rows))
+    unlabelled = [row for row in rows if CORRECTION in row.extra and not task.can_score(row)]
+    plain = [] if has_scores else understood(rows)
+    return rows + plain, frozenset(row.id for row in (*unlabelled, *plain))
 
 
 def labelling_calls(params: Hyperparameters, rows: Sequence[Sample]) -> int:

@@ -11,10 +11,12 @@ from optimize.scoring import Evaluator
 from optimize.strategies.composed import Composed
 from optimize.strategies.parts.lessons import Lesson, Lessons, Way
 from optimize.strategies.prompt import Prompt
+from optimize.words import content_words
 
 Origin = Literal["file", "start", "learned"]
 _LAPS = ((6, 3), (18, 1))
 """The wordings for one cue share so many rows, after which so many of them go on."""
+_PER_WORD = 1.1
 _MOST_ROWS = 96
 """For one lesson."""
 _NEW_WORDINGS = 6
@@ -104,13 +106,18 @@ class Trials:
             lap = {one: self._targets(one)[:size] for group in alive if len(group) > places for one in group}
             self.score(lap)
             for group in (group for group in alive if len(group) > places):
-                group.sort(key=lambda one: (-net(self.effects(one, lap[one])) / (len(lap[one]) + 1), -one.votes))
+                group.sort(key=lambda one: (-self._merit(one, lap[one]), -one.votes))
                 for one in group[places:]:
                     one.lost = True
                 del group[places:]
         left = [one for group in groups for one in group if not one.lost and one in self.all]
         self.score({one: self._targets(one)[: _LAPS[-1][0]] for one in left})
         self.score({one: self._targets(one) for one in left if self.is_hopeful(one)})
+
+    def _merit(self, trial: Trial, rows: Sequence[Sample]) -> float:
+        """Its net fixes for a row. A wording's further nouns and verbs mostly come from one photo, so each costs a row."""
+        further = max(0, len(content_words(trial.lesson.wording) - {"rest"}) - 1)
+        return (net(self.effects(trial, rows)) - _PER_WORD * further) / (len(rows) + 1)
 
     def is_hopeful(self, trial: Trial) -> bool:
         """Whether it is worth more rows."""

@@ -12,8 +12,8 @@ from pydantic import Field
 
 from evaluate.agreement import judge_agreement
 from evaluate.comparison import comparison
-from evaluate.data.corrections import CORRECTION, understood, with_corrections
-from evaluate.data.dataset import Dataset, fingerprint, load, scorable
+from evaluate.data.corrections import CORRECTION
+from evaluate.data.dataset import fingerprint, load, scorable
 from evaluate.data.sample import Sample, target_rows
 from evaluate.data.splits import with_training_rows
 from evaluate.errors import UserError
@@ -26,7 +26,7 @@ from evaluate.tasks.abstaining import with_abstention
 from evaluate.tasks.protocol import Task
 from optimize.experience import Experience, as_one_prompt
 from optimize.learning.abstaining import decliner_in
-from optimize.learning.agreement import labelled_by_agreement, labelling_calls
+from optimize.learning.agreement import labelled_by_agreement, labelling_calls, with_corrected_requests
 from optimize.learning.continuing import hashes_of, with_unseen_test
 from optimize.learning.freezing import Freezer, learning_summary, marked_reflections
 from optimize.learning.protocol import Findings, Hyperparameters, Method, Problem, SearchLimits, Stage
@@ -181,7 +181,9 @@ def _prepare(config: Config, start: Experience | None, in_memory: Iterable[Any] 
     models = scorers | make_models(settings, {}, teacher=settings.teacher)
 
     data = load(task, settings.data, settings.seed, settings.cache_dir, rows=in_memory)
-    rows, by_agreement = _with_corrections(task, data)
+    rows, by_agreement = with_corrected_requests(task, data.samples)
+    if not by_agreement:
+        scorable(data, task)
     rows = with_training_rows(rows, settings.seed)
     if start:
         fixed = {row.group for row in data.samples if data.as_read[row.id].split}
@@ -204,18 +206,6 @@ def _prepare(config: Config, start: Experience | None, in_memory: Iterable[Any] 
     hashes["sources_hash"] = digest([data.system, start and start.content_hash(), given])
     slices = slice_rows(scored, settings.gate.slices)
     return _Job(settings, task, method, params, models, start, strategies, rows, plan, slices, hashes, by_agreement)
-
-
-def _with_corrections(task: Task, data: Dataset) -> tuple[list[Sample], frozenset[str]]:
-    """The rows with the requests that users corrected, and the ids of those that are to be scored by agreement."""
-    rows, has_scores = data.samples, any(map(task.can_score, data.samples))
-    if task.answers_in_text:
-        rows = with_corrections(rows, vague=not has_scores or any(row.ambiguous for row in rows))
-    unlabelled = [row for row in rows if CORRECTION in row.extra and not task.can_score(row)]
-    if not unlabelled:
-        scorable(data, task)
-    plain = [] if has_scores else understood(rows)
-    return rows + plain, frozenset(row.id for row in (*unlabelled, *plain))
 
 
 def _show_plan(job: _Job, folder: RunFolder) -> None:

@@ -22,9 +22,14 @@ _NO_ANSWER = (
     "what does the sign say",
 )
 
-_SHORTHAND = {"colour of a shape": "livery", "shape of a colour": "cut", "count": "census", "presence": "ping"}
+_SHORTHAND = {
+    "colour of a shape": "livery",
+    "shape of a colour": "cut",
+    "count": "census",
+    "colour of the largest": "banner",
+}
+_ALONE = ("{word}", "send {word}", "{word} ta")
 _WITH_A_THING = ("{word} {thing}", "{thing} {word}", "{word}: {thing}", "send {word} re {thing}", "{thing}, {word} ta")
-_ALONE = ("{word}", "send {word}", "{word} ta", "full {word}")
 
 _WORDINGS: dict[str, dict[str, list[str]]] = {
     "colour of a shape": {
@@ -131,14 +136,12 @@ def _as_typed(text: str, rng: random.Random) -> str:
 
 def _in_shorthand(made: Scene, rng: random.Random) -> list[dict[str, Any]]:
     """A row for each word. It has no `clear` label, so the teacher has to find out what the word means."""
-    first, second, third = (rng.choice(made.things) for _ in range(3))
-    absent = [colour for colour in COLOURS if all(colour != thing.colour for thing in made.things)]
-    present = rng.random() < 0.5
+    first, second = rng.choice(made.things), rng.choice(made.things)
     asked = {
         "colour of a shape": (first.shape, first.colour),
         "shape of a colour": (f"{second.colour} object", second.shape),
-        "count": ("", str(len(made.things))),
-        "presence": (f"{third.colour if present else rng.choice(absent)} {third.shape}", "yes" if present else "no"),
+        "count": (rng.choice(["shapes", "objects"]), str(len(made.things))),
+        "colour of the largest": ("", made.things[0].colour),
     }
     rows = []
     for topic, (thing, answer) in asked.items():
