@@ -49,14 +49,17 @@ def replying(*texts, **options):
 
 
 def write_world(folder, photos=48, clear_labels=True):
-    """Each photo has an item. The clear question about it can be answered, and the vague ones only once rewritten."""
+    """Each photo has an item. The clear question about it can be answered, and the vague ones only once rewritten.
+
+    No rule can rewrite them, since they spell the number in another way. `tests.jargon` has a world for lessons.
+    """
     rows = []
     for number in range(photos):
         Image.new("RGB", (8, 8), (number, 0, 0)).save(folder / f"{number}.png")
         clear = f"What colour is item {number}?"
         row = {"image": f"{number}.png", "answers": [f"colour{number}"], "site": "north" if number % 2 else "south"}
         rows.append({"id": f"{number}-0", "instruction": clear, **row})
-        for index, vague in enumerate([f"thingy {number}, shade", f"gimme hue of doodad {number}"], 1):
+        for index, vague in enumerate([f"thingy no{number}, shade", f"gimme hue of doodad no{number}"], 1):
             labels = {"ambiguous": True, "ambiguity": ["ellipsis", "colloquialism"][index - 1]}
             rows.append(
                 {"id": f"{number}-{index}", "instruction": vague, **row, **labels, "clear": clear * clear_labels}

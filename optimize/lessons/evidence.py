@@ -32,6 +32,7 @@ class Effect:
     row: Sample
     before: float
     after: float
+    answer: str
     luck: tuple[float, float]
     """The chances of a fix and of a break, were the row's references another row's."""
 
@@ -53,7 +54,8 @@ class Judge:
         for row in scored(rows, before, after):
             old, new = before[row.id], after[row.id]
             luck = (0.0, 0.0) if old.prediction == new.prediction else (self.chance(new), self.chance(old))
-            found.append(Effect(row, *(one.score(self._task.metric) or 0.0 for one in (old, new)), luck))
+            was, now = (one.score(self._task.metric) or 0.0 for one in (old, new))
+            found.append(Effect(row, was, now, str(new.prediction), luck))
         return found
 
     def is_common(self, outcome: Outcome) -> bool:
@@ -77,8 +79,8 @@ def net(effects: Sequence[Effect]) -> int:
 
 
 def by_luck(effects: Sequence[Effect]) -> float:
-    """The chance of so many more fixes than breaks, were the references shuffled. A photo counts once."""
-    effects = _one_for_each_photo(effects)
+    """The chance of so many more fixes than breaks, were the references shuffled."""
+    effects = _distinct(effects)
     chances = np.ones(1)
     for effect in effects:
         fix, harm = np.array(effect.luck) / max(1.0, sum(effect.luck))
@@ -90,8 +92,8 @@ def outweighs(effects: Sequence[Effect]) -> bool:
     """Whether it fixes two photos or more, and over twice what it breaks, or more than a sign test explains."""
     from scipy.stats import binom
 
-    found = counts(_one_for_each_photo(effects))
-    if found.fixed < 2 or net(effects) <= 0:
+    found = counts(_distinct(effects))
+    if len({one.row.group for one in effects if one.change > 0}) < 2 or net(effects) <= 0:
         return False
     return found.fixed > 2 * found.broke or bool(binom.sf(found.fixed - 1, found.fixed + found.broke, 0.5) <= 0.05)
 
@@ -102,6 +104,6 @@ def luck_allowed(p_values: Sequence[float]) -> float:
     return _FALSE_DISCOVERIES * max(1, sum(p <= max(passing, default=-1) for p in p_values)) / max(1, len(p_values))
 
 
-def _one_for_each_photo(effects: Sequence[Effect]) -> list[Effect]:
-    """The first whose answer changed."""
-    return list({effect.row.group: effect for effect in reversed(effects) if any(effect.luck)}.values())
+def _distinct(effects: Sequence[Effect]) -> list[Effect]:
+    """Those whose answer changed. The same answer about the same photo counts once."""
+    return list({(effect.row.group, effect.answer): effect for effect in effects if any(effect.luck)}.values())

@@ -91,7 +91,7 @@ def guard_plain_requests(trials: Trials, readable: set[str], known: Sequence[str
     for trial in (one for one in trials.all if one.lesson.when and not one.lost):
         effects = trials.judge.effects(rows, trials.base, trial.outcomes)
         found = [one.row for one in effects if one.row.ambiguous or (not any_vague and one.change > 0)]
-        own[trial] = [row.instruction for row in found] if net(effects) > 0 else []
+        own[trial] = [row.instruction for row in found] if net(effects) > 0 or trial.origin != "learned" else []
     shorthand = sorted({text for texts in own.values() for text in texts})
     cues = [trial.lesson for trial, texts in own.items() if texts]
     plain = [

@@ -1,4 +1,3 @@
-import re
 from dataclasses import replace
 
 import pytest
@@ -9,11 +8,13 @@ from evaluate.models.cache import CachedModel, ReplyStore
 from evaluate.results import summarise
 from evaluate.tasks.matching import Matching
 from evaluate.tasks.vqa import Vqa
-from optimize.learning.freezing import marked_reflections
+from optimize.learning.examples import example_changes
 from optimize.learning.paper import Paper
 from optimize.learning.protocol import SearchLimits
 from optimize.learning.search import Search
 from optimize.scoring import Evaluator
+from optimize.strategies.composed import Composed
+from optimize.strategies.parts.few_shot import Example, FewShotRewriter
 from tests.scripted import (
     EVERYTHING,
     Endpoint,
@@ -71,18 +72,6 @@ def test_examples_come_from_train_and_no_row_meets_its_own(rows):
         row = own[request.images[0].digest]
         assert row.split != "test"
         assert row.clear not in [turn.text for turn in request.turns if turn.role == "assistant"]
-
-
-def test_rounds_go_to_failures_and_the_teacher_sees_the_answer_and_the_reference(rows):
-    world, teacher = world_student().script, world_student()
-    hard = [row for row in rows if row.split == "train" and row.ambiguous][:12]
-    images = {row.images for row in hard}
-    student = Scripted(lambda r: "green" if r.images in images and len(r.turns) == 1 else world(r), EVERYTHING)
-    findings = Search().learn(problem_of(rows, student, teacher))
-    rounds = [one for one in findings.reflections if one.round]
-    assert len({one.sample_id for one in rounds} & {row.id for row in hard}) == 3
-    told = next(request.turns[0].text for request in teacher.requests if "Its instruction" in request.turns[0].text)
-    assert all(part in told for part in ('Its answer: "green"', 'Right answer: "colour', "Its rewrite:", "Score: 0.0"))
 
 
 def test_a_student_that_rewriting_cannot_help_keeps_its_prompt(rows):
@@ -145,29 +134,39 @@ def test_a_hosted_student_is_used_for_what_it_can_really_do(rows, tmp_path, extr
     assert any("logprob" in candidate.strategy.needs for candidate in findings.leaderboard.candidates) == extras
 
 
-def test_the_teachers_wordings_are_kept_where_they_fix_the_answer_and_do_not_give_it_away(tmp_path):
-    rows, world = world_rows(tmp_path, clear_labels=False), world_student().script
+def test_a_rewrite_that_got_a_yes_right_by_luck_is_no_example(tmp_path):
+    rows = [
+        replace(row, target=("yes",)) if int(row.id.partition("-")[0]) % 2 else row
+        for row in world_rows(tmp_path, clear_labels=False)
+    ]
+    world = world_student().script
 
-    def teacher(request):
-        if not (found := re.search(r'Original request: "\D*(\d+)', request.turns[0].text)):
-            return world(request)
-        number = int(found[1])
-        return [f"What colour is item {number}?", "Is it nice?", f"What colour is item {number}, colour{number}?"][
-            number % 3
-        ]
+    def script(request):
+        last = request.turns[-1].text
+        if "Rewrite" in last and last.rstrip(", shade")[-1] in "13579":
+            return "Is it nice?"
+        return "yes" if "Is it nice?" in last else "no" if world(request).text == "yes" else world(request)
 
-    def student(request):  # it rewrites only after an example of the user's kind
-        taught = any(turn.text.startswith("What colour is item") for turn in request.turns[:-1])
-        return "Is it nice?" if "Rewrite" in request.turns[-1].text and not taught else world(request)
+    findings = Search().learn(problem_of(rows, Scripted(script, EVERYTHING)))
+    parts = [part for one in findings.leaderboard.candidates for part in getattr(one.strategy, "parts", ())]
+    clear = {wording for part in parts for _, wording in part.quoted}
+    assert "Is it nice?" not in clear
+    assert any(wording.startswith("What colour is item") for wording in clear)
 
-    findings = Search().learn(problem_of(rows, Scripted(student, EVERYTHING), Scripted(teacher)))
-    assert on_test(findings, rows, Scripted(student, EVERYTHING))["ambiguous"]["score"] == 1
-    written = [one for one in marked_reflections(findings) if one.is_wording]
-    reasons = {(int(one.sample_id.partition("-")[0]) % 3, *one.reasons) for one in written}
-    assert reasons == {(0,), (1, "does not fix the answer"), (2, "gives the answer away")}
-    quoted = {pair for part in findings.selected.strategy.parts for pair in part.quoted}
-    assert quoted == {(one.before, one.after) for one in written if one.in_experience}
-    assert {one.sample_id for one in written} <= {row.id for row in rows if row.split == "train"}
+
+def test_the_examples_of_the_experience_to_continue_from_stay_in_the_bank_and_any_that_leave_are_listed(rows):
+    old = [
+        Example(instruction=f"whatsit no{number}", clear=f"What colour is item {number}?") for number in range(100, 120)
+    ]
+    start = Composed(
+        prompt=problem_of(rows, world_student()).params.prompt, parts=(FewShotRewriter(examples=old, nearest=3),)
+    )
+    findings = Search().learn(replace(problem_of(rows, world_student()), start=start))
+    nearest = next(one for one in findings.leaderboard.candidates if one.name == "nearest examples")
+    assert set(old) < set(nearest.strategy.parts[0].examples)
+    assert findings.details["examples"] == {"added": [], "dropped": []}
+    fewer = start.model_copy(update={"parts": (FewShotRewriter(examples=old[1:]),)})
+    assert example_changes(start, fewer)["dropped"] == ["whatsit no100 -> What colour is item 100?"]
 
 
 def test_the_estimate_counts_a_rows_four_questions_before_the_frames_race(tmp_path):

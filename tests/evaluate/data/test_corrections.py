@@ -1,0 +1,81 @@
+from dataclasses import replace
+
+import pytest
+
+from evaluate.data.corrections import CORRECTION, understood, with_corrections
+from evaluate.data.images import Picture
+from evaluate.data.sample import Sample
+from evaluate.models.protocol import Turn
+
+PHOTO = (Picture(b"one"),)
+
+
+def second_turn(said, asked="coat valve", replied="Yes.", name="1", **more):
+    return Sample(name, PHOTO, said, history=(Turn("user", asked), Turn("assistant", replied)), group="g", **more)
+
+
+@pytest.mark.parametrize(
+    ("said", "clear"),
+    [
+        ("no, I meant what colour is the valve", "what colour is the valve"),
+        ("Sorry - what colour is it?", "what colour is it?"),
+        ("That\u2019s not what I asked. Which colour is it", "Which colour is it"),
+        ("no I meant the pressure gauge", "coat valve (no I meant the pressure gauge)"),
+        ("No, the other valve", "coat valve (No, the other valve)"),
+        ("不是\uff0c我是说压力表", "coat valve (不是\uff0c我是说压力表)"),
+    ],
+)
+def test_a_correction_makes_a_row_of_the_request_before_it(said, clear):
+    _, row = with_corrections([second_turn(said, target=("red",), private=True, split="test")])
+    assert (row.instruction, row.clear, row.history, row.ambiguous) == ("coat valve", clear, (), True)
+    assert (row.images, row.target, row.private, row.split, row.group) == (PHOTO, ("red",), True, "test", "g")
+
+
+@pytest.mark.parametrize(
+    "said",
+    [
+        "And the pump?",
+        "no hat?",
+        "No rust, right?",
+        "what colour is the valve",
+        "sorry, and the pump?",
+        "no, thanks",
+        "Nothing else?",
+        "I meant",
+    ],
+)
+def test_an_ordinary_follow_up_is_no_correction(said):
+    rows = [second_turn(said)]
+    assert with_corrections(rows) == rows
+    assert [
+        row.instruction
+        for row in understood(with_corrections([*rows, second_turn("I mean how old is it", "age", name="2")]))
+    ] == ["how old is it", "coat valve"]
+
+
+def test_a_no_that_answers_the_model_is_no_correction():
+    assert len(with_corrections([second_turn("no, the other valve", replied="Do you see it too?")])) == 1
+
+
+def test_the_users_own_way_to_object_is_known_once_it_recurs():
+    rows = [
+        second_turn(f"negative, what colour is the {thing}", f"coat {thing}", name=thing)
+        for thing in ("valve", "pump", "tank")
+    ]
+    assert len(with_corrections(rows[:2])) == 2
+    assert [row.clear for row in with_corrections(rows)[3:]] == [f"what colour is the {row.id}" for row in rows]
+
+
+def test_a_log_with_each_request_of_a_conversation_gives_one_row_without_the_reply_that_was_wrong():
+    first = Sample("0", PHOTO, "coat valve", target=("Yes.",), group="g")
+    second = second_turn("I meant what colour is the valve", target=("red",))
+    third = replace(
+        second,
+        id="2",
+        instruction="and the pump",
+        target=("blue",),
+        history=(*second.history, Turn("user", second.instruction), Turn("assistant", "red")),
+    )
+    for rows in ([first, second, third], [third, second, first]):
+        (found,) = (row for row in with_corrections(rows) if CORRECTION in row.extra)
+        assert (found.id, found.target) == ("0", ("red",))

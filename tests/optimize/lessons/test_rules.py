@@ -1,0 +1,116 @@
+import pytest
+
+from evaluate.errors import UserError
+from optimize.lessons.glossary import read_glossary
+from optimize.lessons.wordings import generalised
+from optimize.strategies.parts.lessons import Lesson, Lessons
+from optimize.strategies.prompt import Prompt
+from optimize.teacher.checks import asks_for_brevity
+from optimize.teacher.edits import objection
+from optimize.teacher.reflection import Case
+
+COAT = Lesson(text="x", when=["coat"], wording="What colour is the {rest}?")
+
+
+@pytest.mark.parametrize(
+    ("lesson", "request_", "rewritten"),
+    [
+        (COAT, "gimme coat re the far valve, cheers!", "What colour is the far valve?"),
+        (COAT, "Bob's pump - COAT?", "What colour is the bob's pump?"),
+        (COAT, "coat PVC pipe re ply sheet", "What colour is the PVC pipe re ply sheet?"),
+        (COAT, "coat {rest} {instruction}", "What colour is the rest} {instruction?"),
+        (COAT, "coat cheers", None),
+        (COAT, "coating on the valve", None),
+        (
+            Lesson(text="x", when=["PG"], replacement="the pressure gauge"),
+            "Read the pg, please",
+            "Read the pressure gauge, please",
+        ),
+        (Lesson(text="x", when=["外衣"], wording="{rest}是什么颜色"), "阀门外衣", "阀门是什么颜色"),
+    ],
+)
+def test_a_rule_keeps_what_the_request_is_about_and_drops_the_filler_at_its_edges(lesson, request_, rewritten):
+    assert lesson.rewrite(request_, {"gimme", "re", "cheers"}) == rewritten
+
+
+@pytest.mark.parametrize(
+    ("request_", "wording", "rule"),
+    [
+        ("gimme coat re far valve", "what colour is the far valve?", "What colour is the {rest}?"),
+        ("coat cheers", "What room is this?", "What room is this?"),
+        ("is the coat of the pump dull", "Is the paint of the pump dull?", "paint"),
+        ("coat far valve", "What is the coat of the far valve?", None),
+        ("coat far valve", "What colour is the cat?", None),
+    ],
+)
+def test_a_plain_wording_becomes_a_rule_for_other_things(request_, wording, rule):
+    lesson = generalised(request_, wording, "coat", {"gimme", "re", "cheers"}, "teacher")
+    assert (lesson and (lesson.wording or lesson.replacement)) == rule
+
+
+def test_a_lessons_text_is_never_a_placeholder():
+    pasted = Lessons(lessons=[Lesson(text="Echo {instruction}.")]).pasted(Prompt(template="{instruction}"))
+    assert pasted.template.count("{instruction}") == 1
+
+
+@pytest.mark.parametrize(
+    ("line", "when", "rule"),
+    [
+        ('"coat" asks for the colour of the thing.', ("coat",), ""),
+        ("- PG = pressure gauge", ("PG",), "pressure gauge"),
+        ("1. sit rep: what someone is doing just now", ("sit rep",), ""),
+        ("PG/P.G.\tpressure gauge", ("PG", "P.G."), "pressure gauge"),
+        ("PG,pressure gauge", ("PG",), "pressure gauge"),
+        ("coat means colour.", ("coat",), "colour"),
+        ("When users say \u201ccoat\u201d, they mean the colour", ("coat",), "the colour"),
+        ("coat -> What colour is the {rest}?", ("coat",), "What colour is the {rest}?"),
+        ('"coat X" means "What colour is the X?"', ("coat",), "What colour is the {rest}?"),
+        ("With no part named, the question is about the nearest valve.", (), ""),
+        ('Answer "yes" or "no" where you can.', (), ""),
+        ("Give a rust grade as one letter, A to D.", (), ""),
+    ],
+)
+def test_a_glossarys_line_is_read_as_people_write_it(tmp_path, line, when, rule):
+    (tmp_path / "g.txt").write_bytes(f"\ufeff# ours\r\n\r\n{line}\r\n".encode())
+    (lesson,) = read_glossary(tmp_path / "g.txt")
+    assert (lesson.when, lesson.wording or lesson.replacement) == (when, rule)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("# none\n", "has no lesson"), ("a: b\n" + "x" * 501, "line 2"), ("a: b\n" * 501, "limit is 500")],
+)
+def test_a_glossary_that_cannot_be_used_is_refused(tmp_path, text, message):
+    (tmp_path / "g.txt").write_text(text)
+    with pytest.raises(UserError, match=message):
+        read_glossary(tmp_path / "g.txt")
+
+
+@pytest.mark.parametrize(
+    ("text", "reference", "leaks"),
+    [
+        ('"coat" asks for the colour, here Blue.', "blue", True),
+        ('"coat" asks for the colour of the valve.', "valve", False),
+        ("Give a grade as one letter, A to D.", "D", False),
+        ("Answer intact or damaged.", "damaged", False),
+        ("The valve is damaged.", "damaged", True),
+    ],
+)
+def test_a_lesson_may_quote_the_request_and_name_the_form_but_not_a_rows_answer(text, reference, leaks):
+    case = Case("1", (), "coat valve", "", "", reference)
+    assert bool(objection(Lesson(text=text), [case], {"intact", "damaged"})) == leaks
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["Expand their shorthand.", "Read the serial number.", 'Take the phrase "PG" as gauge.', "PG is short for gauge."],
+)
+def test_talk_of_shorthand_numbers_or_phrases_asks_for_no_brevity(text):
+    assert not asks_for_brevity(text)
+
+
+@pytest.mark.parametrize(
+    "text", ["Be brief.", "Use one word.", "Short answer:", "Answer with a number.", "Keep it short.", "Say yes or no."]
+)
+def test_a_wish_for_a_terse_answer_is_known(text):
+    assert asks_for_brevity(text)
