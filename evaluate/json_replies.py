@@ -18,7 +18,7 @@ def fields_of(reply: str) -> dict[str, str]:
     """Each field's value as text, and null as "". A nested one is named as in `result.colour`."""
 
     def flat(content: dict[str, Any], prefix: str) -> dict[str, str]:
-        found = {}
+        found: dict[str, str] = {}
         for name, value in content.items():
             if isinstance(value, dict):
                 found |= flat(value, f"{prefix}{name}.")

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 from evaluate.data.images import Picture
 from evaluate.data.sample import Sample
@@ -48,7 +49,11 @@ def with_corrections(rows: Sequence[Sample], vague: bool = True) -> list[Sample]
         row = found.get(ids.setdefault(_key(asked), asked.id), asked)
         own = None if row.target == (replied,) else row.target
         clear = row.clear or (meant if _QUESTION.match(meant) else f"{asked.instruction} ({said})")
-        changes = {"ambiguous": vague or row.ambiguous, "clear": clear, "extra": {**row.extra, CORRECTION: meant}}
+        changes: dict[str, Any] = {
+            "ambiguous": vague or row.ambiguous,
+            "clear": clear,
+            "extra": {**row.extra, CORRECTION: meant},
+        }
         found[row.id] = replace(row, target=own or target, private=row.private or asked.private, **changes)
     return list(found.values())
 

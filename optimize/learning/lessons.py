@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Literal
 
 from evaluate.data.corrections import CORRECTION, corrected_words
 from evaluate.data.sample import Sample
@@ -18,7 +19,7 @@ from optimize.lessons.wordings import generalised, replacing
 from optimize.selection.leaderboard import Leaderboard
 from optimize.strategies.composed import lessons_in
 from optimize.strategies.parts.few_shot import is_follow_up
-from optimize.strategies.parts.lessons import Lessons
+from optimize.strategies.parts.lessons import Lessons, Source
 from optimize.teacher.edits import Edits, Pattern, edit, objection
 from optimize.teacher.questions import as_rule, restate, write_questions
 from optimize.teacher.reflection import Case, FreeForm, Reflection, Teacher
@@ -138,7 +139,7 @@ class Learner:
         groups = {cue: rows for cue, rows in vocabulary.patterns(self._stand_alone(self._wrong)).items() if cue}
         for cue, rows in list(groups.items())[:MOST_PATTERNS]:
             for row in rows:
-                source = "correction" if CORRECTION in row.extra else "teacher"
+                source: Source = "correction" if CORRECTION in row.extra else "teacher"
                 found = generalised(row.instruction, self._wordings.get(row.id, ""), cue, filler, source)
                 found = replacing(cue, corrected_words(row), source) if corrected_words(row) else found
                 if found and not objection(found, [self._case(row)]):
@@ -192,7 +193,8 @@ class Learner:
             trial.doubted |= trial.lesson.id in edits.dropped
         self._add_filler(edits.filler)
         written = "\n".join(dict.fromkeys(lesson.text for lesson, _ in edits.written))
-        first, status = pattern.cases[0], "accepted" if written or edits.dropped else "rejected"
+        first = pattern.cases[0]
+        status: Literal["accepted", "rejected"] = "accepted" if written or edits.dropped else "rejected"
         logged = Reflection(pattern.seed[-1], number, first.sample_id, "", "", written, status, tuple(edits.rejected))
         shown = tuple(case.sample_id for case in pattern.cases)
         self.reflections.append(replace(logged, instruction=first.instruction, why=edits.why, sample_ids=shown))

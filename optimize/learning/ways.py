@@ -126,7 +126,7 @@ def lesson_summary(tested: Sequence[Tested], selected: Plain, start: Plain | Non
         lesson, status = (found.lesson, found.status) if found else (frozen[key[0]], "helps")
         if found and found.kept and not is_frozen and any(set(lesson.when) & set(one.when) for one in frozen.values()):
             status = "replaced" if selected == start else "merged"
-        entry = lesson.model_dump(mode="json") | {"frozen": is_frozen, "status": status}
+        entry: dict[str, Any] = lesson.model_dump(mode="json") | {"frozen": is_frozen, "status": status}
         if start and is_frozen:
             same = lesson.id in old and (old[lesson.id].text, old[lesson.id].wording) == (lesson.text, lesson.wording)
             entry["change"] = "kept" if same else "changed" if lesson.id in old else "added"

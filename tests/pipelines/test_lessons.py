@@ -130,7 +130,10 @@ def test_sentences_around_the_references_stop_a_run_that_may_not_ask_for_less(co
 
 def test_an_application_that_replies_in_json_learns_lessons_and_asks_back_inside_its_schema(command):
     rows = read(write_jargon(Path(), meanings={word: one for word, one in MEANINGS.items() if one != "rust"}))
-    rows += [row | {"id": f"{row['id']}x", "instruction": f"that one {row['id']}"} for row in rows[::4]]
+    rows += [
+        row | {"id": f"{row['id']}x", "instruction": f"that one {row['id']}", "answers": [row["id"]]}
+        for row in rows[::4]
+    ]
     Path("system.txt").write_text(jargon.SYSTEM)
     keys = ["prompt.system=system.txt", "task.answer_field=answer", "abstain.reply=Which one do you mean?"]
     with Endpoint(jargon.endpoint(as_json=True)) as server:
