@@ -16,7 +16,8 @@ from optimize.prompts import placeholders
 from optimize.strategies.direct import Direct, Prompt
 
 _MINIBATCH = 3
-_REPLY_TOKENS = 96
+_REPLY_TOKENS, _SMALL_REPLY_TOKENS = 2000, 96
+"""A small teacher runs on to any limit."""
 
 
 class _Adapter:
@@ -59,7 +60,8 @@ class _Adapter:
         try:
             text, *images = [{"text": prompt}] if isinstance(prompt, str) else prompt[0]["content"]
             pictures = tuple(Picture.of(base64.b64decode(one["image_url"]["url"].partition(",")[2])) for one in images)
-            request = Request((Turn("user", text["text"], pictures),), _REPLY_TOKENS, 0.7, self.reflections)
+            room = _SMALL_REPLY_TOKENS if self.problem.teacher.info().small else _REPLY_TOKENS
+            request = Request((Turn("user", text["text"], pictures),), room, 0.7, self.reflections)
             (reply,) = self.problem.teacher.complete([request])
             if not isinstance(reply, Reply):
                 raise RuntimeError(reply)

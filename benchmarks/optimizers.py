@@ -1,7 +1,7 @@
-"""The search beside the paper's loop, GEPA and LoRA, on one split and at one budget.
+"""The search beside the paper's loop, GEPA and LoRA, on one split, with one teacher and at one budget.
 
 pip install -e '.[benchmarks]'
-python -m benchmarks.optimizers DATA/everyday/vague.jsonl --paper-teacher http://127.0.0.1:8000/v1
+python -m benchmarks.optimizers DATA/everyday/shorthand.jsonl --teacher http://127.0.0.1:8000/v1
 
 The test rows are those of the first fold of benchmarks.gains. The other three get the search's best frame for free.
 Replies are cached and the adapter is kept, so the same command resumes.
@@ -11,7 +11,7 @@ import argparse
 import random
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +32,7 @@ from optimize.learning.search import Search
 from optimize.scoring import Evaluator
 from optimize.selection.wording import in_points
 from optimize.strategies.direct import Direct, Plain, Prompt
+from pipelines.report import figures
 from pipelines.report.terminal import say, show_table
 
 TASK = Vqa()
@@ -47,7 +48,7 @@ class Learned:
 
 
 def in_threads(jobs: Sequence[Callable[[], Any]]) -> list[Any]:
-    with ThreadPoolExecutor(3) as pool:
+    with ThreadPoolExecutor(8) as pool:
         return list(pool.map(lambda job: job(), jobs))
 
 
@@ -76,7 +77,7 @@ class Comparison:
             say(f"The best is {best.name}. optimize would freeze: {findings.selected.name}. {findings.details}")
             return best.strategy
 
-        return self.learn(method, teacher, Hyperparameters(prompt=frame, rounds=5, seeds=3))
+        return self.learn(method, teacher, Hyperparameters(prompt=frame, seeds=1))
 
     def gepa(self, frame: Prompt, teacher: Model, reflections: int) -> Learned:
         from benchmarks.gepa_adapter import optimise
@@ -123,10 +124,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("rows", type=Path)
     parser.add_argument("--student", default="HuggingFaceTB/SmolVLM-500M-Instruct")
-    parser.add_argument("--gepa-teacher", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
-    parser.add_argument("--gepa-reflections", type=int, default=20, help="about as many as the paper's loop gets")
-    parser.add_argument("--paper-teacher", metavar="URL", help="a chat endpoint; by default the student teaches")
-    parser.add_argument("--paper-teacher-name", default="teacher")
+    parser.add_argument("--teacher", metavar="URL", help="a chat endpoint; by default the student teaches")
+    parser.add_argument("--teacher-name", default="teacher")
+    parser.add_argument("--gepa-reflections", type=int, default=20, help="the most, should its budget last")
     parser.add_argument("--cache-dir", type=Path, default=Path("artifacts/runs/cache"))
     parser.add_argument("--budget", type=int, default=1000, help="student calls for learning")
     parser.add_argument("--photos", type=int, default=120, help="to learn from")
@@ -137,36 +137,30 @@ def main() -> None:
     splits["train"] = first_photos(splits["train"], 2 * given.photos // 3)
     splits["validation"] = first_photos(splits["validation"], given.photos // 3)
     local, store = LocalModel(name=given.student, cache_dir=given.cache_dir), ReplyStore(given.cache_dir)
-    student = CachedModel(local, store)
+    student = teacher = CachedModel(local, store)
+    if given.teacher:
+        teacher = CachedModel(HostedModel(name=given.teacher_name, base_url=given.teacher, timeout=1800), store)
     comparison, frames = Comparison(local, student, store, splits, given.budget), []
 
     def search(problem: Problem) -> Plain:
         findings = Search().learn(problem)
         say(f"The search selects {findings.selected.name}, in {findings.leaderboard.framed.name}.")
+        show_table("The lessons", *figures.lesson_table(findings.details, frozen=True))
         frames.append(findings.leaderboard.framed.strategy.prompt)
         return findings.selected.strategy
 
-    searched = comparison.learn(search, student, PARAMS)
-    plain = {"direct": PARAMS.prompt, "best frame": frames[0], "clear wording": frames[0]}
+    searched = comparison.learn(search, teacher, PARAMS)
+    plain = {"direct": PARAMS.prompt, "best frame": frames[0]}
     learned = {name: Learned(Direct(prompt=prompt), student) for name, prompt in plain.items()} | {"search": searched}
     if "paper" in given.arms:
-        teacher = student
-        if given.paper_teacher:
-            hosted = HostedModel(name=given.paper_teacher_name, base_url=given.paper_teacher, timeout=900)
-            teacher = CachedModel(hosted, store)
         learned["paper"] = comparison.paper(frames[0], teacher)
     if "GEPA" in given.arms:
-        teacher = CachedModel(LocalModel(name=given.gepa_teacher), store)
         learned["GEPA"] = comparison.gepa(frames[0], teacher, given.gepa_reflections)
     if "LoRA" in given.arms:
         learned["LoRA"] = comparison.lora(frames[0])
-    outcomes = {}
-    for name, one in learned.items():
-        test = splits["test"]
-        if name == "clear wording":
-            test = [replace(row, instruction=row.clear or row.instruction) for row in test]
-        (outcomes[name],) = Evaluator(TASK, one.student).score([one.strategy], test)
-    show(learned, outcomes, splits["test"])
+    test = splits["test"]
+    outcomes = {name: Evaluator(TASK, one.student).score([one.strategy], test)[0] for name, one in learned.items()}
+    show(learned, outcomes, test)
 
 
 if __name__ == "__main__":

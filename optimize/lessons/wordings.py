@@ -4,7 +4,7 @@ from collections.abc import Collection
 from difflib import SequenceMatcher
 
 from optimize.strategies.parts.lessons import Lesson, Source, rest_of
-from optimize.words import around, content_words, has_phrase, without_edges, words
+from optimize.words import around, content_words, has_phrase, opens_a_question, without_edges, words
 
 
 def generalised(request: str, wording: str, cue: str, filler: Collection[str], source: Source) -> Lesson | None:
@@ -28,6 +28,7 @@ def generalised(request: str, wording: str, cue: str, filler: Collection[str], s
 
 
 def rewording(cue: str, wording: str, source: Source) -> Lesson:
+    wording += "?" * (opens_a_question(wording) and wording[-1] not in "?.!")
     typed = f"{cue} X" if "{rest}" in wording else cue
     text = f'"{typed}" means "{wording.replace("{rest}", "X")}"'
     return Lesson(text=text, when=(cue,), wording=wording, source=source)
