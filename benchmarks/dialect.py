@@ -18,7 +18,8 @@ from evaluate.files import json_lines, write_atomically
 
 _WORDS = {
     "grade": r"what colou?r (?:is|are) (?:the )?(.+)",
-    "roll": r"how many (.+?)(?: are there| can you see| are (?:visible|shown))?(?: in (?:the|this) (?:picture|photo|image))?",
+    "roll": r"how many (.+?)(?: are there| can you see| are (?:visible|shown))?"
+    r"(?: in (?:the|this) (?:picture|photo|image))?",
     "spot": r"(?:is|are) there (?:an? |any )?(.+)",
     "berth": r"where (?:is|are) (?:the )?(.+)",
     "drill": r"what (?:is|are) (?:the )?(.+) doing",

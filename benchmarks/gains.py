@@ -6,7 +6,7 @@
     python -m benchmarks.gains DATA/everyday/followups.jsonl --disambiguator HuggingFaceTB/SmolLM2-1.7B-Instruct
     python -m benchmarks.gains DATA/everyday/unanswerable.jsonl --unanswerable --calls-per-request 1
 
-Each fold learns on the other photos, with the student as its teacher, and is tested once. The folds share the reply cache.
+Each fold learns on the other photos, with the student as its teacher, and is tested once. The folds share their cache.
 """
 
 import argparse
@@ -90,10 +90,8 @@ def run_fold(
     show_table("The lessons", *figures.lesson_table(summary, frozen=True))
     if params.second_model:
         show_table("What the disambiguator buys", *figures.second_model_table(summary))
-    print(
-        f"{findings.selected.name}, in {framed.name}, after {metered.tally().calls} student and {teacher.tally().calls} teacher calls",
-        flush=True,
-    )
+    calls = f"{metered.tally().calls} student and {teacher.tally().calls} teacher calls"
+    print(f"{findings.selected.name}, in {framed.name}, after {calls}", flush=True)
     strategies = {"frame": framed.strategy, "selected": findings.selected.strategy}
     outcomes = dict(zip(strategies, evaluator.score(list(strategies.values()), test), strict=True))
     if params.abstention and params.abstention.max_error is None:

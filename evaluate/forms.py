@@ -31,15 +31,14 @@ def check_form(task: Task, rows: Sequence[Sample], outcomes: Outcomes, stays: bo
     names.update(name for reply, right in pairs for name, value in fields_of(reply).items() if _is(value, right))
     if field and field not in names:
         has = f"They have: {', '.join(names)}." if names else f"They are not JSON, {example}."
-        raise UserError(
-            f"None of the first {len(pairs)} replies has task.answer_field={field}. {has} Correct the key or your prompt."
-        )
+        raise UserError(f"None of the first {len(pairs)} replies has task.answer_field={field}. {has} Correct the key.")
     if field:
         return
     if names and all(json_object(reply) and not json_object(reference) for reply, reference in pairs):
         raise UserError(
             f"The replies are JSON and the references are not, {example}, so every row would score 0. Name the "
-            f"field that holds the answer: task.answer_field={names.most_common(1)[0][0]}. They have: {', '.join(names)}."
+            f"field that holds the answer: task.answer_field={names.most_common(1)[0][0]}. "
+            f"They have: {', '.join(names)}."
         )
     wrapped = sum(_holds(reply, reference) for reply, reference in pairs if reference)
     is_exact = by_own_metric(task).metric == "accuracy"

@@ -166,7 +166,7 @@ class Experience(Frozen, json_schema_extra=_with_lessons):
         return (lessons_in(self.strategy) or Lessons()).lessons
 
     def pasteable(self) -> Pasteable:
-        """Itself if it is one prompt. Otherwise the best one of its run or, where that is not known, its lessons and frame."""
+        """Itself if it is one prompt, else the best one of its run, and failing that its lessons in its frame."""
         scores = self.source.scores
         if own := as_one_prompt(self.strategy):
             return Pasteable(self.source.candidate, own, scores.get("test", {}), True)
@@ -246,7 +246,7 @@ class Experience(Frozen, json_schema_extra=_with_lessons):
         return own
 
     def text(self, whole: bool = False, without: str = "") -> str:
-        """The prompts, for a person to read. Unless `whole`, a bank of examples is cut short. `without` names a section."""
+        """The prompts to read, less the section `without`. Unless `whole`, a bank of examples is cut short."""
         sections = self.strategy.sections(whole).items()
         return "\n\n".join(f"[{name}]\n{text}" for name, text in sections if name != without)
 

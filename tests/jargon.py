@@ -1,7 +1,7 @@
 """A firm with a jargon of its own, and stand-in models for it.
 
-The student is right when a request is plain, or when a line of its prompt explains the word. The teacher infers a word's
-meaning from the photo and the right answer.
+The student is right when a request is plain, or when a line of its prompt explains the word. The teacher infers a
+word's meaning from the photo and the right answer.
 """
 
 import base64
@@ -60,7 +60,7 @@ def write_rows(file, rows):
 
 
 def as_log(file, openings=("no, I meant ", "sorry, ", "that's not it. ")):
-    """The same requests without references or labels. Half of those in jargon are corrected, and some plain ones go on."""
+    """The same requests without references or labels. Half of the jargon is corrected, and some plain ones go on."""
     rows = []
     for number, row in enumerate(map(json.loads, file.read_text().splitlines())):
         logged = {key: row[key] for key in ("id", "image", "instruction")}

@@ -12,13 +12,14 @@ from evaluate.models.protocol import Turn
 CORRECTION = "correction"
 """The column of a misunderstood request that holds what the user said next, less its opening."""
 _OBJECTING = (
-    r"no+(?: no)*|nope|nah|sorry|oops|my bad|apologies|wrong(?: \w+)?|incorrect|correction|not (?:that(?: one)?|quite|really)"
-    r"|(?:that'?s |that is |it'?s )?not (?:it|right|what i (?:asked(?: for)?|meant|mean|wanted|want|said))|that'?s wrong"
-    r"|you misunderstood(?: me)?|try again|let me rephrase(?: that)?|to (?:be clear(?:er)?|clarify)|in other words|nein|non"
+    r"no+(?: no)*|nope|nah|sorry|oops|my bad|apologies|wrong(?: \w+)?|incorrect|correction"
+    r"|not (?:that(?: one)?|quite|really)|that'?s wrong|in other words|nein|non"
+    r"|(?:that'?s |that is |it'?s )?not (?:it|right|what i (?:asked(?: for)?|meant|mean|wanted|want|said))"
+    r"|you misunderstood(?: me)?|try again|let me rephrase(?: that)?|to (?:be clear(?:er)?|clarify)"
 )
 _MEANING = (
-    r"(?:what )?i (?:really |actually )?(?:meant?|was asking|am asking|asked|said|wanted to know)(?: is| was| to ask| about| for)?"
-    r"|i'?m asking(?: about| for)?|ich meinte|je voulais dire|quise decir"
+    r"(?:what )?i (?:really |actually )?(?:meant?|was asking|am asking|asked|said|wanted to know)"
+    r"(?: is| was| to ask| about| for)?|i'?m asking(?: about| for)?|ich meinte|je voulais dire|quise decir"
 )
 _MEANING_UNSPACED = "我是说|我是问|我的意思是|我说的是|我问的是"
 _PAUSE = r"\s*[,.:;!\u2013\u2014\uff0c\u3002-]+\s*"

@@ -69,7 +69,7 @@ class _SamplingRewriter(FewShotRewriter):
 
 
 def bootstrap(problem: Problem, framed: Prompt, rows: Sequence[Sample], judge: Judge) -> Bank:
-    """Rewrites of training rows that led to a right answer that is no lucky guess. It spends at most a fifth of the calls left."""
+    """Rewrites that led to a right answer which is no lucky guess. It spends at most a fifth of the calls left."""
     evaluator, task = problem.evaluator, problem.evaluator.task
     sampling = Composed(prompt=framed, parts=(_SamplingRewriter(examples=starter(task), seed=problem.params.seed),))
     rows = rows[: min(_MOST_SAMPLED, problem.calls_left() // (5 * evaluator.most_calls([sampling])))]
@@ -102,7 +102,7 @@ def _varied(examples: list[Example], seed: int) -> tuple[Example, ...]:
 
 
 def example_changes(start: Plain, selected: Plain) -> dict[str, list[str]]:
-    """For summary.json: the examples that the selected strategy has and the starting one lacks, and the other way round."""
+    """For summary.json: the examples that only the selected strategy has, and those of the starting one alone."""
     old, new = (
         [" -> ".join(pair) for part in getattr(strategy, "parts", ()) for pair in part.quoted]
         for strategy in (start, selected)

@@ -112,7 +112,7 @@ class Learner:
         return vocabulary
 
     def _writer(self) -> Teacher | None:
-        """Who writes plain questions. Without a small teacher at work, a small student does so for the user's lessons."""
+        """Who writes plain questions: a small teacher, or else a small student for the user's lessons."""
         student = self._problem.evaluator.student
         if not self._task.answers_in_text:
             return None

@@ -103,7 +103,7 @@ def _summarised(
 
 
 def _synonyms_joined(lessons: Sequence[Lesson]) -> list[Lesson]:
-    """For a small teacher, whose summary would lose the meanings: one lesson for the words that have the same wording."""
+    """For a small teacher, whose summary would lose the meanings: one lesson for the words with the same wording."""
     alike: dict[str, list[Lesson]] = {}
     for lesson in lessons:
         alike.setdefault(lesson.wording or lesson.id, []).append(lesson)

@@ -1,7 +1,7 @@
 """What a lesson did to the rows that it applied to, and whether luck would explain that.
 
-Any wording that gets a yes or a no out of the student is right on some rows. So a fix counts by how seldom its answer is
-the right one elsewhere in the data.
+Any wording that gets a yes or a no out of the student is right on some rows. So a fix counts by how seldom its answer
+is the right one elsewhere in the data.
 """
 
 from collections import Counter

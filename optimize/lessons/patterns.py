@@ -1,7 +1,7 @@
 """Finds, without a call, the words that wrong requests have in common, and those that mean nothing or mark a plain one.
 
-A request in shorthand has a cue, which says what is asked, and maybe a thing and some filler. A plain wording of it keeps
-the thing and drops the others. Of those, the cue is the one that can stand alone, and whose requests ask alike.
+A request in shorthand has a cue, which says what is asked, and maybe a thing and some filler. A plain wording of it
+keeps the thing and drops the others. Of those, the cue is the one that can stand alone and whose requests ask alike.
 """
 
 from collections import Counter

@@ -115,7 +115,7 @@ class Trials:
         self.score({one: self._targets(one) for one in left if self.is_hopeful(one)})
 
     def _merit(self, trial: Trial, rows: Sequence[Sample]) -> float:
-        """Its net fixes for a row. A wording's further nouns and verbs mostly come from one photo, so each costs a row."""
+        """Its net fixes for a row. A wording's further nouns mostly come from one photo, so each costs a row."""
         further = max(0, len(content_words(trial.lesson.wording) - {"rest"}) - 1)
         return (net(self.effects(trial, rows)) - _PER_WORD * further) / (len(rows) + 1)
 

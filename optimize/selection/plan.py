@@ -35,7 +35,7 @@ def make_plan(
     start: Strategy | None = None,
     labelling_calls: int = 0,
 ) -> Plan:
-    """`rivals` are the user's own strategies, and `start` is the incumbent. The calls for labels come before all others."""
+    """`rivals` are the user's own strategies, and `start` is the incumbent. Labels are made before all else."""
     splits = {name: [sample for sample in samples if sample.split == name] for name in SPLITS}
     targets = target_rows(samples)
     for name in SPLITS:

@@ -198,8 +198,9 @@ def left_out_for_failures(count: int, rows: int) -> str:
 
 def by_agreement(count: int, rows: int) -> str:
     return (
-        f"{count} of {rows} test rows have no reference, and are scored by agreement with the student's own answer to the "
-        "request as the user corrected or accepted it. That measures whether it understands at once, not whether it is right."
+        f"{count} of {rows} test rows have no reference, and are scored by agreement with the student's own answer "
+        "to the request as the user corrected or accepted it. That measures whether it understands at once, not "
+        "whether it is right."
     )
 
 

@@ -1,4 +1,4 @@
-"""A strategy made of parts: apply the lessons, decide whether to rewrite, rewrite, answer, and choose among the answers."""
+"""A strategy made of parts: apply the lessons, decide whether to rewrite, rewrite, answer, and choose an answer."""
 
 from collections import Counter
 from collections.abc import Callable

@@ -96,7 +96,7 @@ def _as_guarded(strategy: Composed, combine: str) -> dict[str, Any]:
 
 
 def lessons_first(content: dict[str, Any]) -> dict[str, Any]:
-    """Format 3: an experience's lessons open its file, where a person finds them, and their part says how they apply."""
+    """Format 3: the lessons open the file, where a person finds them, and their part says how they apply."""
     parts = [part for part in content.get("strategy", {}).get("parts", ()) if part.get("class") == Lessons.__name__]
     return {"lessons": parts[0].pop("lessons", []), **content} if parts else content
 

@@ -30,8 +30,9 @@ _OPENING_QUOTES, _CLOSING_QUOTES = "\"'\u201c\u2018\u300c\u00ab", "\"'\u201d\u20
 _QUOTED_WORDS = 4
 _QUOTED_CHARACTERS = 6
 _BREVITY = re.compile(
-    r"\b(?:(?:one|single|two|few)[ -]words?|brief(?:ly)?|concise(?:ly)?|terse(?:ly)?|yes or no|(?:a|single|short) phrase"
-    r"|short(?:er|est)? (?:answer|repl|respons)\w*|(?:it|answers?|repl(?:y|ies)|be) short|(?:with|only|just|as) (?:a|the) number)\b",
+    r"\b(?:(?:one|single|two|few)[ -]words?|brief(?:ly)?|concise(?:ly)?|terse(?:ly)?|yes or no"
+    r"|(?:a|single|short) phrase|short(?:er|est)? (?:answer|repl|respons)\w*|(?:it|answers?|repl(?:y|ies)|be) short"
+    r"|(?:with|only|just|as) (?:a|the) number)\b",
     re.IGNORECASE,
 )
 _SHORTEST_RULE = 25

@@ -241,7 +241,7 @@ def _show_plan(job: _Job, folder: RunFolder) -> None:
 
 
 def _checked_and_labelled(job: _Job, evaluator: Evaluator, served: Served) -> _Job:
-    """Checks the models and the form of the first replies. Then the rows that are scored by agreement get references."""
+    """Checks the models and the form of the first replies. Then the rows to score by agreement get references."""
     teacher, direct, student = served.models["teacher"], Direct(prompt=job.params.prompt), evaluator.student.info()
     for name, strategy in {f"task={job.task.name}": direct, **job.strategies}.items():
         require_abilities(name, strategy.needs, student)

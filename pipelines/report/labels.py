@@ -12,7 +12,7 @@ _ENTRIES = {
 _MEANINGS = {
     "direct": "the instruction as it is, in the template that you began with (direct in the files).",
     "framed": "the best template found for saying how to word the answer. It takes no extra call (framed).",
-    "selected": "the lessons and prompts that this run chose and froze, which may rewrite an instruction before it is answered.",
+    "selected": "the lessons and prompts that this run chose and froze. They may rewrite an instruction first.",
     "incumbent": "the one that start= named, scored again on these rows (incumbent).",
     "constant": "the one answer that scores best when given to every row.",
     "always declining": "the reply for an unsure answer, given to every row.",

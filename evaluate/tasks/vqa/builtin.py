@@ -106,7 +106,7 @@ def write(
     unanswerable: bool = False,
     shorthand: bool = False,
 ) -> Path:
-    """A smaller set is the start of a larger one. Shorthand takes the place of the vague questions and the follow-ups."""
+    """A smaller set is the start of a larger one. Shorthand replaces the vague questions and the follow-ups."""
     folder = folder / f"vqa-v{VERSION}-seed{seed}"
     vague = len(_SHORTHAND) if shorthand else _VAGUE_PER_SCENE + follow_ups
     per_scene, lines = vague + _CLEAR_PER_SCENE + unanswerable, []
