@@ -39,8 +39,11 @@ class Reading:
 
     name: ClassVar[str]
     needs_image: ClassVar[bool] = True
-    builtin_test_groups: ClassVar[int] = 0
-    """How many groups of the whole built-in set are for the test, since a verdict needs more than learning does."""
+
+    @property
+    def builtin_test_groups(self) -> int:
+        """How many groups of the whole built-in set are for the test, as a verdict needs more than learning does."""
+        return 0
 
     def builtin(self, folder: Path, seed: int, rows: int | None) -> Path:
         """Write the built-in set under `folder`, with at least `rows` rows, and return its file."""

@@ -68,6 +68,7 @@ class Learner:
         self._labels = frozenset(one for one, count in answers.items() if count >= max(3, _LABEL_SHARE * len(train)))
         self._start = lessons_in(problem.start) or Lessons()
         self._shown: set[str] = set()
+        self._cues: set[str] = set()
         self._wordings: dict[str, str] = {}
         self.tested: list[Tested] = []
         self.reflections: list[Reflection] = []
@@ -85,7 +86,8 @@ class Learner:
             for pattern, edits in zip(patterns, found, strict=True):
                 self._merge(pattern, edits, number)
             if found and self._params.teaching.form == "auto" and not any(edits.is_readable for edits in found):
-                self._is_guided, self._shown = True, set()  # a small teacher behind an endpoint shows only now
+                # A small teacher behind an endpoint shows only now.
+                self._is_guided, self._shown, self._cues = True, set(), set()
                 vocabulary = self._read_the_requests()
             self._test()
 
@@ -152,7 +154,9 @@ class Learner:
         rows = [row for row in rows if not any(lesson.phrase_in(row.instruction) for lesson in good)]
         if self._is_guided:
             rows = [row for row in self._stand_alone(rows) if row.target and self._task.answers_in_text]
-        groups = vocabulary.patterns(rows)
+        promising = [one.lesson for one in self.tested if one.lesson.evidence.fixed > one.lesson.evidence.broke + 1]
+        spent = self._cues - {phrase for lesson in promising for phrase in lesson.when}
+        groups = vocabulary.patterns(rows, {*spent, *self.trials.context.filler})
         others = [] if self._is_guided else groups.get("", [])
         chains = [(cue, found) for cue, found in groups.items() if cue]
         chains += [("", others[first : first + MOST_SHOWN]) for first in range(0, len(others), MOST_SHOWN)][:2]
@@ -163,6 +167,7 @@ class Learner:
             )
             found = found[: max(1, min(MOST_SHOWN - self._is_guided, testable // 3))]
             self._shown |= {row.id for row in found}
+            self._cues.add(cue)
             lessons = [
                 one for one in self.tested if one.kept or any(one.lesson.phrase_in(r.instruction) for r in found)
             ]

@@ -52,10 +52,15 @@ class Vocabulary:
         return max(found, key=self._rank.__getitem__, default="")
 
     def patterns(self, rows: Sequence[Sample], spent: Collection[str] = ()) -> dict[str, list[Sample]]:
-        """The rows by their cue, the largest group first. A word that plain wordings keep needs three rows."""
+        """The rows by their cue, the largest group first. A word that plain wordings keep needs three rows.
+
+        Rows whose cue is `spent` move on to their next word, if three of them share it.
+        """
         groups: dict[str, list[Sample]] = {}
+        following = Counter(self.cue(row, spent) for row in rows)
         for row in rows:
-            groups.setdefault(self.cue(row, spent), []).append(row)
+            word = self.cue(row, spent)
+            groups.setdefault(word if word and following[word] >= 3 else self.cue(row), []).append(row)
         for word in [word for word, found in groups.items() if word and word not in self._odd and len(found) < 3]:
             groups.setdefault("", []).extend(groups.pop(word))
         return dict(sorted(groups.items(), key=lambda group: (not group[0], -len(group[1]))))

@@ -24,8 +24,8 @@ _NO_ANSWER = (
 
 _SHORTHAND = {
     "colour of a shape": "livery",
-    "shape of a colour": "cut",
-    "count": "census",
+    "shape of a colour": "sigil",
+    "count": "muster",
     "colour of the largest": "banner",
 }
 _ALONE = ("{word}", "send {word}", "{word} ta")

@@ -36,7 +36,6 @@ _REPLY_TOKENS = {"sentence": 128, "unknown": 256, "most": 1024}
 
 class Vqa(Task):
     name: ClassVar[str] = "vqa"
-    builtin_test_groups: ClassVar[int] = 20
     target_columns: ClassVar[tuple[str, ...]] = ("answers", "answer")
     frozen_keys: ClassVar[frozenset[str]] = frozenset({"answer_field"})
     answers_in_text: ClassVar[bool] = True
@@ -98,6 +97,10 @@ class Vqa(Task):
     @classmethod
     def _read_rubric(cls, file: str | Path | None) -> str:
         return read_text(Path(file)).strip() if file else DEFAULT_RUBRIC
+
+    @property
+    def builtin_test_groups(self) -> int:
+        return 14 if self.shorthand else 20
 
     @property
     def needs_judge(self) -> bool:
