@@ -15,7 +15,7 @@ from optimize.lessons.glossary import meaning_of
 from optimize.lessons.patterns import Vocabulary
 from optimize.lessons.trials import Trials
 from optimize.lessons.verdicts import Tested, decide, guard_plain_requests
-from optimize.lessons.wordings import generalised, replacing
+from optimize.lessons.wordings import generalised, names_its_own_thing, replacing
 from optimize.selection.leaderboard import Leaderboard
 from optimize.strategies.composed import lessons_in
 from optimize.strategies.parts.few_shot import is_follow_up
@@ -144,7 +144,8 @@ class Learner:
                 source: Source = "correction" if CORRECTION in row.extra else "teacher"
                 found = generalised(row.instruction, self._wordings.get(row.id, ""), cue, filler, source)
                 found = replacing(cue, corrected_words(row), source) if corrected_words(row) else found
-                if found and not objection(found, [self._case(row)]):
+                is_made_up = found and not row.clear and names_its_own_thing(found)
+                if found and not is_made_up and not objection(found, [self._case(row)]):
                     self.trials.add(found, "learned", [row.group])
 
     def _patterns(self, vocabulary: Vocabulary, number: int) -> list[Pattern]:

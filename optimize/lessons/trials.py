@@ -84,9 +84,12 @@ class Trials:
             if trial.lesson.when and (reworded or old.lessons != self.context.lessons):
                 trial.outcomes = {}
 
-    def rows_for(self, trial: Trial) -> list[Sample]:
+    def matching(self, trial: Trial) -> list[Sample]:
         part = self.context.model_copy(update={"lessons": (trial.lesson,)})
-        return [row for row in self.rows if row.group not in trial.seen and part.matching(row.instruction)][:_MOST_ROWS]
+        return [row for row in self.rows if part.matching(row.instruction)]
+
+    def rows_for(self, trial: Trial) -> list[Sample]:
+        return [row for row in self.matching(trial) if row.group not in trial.seen][:_MOST_ROWS]
 
     def effects(self, trial: Trial, rows: Sequence[Sample] | None = None) -> list[Effect]:
         """A lesson that always applies is set against the plain prompt, and any other against the context."""

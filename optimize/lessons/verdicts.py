@@ -54,7 +54,7 @@ def decide(trials: Trials, groups: Sequence[list[Trial]]) -> list[Tested]:
             if kept:
                 is_taken = True
                 fixed |= {one.row.id for one in own if one.change > 0}
-                reworded |= {one.row.id for one in own if trial.lesson.wording and helps}
+                reworded |= {row.id for row in trials.matching(trial) if trial.lesson.wording and helps}
             lesson = trial.lesson.model_copy(update={"evidence": counts(own)}) if own else trial.lesson
             key = lesson.id, lesson.text
             if kept or key not in found:

@@ -1,5 +1,6 @@
 """Turns one request and its plain wording into a lesson for all requests with the same cue."""
 
+import re
 from collections.abc import Collection
 from difflib import SequenceMatcher
 
@@ -25,6 +26,11 @@ def generalised(request: str, wording: str, cue: str, filler: Collection[str], s
     if content_words(" ".join(rest)) & set(words(template)) or words(template) == ["rest"]:
         return None
     return rewording(cue, template[0].upper() + template[1:], source)
+
+
+def names_its_own_thing(lesson: Lesson) -> bool:
+    """As "What color is the car?" does for a request that names none. Written without a photo, that is made up."""
+    return bool(re.fullmatch(r"(\S+ ){3,}the \w+\?", lesson.wording))
 
 
 def rewording(cue: str, wording: str, source: Source) -> Lesson:

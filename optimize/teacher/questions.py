@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 from evaluate.data.images import Picture
 from evaluate.models.lockstep import gather
 from evaluate.models.protocol import Request, Turn
-from optimize.lessons.wordings import generalised
+from optimize.lessons.wordings import generalised, names_its_own_thing
 from optimize.strategies.parts.lessons import Lesson, rest_of
 from optimize.teacher.edits import Edits, Pattern, objection
 from optimize.teacher.reflection import Case, Teacher
@@ -77,8 +77,8 @@ async def write_questions(teacher: Teacher, pattern: Pattern) -> Edits:
         lesson = generalised(case.instruction, question, pattern.cue, pattern.filler, pattern.source)
         # Without a thing to ask about, it takes one from the photo, unless another photo gets the same question.
         others = {other for (one, _, _), other in zip(drafts, questions, strict=True) if one is not case}
-        if lesson and request.images and "{rest}" not in lesson.wording and question not in others:
-            lesson = None
+        if lesson and "{rest}" not in lesson.wording:
+            lesson = None if (question not in others if request.images else names_its_own_thing(lesson)) else lesson
         if reason := objection(lesson, pattern.cases) if lesson else "fits only its own request":
             found.rejected += [(reason, question)] * bool(question)
         elif lesson:
