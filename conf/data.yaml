@@ -13,7 +13,7 @@ data:
   ambiguous: null # a second file, whose rows are marked or added as ambiguous
   columns: {} # your names for ours: data.columns.image=photo
   sheet: null # a workbook's sheet, by name or number; by default the first that has a header
-  encoding: null # of a text file, such as gbk or cp1251; by default it is detected
+  encoding: null # of a text file that is not UTF-8, such as gbk or cp1252
   allow_outside: false # whether a row may name a file outside the image folder
   fetch_images: false # whether an image that a row names by a web address is downloaded, once
   replies_are_answers: false # whether a chat log's replies are the references

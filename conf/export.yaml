@@ -5,7 +5,7 @@ defaults:
   - student@disambiguator: null # for format=mlflow, the experience's second model
   - _self_
 
-run: latest # or champion, another alias, or the id of a run or candidate
+run: latest # or champion, another alias, a run's id, or to overrule its verdict the id of a candidate
 experience: null # a file, in place of a run
 task: null # whose latest run or alias; by default that of the latest run
 format: json # or yaml (to edit), text (to paste), python, mlflow

@@ -9,7 +9,7 @@ budget:
   teacher_calls: null # the same for the teacher
   tokens: null # a hard cap on the tokens of all models
   money: null # a hard cap on the cost; it needs each endpoint's prices
-refresh: false # ask again, whatever the cache holds
+refresh: null # true asks all again, and false trusts the cache; by default an endpoint's test rows are asked again
 dry_run: false # print the plan and its cost, and call nothing
 output_dir: null # by default a folder under artifacts/runs, named after the settings and the data
 ray:

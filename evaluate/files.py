@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import uuid
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +19,18 @@ def write_atomically(path: Path, content: str | bytes) -> None:
         partial.unlink(missing_ok=True)
 
 
+def set_aside(path: Path) -> Path:
+    """Moves the file to the first free name such as notes.1.txt, and returns that."""
+    names = (path.with_suffix(f".{number}{path.suffix}") for number in count(1))
+    return path.rename(next(name for name in names if not name.exists()))
+
+
 def write_json(path: Path, value: Any) -> None:
-    write_atomically(path, json.dumps(value, indent=1, ensure_ascii=False, allow_nan=False) + "\n")
+    write_atomically(path, json_text(value))
+
+
+def json_text(value: Any) -> str:
+    return json.dumps(value, indent=1, ensure_ascii=False, allow_nan=False) + "\n"
 
 
 def json_lines(rows: Any) -> str:

@@ -24,11 +24,12 @@ from evaluate.data.images import ImageInput, Picture
 from evaluate.data.sample import Sample
 from evaluate.data.tables import read_json
 from evaluate.errors import UserError, explained
-from evaluate.files import digest, write_atomically, write_json
-from evaluate.models import LocalModel, Model, ModelInfo
-from evaluate.models.lockstep import gather, run
+from evaluate.files import digest, json_text, write_atomically
+from evaluate.models import Failure, LocalModel, Model, ModelInfo
+from evaluate.models.lockstep import CallFailed, gather, run
 from evaluate.tasks import BUILTIN, builtin_task
 from evaluate.tasks.protocol import Helpers, Task
+from optimize.advice import FILES, NAMES, advised_entry
 from optimize.exports.editable import as_yaml, read_yaml
 from optimize.questions import History, question_of
 from optimize.strategies.composed import Composed, lessons_in
@@ -68,11 +69,13 @@ class Answer:
     picture: Image | None
     """The mask on the photo, or the generated image."""
     steps: tuple[Step, ...]
-    status: Status = "answered"
+    status: Status | Literal["failed"] = "answered"
     confidence: float | None = None
     """The chance that the student's answer is right, from an experience that has learned when to decline."""
     lessons: tuple[Lesson, ...] = ()
     """Those that applied."""
+    failure: Failure | None = None
+    """Why a call gave no reply, where the status is "failed"."""
 
     def __str__(self) -> str:
         return self.text
@@ -181,13 +184,17 @@ class Experience(Frozen, json_schema_extra=_with_lessons):
         known = sorted(file.parent.name for file in _SHIPPED.glob("*/experience.json") if file.parent.name in BUILTIN)
         if task not in known:
             raise UserError(f"No experience ships for {task}, only for {', '.join(known)}. Set experience to a file.")
-        return cls.load(_SHIPPED / task)
+        return cls.load(_SHIPPED / task / "experience.json")
 
     @classmethod
     def load(cls, file: str | os.PathLike[str]) -> "Experience":
-        """`file` is an experience.json, its YAML form, or the folder of a run. One that was edited loses its scores."""
-        path = Path(file, "experience.json") if Path(file).is_dir() else Path(file)
-        content = read_yaml(path) if path.suffix.lower() in (".yaml", ".yml") else read_json(path)
+        """`file` is an experience.json or its YAML form, and one that was edited loses its scores.
+
+        The folder of a run stands for what its verdict advises.
+        """
+        if (path := Path(file)).is_dir():
+            return cls.advised(path, str(path), str(path / FILES["selected"]))
+        content = _content_of(path)
         version = content.get("format") if isinstance(content, dict) else None
         if isinstance(version, int) and version > FORMAT:
             raise UserError(f"{path} has format {version}, and this release reads up to {FORMAT}. Upgrade Visual-O1.")
@@ -202,15 +209,46 @@ class Experience(Frozen, json_schema_extra=_with_lessons):
         log.warning("%s was edited after it was scored, so its scores are dropped. evaluate scores it again.", path)
         return experience._without_scores()
 
+    @classmethod
+    def advised(cls, folder: Path, run: str, selected: str) -> "Experience":
+        """Of the run whose files are in the folder. `run` and `selected` name it and its selected candidate."""
+        summary = read_json(folder / "summary.json") if (folder / "summary.json").is_file() else {}
+        if "selected" not in summary:
+            if (folder / "run.json").exists() and (folder / FILES["selected"]).exists():
+                raise UserError(f"{run} has no verdict, since it did not finish. Run the same command to resume it.")
+            return cls.load(folder / FILES["selected"])
+        entry = advised_entry(summary)
+        if entry != "selected":
+            log.info(
+                "%s stands for %s, as its verdict advises. To use what it selected all the same, name experience=%s.",
+                *(run, NAMES[entry], selected),
+            )
+        if entry == "direct":
+            return cls.load(folder / FILES["selected"]).own_prompt(summary)
+        if not (folder / FILES[entry]).exists():
+            raise UserError(f"{run} advises {NAMES[entry]}, and has no copy of it. Name that experience itself.")
+        return cls.load(folder / FILES[entry])
+
+    def own_prompt(self, summary: dict[str, Any]) -> "Experience":
+        """The user's prompt that it was learned against, with its scores from that run's summary."""
+        strategy = Direct(prompt=self.direct_prompt())
+        test = {kind: one["score"] for kind, one in summary["results"]["direct"].items()}
+        scores = {"metric": summary["metric"], "direct_prompt": strategy.prompt.model_dump(), "test": test}
+        about = {"task": self.task, "task_settings": self.task_settings, "student": self.student}
+        source = self.source.model_copy(update={"candidate": "direct"})
+        return Experience(strategy=strategy, needs=tuple(sorted(strategy.needs)), source=source, **about).with_scores(
+            scores
+        )
+
     def save(self, file: str | os.PathLike[str]) -> None:
         """As JSON, or under a name that ends in .yaml, in a form for a person to edit."""
+        write_atomically(Path(file), self.as_file(Path(file)))
+
+    def as_file(self, file: Path) -> str:
         experience = self._without_scores() if self._is_edited() else self
-        if Path(file).suffix.lower() in (".yaml", ".yml"):
-            write_atomically(
-                Path(file), as_yaml(experience.with_scores(experience.source.scores).model_dump(mode="json"))
-            )
-        else:
-            write_json(Path(file), experience.model_dump(mode="json"))
+        if file.suffix.lower() in (".yaml", ".yml"):
+            return as_yaml(experience.with_scores(experience.source.scores).model_dump(mode="json"))
+        return json_text(experience.model_dump(mode="json"))
 
     def with_scores(self, scores: dict[str, Any]) -> "Experience":
         """With scores that are tied to its present content."""
@@ -233,14 +271,14 @@ class Experience(Frozen, json_schema_extra=_with_lessons):
     def _with_source(self, **changes: Any) -> "Experience":
         return self.model_copy(update={"source": self.source.model_copy(update=changes)})
 
-    def direct_prompt(self, task: Task) -> Prompt:
+    def direct_prompt(self, task: Task | None = None) -> Prompt:
         """The user's own prompt when it was learned.
 
         The first release did not record it. There, a template that holds no frame of the task's is the user's.
         """
         if recorded := self.source.scores.get("direct_prompt"):
             return Prompt(**recorded)
-        own = self.strategy.prompt
+        own, task = self.strategy.prompt, task or self._own_task()
         if any(frame in own.template for frame in task.frames) and self.source.candidate != "direct":
             return own.model_copy(update={"template": task.frames[0]})
         return own
@@ -303,7 +341,10 @@ class Experience(Frozen, json_schema_extra=_with_lessons):
 
         `history` holds the earlier turns, as OpenAI's messages.
         """
-        return self.answer_all([(image, instruction, history)], student, task, disambiguator)[0]
+        (answer,) = self.answer_all([(image, instruction, history)], student, task, disambiguator)
+        if answer.failure:
+            raise CallFailed(answer.failure)
+        return answer
 
     def answer_all(
         self,
@@ -312,7 +353,10 @@ class Experience(Frozen, json_schema_extra=_with_lessons):
         task: Task | None = None,
         disambiguator: Model | None = None,
     ) -> list[Answer]:
-        """Answers, in batches, to pairs of an image and an instruction, or to triples with a history."""
+        """Answers, in batches, to pairs of an image and an instruction, or to triples with a history.
+
+        A request whose call fails has the status "failed", so that the other answers are not lost.
+        """
         task = task or self._kept("task", self._own_task)
         helpers = {**self._kept(repr(task), lambda: task.helpers(None)), **self._second_model(disambiguator)}
         questions = [question_of(*request) for request in requests]
@@ -323,13 +367,21 @@ class Experience(Frozen, json_schema_extra=_with_lessons):
 
         async def one(sample: Sample) -> Answer:
             dialogue = Dialogue(student, helpers)
-            response = await task.respond(sample, StrategySolver(self.strategy, dialogue))
+            try:
+                response = await task.respond(sample, StrategySolver(self.strategy, dialogue))
+            except CallFailed as error:
+                return Answer("", None, None, tuple(dialogue.steps), "failed", failure=error.failure)
             status = status_of(response.text, dialogue.steps, dialogue.decision)
             steps, confidence = tuple(dialogue.steps), dialogue.decision.confidence if dialogue.decision else None
             lessons = tuple(lesson for lesson in self.lessons if lesson.id in dialogue.lessons)
             return Answer(response.text, response.prediction, response.picture, steps, status, confidence, lessons)
 
-        return run(gather(map(one, samples)))
+        answers = run(gather(map(one, samples)))
+        if len(answers) > 1 and (failures := [answer.failure for answer in answers if answer.failure]):
+            log.warning(
+                "%d of %d requests failed, the first with: %s", len(failures), len(answers), failures[0].message
+            )
+        return answers
 
     def clarify(
         self,
@@ -365,3 +417,17 @@ class Experience(Frozen, json_schema_extra=_with_lessons):
         if name not in self._loaded:
             self._loaded.setdefault(name, make())
         return self._loaded[name]
+
+
+def is_edited(file: Path) -> bool:
+    """Whether the file is there, and is not an experience as a run or an export wrote it."""
+    if not file.exists():
+        return False
+    try:
+        return Experience.model_validate(_content_of(file))._is_edited()
+    except (UserError, ValidationError):
+        return True
+
+
+def _content_of(file: Path) -> Any:
+    return read_yaml(file) if file.suffix.lower() in (".yaml", ".yml") else read_json(file)

@@ -7,9 +7,10 @@ from typing import Any, Literal
 from pydantic import Field
 
 from evaluate.errors import UserError
-from evaluate.files import write_atomically
+from evaluate.files import set_aside, write_atomically
 from evaluate.models import HostedModel, LocalModel
 from evaluate.tasks import BUILTIN
+from optimize.advice import NAMES
 from optimize.experience import Experience
 from optimize.exports.python import as_python
 from pipelines.config.command import command
@@ -42,7 +43,9 @@ class Settings(Section):
 
 
 def export(config: Config) -> None:
-    """Write out a frozen experience: that of the latest run, of an alias, or of any run or candidate by its id.
+    """Write out what a run's verdict advises: the learned experience, the answer frame, or your own prompt.
+
+    run is latest, an alias, or the id of a run. The id of one of its candidates gives that one, whatever the verdict.
 
     visual-o1 export run=latest to=experience.json
     visual-o1 export run=champion format=yaml to=edited.yaml
@@ -58,12 +61,12 @@ def export(config: Config) -> None:
     if settings.format == "yaml" and path.suffix.lower() not in (".yaml", ".yml"):
         raise UserError(f"to={path} would not load back as YAML. End it in .yaml.")
     if settings.format in ("json", "yaml"):
-        experience.save(path)
+        _write(path, experience.as_file(path))
     elif settings.format == "text":
         _write_prompt(experience, path)
         return
     elif settings.format == "python":
-        write_atomically(path, as_python(experience, path.name))
+        _write(path, as_python(experience, path.name))
         if experience.task != "vqa":
             log.warning(
                 "For task=%s, the file clarifies an instruction. Your own model carries it out.", experience.task
@@ -74,7 +77,20 @@ def export(config: Config) -> None:
             save_model(experience, student, path, second)
     if experience.quotes_training_rows():
         log.warning("The experience's examples hold text from your training rows.")
-    say(f"Wrote {experience.source.candidate or 'the experience'} to {path}")
+    say(f"Wrote {_called(experience.source.candidate)} to {path}")
+
+
+def _called(candidate: str) -> str:
+    if candidate.startswith("frame"):
+        return f"{NAMES['framed']} ({candidate})"
+    return "your own prompt unchanged" if candidate == "direct" else candidate or "the experience"
+
+
+def _write(path: Path, text: str) -> None:
+    """An export is there to be edited, so no other content is overwritten."""
+    if path.is_file() and path.read_bytes() != text.encode():
+        say(f"What {path} held is now in {set_aside(path)}")
+    write_atomically(path, text)
 
 
 def _write_prompt(experience: Experience, path: Path) -> None:
@@ -84,19 +100,19 @@ def _write_prompt(experience: Experience, path: Path) -> None:
     def in_points(scores: dict[str, float]) -> str:
         return " and ".join(f"{100 * score:.1f} on {kind} rows" for kind, score in scores.items())
 
-    write_atomically(path, found.prompt.template + "\n")
+    _write(path, found.prompt.template + "\n")
     if not found.is_whole:
         whole = experience.source.scores.get("test")
         scored = f", which scored {in_points(whole)}," if whole else ""
         say(f"{experience.source.candidate or 'The experience'}{scored} cannot be one prompt: serve runs it whole.")
     say(
-        f"Wrote {found.name or 'the experience'} to {path}. "
+        f"Wrote {_called(found.name)} to {path}. "
         + (f"It scored {in_points(found.test)}." if found.test else "It has no test score.")
     )
     ending = ", ending in a question mark" * ("{instruction?}" in found.prompt.template)
     say(f"Send it as the user's turn, with their words in place of the braces{ending}.")
     if found.prompt.system:
-        write_atomically(system := path.with_suffix(f".system{path.suffix}"), found.prompt.system + "\n")
+        _write(system := path.with_suffix(f".system{path.suffix}"), found.prompt.system + "\n")
         say(f"It goes with your system text, which is unchanged in {system}.")
 
 

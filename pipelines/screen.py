@@ -1,5 +1,6 @@
 """The `screen` command."""
 
+import json
 import shlex
 import time
 from collections import Counter
@@ -8,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from evaluate.data.dataset import fingerprint, load
+from evaluate.data.dataset import columns_hash, fingerprint, load
 from evaluate.data.images import Picture
 from evaluate.data.rows import to_row
 from evaluate.data.sample import Sample
@@ -52,14 +53,16 @@ def screen(config: Config) -> None:
         raise UserError(f"draft_answers needs written answers, which task={task.name} does not have. Leave it out.")
     data = load(task, settings.data, settings.seed, settings.cache_dir)
     rows = without_private(data.samples, models)
-    folder = RunFolder("screen", config, settings.output_dir, {"data_hash": fingerprint(data.samples, task)})
+    hashes = {"data_hash": fingerprint(data.samples, task), "columns_hash": columns_hash(data.samples)}
+    folder = RunFolder("screen", config, settings.output_dir, hashes)
+    _refuse_if_corrected(folder.path)
     facts, calls = {"rows": str(len(rows)), "output": str(folder.path)}, MOST_CALLS * len(rows)
     show_plan(settings, task, facts, models, {"teacher": Load(calls, rows, 100)})
     if settings.dry_run:
         return
 
     with Tracker(settings.mlflow, folder, {"command": "screen"}, dict(flattened(config.values))) as tracker:
-        with serving(settings, models, calls) as served:
+        with serving(settings, models, calls, folder.attempt) as served:
             tracker.log_data(data.samples)
             teacher = served.models["teacher"]
             drafting = None
@@ -77,6 +80,8 @@ def screen(config: Config) -> None:
         check_failures(failures, len(rows), settings.max_failed_share)
         labels, model = dict(zip((row.id for row in rows), found, strict=True)), teacher.info().identity["name"]
         lines = [_line(data.as_read[s.id], labels.get(s.id), model, task, folder.path) for s in data.samples]
+        _refuse_if_corrected(folder.path)  # meanwhile
+        (folder.path / "screened.csv").unlink(missing_ok=True)  # so that a kill leaves no pair that differs
         write_atomically(folder.path / "screened.jsonl", json_lines(lines))
         write_atomically(folder.path / "screened.csv", csv_text(lines))
         pairs = [(row, label) for row, label in zip(rows, found, strict=True) if isinstance(label, Label)]
@@ -92,6 +97,7 @@ def screen(config: Config) -> None:
         folder.write_summary(summary | {"run_id": tracker.run_id})
         figures = {name: value for name, value in agreed.items() if value is not None}
         tracker.log_results(summary, metrics={f"agreement/{name}": value for name, value in figures.items()})
+        folder.finish()
     facts = {
         "ambiguous": f"{types.total()} of {len(pairs)} rows"
         + "".join(f", {n} {name}" for name, n in types.most_common()),
@@ -101,6 +107,22 @@ def screen(config: Config) -> None:
     }
     show_facts("Model-labelled", facts)
     tables.show_cost(summary["cost"])
+
+
+def _refuse_if_corrected(folder: Path) -> None:
+    """The two files are written from the same rows, so they differ once a person has saved either."""
+    table, rows = folder / "screened.csv", folder / "screened.jsonl"
+    if not table.exists():
+        return
+    try:
+        written = csv_text([json.loads(line) for line in rows.read_bytes().splitlines()]).encode()
+    except (OSError, ValueError, TypeError, AttributeError):
+        written = None
+    if written != table.read_bytes():
+        raise UserError(
+            f"{table} or {rows.name} was changed after screen wrote it, and this run would overwrite your "
+            "corrections. Give that file to optimize as data.path, or choose another output_dir."
+        )
 
 
 def _line(row: Sample, label: Label | Failure | None, model: str, task: Task, folder: Path) -> dict[str, Any]:

@@ -15,6 +15,7 @@ _TOKEN = re.compile(
 _LISTING = re.compile(r"""\s*(\[\s*["'{]|[({]('[^']*'|"[^"]*"),|\{'[^']*'\}|array\(\[|\[np\.)""")
 _CONSTANTS = dict.fromkeys(["nan", "NaN", "null", "<NA>"], "None") | {"true": "True", "false": "False"}
 _CONSTANTS |= {"np.True_": "True", "np.False_": "False"}
+_FLAGS = dict.fromkeys(["true", "yes", "y", "1"], True) | dict.fromkeys(["false", "no", "n", "0", "", "nan"], False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +46,11 @@ def text_of(value: Any, column: str) -> str:
     if not text.isascii() and text.encode(errors="ignore").decode() != text:
         raise ValueError(f"{column} holds half of a Unicode character. Retype it.")
     return text
+
+
+def flag_of(value: Any) -> bool | None:
+    """None for what is neither true nor false. An empty cell is false."""
+    return value is not None and _FLAGS.get(re.sub(r"(?<=\d)\.0+$", "", str(value).strip().lower()))
 
 
 def is_listing(cell: Any) -> bool:

@@ -75,10 +75,10 @@ def rows_of_log(file: Path, records: Sequence[Record], needs_image: bool) -> lis
     for number, record in enumerate(records, 1):
         try:
             request = _request_in(record.fields)
-            if request is None:
+            if request is None or record.problem:
                 rows.append(record)
                 continue
-            rows.append(replace(record, fields=_row(record.fields, request, number, needs_image)))
+            rows.append(replace(record, fields=_row(record.fields, request, needs_image), number=number))
             if any(turn.get("role") in _TOOL_ROLES for turn in request["messages"] if isinstance(turn, dict)):
                 with_tools.append(record.place)
         except _UnusableError as error:
@@ -105,11 +105,9 @@ def _request_in(fields: dict[str, Any]) -> dict[str, Any] | None:
     return None
 
 
-def _row(fields: dict[str, Any], request: dict[str, Any], number: int, needs_image: bool) -> dict[str, Any]:
+def _row(fields: dict[str, Any], request: dict[str, Any], needs_image: bool) -> dict[str, Any]:
     """The last user turn is the instruction. What comes before it is the history, and what follows is the reply."""
-    beside = fields.get("images") or fields.get("image") or []
-    beside = cell_value(beside, "images") if is_listing(beside) else beside
-    unplaced = iter(beside if isinstance(beside, list) else [beside])
+    unplaced = iter(_images_beside(fields))
     turns = request["messages"]
     if isinstance(turns, list) and request.get("system"):
         turns = [{"role": "system", "content": request["system"]}, *turns]
@@ -127,16 +125,34 @@ def _row(fields: dict[str, Any], request: dict[str, Any], number: int, needs_ima
     if needs_image and not images and not any(message.images for message in earlier):
         raise _UnusableError("they have no image")
 
-    metadata = request.get("metadata") or fields.get("metadata")
-    row = {column_name(name): cell for name, cell in metadata.items()} if isinstance(metadata, dict) else {}
+    metadata = [one for one in (fields.get("metadata"), request.get("metadata")) if isinstance(one, dict)]
+    row = {column_name(name): cell for one in metadata for name, cell in one.items()}
     row |= {name: cell for name, cell in fields.items() if name not in _ENVELOPE}
-    row["id"] = text_of(fields.get("id"), "id") or text_of(fields.get("custom_id"), "custom_id") or number
+    row["id"] = text_of(fields.get("id"), "id") or text_of(fields.get("custom_id"), "custom_id") or None
     row |= {"instruction": last.text, "image": images}
     row["history"] = [_written(message.role, message.text, message.images) for message in earlier]
     replies = messages[users[-1] + 1 :] or _messages(_responded(fields.get("response")), "response", iter(()))
     if replies and turns[-1].get("weight") != 0:  # which in fine-tuning marks a reply as not to be learned
         row[LOGGED_REPLY] = replies[-1].text
     return row
+
+
+def _images_beside(fields: dict[str, Any]) -> list[Any]:
+    beside = fields.get("images") or fields.get("image") or []
+    beside = cell_value(beside, "images") if is_listing(beside) else beside
+    return beside if isinstance(beside, list) else [beside]
+
+
+def images_in(fields: dict[str, Any]) -> list[Any]:
+    """All that a logged request shows, also where it makes no row, and in the turns that its row leaves out."""
+    if not (request := _request_in(fields)) or not isinstance(request["messages"], list):
+        return []
+    images = list(_images_beside(fields))
+    for turn in (one for one in request["messages"] if isinstance(one, dict)):
+        parts = turn["content"] if isinstance(turn.get("content"), list) else []
+        images += [_named_image(part) for part in parts if isinstance(part, dict) and _kind(part) in _IMAGE_PARTS]
+        images += turn["images"] if isinstance(turn.get("images"), list) else []
+    return images
 
 
 def _responded(response: Any) -> list[Any]:
@@ -180,7 +196,7 @@ def _content(content: Any, unplaced: Iterator[Any]) -> tuple[str, list[Any]]:
         if not isinstance(part, dict):
             texts.append(text_of(part, "a turn's content"))
             continue
-        kind = part.get("type") or next((name for name in part if part[name] is not None), None)
+        kind = _kind(part)
         if kind in _TEXT_PARTS:
             texts.append(text_of(part.get("text", part.get("refusal")), "a turn's text"))
         elif kind in _IMAGE_PARTS:
@@ -190,15 +206,23 @@ def _content(content: Any, unplaced: Iterator[Any]) -> tuple[str, list[Any]]:
     return "\n".join(filter(None, texts)), images
 
 
-def _image_in(part: dict[str, Any], unplaced: Iterator[Any]) -> Any:
-    """A part that names no image stands for the next one of the row's `images`, as in Hugging Face's chat sets."""
+def _kind(part: dict[str, Any]) -> Any:
+    return part.get("type") or next((name for name in part if part[name] is not None), None)
+
+
+def _named_image(part: dict[str, Any]) -> Any:
     image = next((part[key] for key in ("image_url", "image", "url", "path", "source") if part.get(key)), None)
     match image:
         case {"url": url}:
-            image = url
+            return url
         case {"type": "base64", "data": str(data)}:
-            image = f"data:;base64,{data}"
-    if not (image := image or next(unplaced, None)):
+            return f"data:;base64,{data}"
+    return image
+
+
+def _image_in(part: dict[str, Any], unplaced: Iterator[Any]) -> Any:
+    """A part that names no image stands for the next one of the row's `images`, as in Hugging Face's chat sets."""
+    if not (image := _named_image(part) or next(unplaced, None)):
         raise ValueError("an image part names no image. Give its image_url, as a data: URL or a path.")
     return image
 

@@ -6,11 +6,11 @@ import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
+from evaluate.data.private import is_mark
 from evaluate.data.records import Record
 
 log = logging.getLogger(__name__)
 _LABELS = ("private", "ambiguous", "ambiguity", "clear", "split", "group", "history")
-_OTHER_WORDS = dict.fromkeys(["privacy", "confidential", "sensitive", "pii"], "private") | {"vague": "ambiguous"}
 _SIMILARITY = 0.8
 
 
@@ -22,25 +22,21 @@ def warn_of_near_misses(file: Path, records: Sequence[Record], ours: Collection[
     for name in present:
         if name in ours or name in targets:
             continue
-        meant = _meant(name, [*wanted, "private"])
-        if meant:
-            harm = " Its rows are not kept private." if meant == "private" else ""
+        if is_mark(name):
+            log.warning("%s: the column %r looks like our column private, and is read as it.", file, name)
+        elif (meant := _meant(name, wanted)) and meant != "private":  # what may be such a mark is refused
+            remedy = f"Rename it, or set data.columns.{meant}={name}."
             log.warning(
-                "%s: the column %r looks like our column %s, but is not read as it.%s Rename it, or set %s.",
-                file,
-                name,
-                meant,
-                harm,
-                f"data.columns.{meant}={name}",
+                "%s: the column %r looks like our column %s, but is not read as it. %s", file, name, meant, remedy
             )
 
 
 def _meant(name: str, wanted: list[str]) -> str | None:
-    """By a slip in the whole name, or a label's name among its words, as in is_private."""
+    """By a slip in the whole name, or a label's name among its words, as in is_ambiguous."""
     if close := difflib.get_close_matches(name, wanted, 1, _SIMILARITY):
         return close[0]
     labels = [label for label in _LABELS if label in wanted]
     for word in re.findall(r"[a-z]+", name):
-        if close := difflib.get_close_matches(_OTHER_WORDS.get(word, word), labels, 1, _SIMILARITY):
+        if close := difflib.get_close_matches("ambiguous" if word == "vague" else word, labels, 1, _SIMILARITY):
             return close[0]
     return next((label for label in labels if name.endswith(label)), None)

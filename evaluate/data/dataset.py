@@ -8,11 +8,13 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
-from evaluate.data.chats import LOGGED_REPLY, rows_of_log, shared_system
+from evaluate.data.chats import LOGGED_REPLY, images_in, rows_of_log, shared_system
 from evaluate.data.columns import warn_of_near_misses
+from evaluate.data.images import Picture
 from evaluate.data.memory import records_of
 from evaluate.data.paths import ImageFolder
 from evaluate.data.photos import with_checked_images, with_privacy
+from evaluate.data.private import is_private
 from evaluate.data.records import IN_MEMORY, Reading, Record, Table, refuse, shortened
 from evaluate.data.rows import COLUMNS, to_sample
 from evaluate.data.sample import Sample
@@ -69,6 +71,8 @@ class Dataset:
     """By id, before groups and splits were worked out, and with the system text still in each history."""
     system: str = ""
     """The system text that all rows share. It is the user's prompt of today, and no part of the samples."""
+    is_numbered: bool = False
+    """Whether some row has no id but its number."""
 
 
 def load(
@@ -83,7 +87,7 @@ def load(
     in_memory = () if rows is None else records_of(rows)
     builtin = task.first_builtin if spec.first_builtin else task.builtin
     path = IN_MEMORY if rows is not None else spec.path or builtin(cache_dir / "builtin", seed, spec.limit)
-    table = _table(task, path, spec, Reading(spec.sheet, spec.encoding, spec.split, cache_dir, in_memory))
+    table, private = _table(task, path, spec, Reading(spec.sheet, spec.encoding, spec.split, cache_dir, in_memory))
     if not table.records:
         raise UserError(f"{table.file} has no rows. Add some, or check data.path.")
     unused = photos == "unused"
@@ -94,9 +98,10 @@ def load(
     places = {sample.id: record.place for sample, record in zip(samples, table.records, strict=True)}
     system = shared_system([sample.history for sample in samples])
     if spec.ambiguous:
-        second = _table(task, spec.ambiguous, spec, Reading(cache_dir=cache_dir))
-        samples = _with_ambiguous(samples, second, folder.at(second.images), task)
-    private = {image for sample in samples if sample.private for image in sample.all_images}
+        second, more = _table(task, spec.ambiguous, spec, Reading(encoding=spec.encoding, cache_dir=cache_dir))
+        samples, also = _with_ambiguous(samples, second, folder.at(second.images), task)
+        private |= more | also
+    private |= {image for sample in samples if sample.private for image in sample.all_images}
     samples = _limited(samples, spec.limit)
     if photos == "needed" or (photos == "if there" and table.images.is_dir()):
         samples = with_checked_images(samples, table.file, places, task, folder.checked)
@@ -109,7 +114,8 @@ def load(
     chosen = [s for s in assign_splits(samples, seed) if _is_in(s, spec.split)]
     if not chosen:
         raise UserError(f"{table.file} has no rows in data.split={spec.split}. Use all, train, validation or test.")
-    return Dataset(table.file, table.images, chosen, as_read, system.text if system else "")
+    is_numbered = any(record.fields.get("id") in (None, "") for record in table.records)
+    return Dataset(table.file, table.images, chosen, as_read, system.text if system else "", is_numbered)
 
 
 def _is_in(sample: Sample, split: str) -> bool:
@@ -125,6 +131,11 @@ def fingerprint(samples: Sequence[Sample], task: Task) -> str:
     if any(sample.history for sample in samples):  # and only then, since run folders resume by this hash
         content.append([[(t.role, t.text, [image.digest for image in t.images]) for t in s.history] for s in samples])
     return digest(content)
+
+
+def columns_hash(samples: Sequence[Sample]) -> str:
+    """Of the columns that `fingerprint` leaves out, which slices and a metric function read."""
+    return digest([dict(sample.extra) for sample in samples])
 
 
 def require_targets(data: Dataset, task: Task) -> None:
@@ -149,11 +160,21 @@ def scorable(data: Dataset, task: Task) -> list[Sample]:
     return rows
 
 
-def _table(task: Task, path: Path, spec: DataSpec, reading: Reading) -> Table:
+def _table(task: Task, path: Path, spec: DataSpec, reading: Reading) -> tuple[Table, set[Picture]]:
+    """And the photos of the private requests of a log, some of which may make no row."""
     if spec.images and not spec.images.is_dir():
         raise UserError(f"data.images={spec.images} is not a folder. Check the path.")
     reading.update({ours: theirs for ours, theirs in spec.columns.items() if theirs})
     table = task.read(path, reading)
+    anywhere = ImageFolder(spec.images or table.images, reading.cache_dir or Path(), allow_outside=True, may_fetch=True)
+    private, marked = set[Picture](), set[str]()
+    for number, record in enumerate(table.records):
+        try:
+            if is_private(record.fields, task.target_columns):
+                marked.add(record.place)
+                private.update(anywhere.pictures(images_in(record.fields)))
+        except ValueError as error:
+            table.records[number] = replace(record, problem=str(error))
     records = rows_of_log(table.file, table.records, task.needs_image)
     if table.records and not records:
         raise UserError(f"{table.file} has no request with an image and a text. Log the images too, or their paths.")
@@ -164,7 +185,9 @@ def _table(task: Task, path: Path, spec: DataSpec, reading: Reading) -> Table:
             if str(record.fields.get("ambiguity")).strip().lower() not in _NO_AMBIGUITY:
                 record.fields["ambiguous"] = True
     warn_of_near_misses(table.file, records, COLUMNS, task.target_columns)
-    return Table(table.file, records, spec.images or table.images)
+    for record in (record for record in records if record.place in marked):
+        record.fields["private"] = True
+    return Table(table.file, records, spec.images or table.images), private
 
 
 def _take_replies(file: Path, records: Sequence[Record], task: Task) -> None:
@@ -196,8 +219,14 @@ def _samples(table: Table, images: ImageFolder, task: Task) -> list[Sample]:
     return samples
 
 
-def _with_ambiguous(samples: list[Sample], second: Table, images: ImageFolder, task: Task) -> list[Sample]:
-    """A row of the second file marks the row with its image and instruction, or is added. An id alone marks too."""
+def _with_ambiguous(
+    samples: list[Sample], second: Table, images: ImageFolder, task: Task
+) -> tuple[list[Sample], set[Picture]]:
+    """A row of the second file marks the row with its image and instruction, or is added. An id alone marks too.
+
+    The photos of the second file's private rows are returned as well.
+    """
+    private = set[Picture]()
     rows = {sample.id: sample for sample in samples}
     marks = [
         record
@@ -208,7 +237,8 @@ def _with_ambiguous(samples: list[Sample], second: Table, images: ImageFolder, t
     for record in marks:
         if known := rows.get(str(record.fields["id"]).strip()):
             kind = str(record.fields.get("ambiguity") or known.ambiguity).lower()
-            rows[known.id] = replace(known, ambiguous=True, ambiguity=kind)
+            is_marked = known.private or record.fields.get("private") is True
+            rows[known.id] = replace(known, ambiguous=True, ambiguity=kind, private=is_marked)
         else:
             problems.append(f"{record.place}: no row of data.path has the id {record.fields['id']}. Correct it.")
     refuse(second.file, problems)
@@ -220,13 +250,14 @@ def _with_ambiguous(samples: list[Sample], second: Table, images: ImageFolder, t
     ids = {content(sample): sample.id for sample in samples}
     marking = {record.place for record in marks}
     for new in _samples(replace(second, records=[r for r in second.records if r.place not in marking]), images, task):
+        private.update(new.all_images if new.private else ())
         if old := rows.get(ids.get(content(new), "")):
             kind, clear = new.ambiguity or old.ambiguity, new.clear or old.clear
             rows[old.id] = replace(old, ambiguous=True, ambiguity=kind, clear=clear, private=old.private or new.private)
         else:
             name = f"ambiguous-{new.id}" if new.id in rows else new.id
             rows[name] = replace(new, id=name, ambiguous=True)
-    return list(rows.values())
+    return list(rows.values()), private
 
 
 def _limited(samples: list[Sample], limit: int | None) -> list[Sample]:

@@ -8,22 +8,23 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from evaluate.data.grids import TITLE_LINES, Cells, grid_records, is_header, no_header
+from evaluate.data.grids import TITLE_LINES, Cells, grid_records, header_names, is_header, no_header
 from evaluate.data.records import MAX_ROW, TOO_LONG, Record, refuse
-from evaluate.data.text import read_lines
+from evaluate.data.text import decoded_lines, read_bytes
 
 _GUARDED = re.compile(r"'*[=+\-@\t\r]")
 """Cells that a spreadsheet would run as a formula, unless an apostrophe goes first."""
 
 
 def delimited_records(file: Path, known: Collection[str], encoding: str | None) -> list[Record]:
-    lines = list(read_lines(file, encoding))
+    lines = list(decoded_lines(file, read_bytes(file), encoding))
     refuse(file, [f"line {number}: {TOO_LONG}" for number, line in enumerate(lines, 1) if len(line) > MAX_ROW])
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW))
     start, delimiter, header = _header(file, lines, known)
     reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True, strict=True)
     rows: list[tuple[int, Cells]] = []
     broken: list[Record] = []
+    columns = max(header_names(header))
     while True:
         number = start + reader.line_num + 1
         try:
@@ -36,6 +37,9 @@ def delimited_records(file: Path, known: Collection[str], encoding: str | None) 
             return grid_records(file, "line", (start, header), rows) + broken
         if any(cell.strip() for cell in cells[len(header) :]):
             fault = f"more cells than columns. Put quotes around text with {delimiter!r}."
+            broken.append(Record(f"line {number}", {}, fault))
+        elif len(cells) < columns and any(cell.strip() for cell in cells):
+            fault = f"{len(cells)} cells for {columns} columns. Give each, an empty one by its {delimiter!r}."
             broken.append(Record(f"line {number}", {}, fault))
         else:
             rows.append((number, dict(enumerate(map(_unguarded, cells), 1))))

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, Union
 
-from evaluate.data.portable import as_address, as_png, data_url, opened, scaled_jpeg, upright_rgb
+from evaluate.data.portable import ORIENTATION, as_address, as_png, data_url, opened, scaled_jpeg, upright_rgb
 from evaluate.errors import UserError
 from evaluate.files import digest, write_atomically
 
@@ -17,14 +17,13 @@ if TYPE_CHECKING:
 
 MAX_PIXELS = 80_000_000
 MAX_FILE_BYTES = 200_000_000
-_ORIENTATION = 0x0112
 _PREVIEW_SIDE = 1024
 """What an endpoint gets by default, so that one copy serves both."""
 
 ImageInput = Union["Image.Image", bytes, str, os.PathLike[str], IO[bytes]]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, weakref_slot=True)
 class Picture:
     """An image file or its bytes. A file's `digest` is empty until it has been checked."""
 
@@ -95,7 +94,7 @@ class Picture:
                     raise Image.DecompressionBombError
                 size = image.size
                 orientation = (
-                    image.getexif().get(_ORIENTATION, 1) if image.format != "PNG" or "exif" in image.info else 1
+                    image.getexif().get(ORIENTATION, 1) if image.format != "PNG" or "exif" in image.info else 1
                 )
                 if image.format == "PNG":
                     image.verify()
@@ -116,7 +115,7 @@ class Picture:
     def open(self) -> "Image.Image":
         """The pixels as a viewer shows them."""
         with opened(self.read()) as image:
-            upright: Image.Image = upright_rgb(image)
+            upright: Image.Image = upright_rgb(image, in_place=True)
         return upright
 
     def preview(self) -> "Image.Image":

@@ -1,6 +1,8 @@
 """Reads rows from JSON Lines, and from one JSON document."""
 
 import json
+import logging
+import mmap
 import re
 from collections.abc import Collection
 from itertools import chain, islice
@@ -8,15 +10,21 @@ from pathlib import Path
 from typing import Any
 
 from evaluate.data.records import MAX_ROW, TOO_LONG, Record, column_name, item_records, listed, to_record
-from evaluate.data.text import parsed_json, read_lines
+from evaluate.data.text import decoded_lines, parsed_json, read_bytes
 from evaluate.errors import UserError
 
+log = logging.getLogger(__name__)
+_CAPTURED = re.compile(rb'\{"id": "[0-9a-f]{32}", "instruction": ')
+"""How a row of the proxy's capture begins."""
 _EMBEDDED = re.compile(r'"data:[^",]{0,100},[^"]*"|"data": ?"[A-Za-z0-9+/=]*"')
 """Images, which have a limit of their own."""
 
 
 def json_records(file: Path, known: Collection[str], encoding: str | None) -> list[Record]:
-    lines = enumerate(read_lines(file, encoding), 1)
+    data = read_bytes(file)
+    if (torn := torn_row_at(data)) is not None:
+        log.warning("%s: the last line is left out, since serve had not finished writing it.", file)
+    lines = enumerate(decoded_lines(file, data[:torn], encoding), 1)
     filled = ((number, line) for number, line in lines if not line.isspace() and line)
     first = list(islice(filled, 2))
     if first and _opens_a_document(file, [line for _, line in first]):
@@ -29,6 +37,18 @@ def json_records(file: Path, known: Collection[str], encoding: str | None) -> li
     if len(records) == 1 and not records[0].problem:
         return _document(file, json.loads(first[0][1]), known, records[0].place)
     return records
+
+
+def torn_row_at(data: bytes | mmap.mmap) -> int | None:
+    """Where the last line of a capture starts, if the proxy was killed in it or is still writing it."""
+    start = data.rfind(b"\n") + 1
+    if not (_CAPTURED.match(data) or _CAPTURED.match(data, start)) or not data[start:].strip():
+        return None
+    try:
+        json.loads(data[start:])
+    except ValueError:
+        return start
+    return None
 
 
 def _opens_a_document(file: Path, lines: list[str]) -> bool:
@@ -76,7 +96,13 @@ def _document(file: Path, content: Any, known: Collection[str], place: str = "it
     if lists:
         return item_records(*lists.values())
     if {"columns", "data"} <= content.keys() and isinstance(content["columns"], list):
-        return item_records(dict(zip(map(str, content["columns"]), cells, strict=False)) for cells in content["data"])
+        names = [str(name) for name in content["columns"]]
+        return [
+            to_record(f"item {number}", dict(zip(names, cells, strict=True)))
+            if isinstance(cells, list) and len(cells) == len(names)
+            else Record(f"item {number}", {}, f"not a list of {len(names)} cells. Give one for each column.")
+            for number, cells in enumerate(content["data"], 1)
+        ]
     values = list(content.values())
     if values and all(isinstance(value, dict) for value in values):
         if is_row(content):

@@ -20,20 +20,29 @@ _PROGRESS_SECONDS = 5
 
 
 def with_privacy(samples: list[Sample], private: set[Picture]) -> list[Sample]:
-    """A photo that is private in one row is private in all, under any name and in any turn."""
+    """A photo that is private in one row is private in all: in any turn, under any name, and saved anew.
+
+    A Pillow image is saved anew on its way in, so pixels are compared among the photos of a private one's size.
+    """
     hidden = {image.name for image in private}
-    digests = {image.name: image.digest for sample in samples for image in sample.all_images if image.digest}
-    if digests:  # a private row may lie past data.limit, so that its photo is not hashed yet
-        for image in private:
-            if image.name in digests:
-                hidden.add(digests[image.name])
-            elif os.path.isfile(image.name):
-                hidden.add(digest(image.read()))
+    checked = {image.name: image for sample in samples for image in sample.all_images if image.digest}
+    if checked and private:  # a private row may lie past data.limit, so that its photo is not checked yet
+        originals = [checked.get(one.name) or one.checked() for one in private if os.path.isfile(one.name)]
+        hidden |= {image.digest for image in originals}
+        sizes = {tuple(sorted(image.size)) for image in originals}
+        others = [one for one in checked.values() if one.digest not in hidden and tuple(sorted(one.size)) in sizes]
+        with ThreadPoolExecutor(4) as pool:
+            pixels = set(pool.map(_pixels, originals if others else ()))
+            hidden |= {one.digest for one, own in zip(others, pool.map(_pixels, others), strict=True) if own in pixels}
 
     def shows_one(sample: Sample) -> bool:
         return any(image.name in hidden or image.digest in hidden for image in sample.all_images)
 
     return [replace(sample, private=True) if hidden and shows_one(sample) else sample for sample in samples]
+
+
+def _pixels(picture: Picture) -> str:
+    return digest(picture.open().tobytes())
 
 
 def with_checked_images(

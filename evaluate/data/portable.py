@@ -8,31 +8,31 @@ import base64
 import io
 import math
 import re
-import struct
 import warnings
 from typing import Any
 
-_JPEG_MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")
-_TURNED = re.compile(
-    rb"\x12\x01\x03\x00\x01\x00{3}[\x02-\x08]|\x01\x12\x00\x03\x00{3}\x01\x00[\x02-\x08]|tiff:Orientation"
-)
-_PNG = b"\x89PNG\r\n\x1a\n"
+_PNG, _JPEG = b"\x89PNG\r\n\x1a\n", b"\xff\xd8"
+_ENDS = {_PNG: b"IEND\xaeB`\x82", _JPEG: b"\xff\xd9"}
+_METADATA = {_PNG: re.compile(rb"eXIf|tEXt|iTXt|zTXt|caBX"), _JPEG: re.compile(rb"\xff[\xe1\xe3-\xed\xef\xfe]")}
+"""A file without these bytes has no metadata."""
+ORIENTATION = 0x0112
+_STRIP_PIXELS = 2_000_000
 
 
 def data_url(data: bytes, longest_side: int) -> str:
     """Upright, no larger than that, and without metadata, which can hold the place where a photo was taken.
 
-    Without Pillow, a large plain JPEG or PNG keeps its size, and any other image raises `RuntimeError`.
+    Without Pillow, a JPEG or PNG that has no metadata is sent as it is, and any other image raises `RuntimeError`.
     """
-    sent, side = bare_image(data) or (b"", 0)
-    if not sent or side > longest_side:
-        try:
-            sent = scaled_jpeg(data, longest_side)
-        except ImportError as error:
-            if not sent:
-                raise RuntimeError(f"This image has to be decoded ({error}). Install pillow and pillow-heif.") from None
-            warnings.warn("Without Pillow, a large image is sent at its full size.", stacklevel=1)
-    return as_address(sent)
+    try:
+        with opened(data) as image:
+            sent = _unscaled(image, data) if max(image.size) <= longest_side else None
+        return as_address(sent or scaled_jpeg(data, longest_side))
+    except ImportError as error:
+        if not _is_bare(data):
+            raise RuntimeError(f"This image has to be decoded ({error}). Install pillow and pillow-heif.") from None
+        warnings.warn("Without Pillow, an image is sent at its full size.", stacklevel=1)
+        return as_address(data)
 
 
 def as_address(image: bytes) -> str:
@@ -40,37 +40,35 @@ def as_address(image: bytes) -> str:
     return f"data:image/{kind};base64,{base64.b64encode(image).decode()}"
 
 
-def bare_image(data: bytes) -> tuple[bytes, int] | None:
-    """A plain JPEG or PNG less its metadata, and its longer side. None if it needs decoding to look right."""
-    if data.startswith(_PNG):
-        return _bare_png(data)
-    return _bare_jpeg(data) if data.startswith(b"\xff\xd8") else None
+def _is_bare(data: bytes) -> bool:
+    start = _PNG if data.startswith(_PNG) else _JPEG
+    return data.startswith(start) and data.endswith(_ENDS[start]) and not _METADATA[start].search(data)
 
 
-def _bare_jpeg(data: bytes) -> tuple[bytes, int] | None:
-    kept, at, side = [data[:2]], 2, 0
-    while (found := _JPEG_MARKER.search(data, at)) and (kind := found[0][1]) != 0xD9:
-        end = found.end() + int.from_bytes(data[found.end() : found.end() + 2], "big")
-        segment, kept = data[found.start() : end], [*kept, data[at : found.start()]]
-        if kind in (0xC0, 0xC1, 0xC2) and segment[9:10] in (b"\x01", b"\x03"):
-            side = max(struct.unpack(">HH", segment[5:9]))
-        if kind == 0xE1 and _TURNED.search(segment):
-            return None
-        if kind < 0xE0 or kind == 0xEE:  # the last says how the colours are coded
-            kept.append(segment)
-        at = end
-    return (b"".join([*kept, data[at : found.end()]]), side) if found and side else None
-
-
-def _bare_png(data: bytes) -> tuple[bytes, int] | None:
-    chunks, at = list[bytes](), len(_PNG)
-    while at < len(data) and not (chunks and chunks[-1][4:8] == b"IEND"):
-        chunks.append(data[at : at + 12 + int.from_bytes(data[at : at + 4], "big")])
-        at += len(chunks[-1])
-    if len(data) < 33 or data[24] > 8 or data[25] > 3 or any(chunk[4:8] in (b"tRNS", b"eXIf") for chunk in chunks):
+def _unscaled(image: Any, data: bytes) -> bytes | None:
+    """A JPEG or PNG with its own pixels and no metadata. None if it has to be converted to look right."""
+    if image.mode not in ("RGB", "L", "P", "1") or image.has_transparency_data:
         return None
-    kept = [chunk for chunk in chunks if chunk[4:8] in (b"IHDR", b"PLTE", b"IDAT", b"IEND")]
-    return b"".join([_PNG, *kept]), max(struct.unpack(">II", data[16:24]))
+    if image.format == "PNG":
+        if _is_bare(data) and not image.private_chunks:
+            return data
+        return None if image.getexif() else as_png(image)
+    if image.format not in ("JPEG", "MPO"):
+        return None
+    pixels_at = image.fp.tell()
+    end = data.find(_ENDS[_JPEG], pixels_at)
+    if image.getexif().get(ORIENTATION, 1) != 1 or end < 0 or _METADATA[_JPEG].search(data, pixels_at, end):
+        return None
+    kept, at = [], 0
+    for name, content in image.applist:
+        if name != "APP14":  # which says how the colours are coded
+            marker = 0xFE if name == "COM" else 0xE0 + int(name.removeprefix("APP"))
+            segment = bytes([0xFF, marker]) + (len(content) + 2).to_bytes(2, "big") + content
+            if (found := data.find(segment, at, pixels_at)) < 0:
+                return None
+            kept.append(data[at:found])
+            at = found + len(segment)
+    return b"".join([*kept, data[at : end + 2]])
 
 
 def scaled_jpeg(data: bytes, longest_side: int, quality: int = 90) -> bytes:
@@ -83,33 +81,44 @@ def scaled_jpeg(data: bytes, longest_side: int, quality: int = 90) -> bytes:
         stored.draft(None, tuple(math.ceil(side * share) for side in full_size))
         # What is then left to do is under a halving, which the cheaper filter does as well.
         resampling = Image.Resampling.LANCZOS if stored.size == full_size else Image.Resampling.HAMMING
-        image = upright_rgb(stored)
+        image = upright_rgb(stored, in_place=True)
     image.thumbnail((longest_side, longest_side), resampling)
     buffer = io.BytesIO()
-    image.save(buffer, "JPEG", quality=quality)
+    image.copy().save(buffer, "JPEG", quality=quality)  # a copy has nothing of the file but its pixels
     return buffer.getvalue()
 
 
-def opened(data: bytes) -> Any:
+def opened(data: bytes, as_file: type[io.BytesIO] = io.BytesIO) -> Any:
     from PIL import Image
 
     if data[4:8] == b"ftyp":
         import pillow_heif
 
         pillow_heif.register_heif_opener()
-    return Image.open(io.BytesIO(data))
+    return Image.open(as_file(data))
 
 
-def upright_rgb(image: Any) -> Any:
-    """The pixels as a viewer shows them: upright, in 8-bit RGB, on white, with no metadata."""
+def upright_rgb(image: Any, in_place: bool = False) -> Any:
+    """The pixels as a viewer shows them: upright, in 8-bit RGB, on white, with no metadata.
+
+    They are converted in strips, since each step makes a copy. With `in_place`, the image itself may be returned.
+    """
     from PIL import Image, ImageOps
 
-    image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I"):  # Pillow would clip 16-bit greys to white
-        image = image.convert("I").point(lambda grey: grey / 256).convert("L")
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    image = image.convert("RGB")
+    if in_place:
+        ImageOps.exif_transpose(image, in_place=True)
+    else:
+        image = ImageOps.exif_transpose(image)
+    if image.mode != "RGB" or image.has_transparency_data:
+        stored, image = image, Image.new("RGB", image.size)
+        rows = max(1, _STRIP_PIXELS // stored.width)
+        for top in range(0, stored.height, rows):
+            strip = stored.crop((0, top, stored.width, min(stored.height, top + rows)))
+            if strip.mode.startswith("I"):  # Pillow would clip 16-bit greys to white
+                strip = strip.convert("I").point(lambda grey: grey / 256).convert("L")
+            if strip.has_transparency_data:
+                strip = Image.alpha_composite(Image.new("RGBA", strip.size, "white"), strip.convert("RGBA"))
+            image.paste(strip.convert("RGB"), (0, top))
     image.info = {}
     return image
 

@@ -33,6 +33,8 @@ class Record:
     """Why the row could not be parsed, so that it can be listed with the other bad rows."""
     setting: Any = None
     """What the task's reader found for the row in other files."""
+    number: int = 0
+    """Its place among the requests of a log, of which some may be left out."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,12 +2,11 @@
 
 import json
 import os
-import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from evaluate.data.cells import BadCell, quoted
+from evaluate.data.cells import BadCell, flag_of, quoted
 from evaluate.data.cells import text_of as text_of
 from evaluate.data.chats import read_history, written_history
 from evaluate.data.images import Picture
@@ -20,15 +19,17 @@ _LABELS = ("ambiguity", "clear", "split", "group", "private")
 COLUMNS = ("id", "image", "instruction", "history", "ambiguous", *_LABELS)
 MAX_INSTRUCTION = 20_000
 
-_FLAGS = dict.fromkeys(["true", "yes", "y", "1"], True) | dict.fromkeys(["false", "no", "n", "0", ""], False)
+
+def _flag(fields: dict[str, Any], column: str) -> bool:
+    if (flag := flag_of(text := text_of(fields.get(column), column))) is None:
+        raise ValueError(f"{column} is {quoted(text)}. Write true or false.")
+    return flag
 
 
-def _choice(fields: dict[str, Any], column: str, choices: dict[str, Any], remedy: str) -> Any:
-    text = text_of(fields.get(column), column)
-    key = re.sub(r"(?<=\d)\.0+$", "", text.lower())
-    if key not in choices:
-        raise ValueError(f"{column} is {quoted(text)}. Write {remedy}.")
-    return choices[key]
+def _split(fields: dict[str, Any]) -> str:
+    if (text := text_of(fields.get("split"), "split")).lower() not in SPLIT_NAMES:
+        raise ValueError(f"split is {quoted(text)}. Write train, validation or test, or leave it empty.")
+    return SPLIT_NAMES[text.lower()]
 
 
 def to_sample(record: Record, number: int, images: ImageFolder, task: Task) -> Sample:
@@ -53,16 +54,16 @@ def to_sample(record: Record, number: int, images: ImageFolder, task: Task) -> S
         raise ValueError(f"instruction has over {MAX_INSTRUCTION:,} characters. Shorten it.")
     setting = task.read_setting(record, images)
     return Sample(
-        id=text_of(fields.get("id"), "id") or str(number),
+        id=text_of(fields.get("id"), "id") or str(record.number or number),
         images=pictures or task.own_images(setting),
         instruction=instruction,
         target=task.read_target(fields),
         group=text_of(fields.get("group"), "group"),
-        ambiguous=_choice(fields, "ambiguous", _FLAGS, "true or false"),
+        ambiguous=_flag(fields, "ambiguous"),
         ambiguity=text_of(fields.get("ambiguity"), "ambiguity").lower(),
         clear=text_of(fields.get("clear"), "clear"),
-        split=_choice(fields, "split", SPLIT_NAMES, "train, validation or test, or leave it empty"),
-        private=_choice(fields, "private", _FLAGS, "true or false"),
+        split=_split(fields),
+        private=_flag(fields, "private"),
         setting=setting,
         history=history,
         extra={

@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import cycle
 
 from evaluate.data.sample import SPLITS, Sample, by_group
+from evaluate.errors import UserError
 from evaluate.files import digest
 
 log = logging.getLogger(__name__)
@@ -66,8 +67,8 @@ def assign_splits(samples: Sequence[Sample], seed: int) -> list[Sample]:
     samples = [replace(s, split=dealt[s.group]) if s.split == movable and s.group in dealt else s for s in samples]
     if leaking := [rows for rows in by_group(samples).values() if len({row.split for row in rows}) > 1]:
         log.warning(
-            "%d photos or groups have rows in more than one split (see row %s), which flatters the test scores. "
-            "Remove the split column to have them split by group.",
+            "%d photos or groups have rows in more than one split (see row %s). What is learned from is not tested "
+            "on. Remove the split column to have them split by group.",
             len(leaking),
             leaking[0][0].id,
         )
@@ -84,6 +85,17 @@ def with_training_rows(samples: Sequence[Sample], seed: int) -> list[Sample]:
     groups = shuffled_groups([sample for sample in samples if not both or sample.split == "validation"], seed)
     dealt = dict(zip((rows[0].group for rows in groups), cycle(_DEAL[:2] if both else _DEAL), strict=False))
     return [s if both and s.split == "test" else replace(s, split=dealt[s.group]) for s in samples]
+
+
+def held_out(rows: Sequence[Sample], learned_from: Sequence[Sample]) -> list[Sample]:
+    """Those of the rows whose photos and groups are not among the others'."""
+    seen = {row.group for row in learned_from}
+    kept = [row for row in rows if row.group not in seen]
+    if rows and not kept:
+        raise UserError(
+            "Every test row has a photo or a group that is also learned from. Correct the column split, or remove it."
+        )
+    return kept
 
 
 def last_for_test(samples: Sequence[Sample], test_groups: int) -> list[Sample]:

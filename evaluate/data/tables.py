@@ -1,9 +1,11 @@
 """Reads a file of rows, as people and programs save them, into records. A task's reader imports from here."""
 
 from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
-from evaluate.data.cells import cell_value
+from evaluate.data.cells import cell_value, flag_of
 from evaluate.data.delimited import csv_text, delimited_records
 from evaluate.data.json_rows import json_records
 from evaluate.data.parquet import ALL_SHARDS, are_one_data_set, parquet_records, shard_records, shards
@@ -71,10 +73,14 @@ def read_records(file: Path, known: Collection[str], columns: Columns | None = N
     records, present = [], dict[str, None]()
     for record in _records(file, [*theirs.values(), *known, *_CHAT_COLUMNS], reading):
         present |= dict.fromkeys(record.fields)
-        mapped = {ours: record.fields.get(name) for ours, name in theirs.items()}
+        holders = {name: _holder(record.fields, name) for name in theirs.values()}
+        present |= {name: None for name, (holder, key) in holders.items() if key in holder}
+        mapped = {ours: holders[name][0].get(holders[name][1]) for ours, name in theirs.items()}
         for ours, name in theirs.items():
             if ours != "group":  # which only borrows a column, such as the image's or the id's
-                record.fields.pop(name, None)
+                holders[name][0].pop(holders[name][1], None)
+        if "private" in mapped and flag_of(record.fields.get("private")):  # a second mark takes none away
+            del mapped["private"]
         record.fields.update(mapped)
         image = record.fields.get("image")
         if reading.cache_dir and isinstance(image, dict) and isinstance(image.get("bytes"), bytes):
@@ -84,6 +90,19 @@ def read_records(file: Path, known: Collection[str], columns: Columns | None = N
         if present and name not in present:
             raise UserError(f"data.columns.{ours}: {file} has no column {name!r}. It has: {listed([*present], 30)}.")
     return records
+
+
+def _holder(fields: dict[str, Any], path: str) -> tuple[dict[str, Any], str]:
+    """The object that has the column, and its key there. A path such as metadata.site leads into objects."""
+    keys = {column_name(str(key)): key for key in fields}
+    first, _, rest = path.partition(".")
+    if path not in keys and rest and first in keys:
+        if isinstance(inner := fields[keys[first]], str) and inner.startswith("{"):
+            with suppress(ValueError):  # then it is text, and the column is reported as missing
+                inner = fields[keys[first]] = cell_value(inner, first)
+        if isinstance(inner, dict):
+            return _holder(inner, rest)
+    return fields, keys.get(path, path)
 
 
 def _records(file: Path, known: Collection[str], reading: Reading) -> Iterable[Record]:

@@ -3,52 +3,49 @@
 import codecs
 import io
 import json
-import logging
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import chardet
-
 from evaluate.errors import UserError
 
-log = logging.getLogger(__name__)
-_ENCODINGS = """ascii utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 cp1250 cp1251 cp1252 cp1253 cp1254 cp1255 cp1256
-    cp874 cp932 cp949 gb18030 big5hkscs euc_jis_2004 koi8-r""".split()
-"""What spreadsheets and editors write. Offered all that it knows, chardet takes small Western files for others."""
-_UNDECODED = re.compile("[\udc80-\udcff]")
-_REMEDY = "Save the file as UTF-8, or for data.path set data.encoding."
+_BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF8: "utf-8",
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+_NOT_TEXT = re.compile("[\0\udc80-\udcff]")
+_REMEDY = (
+    'Save the file as UTF-8 (in Excel, as "CSV UTF-8"). Or, for a file of rows, name its encoding, such as '
+    "data.encoding=cp1252, gbk or shift_jis."
+)
 
 
-def read_lines(file: Path, encoding: str | None = None) -> Iterator[str]:
-    """Each line, ending in \\n whatever the file's own endings. An encoding that is not given or UTF-8 is announced."""
+def read_bytes(file: Path) -> bytes:
     try:
-        with file.open("rb") as stream:
-            data = stream.read()
+        return file.read_bytes()
     except OSError as error:
         cause = "does not exist" if isinstance(error, FileNotFoundError) else f"cannot be read ({error.strerror})"
         raise UserError(f"{file} {cause}. Check the path.") from None
-    taken = (
-        encoding or chardet.detect(data, include_encodings=_ENCODINGS, max_bytes=len(data) + 1)["encoding"] or "utf-8"
-    )
-    announce = not encoding and codecs.lookup(taken).name not in ("ascii", "utf-8", "utf-8-sig")
-    example = ""
+
+
+def decoded_lines(file: Path, data: bytes, encoding: str | None = None) -> Iterator[str]:
+    """Each line, ending in \\n. The encoding is what a byte-order mark says, or else `encoding`, or else UTF-8."""
+    taken = next((name for mark, name in _BYTE_ORDER_MARKS.items() if data.startswith(mark)), encoding or "utf-8")
     try:
         for number, line in enumerate(io.TextIOWrapper(io.BytesIO(data), taken, "surrogateescape"), 1):
-            if not line.isascii() and _UNDECODED.search(line):
-                raise UserError(f"{file}, line {number}: not text in {taken}, as the file was taken to be. {_REMEDY}")
-            if announce and not example and (found := re.search(r"\w{0,10}[^\x00-\x7f].{0,20}", line)):
-                example = f", so line {number} has {found[0]!r}"
+            if ("\0" in line or not line.isascii()) and _NOT_TEXT.search(line):
+                raise UserError(f"{file}, line {number}: not text in {taken}. {_REMEDY}")
             yield line.removeprefix("\ufeff").removesuffix("\x1a")
     except UnicodeError:
         raise UserError(f"{file} is not text in {taken}. {_REMEDY}") from None
-    if announce:
-        log.warning("%s is read as %s%s. Is that wrong? %s", file, taken, example, _REMEDY)
 
 
 def read_text(file: Path, encoding: str | None = None) -> str:
-    return "".join(read_lines(file, encoding))
+    return "".join(decoded_lines(file, read_bytes(file), encoding))
 
 
 def read_json(file: Path) -> Any:

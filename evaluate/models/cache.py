@@ -23,12 +23,12 @@ class CachedModel:
     """Asks the model only what the store lacks, and saves each batch as it arrives.
 
     Threads may share it. Their requests are joined into batches, and one that several make is sent once: for all but
-    its first caller it is `cached`. With `refresh`, only what this run has stored counts.
+    its first caller it is `cached`. While `refresh` is set, only what this run has stored counts.
     """
 
     def __init__(self, model: Model, store: ReplyStore, refresh: bool = False) -> None:
-        self._model, self.store, self._refresh, self._info = model, store, refresh, model.info()
-        self.prefix = digest(self._info.identity)[:24]
+        self._model, self._store, self.refresh, self._info = model, store, refresh, model.info()
+        self._prefix = digest(self._info.identity)[:24]
         self._workers = ThreadPoolExecutor(self._info.concurrency)
         self._lock = threading.Lock()
         self._queue: list[Request] = []
@@ -46,12 +46,12 @@ class CachedModel:
 
     def is_cold(self) -> bool:
         """Whether the store has nothing to use from this model, which is then sure to be needed."""
-        return self._refresh or not self.store.has_any(self.prefix)
+        return self.refresh or not self._store.has_any(self._prefix)
 
-    def stored(self, request: Request) -> Stored | None:
+    def _stored(self, request: Request) -> Stored | None:
         """What would be used for the request. Older caches hold failures that a fix may have ended."""
-        found = self.store.get(self.prefix + request.key)
-        if found is None or (self._refresh and found.run != self.store.run):
+        found = self._store.get(self._prefix + request.key)
+        if found is None or (self.refresh and found.run != self._store.run):
             return None
         return found if isinstance(found.result, Reply) or found.result.final else None
 
@@ -65,7 +65,7 @@ class CachedModel:
                     awaited[key] = self._pending[key]
                 elif key in self._failed:
                     results[key] = replace(self._failed[key], cached=True)
-                elif stored := self.stored(request):
+                elif stored := self._stored(request):
                     results[key] = stored.result
                 else:
                     missing[key] = request
@@ -123,10 +123,10 @@ class CachedModel:
             )
         for request, result in zip(batch, results, strict=True):
             if isinstance(result, Reply) or result.final:
-                to_keep[self.prefix + request.key] = result
+                to_keep[self._prefix + request.key] = result
             elif not result.retryable:
                 self._failed[request.key] = result
-        self.store.put(to_keep)
+        self._store.put(to_keep)
         self._stop_in_an_outage(batch, results)
         return results
 

@@ -14,7 +14,7 @@ from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, field_validator,
 
 from evaluate.errors import UserError
 from evaluate.models.protocol import Failure, Request, Result, Usage
-from evaluate.models.service_errors import read_error, rejected_parameter
+from evaluate.models.service_errors import read_error, rejected_parameter, without_key
 from evaluate.models.traffic import Traffic, seconds_to_wait
 
 log = logging.getLogger(__name__)
@@ -175,10 +175,10 @@ class Endpoint(BaseModel):
             began, body = time.perf_counter(), ""
             headers: Mapping[str, str] = {}
             try:
-                body = self._without_key(post(client).text)
+                body = without_key(post(client).text, client.api_key, is_error=False)
                 result = read(body)
             except openai.APIStatusError as error:
-                body, headers = self._without_key(error.response.text, error.status_code), error.response.headers
+                body, headers = without_key(error.response.text, client.api_key, is_error=True), error.response.headers
                 result = read_error(error.status_code, body, self.label)
             except openai.APITimeoutError:
                 result = Failure("unavailable", f"{self.url} timed out; raise timeout, or lower concurrency")
@@ -214,13 +214,6 @@ class Endpoint(BaseModel):
         if self.host.endswith(".azure.com") and not urlsplit(self.url).path:
             return openai.OpenAI(base_url=f"{self.url}/openai/v1", **options)
         return openai.OpenAI(base_url=self.url, **options)
-
-    def _without_key(self, body: str, status: int = 200) -> str:
-        """Servers that need no key are given a short word, which replies may well hold."""
-        key = self.client().api_key
-        if len(key) >= 12:
-            return body.replace(key, "[key]")
-        return re.sub(rf"\b{re.escape(key)}\b", "[key]", body) if key and status == 401 else body
 
     def __eq__(self, other: object) -> bool:
         """By the settings, whatever each has learned of the service since."""

@@ -1,10 +1,10 @@
 """A model behind an OpenAI-compatible chat endpoint."""
 
-import functools
 import re
 import threading
 from collections.abc import Collection
 from typing import Any, ClassVar, Self
+from weakref import WeakKeyDictionary
 
 from pydantic import Field
 
@@ -19,6 +19,8 @@ REASONING_NAMES = r"(o\d|gpt-5)(?!.*chat)"
 _OLLAMA_CONTEXT, _OLLAMA_IMAGE_TOKENS = 4096, 768
 _SCALING = [threading.Lock() for _ in range(32)]
 """Requests about one photo leave together, and each would otherwise scale it."""
+_ADDRESSES: WeakKeyDictionary[Picture, dict[int, str]] = WeakKeyDictionary()
+"""Of photos that have no copies on disk, for as long as their caller holds them."""
 
 
 class HostedModel(Endpoint):
@@ -156,9 +158,7 @@ def _may_overflow_ollama(request: Request) -> bool:
 
 def _data_url(picture: Picture, size: int) -> str:
     with _SCALING[hash(picture) % len(_SCALING)]:
-        return _recent_data_url(picture, size)
-
-
-@functools.lru_cache(maxsize=64)
-def _recent_data_url(picture: Picture, size: int) -> str:
-    return picture.address(size)
+        known = {} if picture.copies else _ADDRESSES.setdefault(picture, {})
+        if size not in known:
+            known[size] = picture.address(size)
+        return known[size]

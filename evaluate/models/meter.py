@@ -23,7 +23,7 @@ class Tally:
     seconds: float = 0.0
     """What all the calls took when they were computed."""
     checks: int = 0
-    """The calls that tested the model or the cache, and are no part of the work."""
+    """The opening calls, which are no part of the work."""
 
     @property
     def calls(self) -> int:

@@ -14,6 +14,7 @@ OUT_OF_ROOM = (
 )
 NO_LOGPROBS = "the endpoint gives no log-probabilities; search.portable=true learns an experience that needs none"
 
+_SHORT_KEY = 12
 _NOT_WORDS = frozenset({"input", "flagged_input", "ctx", "url", "links", "@type", "object", "user_id", "request_id"})
 """Keys that echo the request, or say nothing of the cause."""
 
@@ -117,3 +118,23 @@ def _texts_in(value: Any) -> Iterator[str]:
     elif isinstance(value, dict):
         for key in sorted(value.keys() - _NOT_WORDS, key=lambda key: (key not in ("error", "message"), key)):
             yield from _texts_in(value[key])
+
+
+def without_key(body: str, key: str, is_error: bool) -> str:
+    """Also where JSON or an address has escaped it.
+
+    A server that needs no key is given a short word, which an answer may well hold. That is hidden only in an error,
+    or after "Bearer".
+    """
+    if not key or (body.find(max(re.split(r"[^A-Za-z0-9]", key), key=len)) < 0 and "\\u00" not in body):
+        return body
+    spelled = "".join(
+        rf"(?:\\{{0,{3 * (not one.isalnum())}}}{re.escape(one)}|(?i:\\{{1,2}}u00{ord(one):02x}|%{ord(one):02x}))"
+        for one in key
+    )
+    if len(key) < _SHORT_KEY:
+        is_word = key.isalpha() or key.isdigit()
+        is_error = is_error or bool(re.search(r'"error": *["{]', body))
+        before = r"(?<=Bearer )" if is_word and not is_error else r"(?:(?<![\w\\])|(?<=\\[nrt]))"
+        spelled = rf"{before}{spelled}(?!\w)"
+    return re.sub(spelled, "[key]", body)

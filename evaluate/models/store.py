@@ -1,11 +1,11 @@
-"""Replies on disk, each with the run that vouches for it."""
+"""Replies on disk, each with the run that got it."""
 
 import json
 import logging
 import sqlite3
 import threading
 import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,6 @@ _TABLES = """
 CREATE TABLE IF NOT EXISTS replies (key TEXT PRIMARY KEY, result TEXT, checksum TEXT);
 CREATE TABLE IF NOT EXISTS runs_v1 (key TEXT PRIMARY KEY, run TEXT);
 """
-_KEYS_OF_RUN = "SELECT key FROM replies LEFT JOIN runs_v1 USING (key) WHERE key GLOB ? AND coalesce(run, '') = ?"
 _DAMAGED = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 
 
@@ -28,16 +27,16 @@ _DAMAGED = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 class Stored:
     result: Result
     run: str
-    """The run that got it from the model, or that last found the model unchanged. Empty in older caches."""
+    """The run that got it from the model. Empty in older caches."""
 
 
 class ReplyStore:
-    """A SQLite file that several threads and runs can share. Each run makes its own `ReplyStore`."""
+    """A SQLite file that several threads and runs can share. What is stored is marked as `run`'s."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, run: str = "") -> None:
         self._path, self._lock = folder / f"replies-v{FORMAT}.sqlite", threading.Lock()
         self._db: sqlite3.Connection | None = None
-        self.run = uuid.uuid4().hex[:12]
+        self.run = run or uuid.uuid4().hex[:12]
 
     def _using(self, work: Callable[[sqlite3.Connection], Any], mend: bool = True) -> Any:
         """A damaged file is moved aside, and a new one begun."""
@@ -88,19 +87,6 @@ class ReplyStore:
             db.executemany("INSERT OR REPLACE INTO runs_v1 VALUES (?, ?)", [(key, self.run) for key in texts])
 
         self._using(write)
-
-    def keys_of(self, prefix: str, run: str) -> list[str]:
-        return [key for (key,) in self._using(lambda db: db.execute(_KEYS_OF_RUN, [f"{prefix}*", run]).fetchall())]
-
-    def vouch_for(self, keys: Iterable[str]) -> None:
-        """From now on they count as this run's own."""
-        rows = [(key, self.run) for key in keys]
-        self._using(lambda db: db.executemany("INSERT OR REPLACE INTO runs_v1 VALUES (?, ?)", rows))
-
-    def retire(self, keys: Iterable[str]) -> None:
-        """They stay in the file, under keys that no request has."""
-        rows = [(f"retired-{self.run}-{key}", key) for key in keys]
-        self._using(lambda db: db.executemany("UPDATE OR REPLACE replies SET key = ? WHERE key = ?", rows))
 
     def close(self) -> None:
         with self._lock:

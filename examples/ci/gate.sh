@@ -7,10 +7,9 @@
 # The exit status is 3 on a regression, and 1 if the run itself failed. The report is in `gate`.
 set -euo pipefail
 
-# refresh=true, since the model behind a name may have changed.
 if [ -e baseline/summary.json ]; then
     rm -rf gate
-    visual-o1 evaluate "$@" refresh=true output_dir=gate baseline=baseline
+    visual-o1 evaluate "$@" output_dir=gate baseline=baseline
 else
-    visual-o1 evaluate "$@" refresh=true output_dir=baseline
+    visual-o1 evaluate "$@" output_dir=baseline
 fi

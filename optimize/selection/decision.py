@@ -43,6 +43,13 @@ class Verdict:
     """Why the user's limit on the error is not met. Nothing is deployed then."""
     frame_may_stand_in: bool = True
     """False where a limit on the error takes declining, which the frame alone does not do."""
+    incumbent_does_harm: bool = False
+    """Against the user's prompt. A run may start from a candidate that no verdict has passed."""
+
+    @property
+    def keeps(self) -> Literal["incumbent", "direct"]:
+        """What the user is to run if nothing is deployed."""
+        return "incumbent" if "incumbent" in self.over and not self.incumbent_does_harm else "direct"
 
     @property
     def action(self) -> Action:
@@ -141,6 +148,7 @@ class Verdict:
         return {
             "action": self.action,
             "reason": self.reason,
+            "keeps": self.keeps,
             "gain": self.gain,
             "champion": self.champion,
             **self.selected.as_json(),

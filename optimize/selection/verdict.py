@@ -9,7 +9,7 @@ from evaluate.results import Outcomes
 from evaluate.statistics import MIN_GROUPS
 from optimize.selection import wording
 from optimize.selection.decision import Action, Gain, Verdict, Withheld
-from optimize.selection.evidence import Evidence, Safety, weigh
+from optimize.selection.evidence import Evidence, Safety, safety_of, weigh
 from optimize.selection.wording import in_points
 
 __all__ = ["Action", "Gain", "Verdict", "in_points", "judge_test", "slice_rows"]
@@ -107,7 +107,12 @@ def _judge(
         gain = "unproven" if selected.over["direct"].value > 0 else "none"
     only_a_frame = frame is not None and outcomes["selected"] == outcomes["framed"]
     photos, vague = len({row.group for row in rows}), any(row.ambiguous for row in targets)
-    return Verdict(gain, selected, frame, photos, vague=vague, only_a_frame=only_a_frame)
+    verdict = Verdict(gain, selected, frame, photos, vague=vague, only_a_frame=only_a_frame)
+    if "incumbent" not in rivals:
+        return verdict
+    incumbent = weigh(rivals["incumbent"], {"direct": rivals["direct"]}, targets, watched, metric, tolerance)
+    loses = safety_of(incumbent.over["direct"], tolerance) == "harmed"
+    return replace(verdict, incumbent_does_harm=loses or incumbent.obstacle in ("harmed", "fails"))
 
 
 def _broken_baseline(direct: Outcomes, rows: Sequence[Sample]) -> Withheld | None:

@@ -48,7 +48,9 @@ def advice(verdict: "Verdict") -> str:
         if unsure := [name for name, safety in evidence.safety.items() if safety == "undetermined"]:
             return f"{deploy} A loss on the {_listed(unsure)} rows is neither shown nor ruled out, so watch them."
         return deploy
-    keep = f"Keep the incumbent, {_RIVALS['incumbent']}" if "incumbent" in verdict.over else "Keep your prompt"
+    keep = f"Keep the incumbent, {_RIVALS['incumbent']}" if verdict.keeps == "incumbent" else "Keep your prompt"
+    if verdict.incumbent_does_harm:
+        keep += f", not {_RIVALS['incumbent']}, which does worse"
     if verdict.reason == "error limit":
         remedy = "Learn again with more photos, a stronger student or a higher abstain.max_error."
         return f"Do not deploy it: it is not shown to keep to your limit on the error. {keep}. {remedy}"
@@ -204,8 +206,9 @@ def by_agreement(count: int, rows: int) -> str:
     )
 
 
-def seen_before(count: int, rows: int) -> str:
-    return f"{count} of {rows} test rows show a photo that was also used for learning. The verdict leaves them out."
+def seen_before(count: int, rows: int, are_scored: bool = True) -> str:
+    left_out = "The verdict leaves them out." if are_scored else "The scores and the verdict leave them out."
+    return f"{count} of {rows} test rows show a photo that was also used for learning. {left_out}"
 
 
 def _rival(name: str) -> str:

@@ -1,7 +1,7 @@
 """The gateway that every call of a run passes, and the run's handle on it. Neither needs Ray."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -15,7 +15,6 @@ from evaluate.models.endpoint import Endpoint
 from evaluate.models.health import ReplyWatch, call_once, opening_request, reach_for_free
 from evaluate.models.meter import MeteredModel, Tally
 from evaluate.models.protocol import Model, ModelInfo, Request, Result, under_way
-from evaluate.models.recheck import Recheck
 from evaluate.models.spending import SpendingCap
 from optimize.scoring import Spread, in_turn
 from pipelines.config.settings import Budget
@@ -30,7 +29,9 @@ class Setup:
     """For each role, the first role that has the same model."""
     cache_dir: Path
     budget: Budget
-    refresh: bool
+    refresh: bool | None
+    """Whether earlier runs' replies are passed over: always, never, or by default only for `ask_afresh`."""
+    run: str
     planned_calls: int
     """The most that the first model will get."""
     known_weights: frozenset[str]
@@ -42,30 +43,28 @@ class Gateway:
 
     def open(self, models: dict[str, Model], setup: Setup) -> dict[str, ModelInfo]:
         """`models` holds each model once, under its first role. Calls none of them."""
-        self._store, budget = ReplyStore(setup.cache_dir), setup.budget
-        self.cached = {role: CachedModel(model, self._store, setup.refresh) for role, model in models.items()}
+        self._store, budget = ReplyStore(setup.cache_dir, setup.run), setup.budget
+        self.cached = {role: CachedModel(model, self._store, bool(setup.refresh)) for role, model in models.items()}
         self._spending = SpendingCap(budget.tokens, budget.money) if budget.tokens or budget.money else None
         caps = {"student": budget.student_calls, "teacher": budget.teacher_calls}
         self._meters = {
             role: MeteredModel(self.cached[first], caps.get(role), self._spending, role)
             for role, first in setup.served_as.items()
         }
-        self._models, self._served_as = models, setup.served_as
+        self._models, self._served_as, self._setup = models, setup.served_as, setup
         self._at_work: list[str] = []
         """The role of each call that is under way."""
-        self._rechecks: dict[str, Recheck] = {}
-        self._watches: dict[str, ReplyWatch] = {}
-        for number, (role, first) in enumerate(setup.served_as.items()):
-            may_change = role not in setup.known_weights
-            if may_change and _can_be_asked_again(models[first]):
-                self._rechecks[role] = self._rechecks.get(first) or Recheck(
-                    self.cached[first], self._afresh(role), role
-                )
-            self._watches[role] = ReplyWatch(role, None if number else setup.planned_calls, stops=may_change)
+        self._watches = {
+            role: ReplyWatch(role, None if number else setup.planned_calls, stops=role not in setup.known_weights)
+            for number, role in enumerate(setup.served_as)
+        }
         return {role: meter.info() for role, meter in self._meters.items()}
 
-    def _afresh(self, role: str) -> Callable[[Sequence[Request]], list[Result]]:
-        return partial(self._meters[role].check, self.cached[self._served_as[role]].afresh)
+    def ask_afresh(self, is_on: bool) -> None:
+        """Of the models that may have changed behind their names."""
+        if self._setup.refresh is None:
+            for role in self.cached.keys() - self._setup.known_weights:
+                self.cached[role].refresh = is_on
 
     def call_endpoints(self) -> None:
         """Each one once, so that a wrong name, key or address shows before the work starts."""
@@ -77,15 +76,13 @@ class Gateway:
                 if meter.cap is not None:
                     meter.admit([request])
                 with suppress(CapReached):  # the work will say which cap is too low
-                    self._rechecks[role].note(call_once(role, request, self._afresh(role)))
+                    call_once(role, request, partial(meter.check, self.cached[role].afresh))
             elif isinstance(model, Endpoint) and meter.cap != 0:
                 reach_for_free(role, model)
         for meter in self._meters.values():
             meter.read_tariff()
 
     def complete(self, role: str, requests: Sequence[Request]) -> list[Result]:
-        if role in self._rechecks:
-            self._rechecks[role].before(requests)
         self._at_work.append(role)
         try:
             results = self._meters[role].complete(requests)
@@ -129,11 +126,6 @@ class Gateway:
         self._store.close()
 
 
-def _can_be_asked_again(model: Model) -> bool:
-    """An image generator gives another picture each time, at a price."""
-    return isinstance(model, HostedModel) or not isinstance(model, Endpoint)
-
-
 @dataclass(frozen=True, slots=True)
 class _RoleModel:
     gateway: Gateway
@@ -171,6 +163,13 @@ class Served:
         self._call("call_endpoints")
         yield
         self._call("check_replies")
+
+    @contextmanager
+    def afresh(self) -> Iterator[None]:
+        """Around the rows behind a verdict or a gate: only pinned weights answer from an earlier run's replies."""
+        self._call("ask_afresh", True)
+        yield
+        self._call("ask_afresh", False)
 
     def tallies(self) -> dict[str, Tally]:
         """The calls so far."""

@@ -46,16 +46,16 @@ def without_private(samples: Sequence[Sample], models: dict[str, Model]) -> list
 
 
 @contextmanager
-def serving(settings: RunSettings, models: dict[str, Model], calls: int) -> Iterator[Served]:
+def serving(settings: RunSettings, models: dict[str, Model], calls: int, run: str = "") -> Iterator[Served]:
     """The models behind the cache and the caps: on Ray, or in this process if one of them cannot be pickled.
 
-    `calls` is the most that the first model will get. Any thread may call this, any number of times. It uses a Ray
-    session that is open, leaves no actor behind, and changes none of the models.
+    `calls` is the most that the first model will get, and `run` marks the replies in the cache. Any thread may call
+    this, any number of times. It uses a Ray session that is open, leaves no actor behind, and changes no model.
     """
     served_as = {role: next(n for n, one in models.items() if _same(one, model)) for role, model in models.items()}
     distinct = {role: models[role] for role in served_as.values()}
     known_weights = frozenset(role for role, model in models.items() if isinstance(model, LocalModel | Proposer))
-    setup = Setup(served_as, settings.cache_dir, settings.budget, settings.refresh, calls, known_weights)
+    setup = Setup(served_as, settings.cache_dir, settings.budget, settings.refresh, run, calls, known_weights)
     with ExitStack() as undo:
         served = _served(settings, distinct, setup, undo)
         with showing_progress(served.count, calls, "calls", "Answering") as served.progress, served.checked():

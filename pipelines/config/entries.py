@@ -44,7 +44,7 @@ class EvaluateSettings(ScoringSettings):
     decider: Any = None
 
 
-def experience_of(reference: Any, settings: Any, config: Config) -> Experience:
+def experience_of(reference: Any, settings: Any, config: Config, selected: bool = False) -> Experience:
     """From an object, a file, a run's folder or id, `latest` or an alias. An alias is of the task that was named."""
     if isinstance(reference, Experience):
         return reference
@@ -53,7 +53,7 @@ def experience_of(reference: Any, settings: Any, config: Config) -> Experience:
             f"An experience cannot be a {type(reference).__name__}. Give an Experience, a path or an alias."
         )
     task = build("task", settings.task).name if "task" in config.given else None
-    return load_experience(reference, settings.mlflow, task)
+    return load_experience(reference, settings.mlflow, task, selected)
 
 
 def entry_names(kind: str, references: Sequence[Any]) -> list[str]:

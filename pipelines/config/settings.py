@@ -101,7 +101,7 @@ class Budget(Section):
 class RunSettings(DataSettings):
     max_failed_share: float = Field(ge=0, lt=1)
     budget: Budget
-    refresh: bool
+    refresh: bool | None
     dry_run: bool
     output_dir: Folder | None
     mlflow: MlflowSettings

@@ -5,15 +5,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from evaluate.data.dataset import Dataset, fingerprint
 from evaluate.data.sample import Sample
 from evaluate.data.tables import read_json, read_records
 from evaluate.errors import UserError
+from evaluate.pairing import Pairing
 from evaluate.results import Outcome, Outcomes
 from evaluate.tasks.abstaining import credit_of
 from evaluate.tasks.protocol import Measure, Task
+from optimize.advice import advised_entry
 from optimize.selection.regression import check_regression
 from pipelines.config.settings import MlflowSettings
-from pipelines.tracking.registry import fetch_run_files
+from pipelines.tracking.registry import data_hash_of, fetch_run_files
 
 log = logging.getLogger("pipelines")
 
@@ -27,8 +30,10 @@ class Baseline:
     """The entry that the run was about."""
 
     @classmethod
-    def read(cls, reference: str, store: MlflowSettings, task: Task, rows: Sequence[Sample]) -> "Baseline":
-        """A row is the same if its id and its instruction are."""
+    def read(
+        cls, reference: str, store: MlflowSettings, task: Task, data: Dataset, rows: Sequence[Sample]
+    ) -> "Baseline":
+        """`rows` are those of the data that are scored. One is the same if what it asks and its answers are."""
         folder = fetch_run_files(reference, store, task.name)
         summary = read_json(folder / "summary.json")
         if (summary.get("task"), summary.get("metric")) != (task.name, task.metric):
@@ -41,24 +46,29 @@ class Baseline:
                 f"baseline={reference} gave declining another score, so its utility is not comparable. "
                 "Choose a run with the same abstain.wrong_cost or abstain.max_error."
             )
-        instructions = {row.id: row.instruction for row in rows}
-        outcomes: dict[str, Outcomes] = {name: {} for name in summary["results"]}
-        changed = set()
+        lines: dict[str, list[dict[str, Any]]] = {name: [] for name in summary["results"]}
         for record in read_records(folder / "predictions.jsonl", ("id",)):
-            line = record.fields
-            if record.problem or line.get("strategy") not in outcomes:
+            if record.problem or record.fields.get("strategy") not in lines:
                 raise UserError(f"{folder / 'predictions.jsonl'}, {record.place}, is damaged. Choose another baseline.")
-            if instructions.get(line["id"], line["instruction"]) != line["instruction"]:
-                changed.add(line["id"])
-            else:
-                outcomes[line["strategy"]][line["id"]] = _with_score(line["score"], task.metric)
-        if not any(found[row].measures for found in outcomes.values() for row in found.keys() & instructions.keys()):
+            lines[record.fields["strategy"]].append(record.fields)
+        is_same_data = data_hash_of(folder) in (fingerprint(rows, task), fingerprint(data.samples, task))
+        pairing, wanted = Pairing(data.samples, task, is_same_data or not data.is_numbered), {row.id for row in rows}
+        outcomes: dict[str, Outcomes] = {name: {} for name in lines}
+        changed = set()
+        for entry, found in lines.items():
+            for name, line in zip(pairing.ids(found), found, strict=True):
+                if not name or not pairing.has_same_answers(line, name):
+                    changed.add(line["id"])
+                elif name in wanted:
+                    outcomes[entry][name] = _with_score(line["score"], task.metric)
+        if not any(outcome.measures for found in outcomes.values() for outcome in found.values()):
             raise UserError(
-                f"baseline={reference} has scored none of these rows. Use the same data, with the same ids."
+                f"baseline={reference} has scored none of these rows. Use the same data, or score the baseline again."
             )
         if changed:
             log.warning(
-                "%d rows, such as %s, have another instruction now, and are not compared.", len(changed), min(changed)
+                "%d of the baseline's rows, such as %s, have changed or are gone, and are not compared.",
+                *(len(changed), min(changed)),
             )
         return cls(reference, outcomes, _subject(summary))
 
@@ -97,5 +107,5 @@ def _with_score(score: float | None, metric: str) -> Outcome:
 def _subject(summary: dict[str, Any]) -> str:
     verdict, names = summary.get("verdict", {}), list(summary["results"])
     if "selected" in names:
-        return "framed" if verdict.get("action") == "deploy frame" else "selected"
+        return advised_entry(summary)
     return str(verdict.get("subject") or names[-1])

@@ -11,9 +11,9 @@ from typing import Any
 
 from evaluate.agreement import judge_agreement
 from evaluate.comparison import comparison
-from evaluate.data.dataset import Dataset, Photos, fingerprint, load, require_targets, scorable
+from evaluate.data.dataset import Dataset, Photos, columns_hash, fingerprint, load, require_targets, scorable
 from evaluate.data.sample import Sample, target_rows
-from evaluate.data.splits import with_training_rows
+from evaluate.data.splits import held_out, with_training_rows
 from evaluate.declining import Abstention
 from evaluate.errors import UserError
 from evaluate.files import digest
@@ -100,7 +100,11 @@ def run_evaluation(config: Config, rows: Iterable[Any] | None = None) -> Result:
     described = replace(config, values=config.values | {"student": student}).described()
     with Tracker(settings.mlflow, folder, tags, described) as tracker:
         with ExitStack() as stack:
-            served = stack.enter_context(serving(settings, job.models, job.calls)) if job.models else None
+            served = (
+                stack.enter_context(serving(settings, job.models, job.calls, folder.attempt)) if job.models else None
+            )
+            if served:  # any run may be the baseline of a later one
+                stack.enter_context(served.afresh())
             tracker.log_data(job.rows + job.train)  # so a bad store is found before any work is paid for
             scored = _score(job, served) if served and job.strategies else Scored(job.rows)
             summary = _summary(job, scored, served.models if served else {})
@@ -112,6 +116,8 @@ def run_evaluation(config: Config, rows: Iterable[Any] | None = None) -> Result:
         if experience := sources.experiences.get(subject):
             report = replace(report, framed=scored.frames.get(subject), sections=experience.strategy.sections())
         publish(report, folder, tracker)
+        if len(scored.rows) == len(job.rows):  # else the same command goes on, with a higher cap
+            folder.finish()
     return Result(folder.summary(), folder.path)
 
 
@@ -150,12 +156,13 @@ def _prepare(config: Config, student: Any, sources: Sources, in_memory: Iterable
     given = {}
     files = listed(settings.predictions)
     for entry, file in zip(entry_names("predictions", files), files, strict=True):
-        for name, predictions in read_predictions(Path(file), task, rows).items():
+        for name, predictions in read_predictions(Path(file), task, rows, data.is_numbered).items():
             if name != "predictions":  # the file holds several strategies
                 name = f"{entry}: {name}" if name in as_given or len(files) > 1 else name
             given[entry if name == "predictions" else name] = predictions
     hashes = {
         "data_hash": fingerprint(rows, task),
+        "columns_hash": columns_hash(rows),
         "scored_hash": digest([[_content(one) for one in as_given.values()], task.fingerprint(), given]),
         "sources_hash": digest(data.system),
         "adapter_runs": [card.run_id for _, card in sources.adapters.values()],
@@ -163,7 +170,7 @@ def _prepare(config: Config, student: Any, sources: Sources, in_memory: Iterable
     return _Job(
         *(settings, task, sources, params, strategies_of(config, settings, params.prompt, sources), given, models),
         *(len(data.samples), rows, train, slice_rows(rows, settings.gate.slices)),
-        baseline=Baseline.read(settings.baseline, settings.mlflow, task, rows) if settings.baseline else None,
+        baseline=Baseline.read(settings.baseline, settings.mlflow, task, data, rows) if settings.baseline else None,
         hashes=hashes,
         terms=terms,
     )
@@ -207,7 +214,8 @@ def _rows(settings: EvaluateSettings, task: Task, data: Dataset, sources: Source
         rows = [replace(row, history=(Turn("system", data.system), *row.history)) for row in rows]
     if settings.arms:
         rows = with_training_rows(rows, settings.seed)
-        train, rows = [row for row in rows if row.split == "train"], [row for row in rows if row.split != "train"]
+        train = [row for row in rows if row.split == "train"]
+        rows = held_out([row for row in rows if row.split != "train"], train)
         if sum(not row.private for row in target_rows(train)) < max(arm.rounds for arm in settings.arms.values()):
             raise UserError("arms need a training row for each round. Add rows, or use data.split=all.")
     return rows if settings.keep_seen else sources.unseen(rows), train

@@ -13,18 +13,19 @@ from pydantic import Field
 from evaluate.agreement import judge_agreement
 from evaluate.comparison import comparison
 from evaluate.data.corrections import CORRECTION
-from evaluate.data.dataset import fingerprint, load, scorable
+from evaluate.data.dataset import columns_hash, fingerprint, load, scorable
 from evaluate.data.sample import Sample, target_rows
-from evaluate.data.splits import with_training_rows
+from evaluate.data.splits import held_out, with_training_rows
 from evaluate.errors import UserError
-from evaluate.files import digest, json_lines, write_atomically
+from evaluate.files import digest, json_lines, set_aside, write_atomically
 from evaluate.forms import FORM_ROWS, check_form, compares_words
 from evaluate.models import Model
 from evaluate.results import Outcomes, score_baselines, scoreboard, summarise
 from evaluate.statistics import MIN_GROUPS
 from evaluate.tasks.abstaining import with_abstention
 from evaluate.tasks.protocol import Task
-from optimize.experience import Experience, as_one_prompt
+from optimize.advice import FILES, advised_entry
+from optimize.experience import Experience, as_one_prompt, is_edited
 from optimize.learning.abstaining import decliner_in
 from optimize.learning.agreement import labelled_by_agreement, labelling_calls, with_corrected_requests
 from optimize.learning.continuing import hashes_of, with_unseen_test
@@ -90,6 +91,8 @@ class _Job:
     hashes: dict[str, str]
     by_agreement: frozenset[str]
     """The rows from a log's corrections that get the student's own answer as their reference."""
+    leaked: int
+    """How many test rows are left out, since their photos are in another split too."""
 
     @property
     def capped(self) -> bool:
@@ -106,7 +109,7 @@ def run_optimization(config: Config, rows: Iterable[Any] | None = None, ending: 
     """`rows` take the place of data.path. With `ending`, the terminal is told the verdict and what to do next."""
     began = time.monotonic()
     settings = config.checked(Settings)
-    start = experience_of(settings.start, settings, config) if settings.start else None
+    start = experience_of(settings.start, settings, config, selected=True) if settings.start else None
     if start:
         config = with_task_of(start, config)
     job = _prepare(config, start, rows)
@@ -119,16 +122,17 @@ def run_optimization(config: Config, rows: Iterable[Any] | None = None, ending: 
     tags = {"command": "optimize", "task": task.name, "data_hash": job.hashes["data_hash"]}
     with Tracker(settings.mlflow, folder, tags, config.described() | job.hashes) as tracker:
         candidate_runs = CandidateRuns(tracker)
-        with serving(settings, job.models, job.plan.student_calls) as served:
+        with serving(settings, job.models, job.plan.student_calls, folder.attempt) as served:
             tracker.log_data(job.rows)  # so a bad store is found before any work is paid for
             evaluator = evaluator_of(settings, task, served)
             if second := served.models.get(DISAMBIGUATOR):
                 evaluator = evaluator.with_second_model(second)
             job = _checked_and_labelled(job, evaluator, served)
             findings = _learn(job, evaluator, served, candidate_runs.update)
-            outcomes, test = _test(job, evaluator, served, findings)
-            pasteable = _pasteable(task, findings, outcomes.pop("pasteable"), test)
-            summary = learning_summary(findings) | _summary(job, evaluator, findings, outcomes, test)
+            with served.afresh():  # a judge scores the baselines too
+                outcomes, test = _test(job, evaluator, served, findings)
+                pasteable = _pasteable(task, findings, outcomes.pop("pasteable"), test)
+                summary = learning_summary(findings) | _summary(job, evaluator, findings, outcomes, test)
             summary["pasteable"] = pasteable
             summary["models"] = {role: model.info().identity["name"] for role, model in served.models.items()}
             student, second_info = evaluator.student.info(), second.info() if second else None
@@ -139,17 +143,35 @@ def run_optimization(config: Config, rows: Iterable[Any] | None = None, ending: 
         freeze = Freezer(task, findings, summary, student, job.hashes["data_hash"], job.seen, second_info)
         experience, frame = freeze(findings.selected), freeze(findings.leaderboard.framed)
         reflections = marked_reflections(findings)
-        experience.save(folder.path / "experience.json")
+        advised = _save(folder.path, summary, experience, frame, start)
         write_atomically(folder.path / "reflections.jsonl", json_lines(map(asdict, reflections)))
         report = Report(summary, task, test, outcomes, "selected", settings.report.photos, framed=outcomes["framed"])
         publish(replace(report, reflections=reflections, sections=experience.strategy.sections()), folder, tracker)
         candidate_runs.finish(findings, freeze, summary)
         alias = register(tracker, summary, experience, frame, start)
+        if len(test) == len(job.plan.splits["test"]):  # else the same command goes on, with a higher cap
+            folder.finish()
     if ending:
         show_optimization(summary, folder.path, settings.mlflow.uri, tracker.link, alias)
     else:
         log.info("%s", alias)
-    return Result(folder.summary(), folder.path, experience, frame)
+    return Result(folder.summary(), folder.path, advised, frame, experience)
+
+
+def _save(
+    folder: Path, summary: dict[str, Any], selected: Experience, frame: Experience, start: Experience | None
+) -> Experience:
+    """Writes the selected experience and the one that the verdict advises, and returns that."""
+    entry = advised_entry(summary)
+    others = {"framed": frame, "incumbent": start, "selected": selected}
+    for name, file in FILES.items():
+        if is_edited(folder / file):
+            log.warning("%s was edited, and is kept as %s.", folder / file, set_aside(folder / file).name)
+        if name in ("selected", entry) and (experience := others[name]):
+            experience.save(folder / file)
+        else:  # of an earlier verdict
+            (folder / file).unlink(missing_ok=True)
+    return others.get(entry) or selected.own_prompt(summary)
 
 
 def _prepare(config: Config, start: Experience | None, in_memory: Iterable[Any] | None) -> _Job:
@@ -191,7 +213,9 @@ def _prepare(config: Config, start: Experience | None, in_memory: Iterable[Any] 
         rows = with_unseen_test(rows, start.source.learned_from, fixed, settings.seed)
     rows = without_private(rows, scorers)
     scored = [row for row in rows if task.can_score(row) or row.id in by_agreement]
-    task = task.fitted(rows)
+    test = [row for row in scored if row.split == "test"]
+    leaked = {row.id for row in test} - {row.id for row in held_out(test, [r for r in rows if r.split != "test"])}
+    scored, task = [row for row in scored if row.id not in leaked], task.fitted(rows)
 
     learning = {"rounds": settings.rounds, "search": settings.search, "abstention": terms, "lessons": lessons}
     learning["second_model"] = DISAMBIGUATOR in models
@@ -201,12 +225,14 @@ def _prepare(config: Config, start: Experience | None, in_memory: Iterable[Any] 
     plan = make_plan(method, params, task, scored, settings.budget.student_calls, rivals, incumbent, labelling)
     hashes = {
         "data_hash": fingerprint(rows, task),
+        "columns_hash": columns_hash(rows),
         "prompt_hash": digest([given_prompt.model_dump(), task.fingerprint()]),
     }
     given = [repr(one) for one in (*rivals, *lessons)]
     hashes["sources_hash"] = digest([data.system, start and start.content_hash(), given])
     slices = slice_rows(scored, settings.gate.slices)
-    return _Job(settings, task, method, params, models, start, strategies, rows, plan, slices, hashes, by_agreement)
+    about = (settings, task, method, params, models, start, strategies)
+    return _Job(*about, rows, plan, slices, hashes, by_agreement, len(leaked))
 
 
 def _show_plan(job: _Job, folder: RunFolder) -> None:
@@ -262,7 +288,10 @@ def _checked_and_labelled(job: _Job, evaluator: Evaluator, served: Served) -> _J
         return job
     unlabelled = [row for row in job.rows if row.id in job.by_agreement]
     served.progress.enter("Answering the corrected requests", job.plan.student_calls / 2)
-    new = {row.id: row for row in labelled_by_agreement(evaluator, job.params, unlabelled)}
+    labelled = labelled_by_agreement(evaluator, job.params, [row for row in unlabelled if row.split != "test"])
+    with served.afresh():
+        labelled += labelled_by_agreement(evaluator, job.params, [row for row in unlabelled if row.split == "test"])
+    new = {row.id: row for row in labelled}
     if len(new) < len(unlabelled):
         log.warning(
             "%d rows are left out, since the student gives them no answer to agree with.", len(unlabelled) - len(new)
@@ -337,9 +366,9 @@ def _summary(
     caveats = [f"A cap left room for only {len(test)} of the {planned} test rows."] if len(test) < planned else []
     if agreed := sum(row.id in job.by_agreement for row in test):
         caveats.append(wording.by_agreement(agreed, len(test)))
-    seen = job.seen | {row.group for row in job.rows if row.split != "test"}
-    tolerance = job.settings.gate.tolerance
-    verdict = judge_test(outcomes | rivals, test, job.slices, task.metric, tolerance, caveats=caveats, seen_groups=seen)
+    if job.leaked:
+        caveats.append(wording.seen_before(job.leaked, planned + job.leaked, are_scored=False))
+    verdict = judge_test(outcomes | rivals, test, job.slices, task.metric, job.settings.gate.tolerance, caveats=caveats)
     declining = {}
     if terms := job.params.abstention:
         decliner = decliner_in(findings.selected.strategy)

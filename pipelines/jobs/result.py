@@ -15,9 +15,11 @@ class Result:
     """As in summary.json. It is empty after a dry run."""
     output_dir: Path
     experience: Experience | None = None
-    """What `optimize` selected."""
+    """What the verdict of `optimize` advises: the learned experience, the frame, or what the user had."""
     frame: Experience | None = None
-    """Its best answer frame alone, which is the one to use when the verdict's action is "deploy frame"."""
+    """The best answer frame alone."""
+    selected: Experience | None = None
+    """The candidate that selection chose, whatever the verdict."""
 
     def __repr__(self) -> str:
         lines = []

@@ -19,6 +19,7 @@ from pipelines.proxy.access import Access
 from pipelines.proxy.applying import answer
 from pipelines.proxy.capture import Capture
 from pipelines.proxy.chat import Chat
+from pipelines.proxy.decoding import decoding
 from pipelines.proxy.errors import ApiError, without_message
 from pipelines.proxy.responding import STEPS_HEADER, Responder
 from pipelines.proxy.student import Student
@@ -26,7 +27,7 @@ from pipelines.proxy.student import Student
 log = logging.getLogger("pipelines")
 SILENT_SECONDS = 30
 """How long a client may pause within its body. It holds a place among the open requests meanwhile."""
-_SMALL_BODY = 1_000_000
+_SMALL_BODY = 400_000
 """Fewer bytes are read in a few milliseconds, which is not worth the hand-over to a thread."""
 
 
@@ -83,7 +84,7 @@ class Proxy:
             if not responder.has_begun:
                 raise ApiError(500, "The proxy failed on this request. Its log names the place.") from None
         if self.capture and question and responder.reply is not None:
-            await asyncio.to_thread(self.capture.add, question, responder.reply, handling)
+            await decoding(chat.pixels, self.capture.add, chat, question, responder.reply, handling)
 
     def _read(self, sent: bytes, credentials: dict[str, str]) -> tuple[Chat, Question | None]:
         chat = Chat.read(sent, credentials)

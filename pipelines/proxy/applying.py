@@ -10,11 +10,14 @@ from evaluate.json_replies import json_object
 from evaluate.models.lockstep import CallFailed
 from evaluate.models.protocol import Failure, Reply, Request
 from evaluate.tasks.question import Question
+from optimize.learning.abstaining import decliner_in
+from optimize.strategies.direct import Plain
 from optimize.strategies.protocol import SECOND_MODEL, Strategy
 from pipelines.proxy.chat import Chat
-from pipelines.proxy.errors import without_message
+from pipelines.proxy.errors import ApiError, without_message
 from pipelines.proxy.stepping import ANSWER, Stepper
 from pipelines.proxy.student import NO_LIMIT, Call, Overrides, Stream, Student, Whole, new_completion
+from pipelines.proxy.upstream import Upstream
 
 log = logging.getLogger("pipelines")
 STATUS_HEADER, CONFIDENCE_HEADER = "x-visual-o1-status", "x-visual-o1-confidence"
@@ -61,19 +64,27 @@ async def answer(
     if question is None or strategy is None:
         return Outcome("passed", await student.forward(chat))
     attempt = _Attempt(chat, student, second)
+    decliner = decliner_in(strategy) if isinstance(strategy, Plain) else None
     try:
         return Outcome("applied", await attempt.run(strategy, question), attempt.calls, attempt.lessons)
     except CallFailed as error:
         failed = next((made for made in attempt.calls if made.call.result is error.failure), None)
         response = failed.call.response if failed else None
-        if failed and failed.step == ANSWER and response and response.status in _SAME_FOR_ANY_REQUEST:
-            return Outcome("applied", response, attempt.calls)
+        if failed and failed.step == ANSWER and response:
+            if response.status in _SAME_FOR_ANY_REQUEST or (decliner and response.status != 200):
+                return Outcome("applied", response, attempt.calls)
+        elif decliner and error.failure.retryable:
+            raise ApiError(502, "A model gave no reply. Try again.", "upstream_unavailable") from None
         status = f", status {response.status}" if response else ""
         cause = f"The step {failed.step if failed else 'of the strategy'} failed ({error.failure.kind}{status})"
     except _NoAnswer as error:
         cause = str(error)
     except Exception as error:  # a user's own strategy, or a photo that does not decode
         cause = f"A step raised {without_message(error)}"
+    if decliner:  # the plain request's answer would keep to no limit on the error
+        log.warning("%s, so the request is declined.", cause)
+        declined = attempt.declined(decliner.terms.in_place_of(""))
+        return Outcome("fallback", replace(declined, headers={STATUS_HEADER: "declined"}), attempt.calls)
     log.warning("%s, so the request goes to the student as it came.", cause)
     return Outcome("fallback", await student.forward(chat), attempt.calls)
 
@@ -106,11 +117,11 @@ class _Attempt:
         decision = stepper.decision
         if decision is None or decision.confidence is None:
             return await self._finished(stepper.text)
-        whole = self._declined(decision.text) if decision.status == "declined" else await self._finished(stepper.text)
+        whole = self.declined(decision.text) if decision.status == "declined" else await self._finished(stepper.text)
         headers = {STATUS_HEADER: decision.status, CONFIDENCE_HEADER: str(decision.confidence)}
         return replace(whole, headers=whole.headers | headers)
 
-    def _declined(self, reply: str) -> Whole:
+    def declined(self, reply: str) -> Whole:
         """A reply that is not in a format that the request asks for is a refusal, as OpenAI gives one."""
         completion = new_completion(self._student.info.identity["name"], reply, "stop")
         if self._chat.has_format and not json_object(reply):
@@ -119,6 +130,8 @@ class _Attempt:
 
     async def _ask(self, step: str, request: Request, role: str = "student") -> MadeCall:
         model = self._second if role == SECOND_MODEL and self._second else self._student
+        if model is not self._student and isinstance(model, Upstream) and self._chat.is_private:
+            return MadeCall(step, request, Call(Failure("unsupported", "a private request goes to no other service")))
         return MadeCall(step, request, await model.ask(request, self._overrides(step, request), self._chat))
 
     def _overrides(self, step: str, request: Request) -> Overrides:

@@ -2,19 +2,23 @@
 
 import base64
 import logging
+import mmap
 import os
 import threading
 import uuid
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import BinaryIO
 
 from evaluate.data.chats import LOGGED_REPLY, written_history
 from evaluate.data.images import Picture
+from evaluate.data.json_rows import torn_row_at
 from evaluate.data.portable import opened
 from evaluate.data.records import MAX_ROW
 from evaluate.errors import UserError
 from evaluate.files import json_lines
 from evaluate.tasks.question import Question
+from pipelines.proxy.chat import Chat
 
 log = logging.getLogger("pipelines")
 FORMAT = 1
@@ -31,12 +35,10 @@ class Capture:
         self.file, self._lock = file, threading.Lock()
         with open(file, "a+b", opener=_for_owner) as stream:
             if stream.tell():
-                stream.seek(-1, os.SEEK_END)
-                if stream.read(1) != b"\n":
-                    raise UserError(f"The last line of {file} is unfinished. Remove or end it, or name a new file.")
+                _end_last_line(file, stream)
         file.chmod(_OWNER_ONLY)
 
-    def add(self, question: Question, reply: str, handling: str) -> None:
+    def add(self, chat: Chat, question: Question, reply: str, handling: str) -> None:
         """The file is opened for each row, so that it can be moved away while the proxy runs."""
         row = {
             "id": uuid.uuid4().hex,
@@ -45,7 +47,7 @@ class Capture:
             "handling": handling,
             "time": datetime.now(UTC).isoformat(timespec="seconds"),
             "capture_format": FORMAT,
-        }
+        } | ({"private": True} if chat.is_private else {})
         if len(json_lines([row, written_history(question.history, lambda _: "")])) > MAX_ROW // 2:
             log.warning("A request is not captured, since its conversation is too long for a row.")
             return
@@ -71,6 +73,17 @@ class Capture:
             except OSError:
                 stream.truncate(size)
                 raise
+
+
+def _end_last_line(file: Path, stream: BinaryIO) -> None:
+    """A kill can leave a part of a row, to which the next one would be joined."""
+    with mmap.mmap(stream.fileno(), 0) as data:
+        is_ended, torn = data[-1:] == b"\n", torn_row_at(data)
+    if torn is not None:
+        log.warning("The last line of %s is removed, since serve was stopped while it wrote it.", file)
+        stream.truncate(torn)
+    elif not is_ended:
+        stream.write(b"\n")
 
 
 def _for_owner(path: str, flags: int) -> int:

@@ -2,31 +2,31 @@
 
 import binascii
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
-from PIL import Image
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic_core import from_json
 
 from evaluate.data.chats import read_history
 from evaluate.data.images import MAX_PIXELS, Picture
 from evaluate.data.paths import ImageFolder
-from evaluate.data.portable import opened
+from evaluate.data.private import is_private
 from evaluate.data.rows import MAX_INSTRUCTION
 from evaluate.models.protocol import Turn
 from evaluate.tasks.question import Question
+from pipelines.proxy.decoding import pixels_of
 from pipelines.proxy.errors import ApiError
 
 _NOT_PARAMETERS = ("model", "messages", "stream", "stream_options")
-_PHOTO_FORMATS = ("JPEG", "MPO", "PNG", "WEBP", "GIF", "HEIF", "AVIF", "BMP", "TIFF")
-"""Pillow knows many more, and for some it starts another program."""
-_PIXELS_IN_ALL = 4 * MAX_PIXELS
-"""A small file can hold a huge image, so the limit on the body does not bound the work of decoding."""
+_MOST_IMAGES, _PIXELS_IN_ALL = 500, 4 * MAX_PIXELS
+T = TypeVar("T")
+_List = Annotated[list[T], Field(fail_fast=True)]
+"""Otherwise an error is built for each bad item."""
 
 
 class _Message(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: list[dict[str, Any]] | str | None = None
+    content: _List[dict[str, Any]] | str | None = None
 
 
 class _Shape(BaseModel):
@@ -34,7 +34,7 @@ class _Shape(BaseModel):
 
     model_config = ConfigDict(strict=True)
 
-    messages: list[_Message] = Field(min_length=1)
+    messages: _List[_Message] = Field(min_length=1)
     model: str | None = None
     stream: bool | None = None
     stream_options: dict[str, Any] | None = None
@@ -43,9 +43,9 @@ class _Shape(BaseModel):
     temperature: float | None = Field(None, ge=0)
     seed: int | None = None
     n: int | None = Field(None, ge=1)
-    stop: list[str] | str | None = None
+    stop: _List[str] | str | None = None
     response_format: dict[str, Any] | None = None
-    modalities: list[str] | None = None
+    modalities: _List[str] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +54,7 @@ class Chat:
     body: dict[str, Any] = field(repr=False)
     credentials: dict[str, str] = field(repr=False)
     """The client's headers that go upstream."""
+    _photos: "_InsideRequest" = field(default_factory=lambda: _InsideRequest(), repr=False)
 
     @classmethod
     def read(cls, sent: bytes, credentials: dict[str, str]) -> "Chat":
@@ -112,9 +113,23 @@ class Chat:
                 return "tools"
         return None
 
+    @property
+    def pixels(self) -> int:
+        """Of its largest image, once `turns` has read them."""
+        return max(self._photos.pixels, default=0)
+
+    @property
+    def is_private(self) -> bool:
+        """As in a log. A mark that is unclear counts as one."""
+        try:
+            return is_private(self.body)
+        except ValueError:
+            return True
+
     def turns(self) -> tuple[Turn, ...]:
         """As a chat log's are read. Raises ValueError for what is neither text nor a photo inside the request."""
-        return read_history(self.body["messages"], _InsideRequest())
+        self._photos.pixels.clear()
+        return read_history(self.body["messages"], self._photos)
 
     def question(self) -> Question | None:
         """What a chat log's reader makes of it. None unless it ends in a user's words about a photo."""
@@ -140,7 +155,7 @@ class _InsideRequest(ImageFolder):
 
     def __init__(self) -> None:
         """It has no folder, and so none of the base class's settings."""
-        self._pixels = 0
+        self.pixels: list[int] = []
 
     def picture(self, name: str) -> Picture:
         if name[:5].lower() != "data:":
@@ -156,14 +171,10 @@ class _InsideRequest(ImageFolder):
 
     def unpacked(self, data: bytes, name: Any) -> Picture:
         """Reads the header alone: a photo that needs no scaling is never decoded."""
-        try:
-            with opened(data) as image:
-                kind, pixels = image.format, image.width * image.height
-        except (OSError, SyntaxError, ValueError, EOFError, Image.DecompressionBombError):
-            kind, pixels = None, 0
-        if kind not in _PHOTO_FORMATS or pixels > MAX_PIXELS:
-            raise ValueError(f"an image is unreadable, or has over {MAX_PIXELS:,} pixels. Send a JPEG, PNG or WebP.")
-        self._pixels += pixels
-        if self._pixels > _PIXELS_IN_ALL:
-            raise ValueError(f"the images have over {_PIXELS_IN_ALL:,} pixels together. Scale them down.")
+        self.pixels.append(pixels_of(data))
+        if len(self.pixels) > _MOST_IMAGES or sum(self.pixels) > _PIXELS_IN_ALL:
+            raise ValueError(
+                f"there are over {_MOST_IMAGES} images, or over {_PIXELS_IN_ALL:,} pixels together. Send fewer, or "
+                "scale them down."
+            )
         return Picture(data)

@@ -2,13 +2,16 @@
 
 import asyncio
 import logging
+import math
 import random
 from dataclasses import replace
+from itertools import accumulate
 
-from evaluate.data.images import Picture
+from evaluate.data.images import MAX_PIXELS, Picture
 from evaluate.errors import UserError
 from evaluate.models.protocol import Failure, Model, Request, Result, Turn
 from pipelines.proxy.chat import Chat
+from pipelines.proxy.decoding import decoding
 from pipelines.proxy.errors import ApiError, without_message
 from pipelines.proxy.student import NO_LIMIT, Call, Overrides, Stream, Whole, new_completion
 
@@ -55,7 +58,7 @@ class InProcess:
 
     async def ask(self, request: Request, overrides: Overrides, chat: Chat) -> Call:
         try:
-            turns = await asyncio.to_thread(_with_checked_images, request.turns)
+            turns = await decoding(chat.pixels, _with_checked_images, request.turns)
         except UserError:
             return Call(Failure("rejected", "An image is unreadable. Send the whole file."))
         result = await self._in_next_batch(self._overridden(replace(request, turns=turns), overrides))
@@ -98,7 +101,9 @@ class InProcess:
     async def _work(self) -> None:
         while self._waiting:
             await asyncio.sleep(_GATHERING_SECONDS)
-            futures = list(self._waiting)[: self.info.batch_size]
+            pixels = accumulate(sum(math.prod(one.size) for one in r.images) for r in self._waiting.values())
+            fitting = max(1, sum(total <= MAX_PIXELS for total in pixels))  # a model may open a batch's photos at once
+            futures = list(self._waiting)[: min(fitting, self.info.batch_size)]
             requests = [self._waiting.pop(future) for future in futures]
             if not requests:
                 return

@@ -9,7 +9,7 @@ from pydantic_core import from_json, to_json
 from starlette.types import Send
 
 from evaluate.models.protocol import Failure
-from pipelines.proxy.applying import MadeCall, Outcome
+from pipelines.proxy.applying import STATUS_HEADER, MadeCall, Outcome
 from pipelines.proxy.chat import Chat
 from pipelines.proxy.errors import ApiError
 from pipelines.proxy.stepping import ANSWER
@@ -75,7 +75,7 @@ class Responder:
                 steps.append({"name": made.step, "failed": made.call.result.kind})
             else:
                 steps.append({"name": made.step, "text": made.text, "cut_off": made.is_cut_off})
-        if outcome.handling != "applied":
+        if outcome.handling != "applied" and STATUS_HEADER not in outcome.response.headers:
             steps.append({"name": "original", "text": self.reply})
         elif isinstance(outcome.response, Stream):
             steps.append({"name": ANSWER, "text": self.reply})
@@ -101,13 +101,10 @@ class Responder:
 
     async def _relayed(self, outcome: Outcome, stream: Stream) -> AsyncGenerator[bytes, None]:
         """OpenAI's clients raise on an event that holds an error, so a stream that breaks off ends in one."""
-        unfinished = b""
         try:
             async with aclosing(stream.pieces) as pieces:
                 async for piece in pieces:
-                    *lines, unfinished = (unfinished + piece).split(b"\n")
-                    yield b"".join(self._line(outcome, line) + b"\n" for line in lines)
-            yield self._line(outcome, unfinished)
+                    yield b"\n".join(self._line(outcome, line) for line in piece.split(b"\n"))
         except ApiError as error:
             yield b"\n" + _event(error.body())
 

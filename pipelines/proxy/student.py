@@ -33,7 +33,7 @@ class Stream:
 
     headers: dict[str, str]
     pieces: AsyncGenerator[bytes, None]
-    """Raises `ApiError` if the endpoint breaks off."""
+    """Each ends with a line. Raises `ApiError` if the endpoint breaks off."""
     close: Callable[[], None]
 
 

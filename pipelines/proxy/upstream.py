@@ -17,8 +17,9 @@ from evaluate.errors import UserError
 from evaluate.models import HostedModel
 from evaluate.models.completions import read_completion
 from evaluate.models.protocol import Failure, Request, Result
-from evaluate.models.service_errors import read_error, rejected_parameter
+from evaluate.models.service_errors import read_error, rejected_parameter, without_key
 from pipelines.proxy.chat import Chat
+from pipelines.proxy.decoding import decoding
 from pipelines.proxy.errors import ApiError
 from pipelines.proxy.student import Call, Overrides, Stream, Whole
 
@@ -26,7 +27,6 @@ log = logging.getLogger("pipelines")
 _RELAYED_HEADERS = ("content-type", "retry-after", "x-request-id", "x-ratelimit-", "x-should-retry")
 _IDLE_SECONDS = 2
 """Many servers close a connection after 5 idle seconds, and a request sent at that moment would be lost."""
-_SHORTEST_SECRET = 12
 
 
 class _Wire(HostedModel):
@@ -107,7 +107,7 @@ class Upstream:
             return Call(Failure("unsupported", f"{self._model.name} takes no continuations"))
         optional, without = self._model.optional(request) - overrides.keys(), self._rejected
         while True:
-            content = await asyncio.to_thread(self._content, request, without, overrides, chat.image_detail)
+            content = await decoding(chat.pixels, self._content, request, without, overrides, chat.image_detail)
             try:
                 response = await self._post(content, chat, bool(overrides.get("stream")))
             except ApiError as error:
@@ -150,14 +150,14 @@ class Upstream:
                     self._address, data=content, headers=self._headers(chat), allow_redirects=False
                 )
             lowered = {name.lower(): value for name, value in response.headers.items()}
-            headers = {name: value for name, value in lowered.items() if name.startswith(_RELAYED_HEADERS)}
+            relayed = {name: value for name, value in lowered.items() if name.startswith(_RELAYED_HEADERS)}
+            headers = {name: without_key(value, self._key, is_error=False) for name, value in relayed.items()}
             if may_stream and response.status == 200 and response.content_type == "text/event-stream":
-                return Stream(headers, _pieces(response), response.close)
+                return Stream(headers, self._lines(response), response.close)
             received = await response.read()
         except (aiohttp.ClientError, TimeoutError) as error:
             raise _no_response(error) from None
-        if len(self._key) >= _SHORTEST_SECRET:  # an error may quote it
-            received = received.replace(self._key.encode(), b"[key]")
+        received = self._without_key(received, is_error=response.status != 200)
         completion = _completion_in(received) if response.status == 200 else {}
         return Whole(response.status, headers, received, completion)
 
@@ -167,13 +167,21 @@ class Upstream:
             credentials["api-key"] = credentials.pop("authorization").removeprefix("Bearer ")
         return {"content-type": "application/json", **credentials}
 
+    async def _lines(self, response: aiohttp.ClientResponse) -> AsyncGenerator[bytes, None]:
+        """Whole lines as they come, since a key may lie across two pieces."""
+        unfinished = b""
+        try:
+            async for piece in response.content.iter_any():
+                *lines, unfinished = (unfinished + piece).split(b"\n")
+                yield b"".join(self._without_key(line) + b"\n" for line in lines)
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise _no_response(error) from None
+        yield self._without_key(unfinished)
 
-async def _pieces(response: aiohttp.ClientResponse) -> AsyncGenerator[bytes, None]:
-    try:
-        async for piece in response.content.iter_any():
-            yield piece
-    except (aiohttp.ClientError, TimeoutError) as error:
-        raise _no_response(error) from None
+    def _without_key(self, received: bytes, is_error: bool = False) -> bytes:
+        """The endpoint may quote the proxy's key, which its clients must not learn."""
+        text = received.decode(errors="surrogateescape")
+        return without_key(text, self._key, is_error or '"choices"' not in text).encode(errors="surrogateescape")
 
 
 def _no_response(error: Exception) -> ApiError:

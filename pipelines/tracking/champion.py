@@ -10,8 +10,6 @@ from pipelines.tracking.prompts import CHAMPION, Found
 from pipelines.tracking.registry import stored_experience
 from pipelines.tracking.store import Tracker
 
-FRAME_FILE = "frame.json"
-
 
 def register(
     tracker: Tracker,
@@ -24,21 +22,20 @@ def register(
 
     The version is the frame's on the verdict "deploy frame", and else the selected experience's. It gets the alias if
     the verdict is to deploy it, and either there is no champion or it has beaten the champion as its `incumbent`.
-    A resumed run adds no second version, and does not take the alias back.
+    A resumed run adds no second version, and does not take the alias back. Nor does a run on a built-in set get it.
     """
     verdict = summary["verdict"]
     contender, evidence = selected, verdict
     if verdict["action"] == "deploy frame":
         contender, evidence = frame, verdict["frame"]
-        frame.save(tracker.folder.path / FRAME_FILE)
     # The version keeps a file of its own, since a run that is repeated with fresh replies replaces experience.json.
     file = f"registered/{digest(_content(contender))[:12]}.json"
     tracker.call(runs.write, tracker.run_id, runs.Entries(texts={file: contender.model_dump_json(indent=1)}))
 
-    holder = tracker.call(prompts.aliased, contender.task, CHAMPION)
-    deploys = verdict["action"] in ("deploy", "deploy frame")
+    holder = tracker.call(prompts.aliased, tracker.experiment, contender.task, CHAMPION)
+    deploys = verdict["action"] in ("deploy", "deploy frame") and not summary.get("synthetic")
     champion, objection = None, ""
-    if holder and deploys:
+    if holder and deploys and not tracker.call(prompts.is_from_demo, holder):
         try:
             champion = stored_experience(tracker.worker, tracker.uri, holder)
             objection = _objection(contender, champion, incumbent, evidence["over"].get("incumbent"))
@@ -47,16 +44,20 @@ def register(
 
     message = verdict["text"] if tracker.run.is_local else tracker.private.hidden(verdict["text"])
     tags = {"run_id": tracker.run_id, "file": file, "verdict": verdict["action"], "student": _student(contender)}
-    version = prompts.Version(contender.task, contender.text(), message, tags)
+    version = prompts.Version(tracker.experiment, contender.task, contender.text(), message, tags)
     result = tracker.call(prompts.add_version, version, deploys and not objection, holder)
 
     what = "The answer frame is version" if contender is frame and contender is not selected else "This is version"
-    registered = f"{what} {result.version} of the prompt {prompts.prompt_name(contender.task)}"
-    if result.champion == result.version:
-        return f"{registered}, and has the alias champion.{_succession(contender, champion, holder, result)}"
+    name = prompts.prompt_name(contender.task, tracker.experiment)
+    registered = f"{what} {result.version} of the prompt {name}"
+    if summary.get("synthetic"):
+        return f"{registered}. Only a run on your own rows can get the alias champion."
     if result.champion is None:
         return f"{registered}. No version has the alias champion."
-    stays = f"{registered}. The alias champion stays on version {result.champion}"
+    if (result.champion.prompt, result.champion.version) == (name, result.version):
+        return f"{registered}, and has the alias champion.{_succession(contender, champion, holder, result)}"
+    stays = f"{registered}. The alias champion stays on version {result.champion.version}"
+    stays += f" of {result.champion.prompt}" * (result.champion.prompt != name)
     if not deploys:
         return f"{stays}."
     if result.was_known:
@@ -77,7 +78,10 @@ def _objection(
     if _content(contender) == _content(champion):
         return "it has the very same prompts."
     if incumbent is None or _content(incumbent) != _content(champion):
-        return "this run was not compared with it. To compare them on the same rows, run again with start=champion."
+        return (
+            "this run was not compared with it. To compare them on the same rows, run again with start=champion. "
+            "For another problem, name another mlflow.experiment."
+        )
     if not (lead and lead["ci"] and lead["ci"][0] > 0):
         return "this run is not proven better than it."
     return ""
@@ -86,7 +90,7 @@ def _objection(
 def _succession(
     contender: Experience, champion: Experience | None, holder: Found | None, result: prompts.Registered
 ) -> str:
-    if not (champion and holder) or holder.version == result.version:
+    if not (champion and holder) or holder == result.champion:
         return ""
     beaten = f" It beat version {holder.version} on the same test rows"
     if contender.source.data_hash != champion.source.data_hash:

@@ -19,7 +19,7 @@ _BUILTIN = 3
 _RUNS = Path("artifacts/runs")
 OUTPUTS = (
     *("summary.json", "predictions.jsonl", "report.html", "experience.json", "reflections.jsonl"),
-    *("submission.json", "screened.jsonl", "screened.csv", "frame.json"),
+    *("submission.json", "screened.jsonl", "screened.csv", "frame.json", "incumbent.json"),
 )
 _FREE = re.compile(
     r"output_dir|cache_dir|max_failed_share|dry_run|refresh|(mlflow|ray|report)\..*|data\.(path|images|allow_outside)"
@@ -48,7 +48,8 @@ class RunFolder:
         identity = json.loads(json.dumps({"command": command, **settings, **contents}))
         self.path = path or (_RUNS / f"{command}-{digest(identity)[:8]}").absolute()
         self._state: dict[str, Any] = {"format": FORMAT, "identity": identity, "token": uuid.uuid4().hex}
-        self._state["builtin"] = builtin_version(self.path)
+        self._state |= {"builtin": builtin_version(self.path), "attempt": uuid.uuid4().hex[:12]}
+        self._settings, self._given = settings, config.given
         if (self.path / "run.json").exists():
             self._resume(read_json(self.path / "run.json"))
         elif taken := [name for name in (*OUTPUTS, "adapter") if (self.path / name).exists()]:
@@ -58,12 +59,18 @@ class RunFolder:
         if not isinstance(state, dict) or state.get("format") != FORMAT:
             raise UserError(f"{self.path / 'run.json'} is not of a run that can be resumed. Choose another output_dir.")
         old, new = state["identity"], self._state["identity"]
-        # A key that the folder does not know is from a later release, or is one that its other keys account for.
         changed = [key for key in old if old[key] != new.get(key)]
+        # Any other key that the folder does not know is a later release's default.
+        sections = {key.partition(".")[0] for key in old}
+        unknown = [key for key, value in self._settings.items() if key not in old and value not in (None, [], {})]
+        changed += [
+            key for key in unknown if key in self._given or (new[key] and key.partition(".")[0] not in sections)
+        ]
         if refused := [key for key in changed if not self._may_change(key, changed)]:
-            lines = [f"{key}: was {old[key]}, is {new.get(key)}" for key in refused]
+            lines = [f"{key}: was {old.get(key)}, is {new.get(key)}" for key in refused]
             shown = "\n  ".join(lines if old["command"] == new["command"] else lines[:1])
             raise UserError(f"{self.path} holds another run. Choose another output_dir. What differs:\n  {shown}")
+        self._state["attempt"] = state.get("attempt") or self._state["attempt"]
         if not changed:
             self._state["token"] = state["token"]
 
@@ -79,6 +86,15 @@ class RunFolder:
     def token(self) -> str:
         """Tags the MLflow run, which is found by it again, however the process ended."""
         return str(self._state["token"])
+
+    @property
+    def attempt(self) -> str:
+        """Marks the run's own replies in the cache. It lasts until `finish`, so that a resumed run knows them."""
+        return str(self._state["attempt"])
+
+    def finish(self) -> None:
+        """From now on, the same command is a new run, for which a model may have changed."""
+        write_json(self.path / "run.json", self._state | {"attempt": None})
 
     def lock(self) -> FileLock:
         """Release it at the end. The system does so for a process that is killed."""
@@ -97,7 +113,6 @@ class RunFolder:
 
     def write_results(self, summary: dict[str, Any], predictions: list[dict[str, Any]]) -> None:
         write_atomically(self.path / "predictions.jsonl", json_lines(predictions))
-        (self.path / "frame.json").unlink(missing_ok=True)  # of an earlier verdict
         self.write_summary(summary)
 
     def summary(self) -> dict[str, Any]:

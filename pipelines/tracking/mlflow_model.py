@@ -11,7 +11,7 @@ from evaluate.errors import UserError
 from evaluate.models import HostedModel, LocalModel
 from optimize.experience import Experience
 
-_NEEDED = ("chardet", "mlflow", "numpy", "openai", "pillow", "pillow-heif", "pydantic", "pyyaml", "regex", "sacrebleu")
+_NEEDED = ("mlflow", "numpy", "openai", "pillow", "pillow-heif", "pydantic", "pyyaml", "regex", "sacrebleu")
 _FOR_WEIGHTS = ("accelerate", "torch", "transformers")
 _FOR_TASK = {"ris": ("pycocotools", "scipy", *_FOR_WEIGHTS), "vln": ("networkx",)}
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from evaluate.data.sample import Sample
 from evaluate.files import write_atomically, write_json
+from evaluate.pairing import content_of
 from evaluate.results import prediction_rows
 from pipelines.report import gallery, labels
 from pipelines.report.page import Report, render
@@ -35,13 +36,13 @@ def publish(report: Report, folder: RunFolder, tracker: Tracker) -> None:
 
 def _write_results(report: Report, folder: RunFolder) -> None:
     task, rows = report.task, report.rows
-    lines = []
+    lines, contents = [], {row.id: content_of(row, task) for row in rows}
     for name, found in report.outcomes.items():
         kept = {
             key: one if one.failure else replace(one, prediction=task.keep(one.prediction, folder.path))
             for key, one in found.items()
         }
-        lines += prediction_rows(name, kept, rows, task.metric)
+        lines += [line | {"content": contents[line["id"]]} for line in prediction_rows(name, kept, rows, task.metric)]
         if (submission := task.submission(rows, [kept[row.id].prediction for row in rows])) is not None:
             suffix = "-" + re.sub(r"\W+", "_", name) if len(report.outcomes) > 1 else ""
             write_json(folder.path / f"submission{suffix}.json", submission)

@@ -9,8 +9,9 @@ from evaluate.data.sample import Sample
 from evaluate.data.tables import csv_text
 from evaluate.files import json_lines
 from evaluate.results import Outcome
+from optimize.advice import FILES
 
-_WITHOUT_ROWS = ("experience.json", "adapter")
+_WITHOUT_ROWS = (*FILES.values(), "adapter")
 """Nothing is learned from a private row."""
 
 

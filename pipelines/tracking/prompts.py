@@ -1,14 +1,21 @@
 """The worker's jobs on the prompt registry. Each takes the store's address first."""
 
+import json
 import re
+import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from evaluate.errors import UserError
+from evaluate.files import digest
+from optimize.advice import FILES
 from pipelines.tracking.client import alone, connect
+from pipelines.tracking.runs import download
 
 CHAMPION = "champion"
+_USUAL_EXPERIMENT = "visual-o1"
 _LENGTH = 100_000
 _MESSAGE_LENGTH = 5000
 _NOT_THERE = ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE", "NOT_FOUND")
@@ -22,10 +29,12 @@ class Found:
     """Empty for a version that was added by hand."""
     file: str = "experience.json"
     version: int | None = None
+    prompt: str = ""
 
 
 @dataclass(frozen=True, slots=True)
 class Version:
+    experiment: str
     task: str
     text: str
     message: str
@@ -36,20 +45,74 @@ class Version:
 @dataclass(frozen=True, slots=True)
 class Registered:
     version: int
-    champion: int | None
+    champion: Found | None
     """The version that has the alias now."""
     was_known: bool
     """Whether an earlier attempt at the run had registered it."""
 
 
-def prompt_name(task: str) -> str:
-    return f"visual-o1-{task}"
+def prompt_name(task: str, experiment: str) -> str:
+    """An experiment is one problem of one user, and has a champion of its own."""
+    if experiment == _USUAL_EXPERIMENT:
+        return f"visual-o1-{task}"
+    is_plain = re.fullmatch(r"[A-Za-z0-9_.-]{1,100}", experiment)
+    return f"visual-o1-{task}-{experiment if is_plain else digest(experiment)[:8]}"
 
 
-def aliased(uri: str, task: str, alias: str) -> Found | None:
-    if not (version := _version(connect(uri), prompt_name(task), alias)):
+def aliased(uri: str, experiment: str, task: str, alias: str) -> Found | None:
+    """Earlier releases put every experiment's versions into the usual one's prompt."""
+    client, shared = connect(uri), prompt_name(task, _USUAL_EXPERIMENT)
+    own = client.get_experiment_by_name(experiment)
+    places = [(prompt_name(task, experiment), alias), (shared, alias)]
+    places += [(shared, f"{alias}-of-{own.experiment_id}")] if own else []
+    for name, spelled in dict.fromkeys(places):
+        if not (version := _version(client, name, spelled)):
+            continue
+        run = _run_of(client, version)
+        is_ours = own and run.info.experiment_id == own.experiment_id if run else experiment == _USUAL_EXPERIMENT
+        if is_ours or name != shared:
+            file = version.tags.get("file", FILES["selected"])
+            return Found(version.tags.get("run_id", ""), file, version.version, name)
+    return None
+
+
+def is_from_demo(uri: str, found: Found) -> bool:
+    """Whether it was learned on a built-in set, by a release that gave such a run the alias."""
+    run = found.run_id and _run(connect(uri), found.run_id)
+    if not run or run.data.params.get("data.path") != "None":
+        return False
+    with tempfile.TemporaryDirectory() as scratch:
+        files = download(uri, found.run_id, ["summary.json"], Path(scratch))
+        return all(json.loads(file.read_bytes()).get("synthetic", True) for file in files)
+
+
+def download_run(uri: str, run_id: str, folder: Path) -> str:
+    """Its summary and its experiences. Returns the id of the candidate that it selected."""
+    client = connect(uri)
+    download(uri, run_id, ["summary.json", *FILES.values()], folder)
+    run = client.get_run(run_id)
+    if run.data.tags.get("action") == "deploy frame" and not (folder / FILES["framed"]).exists():
+        name, number = run.data.tags.get("prompt", "//").split("/")[-2:]  # a release kept the frame there alone
+        for file in download(uri, run_id, [_version(client, name, number).tags["file"]] if name else [], folder):
+            file.rename(folder / FILES["framed"])
+    query = f"tags.`mlflow.parentRunId` = '{run_id}' and tags.selected = 'true'"
+    return next((one.info.run_id for one in client.search_runs([run.info.experiment_id], query)), "CANDIDATE_ID")
+
+
+def _run_of(client: Any, version: Any) -> Any:
+    """None for a version that was added by hand."""
+    return _run(client, version.tags["run_id"]) if version.tags.get("run_id") else None
+
+
+def _run(client: Any, run_id: str) -> Any:
+    from mlflow.exceptions import MlflowException
+
+    try:
+        return client.get_run(run_id)
+    except MlflowException as error:
+        if error.error_code not in _NOT_THERE:
+            raise
         return None
-    return Found(version.tags.get("run_id", ""), version.tags.get("file", "experience.json"), version.version)
 
 
 def _version(client: Any, name: str, number_or_alias: str) -> Any:
@@ -68,32 +131,24 @@ def find(uri: str, experiment: str, wanted: str, task: str | None, commands: Seq
     """What a run's id, an alias or `latest` stands for. `latest` is the last finished run of one of the commands."""
     client = connect(uri)
     if re.fullmatch(r"[0-9a-f]{32}", wanted):
-        return Found(_existing(client, wanted))
+        if not _run(client, wanted):
+            raise UserError(f"There is no run {wanted}. Check the id, and mlflow.uri.")
+        return Found(wanted)
     if wanted == "latest":
         return Found(_latest(client, experiment, task, commands).info.run_id)
     task = task or _latest(client, experiment, None, ["optimize"]).data.tags["task"]
-    if found := aliased(uri, task, wanted):
+    if found := aliased(uri, experiment, task, wanted):
         return found
+    name = prompt_name(task, experiment)
     if wanted == CHAMPION:
         raise UserError(
-            f"{prompt_name(task)} has no alias {CHAMPION}, since no run has proven a gain. "
-            "Use latest, or a run's whole id."
+            f"{name} has no alias {CHAMPION}, since no run of the experiment {experiment} has proven a gain on your "
+            "own rows. Use latest or a run's whole id, or check mlflow.experiment."
         )
     raise UserError(
-        f"{wanted} does not exist as a file or a folder, and {prompt_name(task)} has no alias {wanted}. "
+        f"{wanted} does not exist as a file or a folder, and {name} has no alias {wanted}. "
         "Use a path, champion, latest, or a run's whole id."
     )
-
-
-def _existing(client: Any, run_id: str) -> str:
-    from mlflow.exceptions import MlflowException
-
-    try:
-        return str(client.get_run(run_id).info.run_id)
-    except MlflowException as error:
-        if error.error_code not in _NOT_THERE:
-            raise
-        raise UserError(f"There is no run {run_id}. Check the id, and mlflow.uri.") from None
 
 
 def _latest(client: Any, name: str, task: str | None, commands: Sequence[str]) -> Any:
@@ -113,7 +168,7 @@ def add_version(uri: str, new: Version, promote: bool, holder: Found | None) -> 
     """With `promote` it takes the alias, unless that has left `holder` in the meantime."""
     import mlflow
 
-    client, name, run_id = connect(uri), prompt_name(new.task), new.tags["run_id"]
+    client, name, run_id = connect(uri), prompt_name(new.task, new.experiment), new.tags["run_id"]
     # The registry would read {{ and {% in a user's text as its own syntax. The file has the exact text.
     template = re.sub(r"\{(?=[{%])", "{\u200b", new.text)[:_LENGTH]
     run = client.get_run(run_id)
@@ -123,12 +178,15 @@ def add_version(uri: str, new: Version, promote: bool, holder: Found | None) -> 
         version = _own_version(client, name, new, linked)
         version = version or client.register_prompt(name, template, new.message[:_MESSAGE_LENGTH], dict(new.tags))
         address = f"prompts:/{name}/{version.version}"
-        if promote and address != linked and aliased(uri, new.task, CHAMPION) == holder:
+        if promote and address != linked and aliased(uri, new.experiment, new.task, CHAMPION) == holder:
+            before = _version(client, name, CHAMPION)
+            if (owner := before and _run_of(client, before)) and owner.info.experiment_id != run.info.experiment_id:
+                client.set_prompt_alias(name, f"{CHAMPION}-of-{owner.info.experiment_id}", before.version)
             client.set_prompt_alias(name, CHAMPION, version.version)
-        champion = aliased(uri, new.task, CHAMPION)
+        champion = aliased(uri, new.experiment, new.task, CHAMPION)
     client.link_prompt_version_to_run(run_id, version)
     client.set_tag(run_id, "prompt", address)
-    return Registered(version.version, champion.version if champion else None, address == linked)
+    return Registered(version.version, champion, address == linked)
 
 
 def _own_version(client: Any, name: str, new: Version, linked: str) -> Any:

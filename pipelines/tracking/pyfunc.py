@@ -38,7 +38,11 @@ class ExperienceModel(PythonModel):
             answers = self._experience.answer_all(requests, **self._models)
         except (UserError, ValueError) as error:
             raise MlflowException.invalid_parameter_value(str(error)) from None
-        return pandas.DataFrame([{"answer": one.text, "prediction": json.dumps(one.prediction)} for one in answers])
+        if answers and all(one.failure for one in answers):
+            raise MlflowException(f"No request got a reply: {answers[0].failure}")
+        return pandas.DataFrame(
+            [{"answer": one.text, "prediction": json.dumps(one.prediction), "status": one.status} for one in answers]
+        )
 
 
 def _model(settings: dict[str, Any]) -> HostedModel | LocalModel:

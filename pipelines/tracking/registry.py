@@ -8,7 +8,10 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from evaluate.data.tables import read_json
 from evaluate.errors import UserError
+from evaluate.files import write_json
+from optimize.advice import FILES
 from optimize.experience import Experience
 from pipelines.config.settings import MlflowSettings
 from pipelines.tracking import prompts, runs
@@ -21,13 +24,26 @@ Reference = str | os.PathLike[str]
 _RESULTS = ("summary.json", "predictions.jsonl")
 
 
-def load_experience(reference: Reference, settings: MlflowSettings, task: str | None = None) -> Experience:
-    """MLflow is started only for what is not a path. Without `task`, an alias is of the latest run's task."""
+def load_experience(
+    reference: Reference, settings: MlflowSettings, task: str | None = None, selected: bool = False
+) -> Experience:
+    """A run stands for what its verdict advises, or with `selected` for the candidate that it selected.
+
+    MLflow is started only for what is not a path. Without `task`, an alias is of the latest run's task.
+    """
     if _is_path(reference):
-        return Experience.load(reference)
+        return Experience.load(
+            Path(reference, FILES["selected"]) if selected and os.path.isdir(reference) else reference
+        )
     with Worker.shared() as worker:
         found = _find(worker, str(reference), settings, task, ["optimize"])
-        return stored_experience(worker, settings.uri, found)
+        if selected or found.version is not None:
+            return stored_experience(worker, settings.uri, found)
+        with tempfile.TemporaryDirectory() as scratch:
+            candidate = worker.submit(settings.uri, prompts.download_run, found.run_id, Path(scratch)).result()
+            if not Path(scratch, FILES["selected"]).exists():
+                raise _no_experience(found)
+            return Experience.advised(Path(scratch), f"Run {found.run_id}", candidate)
 
 
 def stored_experience(worker: Worker, uri: str, found: prompts.Found) -> Experience:
@@ -39,10 +55,12 @@ def stored_experience(worker: Worker, uri: str, found: prompts.Found) -> Experie
     with tempfile.TemporaryDirectory() as scratch:
         files = worker.submit(uri, runs.download, found.run_id, [found.file], Path(scratch)).result()
         if not files:
-            raise UserError(
-                f"Run {found.run_id} has no experience. Choose a finished optimize run, or one of its candidates."
-            )
+            raise _no_experience(found)
         return Experience.load(files[0])
+
+
+def _no_experience(found: prompts.Found) -> UserError:
+    return UserError(f"Run {found.run_id} has no experience. Choose a finished optimize run, or one of its candidates.")
 
 
 def fetch_run_files(reference: Reference, settings: MlflowSettings, task: str | None = None) -> Path:
@@ -62,10 +80,19 @@ def fetch_run_files(reference: Reference, settings: MlflowSettings, task: str | 
         with Worker.shared() as worker:
             found = _find(worker, str(reference), settings, task, ["optimize", "evaluate"])
             worker.submit(settings.uri, runs.download, found.run_id, _RESULTS, folder).result()
+            tags = worker.submit(settings.uri, runs.tags_of, found.run_id).result()
+        write_json(folder / "run.json", {"identity": {"data_hash": tags.get("data_hash")}})
     for name in _RESULTS:
         if not (folder / name).is_file():
             raise UserError(f"{reference} has no {name}. Choose a finished run of optimize or evaluate.")
     return folder
+
+
+def data_hash_of(folder: Path) -> str | None:
+    """Of a folder from `fetch_run_files`."""
+    state = read_json(folder / "run.json") if (folder / "run.json").is_file() else {}
+    found: str | None = state.get("identity", {}).get("data_hash")
+    return found
 
 
 def _is_path(reference: Reference) -> bool:

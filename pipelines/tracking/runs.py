@@ -52,7 +52,8 @@ def open_run(uri: str, experiment: str, name: str, entries: Entries, lock_second
         experiment_id = _experiment(client, experiment, (file.parent / "mlartifacts").as_uri() if file else None)
     found = client.search_runs([experiment_id], f"tags.folder_token = '{entries.tags['folder_token']}'")
     run = found[0] if found else client.create_run(experiment_id, tags=dict(entries.tags), run_name=name)
-    client.update_run(run.info.run_id, "RUNNING")
+    if run.info.status != "FINISHED":
+        client.update_run(run.info.run_id, "RUNNING")
     new = {key: value for key, value in entries.params.items() if key not in run.data.params}
     write(uri, run.info.run_id, Entries(params=new))
     files_are_here = urlsplit(run.info.artifact_uri).scheme in ("", "file")
@@ -75,13 +76,18 @@ def _experiment(client: Any, name: str, location: str | None) -> str:
 
 
 def end_run(uri: str, run_id: str, status: str) -> None:
-    """The children that a broken run leaves unfinished end as it does."""
+    """A run that has finished once keeps its results, and so its status. The children left unfinished end as given."""
     client = connect(uri)
-    client.set_terminated(run_id, status)
+    if status == "FINISHED" or client.get_run(run_id).info.status != "FINISHED":
+        client.set_terminated(run_id, status)
     if status != "FINISHED":
         query = f"tags.`mlflow.parentRunId` = '{run_id}' and attributes.status = 'RUNNING'"
         for child in client.search_runs([client.get_run(run_id).info.experiment_id], query):
             client.set_terminated(child.info.run_id, status)
+
+
+def tags_of(uri: str, run_id: str) -> dict[str, str]:
+    return dict(connect(uri).get_run(run_id).data.tags)
 
 
 def delete_run(uri: str, run_id: str) -> None:

@@ -30,7 +30,7 @@ class Tracker:
     def __init__(
         self, settings: MlflowSettings, folder: RunFolder, tags: dict[str, str], params: dict[str, Any]
     ) -> None:
-        self.uri, self.folder = absolute(settings.uri), folder
+        self.uri, self.experiment, self.folder = absolute(settings.uri), settings.experiment, folder
         self.private = PrivateRows()
         self.background = ThreadPoolExecutor(1)
         """For writing that the run does not wait for. What has not begun when the run ends is dropped."""

@@ -1,20 +1,19 @@
 """What the gateway does about models that change, fail or give nothing of use."""
 
 import logging
-import random
 import sqlite3
 
 import pytest
 
 from evaluate.errors import CapReached, UserError
 from evaluate.files import digest
-from evaluate.models import Failure, HostedModel, Reply, Request, Turn
+from evaluate.models import Failure, Reply, Request, Turn
 from evaluate.models.protocol import Usage
 from evaluate.models.store import ReplyStore
 from evaluate.tasks.synthesis.generator import Generator
 from pipelines.cluster.session import serving
 from tests.commands import free_port, run_settings
-from tests.scripted import Endpoint, Scripted, completion
+from tests.scripted import Endpoint, Scripted
 
 
 def asks(numbers, **options):
@@ -52,59 +51,24 @@ def texts(found):
     return [reply.text for reply in found[0]]
 
 
-def test_an_unchanged_model_costs_eight_calls_however_many_runs_filled_the_cache(run, caplog):
-    for last in (50, 100, 150):
-        run(old, asks(range(last)))
-    _, tally = run(old, asks(range(150)))
-    assert (tally.cached, tally.computed, tally.checks) == (150, 0, 8)
-    assert "no change in the student" in caplog.text
-
-
-@pytest.mark.parametrize("at_once", [25, 1])
 @pytest.mark.parametrize("released", [False, True])
-def test_no_reply_of_a_swapped_model_is_used(run, tmp_path, caplog, released, at_once):
-    run(old, asks(range(200)))
+def test_the_rows_behind_a_verdict_are_asked_afresh_once_in_a_run(run, tmp_path, released):
+    run(old, asks(range(20)))
     if released:
         with sqlite3.connect(next(tmp_path.glob("*.sqlite"))) as db:
             db.execute("DROP TABLE runs_v1")
-    calls = [asks(range(first, first + at_once)) for first in range(0, 25, at_once)]
-    assert texts(run(new, *calls)) == list(map(new, asks(range(25))))
-    assert "The student has changed" in caplog.text
-    assert texts(run(new, asks(range(200)))) == list(map(new, asks(range(200))))
+    for script in (new, old):  # the second is the same run, resumed
+        with serving(run_settings(tmp_path), {"student": Scripted(script)}, 100, "one run") as served:
+            complete = served.models["student"].complete
+            assert [reply.text for reply in complete(asks([1]))] == ["old 1"]
+            with served.afresh():
+                assert [reply.text for reply in complete(asks([3, 5]))] == ["new 3", "new 5"]
 
 
-def test_refresh_asks_again_once_and_hides_no_swap_from_a_later_run(run):
-    run(old, asks(range(200)))
-    _, tally = run(model := Scripted(new), asks(range(50)), asks(range(50)), keys=["refresh=true"])
-    assert (tally.computed, len(model.requests)) == (50, 50)
-    assert texts(run(new, asks(range(50)), asks(range(50, 200)))) == list(map(new, asks(range(200))))
-
-
-@pytest.mark.parametrize("seed", range(5))
-def test_a_service_that_varies_and_rotates_its_fingerprint_keeps_its_cache(run, seed):
-    chance = random.Random(seed)
-
-    def varying(request):
-        text = old(request) if chance.random() > 0.15 else "something else"
-        return Reply(text, served_by=f"model-a fp_{chance.random()}")
-
-    first, second = run(varying, asks(range(100))), run(varying, asks(range(100)))
-    assert (texts(second), second[1].computed) == (texts(first), 0)
-
-
-@pytest.mark.parametrize("temperature", [0, 1])
-def test_another_name_in_the_response_is_another_model(run, temperature):
-    with Endpoint(None) as server:
-        for name in ("m-2025", "m-2026"):
-            server.respond = lambda _, name=name: (200, completion("same") | {"model": name})
-            _, tally = run(HostedModel(name="m", base_url=server.url), asks(range(12), temperature=temperature))
-    assert tally.computed == 12
-
-
-def test_sampled_replies_that_cannot_be_compared_are_not_used_in_silence(run, caplog):
-    for script in (old, new):
-        run(script, asks(range(20), temperature=1))
-    assert "used unchecked" in caplog.text
+def test_refresh_asks_everything_again_once(run):
+    run(old, asks(range(50)))
+    found = run(model := Scripted(new), asks(range(50)), asks(range(50)), keys=["refresh=true"])
+    assert (texts(found), len(model.requests)) == (list(map(new, asks(range(50)))) * 2, 50)
 
 
 def test_a_failure_that_can_heal_is_paid_for_once_in_a_run_and_asked_again_in_the_next(run, tmp_path):
@@ -121,14 +85,6 @@ def test_every_billed_failure_counts_against_the_cap(run):
     with pytest.raises(CapReached):
         run(model, *[asks([1])] * 20, keys=["budget.tokens=500"])
     assert 400 < 50 * len(model.requests) <= 500
-
-
-def test_the_checks_count_against_the_cap(run):
-    run(lambda request: Reply(old(request), usage=Usage(30, 20)), asks(range(40)))
-    model = Scripted(lambda _: Reply("other", usage=Usage(30, 20)))
-    with pytest.raises(CapReached):
-        run(model, asks(range(40)), keys=["budget.tokens=1000"])
-    assert 900 < 50 * len(model.requests) <= 1000
 
 
 def wordy_under_100(request):

@@ -41,7 +41,7 @@ def essence(samples):
         CSV.encode(),
         CSV.encode("utf-8-sig"),
         CSV.encode("utf-16"),
-        CSV.replace("\n", "\r\n").encode("cp1252"),
+        CSV.replace("\n", "\r\n").encode(),
         ("My rows\n\n" + CSV.replace("id,image", "ID, Image") + ",,,,\n").encode(),
         CSV.replace(",", ";").replace("café;", "café,").encode(),
         CSV.replace("red|pink", "\"['red', 'pink']\"").encode(),

@@ -79,7 +79,7 @@ def test_a_spreadsheets_csv_with_paths_from_another_machine(folder, encoding):
         f'007;C:\\Users\\me\\phötos\\a.png;"{CLEAN[0][1]}";2;yes',
     ]
     (folder / "rows.csv").write_bytes("\r\n".join([*lines, ";;;;", "8;phötos/a.png;=1+1;red;FALSE"]).encode(encoding))
-    assert read(folder / "rows.csv") == CLEAN
+    assert read(folder / "rows.csv", encoding="cp1252") == CLEAN, "a byte-order mark comes first"
 
 
 @pytest.mark.parametrize("name", ["rows.xlsx", "rows.parquet"])

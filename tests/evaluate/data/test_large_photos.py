@@ -6,7 +6,7 @@ from PIL import Image, JpegImagePlugin
 
 from evaluate.data.dataset import DataSpec, load
 from evaluate.files import json_lines
-from evaluate.models import HostedModel, Request, Turn, hosted
+from evaluate.models import HostedModel, Request, Turn
 from evaluate.tasks.vqa import Vqa
 from tests.scripted import Endpoint, completion
 
@@ -33,7 +33,6 @@ def test_a_large_photo_is_checked_and_scaled_once_at_reduced_size_for_all_runs(t
     (tmp_path / "rows.jsonl").write_text(json_lines([{"image": "a.jpg", "instruction": "what", "answer": "x"}]))
 
     def run(server):
-        hosted._recent_data_url.cache_clear()
         (row,) = load(Vqa(), DataSpec(path=tmp_path / "rows.jsonl"), 0, tmp_path / "cache").samples
         requests = [Request((Turn("user", str(number), row.images),)) for number in range(8)]
         HostedModel(name="m", base_url=server.url).complete(requests)

@@ -43,10 +43,16 @@ def read(tmp_path):
         ("utf-16-be", "left", "蓝色"),
     ],
 )
-def test_excels_csv_in_any_language_is_read_and_its_encoding_said(read, caplog, encoding, question, answer):
-    (row,) = read("rows.csv", f"image,instruction,answers\r\na.png,{question},{answer}\r\n".encode(encoding))
+def test_a_legacy_encoding_is_never_guessed(read, encoding, question, answer):
+    with pytest.raises(UserError, match=r"rows\.csv, line \d.*UTF-8.*data\.encoding"):
+        read("rows.csv", f"image,instruction,answers\r\na.png,{question},{answer}\r\n".encode(encoding))
+    (row,) = read("rows.csv", encoding=encoding)
     assert (row.instruction, row.target) == (question, (answer,))
-    assert "rows.csv is read as" in caplog.text
+
+
+def test_a_row_with_too_few_cells_is_a_bad_row(read):
+    with pytest.raises(UserError, match="line 3"):
+        read("rows.csv", "image,instruction,answers,private\na.png,q,red,no\na.png,q,yes\n")
 
 
 def test_a_given_encoding_decides_and_mixed_ones_are_refused(read, caplog):
@@ -98,7 +104,7 @@ def test_near_misses_are_warned_of_and_other_columns_are_not(read, caplog):
     others = dict.fromkeys(["image_id", "answer_type", "question_type", "caption", "year", "answerable"], "x")
     read("rows.jsonl", json.dumps(ROW | others | {"answers": "it is red, with stripes"}))
     assert not caplog.text
-    near = {"isPrivate": "private", "privacy": "private", "ambigous": "ambiguous", "clear question": "clear"}
+    near = {"isPrivate": "private", "ambigous": "ambiguous", "clear question": "clear"}
     read("rows.jsonl", json.dumps(ROW | dict.fromkeys(near, "yes") | {"answers": "red; pink"}))
     for theirs, ours in near.items():
         assert f"'{theirs.lower()}' looks like our column {ours}" in caplog.text
@@ -108,7 +114,7 @@ def test_near_misses_are_warned_of_and_other_columns_are_not(read, caplog):
 def test_an_ambiguity_marks_its_row_where_no_column_does(read):
     lines = ["image,instruction,ambiguity", "a.png,q,ellipsis", "a.png,q,", "a.png,q,none"]
     assert [row.ambiguous for row in read("rows.csv", "\n".join(lines))] == [True, False, False]
-    lines[0] += ",ambiguous"
+    lines = [f"{lines[0]},ambiguous", *(f"{line}," for line in lines[1:])]
     assert not any(row.ambiguous for row in read("rows.csv", "\n".join(lines)))
 
 

@@ -90,7 +90,7 @@ def test_the_best_constant_on_vizwiz_is_unanswerable(shared, tmp_path):
 
 
 def test_the_built_in_set_has_every_type_and_no_tell_in_case_or_punctuation(tmp_path):
-    rows = load(Vqa(), DataSpec(limit=900), 0, tmp_path).samples
+    rows = load(Vqa(shorthand=False), DataSpec(limit=900), 0, tmp_path).samples
     assert set(Counter(r.ambiguity for r in rows if r.ambiguous)) == {
         "ellipsis",
         "colloquialism",
@@ -109,7 +109,7 @@ def test_the_built_in_answers_match_the_pixels(tmp_path):
     from evaluate.data.scenes import COLOURS
 
     checked = 0
-    for sample in load(Vqa(), DataSpec(limit=90), 3, tmp_path).samples:
+    for sample in load(Vqa(), DataSpec(limit=200), 3, tmp_path).samples:
         areas = {rgb: count for count, rgb in sample.images[0].open().getcolors() if rgb in COLOURS.values()}
         question = (sample.clear or sample.instruction).lower()
         assert len(areas) == len(scene(3, int(sample.id.partition("-")[0])).things)
@@ -120,5 +120,5 @@ def test_the_built_in_answers_match_the_pixels(tmp_path):
 
 
 def test_a_smaller_built_in_set_is_the_start_of_a_larger(tmp_path):
-    small, large = ([json.loads(x) for x in Vqa().builtin(tmp_path, 0, n).read_text().splitlines()] for n in (8, 12))
-    assert large[:8] == small
+    small, large = ([json.loads(x) for x in Vqa().builtin(tmp_path, 0, n).read_text().splitlines()] for n in (10, 15))
+    assert large[:10] == small

@@ -185,3 +185,13 @@ def test_an_experience_for_an_endpoint_never_names_it_by_itself(workplace, upstr
     with pytest.raises(UserError, match="Name the student yourself"):
         proxy_of(save(REWRITING))
     assert proxy_of(save(REWRITING), *hosted(upstream, "student")).strategy == REWRITING
+
+
+@pytest.mark.parametrize("key", [KEY, "ab/cd+ef/gh/ij=kl", "s3cret"])
+@pytest.mark.parametrize("streamed", [False, True])
+def test_the_key_reaches_no_client_however_the_endpoint_echoes_it(serve, upstream, monkeypatch, key, streamed):
+    monkeypatch.setenv("UPSTREAM_KEY", key)
+    error = json.dumps({"error": {"message": f"Incorrect key {key}"}}).replace("/", "\\/")
+    halves = [f"data: {error[:-6]}", f"{error[-6:]}\n\n"]
+    upstream.respond = lambda _: (200, iter([chunk("a"), *halves])) if streamed else (401, error)
+    assert "Incorrect key [key]" in serve(None, OURS).post(asking(stream=streamed)).text

@@ -12,7 +12,7 @@ from evaluate.errors import UserError
 from evaluate.tasks.vqa import Vqa
 from pipelines.proxy.capture import Capture
 from pipelines.proxy.chat import Chat
-from tests.commands import hosted
+from tests.commands import hosted, wait_until
 from tests.pipelines.proxy.servers import REWRITING, always, asking, photo, proxy_of, running, save, user
 
 FOLLOW_UP = [
@@ -25,6 +25,11 @@ FOLLOW_UP = [
 
 def question(messages):
     return Chat.read(json.dumps({"messages": messages}).encode(), {}).question()
+
+
+def add(capture):
+    chat = Chat.read(json.dumps({"messages": FOLLOW_UP}).encode(), {})
+    capture.add(chat, chat.question(), "red", "applied")
 
 
 def samples(file):
@@ -57,32 +62,47 @@ def test_the_rows_are_the_questions_that_were_answered_and_no_others(workplace, 
 
 def test_it_adds_to_a_file_and_starts_anew_when_that_is_moved(workplace):
     file = Path("traffic.jsonl")
-    Capture(file).add(question(FOLLOW_UP), "red", "applied")
+    add(Capture(file))
     file.chmod(0o644)
     capture = Capture(file)
-    capture.add(question(FOLLOW_UP), "red", "applied")
+    add(capture)
     moved = file.rename("monday.jsonl")
-    capture.add(question(FOLLOW_UP), "red", "applied")
+    add(capture)
     assert [(len(samples(one)), stat.S_IMODE(one.stat().st_mode)) for one in (moved, file)] == [(2, 0o600), (1, 0o600)]
 
 
 def test_a_file_that_could_not_be_read_back_is_refused(workplace):
     with pytest.raises(UserError, match=r"End its name in \.jsonl"):
         Capture(Path("traffic.csv"))
-    Path("half.jsonl").write_text('{"id": ')
-    with pytest.raises(UserError, match="unfinished"):
-        Capture(Path("half.jsonl"))
-    assert Path("half.jsonl").read_text() == '{"id": '
+
+
+@pytest.mark.parametrize(("lost", "whole"), [(1, 2), (2, 1), (300, 1)])
+def test_a_kill_within_a_row_costs_that_row_alone(workplace, lost, whole):
+    file = Path("traffic.jsonl")
+    for _ in range(2):
+        add(Capture(file))
+    file.write_bytes(file.read_bytes()[:-lost])
+    assert len(samples(file)) == whole
+    add(Capture(file))
+    assert len(samples(file)) == whole + 1
+
+
+def test_a_private_request_is_a_private_row(serve):
+    proxy = serve(None, "capture=traffic.jsonl")
+    for number, mark in enumerate([{"metadata": {"private": "true"}}, {"private": True}, {"metadata": {"a": "b"}}]):
+        proxy.post(asking(str(number), photo(number), **mark))
+    wait_until(lambda: Path("traffic.jsonl").read_text().count("\n") == 3, 30)
+    assert {row.instruction: row.private for row in samples("traffic.jsonl")} == {"0": True, "1": True, "2": False}
 
 
 def test_a_full_disk_leaves_whole_rows(workplace, caplog):
     resource = pytest.importorskip("resource")
     capture = Capture(Path("traffic.jsonl"))
-    capture.add(question(FOLLOW_UP), "red", "applied")
+    add(capture)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (capture.file.stat().st_size + 500, limits[1]))
     try:
-        capture.add(question(FOLLOW_UP), "red", "applied")
+        add(capture)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert len(samples("traffic.jsonl")) == 1

@@ -6,6 +6,7 @@ from evaluate.declining import Abstention
 from optimize.strategies.composed import Composed
 from optimize.strategies.parts.declining import Decliner
 from tests.pipelines.proxy.servers import PROMPT, always, asking, text_of
+from tests.scripted import completion
 
 DECLINER = Decliner(terms=Abstention(reply="Which one?", wrong_cost=1), threshold=0.5, right={"#log-odds": 1})
 DECLINING = Composed(prompt=PROMPT, parts=(DECLINER,))
@@ -26,3 +27,11 @@ def test_under_a_response_format_the_reply_is_a_refusal(serve, upstream):
     upstream.respond = always('{"colour": "red"}', probability=0.2)
     message = serve(DECLINING).create(asking(response_format={"type": "json_object"})).choices[0].message
     assert (message.content, message.refusal) == (None, "Which one?")
+
+
+@pytest.mark.parametrize("failure", [(400, {"error": "no"}), (500, {"error": "no"}), (200, completion("unsure"))])
+def test_no_failed_step_lets_an_unchecked_answer_through(serve, upstream, failure):
+    upstream.respond = lambda body: failure if body.get("logprobs") else (200, completion("unsure"))
+    response = serve(DECLINING).post(asking())
+    assert "unsure" not in response.text
+    assert response.status_code == failure[0]
