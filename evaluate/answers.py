@@ -1,6 +1,6 @@
 """A student's answer as a typed value, and the calls that led to it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -34,6 +34,8 @@ class Decision:
     """The calibrated chance that the student's answer is right, from an experience that has learned to decline."""
     guess: str = ""
     """Where the status is "declined", the text is the user's reply, and this is the answer that was held back."""
+    by_field: Mapping[str, float] = field(default_factory=dict, hash=False)
+    """For a text in JSON, the probability of each field's value by itself."""
 
 
 def status_of(prediction: Any, steps: Sequence[Step], decision: Decision | None) -> Status:

@@ -96,6 +96,6 @@ class Abstention(BaseModel):
             return True
         return _plain(self.reply) in (_plain(answer), _plain(said or "")) or declines(said or "")
 
-    def in_place_of(self, answer: str) -> str:
+    def in_place_of(self, answer: str, field: str | None = None) -> str:
         """The user's reply. In JSON it goes into the answer's field, unless it is a whole object itself."""
-        return self.reply if json_object(self.reply) else with_answer(answer, self.answer_field, self.reply)
+        return self.reply if json_object(self.reply) else with_answer(answer, field or self.answer_field, self.reply)

@@ -2,7 +2,13 @@
 
 import json
 import re
+from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
+
+_STRING = r'"((?:[^"\\]|\\.)*)"'
+_FIELD = re.compile(rf"{_STRING}\s*:\s*(?:{_STRING}|\[([^\[\]{{}}]*)\]|([\w.+-]+))")
+_CONFIDENCE = re.compile("(?i)confiden|certain")
 
 
 def json_object(reply: str) -> dict[str, Any] | None:
@@ -50,4 +56,23 @@ def with_answer(reply: str, field: str | None, answer: str) -> str:
 
 def stated_confidence(reply: str) -> str:
     """What the reply itself says of its confidence, in a field that is named for that, or ""."""
-    return next((value for name, value in fields_of(reply).items() if re.search("(?i)confiden|certain", name)), "")
+    return next((value for name, value in fields_of(reply).items() if _CONFIDENCE.search(name)), "")
+
+
+def likeliest_field(reply: str) -> str | None:
+    """The field that is named as an answer, or else the first that is no comment on one."""
+    names = list(fields_of(reply))
+    named = [name for name in names if re.search(r"(?i)(^|[._])(answer|result)$", name)]
+    others = [name for name in names if not re.search(f"{_CONFIDENCE.pattern}|reason|expla|thought|rationale", name)]
+    return next(iter(named or others or names), None)
+
+
+def field_logprobs(tokens: Sequence[tuple[str, float]]) -> dict[str, float]:
+    """For a reply in JSON, the sum over the tokens of each value, by its field's own name. Braces count for none."""
+    text, found = "".join(token for token, _ in tokens), {}
+    ends = list(accumulate(len(token) for token, _ in tokens))
+    for field in _FIELD.finditer(text) if json_object(text[text.find("{") : text.rfind("}") + 1]) else ():
+        start, end = field.span(field.lastindex or 0)
+        spans = zip(tokens, ends, strict=True)
+        found[field[1]] = sum(logprob for (token, logprob), at in spans if at > start and at - len(token) < end)
+    return found

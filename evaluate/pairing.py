@@ -12,7 +12,7 @@ from evaluate.tasks.protocol import Task
 
 def content_of(row: Sample, task: Task) -> dict[str, str]:
     """Hashes, for a line. The system text is left out, since it is part of the prompt that is being tested."""
-    turns = [turn.text for turn in row.history if turn.role != "system"]
+    turns = [turn.text for turn in (*row.history, *row.last_turns) if turn.is_spoken]
     files = [Path(image.name) for image in row.all_images]
     parts = {
         "asked": [row.instruction, turns, row.setting and row.setting.digest],

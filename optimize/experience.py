@@ -1,8 +1,9 @@
 """The frozen artifact: load it, save it, answer with it."""
 
+import binascii
 import logging
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -25,18 +26,19 @@ from evaluate.data.sample import Sample
 from evaluate.data.tables import read_json
 from evaluate.errors import UserError, explained
 from evaluate.files import digest, json_text, write_atomically
+from evaluate.messages import Turn, latest_images, read_turns
 from evaluate.models import Failure, LocalModel, Model, ModelInfo
 from evaluate.models.lockstep import CallFailed, gather, run
 from evaluate.tasks import BUILTIN, builtin_task
 from evaluate.tasks.protocol import Helpers, Task
+from evaluate.tasks.question import Question
 from optimize.advice import FILES, NAMES, advised_entry
 from optimize.exports.editable import as_yaml, read_yaml
-from optimize.questions import History, question_of
 from optimize.strategies.composed import Composed, lessons_in
 from optimize.strategies.direct import Direct, Plain
 from optimize.strategies.formats import SCHEMA, lessons_first, strategy_of, write_strategy
+from optimize.strategies.parts.few_shot import SecondModelRewriter
 from optimize.strategies.parts.lessons import Lesson, Lessons
-from optimize.strategies.parts.second_model import SecondModelRewriter
 from optimize.strategies.prompt import Frozen, Prompt
 from optimize.strategies.protocol import DISAMBIGUATOR, SECOND_MODEL, Dialogue, require_abilities
 from optimize.strategies.solver import StrategySolver
@@ -48,6 +50,9 @@ _SHIPPED = Path(__file__).parents[1] / "artifacts"
 
 Images = ImageInput | Picture | list[Any] | tuple[Any, ...] | None
 """A Pillow image, a path or bytes, or a list of them."""
+History = Sequence[Mapping[str, Any] | Turn] | None
+Instruction = str | Sequence[Mapping[str, Any]]
+"""A text, or the content of one of OpenAI's messages: texts and images in any order."""
 
 
 class Source(Frozen):
@@ -330,7 +335,7 @@ class Experience(Frozen, json_schema_extra=_with_lessons):
     def answer(
         self,
         image: Images,
-        instruction: str,
+        instruction: Instruction,
         student: Model | None = None,
         task: Task | None = None,
         history: History = (),
@@ -362,7 +367,7 @@ class Experience(Frozen, json_schema_extra=_with_lessons):
         questions = [question_of(*request) for request in requests]
         if task.needs_image and not all(question.images for question in questions):
             raise UserError("image is missing. Give it a value.")
-        samples = [Sample("", q.images, q.instruction, history=q.history) for q in questions]
+        samples = [Sample("", q.images, q.instruction, history=q.history, last_turns=q.last_turns) for q in questions]
         student = self._checked(student)
 
         async def one(sample: Sample) -> Answer:
@@ -386,7 +391,7 @@ class Experience(Frozen, json_schema_extra=_with_lessons):
     def clarify(
         self,
         image: Images,
-        instruction: str,
+        instruction: Instruction,
         student: Model | None = None,
         history: History = (),
         disambiguator: Model | None = None,
@@ -417,6 +422,30 @@ class Experience(Frozen, json_schema_extra=_with_lessons):
         if name not in self._loaded:
             self._loaded.setdefault(name, make())
         return self._loaded[name]
+
+
+def question_of(image: Images, instruction: Instruction, history: History = ()) -> Question:
+    """Without an image of its own, the question is about the latest ones in its history."""
+    images = tuple(map(Picture.of, image if isinstance(image, list | tuple) else [] if image is None else [image]))
+    try:
+        turns = read_turns(history or (), _embedded, "history")
+        if isinstance(instruction, str):
+            return Question(instruction, images or latest_images(turns), history=turns)
+        (last,) = read_turns([{"role": "user", "content": list(instruction), "images": list(images)}], _embedded)
+    except ValueError as error:
+        raise UserError(str(error)) from None
+    if not (last.words and (question := Question.at_end_of((*turns, last)))):
+        raise UserError("instruction has no text. Add a part with the user's words.")
+    return question
+
+
+def _embedded(image: Any) -> Picture:
+    """It opens no file and fetches no address, since the messages may be a stranger's."""
+    if not isinstance(image, str | os.PathLike | None):
+        return Picture.of(image)
+    if ";base64," not in str(image):
+        raise ValueError(f"a turn names the image {image!r:.80}, which is not opened. Give it as a data: URL.")
+    return Picture.of(binascii.a2b_base64(str(image).partition(";base64,")[2]))
 
 
 def is_edited(file: Path) -> bool:

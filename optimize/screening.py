@@ -55,7 +55,7 @@ class Screener:
     async def _label(self, row: Sample) -> Label | Failure:
         """The teacher sees the images, the instruction and the earlier turns, and none of the row's labels."""
         info = self.teacher.info()
-        question = Question(row.instruction, row.images, history=row.history)
+        question = row.question
         if not info.abilities.images:
             question = question.without_images()
         try:
@@ -73,7 +73,7 @@ class Screener:
     async def _at_once(self, question: Question) -> Label:
         quoted = json.dumps(question.instruction, ensure_ascii=False)
         text = fill(prompt("screen"), instruction=quoted, noun=self.task.noun)
-        if earlier := [{turn.role: turn.text} for turn in question.history if turn.role != "system"]:
+        if earlier := [{turn.role: turn.text} for turn in question.history if turn.is_spoken]:
             text = f"The conversation so far: {json.dumps(earlier, ensure_ascii=False)}\n\n{text}"
         before = dict.fromkeys(one for turn in question.history for one in turn.images if one not in question.images)
         turns = (Turn("user", text, (*before, *question.images)),)

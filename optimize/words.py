@@ -1,7 +1,4 @@
-"""The words of an instruction, whatever its case and punctuation, in any script.
-
-The Python export carries this file's code along, so it may import only the standard library.
-"""
+"""The words of an instruction, whatever its case and punctuation, in any script."""
 
 import functools
 import re

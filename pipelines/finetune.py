@@ -1,5 +1,6 @@
 """The `finetune` command."""
 
+import functools
 import logging
 import math
 import os
@@ -148,7 +149,7 @@ def _train(
     resumed = len(done.losses)
     with showing_progress(lambda: Count(len(done.losses), resumed), steps, "steps", "Training"):
         while (first := len(done.losses)) < steps:
-            loaded: dict[str, Picture] = {}
+            embedded = functools.cache(Picture.embedded)
             batches = []
             for step in range(first, min(steps, first + lora.save_every)):
                 batch = [
@@ -156,9 +157,7 @@ def _train(
                     for n in range(step * lora.per_step, (step + 1) * lora.per_step)
                 ]
                 requests = [prompt.request(one.question()) for one in batch]
-                batches.append(
-                    [(r.with_embedded_images(loaded), x.answer) for r, x in zip(requests, batch, strict=True)]
-                )
+                batches.append([(r.with_images(embedded), x.answer) for r, x in zip(requests, batch, strict=True)])
             job = partial(train, spec, lora, settings.seed, steps, done, batches)
             done = fetch(call.options(**options).remote(partial(_with_threads, threads, job)))
             checkpoint.save(done, file)

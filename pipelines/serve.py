@@ -18,8 +18,7 @@ from pipelines.proxy import server
 from pipelines.proxy.access import Access
 from pipelines.proxy.app import Proxy, make_app
 from pipelines.proxy.capture import Capture
-from pipelines.proxy.in_process import InProcess
-from pipelines.proxy.student import Student
+from pipelines.proxy.student import InProcess, Student
 from pipelines.proxy.upstream import Upstream
 from pipelines.report.terminal import show_facts
 from pipelines.tracking.registry import load_experience
@@ -62,12 +61,12 @@ def serve(config: Config) -> None:
                 one.engine()
         facts = {
             "base_url": server.base_url(listener),
-            "student": model.label if isinstance(model, HostedModel) else proxy.student.info.identity["name"],
+            "student": model.label if isinstance(model, HostedModel) else proxy.student.info().identity["name"],
             "experience": settings.experience or "none, so every request passes through",
             "capture": str(settings.capture or "off"),
         }
         if proxy.disambiguator:
-            facts["disambiguator"] = proxy.disambiguator.info.identity["name"]
+            facts["disambiguator"] = proxy.disambiguator.info().identity["name"]
         show_facts("Serving", facts)
         if isinstance(proxy.strategy, Plain) and (lessons := lessons_in(proxy.strategy)):
             show_facts(f"Lessons, {WAYS[lessons.way]}", {lesson.id: lesson.text for lesson in lessons.lessons})
@@ -82,10 +81,10 @@ def make_proxy(settings: Settings, config: Config) -> tuple[Proxy, Model]:
     model = build("student", student_for(experience.own_student, config) if experience else settings.student)
     student = _student(model, settings, config)
     if experience:
-        experience.check_student(student.info)
+        experience.check_student(student.info())
     second = _disambiguator(experience, settings)
     capture = Capture(settings.capture) if settings.capture else None
-    strategy: Any = experience.strategy if experience else None
+    strategy = experience.strategy if experience else None
     body_bytes = round(settings.limits.body_mb * 1e6)
     return Proxy(student, strategy, access, capture, body_bytes, settings.limits.requests, second), model
 
@@ -107,9 +106,9 @@ def _student(model: Model, settings: Settings, config: Config) -> Student:
     if type(model) is HostedModel:
         if "student.retries" in config.given:
             log.warning("student.retries has no effect here: the application's client retries.")
-        concurrency = model.concurrency if "student.concurrency" in config.given else None
+        concurrency = model.concurrency if "student.concurrency" in config.given else 0
         try:
-            return Upstream(model, settings.pass_keys, concurrency)
+            return Upstream(model, settings.pass_keys, concurrency, scales="student.image_size" in config.given)
         except UserError as error:
             raise UserError(f"{error} Or set pass_keys=true, to send each client's own key.") from None
     if settings.pass_keys:
@@ -124,7 +123,7 @@ def _disambiguator(experience: Experience | None, settings: Settings) -> Student
         return None
     experience.check_disambiguator(model.info())
     if type(model) is HostedModel:
-        return Upstream(model, pass_keys=False)
+        return Upstream(model, pass_keys=False, is_second=True)
     return InProcess(model, settings.limits.reply_tokens)
 
 

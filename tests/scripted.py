@@ -11,6 +11,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from PIL import Image
 
 from evaluate.data.dataset import DataSpec, load
+from evaluate.messages import read_turns
 from evaluate.models import Abilities, ModelInfo, Reply
 from evaluate.models.meter import MeteredModel
 from evaluate.tasks.vqa import Vqa
@@ -129,7 +130,7 @@ def completion(text, finish="stop", probability=None, **message):
 
 
 def texts_of(body):
-    return [m["content"] if isinstance(m["content"], str) else m["content"][-1]["text"] for m in body["messages"]]
+    return [turn.text for turn in read_turns(body["messages"], str)]
 
 
 def world_endpoint(extras):
@@ -151,6 +152,7 @@ class Endpoint(ThreadingHTTPServer):
     def __init__(self, respond):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.respond, self.bodies, self.keys, self.paths = respond, [], [], []
+        self.pages = {}
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
@@ -179,6 +181,12 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header(name, str(value))
         self.end_headers()
         self.wfile.write(data)
+
+    def do_GET(self):
+        self.send_response(200 if self.path in self.server.pages else 404)
+        self.send_header("Content-Type", "application/json")
+        self.end_headers()
+        self.wfile.write(json.dumps(self.server.pages.get(self.path, {})).encode())
 
     def log_message(self, *_):
         pass

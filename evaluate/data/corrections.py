@@ -5,9 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from evaluate.data.images import Picture
 from evaluate.data.sample import Sample
-from evaluate.models.protocol import Turn
+from evaluate.messages import latest_images
 
 CORRECTION = "correction"
 """The column of a misunderstood request that holds what the user said next, less its opening."""
@@ -84,17 +83,18 @@ def corrected_words(row: Sample) -> str:
 def _exchanges(rows: Sequence[Sample]) -> Iterator[tuple[Sample, str, str, object]]:
     """Each earlier request as a row, the reply, what the user said next about the same photo, and its reference."""
     for row in rows:
-        own = () if row.images == _latest_images(row.history) else row.images
-        turns = (*row.history, Turn("user", row.instruction, own))
-        for at, (asked, replied, said) in enumerate(zip(turns, turns[1:], turns[2:], strict=False)):
-            if (asked.role, replied.role, said.role) != ("user", "assistant", "user") or not asked.text:
+        turns = (*row.history, *row.question.turns(row.instruction))
+        spoken = [at for at, turn in enumerate(turns) if turn.is_spoken]
+        for at, reply_at, next_at in zip(spoken, spoken[1:], spoken[2:], strict=False):
+            asked, replied, said = turns[at], turns[reply_at], turns[next_at]
+            if (asked.role, replied.role, said.role) != ("user", "assistant", "user") or not asked.words:
                 continue
-            images = _latest_images(turns[: at + 1])
+            images = latest_images(turns[: at + 1])
             if images and said.images:
                 continue
-            earlier = Sample(f"{row.id}-turn{at + 1}", images or row.images, asked.text, history=turns[:at])
-            earlier = replace(earlier, group=row.group, split=row.split, private=row.private)
-            yield earlier, replied.text, said.text, row.target if at + 3 == len(turns) else None
+            earlier = Sample(f"{row.id}-turn{at + 1}", images or row.images, asked.words, history=turns[:at])
+            earlier = replace(earlier, group=row.group, split=row.split, private=row.private, last_turns=(asked,))
+            yield earlier, replied.text.strip(), said.words, row.target if next_at == len(row.history) else None
 
 
 def _meant(said: str, replied: str, own_openings: set[str]) -> str:
@@ -121,10 +121,6 @@ def _own_openings(pairs: Sequence[tuple[str, str]]) -> set[str]:
             is_restated = bool(shared and _QUESTION.match(rest) and not _QUESTION.match(asked))
             restates.setdefault(opening[1].lower(), []).append(is_restated)
     return {opening for opening, found in restates.items() if sum(found) >= max(_RECURS, len(found) / 2)}
-
-
-def _latest_images(turns: Sequence[Turn]) -> tuple[Picture, ...]:
-    return next((turn.images for turn in reversed(turns) if turn.images), ())
 
 
 def _key(row: Sample) -> tuple[object, ...]:

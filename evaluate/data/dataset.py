@@ -21,6 +21,7 @@ from evaluate.data.sample import Sample
 from evaluate.data.splits import assign_splits, join_groups, last_for_test
 from evaluate.errors import UserError
 from evaluate.files import digest
+from evaluate.messages import Turn
 from evaluate.tasks.protocol import Task
 
 _NO_AMBIGUITY = ("", "none", "no", "false", "0", "-", "n/a", "na", "nan", "null", "clear", "general", "unambiguous")
@@ -107,7 +108,7 @@ def load(
         samples = with_checked_images(samples, table.file, places, task, folder.checked)
     samples = with_privacy(samples, private)
     as_read = {sample.id: sample for sample in samples}
-    samples = [replace(s, history=s.history[1:]) if s.history[:1] == (system,) else s for s in samples]
+    samples = [replace(s, history=s.history[1:]) if _opens_with(s, system) else s for s in samples]
     samples = join_groups(samples)
     if task.builtin_test_groups and rows is None and not (spec.path or spec.limit or spec.first_builtin):
         samples = last_for_test(samples, task.builtin_test_groups)
@@ -115,7 +116,11 @@ def load(
     if not chosen:
         raise UserError(f"{table.file} has no rows in data.split={spec.split}. Use all, train, validation or test.")
     is_numbered = any(record.fields.get("id") in (None, "") for record in table.records)
-    return Dataset(table.file, table.images, chosen, as_read, system.text if system else "", is_numbered)
+    return Dataset(table.file, table.images, chosen, as_read, system, is_numbered)
+
+
+def _opens_with(sample: Sample, system: str) -> bool:
+    return bool(system) and shared_system([sample.history]) == system
 
 
 def _is_in(sample: Sample, split: str) -> bool:
@@ -129,13 +134,13 @@ def fingerprint(samples: Sequence[Sample], task: Task) -> str:
     targets = [None if s.target is None else task.write_target(s.target) for s in samples]
     content: list[Any] = [labels, targets, settings, [[image.digest for image in s.images] for s in samples]]
     if any(sample.history for sample in samples):  # and only then, since run folders resume by this hash
-        content.append([[(t.role, t.text, [image.digest for image in t.images]) for t in s.history] for s in samples])
+        content.append([[Turn(t.role, t.text.strip(), t.images).content_key() for t in s.history] for s in samples])
     return digest(content)
 
 
 def columns_hash(samples: Sequence[Sample]) -> str:
-    """Of the columns that `fingerprint` leaves out, which slices and a metric function read."""
-    return digest([dict(sample.extra) for sample in samples])
+    """Of what `fingerprint` leaves out: the columns that slices and a metric function read, and the turns' order."""
+    return digest([(dict(s.extra), [turn.content_key() for turn in (*s.history, *s.last_turns)]) for s in samples])
 
 
 def require_targets(data: Dataset, task: Task) -> None:

@@ -1,26 +1,32 @@
-"""Pictures: named by the hash of their bytes, and decoded only when a model needs the pixels.
+"""Pictures: named by the hash of their bytes, decoded only when a model needs the pixels, and sent without metadata."""
 
-The Python export carries this file's code along, so Pillow is imported only where an image is decoded.
-"""
-
+import base64
+import io
+import math
 import os
+import re
+import threading
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, Union
+from typing import IO, Any
+from weakref import WeakKeyDictionary
 
-from evaluate.data.portable import ORIENTATION, as_address, as_png, data_url, opened, scaled_jpeg, upright_rgb
+from PIL import Image, ImageOps
+
 from evaluate.errors import UserError
 from evaluate.files import digest, write_atomically
-
-if TYPE_CHECKING:
-    from PIL import Image
 
 MAX_PIXELS = 80_000_000
 MAX_FILE_BYTES = 200_000_000
 _PREVIEW_SIDE = 1024
 """What an endpoint gets by default, so that one copy serves both."""
+_ORIENTATION = 0x0112
+_STRIP_PIXELS = 2_000_000
+_SCALING = [threading.Lock() for _ in range(32)]
+_ADDRESSES: "WeakKeyDictionary[Picture, dict[int, str]]" = WeakKeyDictionary()
+"""Of photos that have no copies on disk, for as long as their caller holds them."""
 
-ImageInput = Union["Image.Image", bytes, str, os.PathLike[str], IO[bytes]]
+ImageInput = Image.Image | bytes | str | os.PathLike[str] | IO[bytes]
 
 
 @dataclass(frozen=True, slots=True, weakref_slot=True)
@@ -35,6 +41,8 @@ class Picture:
     """EXIF's number for the turn that makes it upright."""
     copies: Path | None = field(default=None, compare=False)
     """A folder in which scaled copies are kept, so that a large photo is decoded once for all runs."""
+    url: str = field(default="", compare=False, repr=False)
+    """The address under which a client of the proxy sent it. It is passed on as it is, and has no `source`."""
 
     def __post_init__(self) -> None:
         if isinstance(self.source, bytes) and not self.digest:
@@ -84,8 +92,6 @@ class Picture:
 
     def checked(self) -> "Picture":
         """This picture with its digest, once it is known to decode."""
-        from PIL import Image
-
         data = self.read()
         named = replace(self, digest=digest(data))
         try:
@@ -94,7 +100,7 @@ class Picture:
                     raise Image.DecompressionBombError
                 size = image.size
                 orientation = (
-                    image.getexif().get(ORIENTATION, 1) if image.format != "PNG" or "exif" in image.info else 1
+                    image.getexif().get(_ORIENTATION, 1) if image.format != "PNG" or "exif" in image.info else 1
                 )
                 if image.format == "PNG":
                     image.verify()
@@ -112,13 +118,13 @@ class Picture:
         """The same picture, usable on a machine that does not have the file."""
         return replace(self, source=self.read())
 
-    def open(self) -> "Image.Image":
+    def open(self) -> Image.Image:
         """The pixels as a viewer shows them."""
         with opened(self.read()) as image:
             upright: Image.Image = upright_rgb(image, in_place=True)
         return upright
 
-    def preview(self) -> "Image.Image":
+    def preview(self) -> Image.Image:
         """As `open`, but a large photo comes at a size that is enough for a report."""
         if max(self.size) <= _PREVIEW_SIDE:
             return self.open()
@@ -126,9 +132,13 @@ class Picture:
 
     def address(self, longest_side: int) -> str:
         """The data: URL that an endpoint gets."""
-        if max(self.size) <= longest_side:
-            return data_url(self.read(), longest_side)
-        return as_address(self._scaled(longest_side))
+        if self.url:
+            return self.url
+        with _SCALING[hash(self) % len(_SCALING)]:  # requests about one photo leave together
+            known = {} if self.copies else _ADDRESSES.setdefault(self, {})
+            if longest_side not in known and max(self.size) <= longest_side:
+                known[longest_side] = data_url(self.read(), longest_side)
+            return known.get(longest_side) or known.setdefault(longest_side, as_address(self._scaled(longest_side)))
 
     def _scaled(self, longest_side: int) -> bytes:
         if self.copies is None:
@@ -153,3 +163,105 @@ def file_bytes(file: Any) -> bytes:
     if len(data) > MAX_FILE_BYTES:
         raise UserError(f"An image file is over {MAX_FILE_BYTES:,} bytes. Scale it down.")
     return data
+
+
+def data_url(data: bytes, longest_side: int) -> str:
+    """Upright, no larger than that, and without metadata, which can hold the place where a photo was taken."""
+    with opened(data) as image:
+        sent = without_metadata(image, data) if max(image.size) <= longest_side else None
+    return as_address(sent or scaled_jpeg(data, longest_side))
+
+
+def as_address(image: bytes) -> str:
+    kind = "png" if image.startswith(b"\x89PNG") else "jpeg"
+    return f"data:image/{kind};base64,{base64.b64encode(image).decode()}"
+
+
+def without_metadata(image: Any, data: bytes) -> bytes | None:
+    """A JPEG or PNG with its own pixels and no metadata. None if it has to be converted to look right."""
+    if image.mode not in ("RGB", "L", "P", "1") or image.has_transparency_data:
+        return None
+    if image.format == "PNG":
+        has_more = re.search(rb"eXIf|tEXt|iTXt|zTXt|caBX", data) or image.private_chunks
+        if not has_more and data.endswith(b"IEND\xaeB`\x82"):
+            return data
+        Image.frombytes("RGB", image.size, image.convert("RGB").tobytes()).save(bare := io.BytesIO(), "PNG")
+        return None if image.getexif() else bare.getvalue()
+    if image.format not in ("JPEG", "MPO"):
+        return None
+    pixels_at = image.fp.tell()
+    end = data.find(b"\xff\xd9", pixels_at)
+    has_more = re.search(rb"\xff[\xe1\xe3-\xed\xef\xfe]", data[pixels_at:end])
+    if image.getexif().get(_ORIENTATION, 1) != 1 or end < 0 or has_more:
+        return None
+    kept, at = [], 0
+    for name, content in image.applist:
+        if name != "APP14":  # which says how the colours are coded
+            marker = 0xFE if name == "COM" else 0xE0 + int(name.removeprefix("APP"))
+            segment = bytes([0xFF, marker]) + (len(content) + 2).to_bytes(2, "big") + content
+            if (found := data.find(segment, at, pixels_at)) < 0:
+                return None
+            kept.append(data[at:found])
+            at = found + len(segment)
+    return b"".join([*kept, data[at : end + 2]])
+
+
+def scaled_jpeg(data: bytes, longest_side: int, quality: int = 90) -> bytes:
+    with opened(data) as stored:
+        full_size = stored.size
+        share = min(1, longest_side / max(full_size))
+        # A JPEG is decoded at a half, a quarter or an eighth of its size, where that is still large enough.
+        stored.draft(None, tuple(math.ceil(side * share) for side in full_size))
+        # What is then left to do is under a halving, which the cheaper filter does as well.
+        resampling = Image.Resampling.LANCZOS if stored.size == full_size else Image.Resampling.HAMMING
+        image = upright_rgb(stored, in_place=True)
+    image.thumbnail((longest_side, longest_side), resampling)
+    buffer = io.BytesIO()
+    image.copy().save(buffer, "JPEG", quality=quality)  # a copy has nothing of the file but its pixels
+    return buffer.getvalue()
+
+
+def opened(data: bytes, as_file: type[io.BytesIO] = io.BytesIO) -> Any:
+    if data[4:8] == b"ftyp":
+        import pillow_heif
+
+        pillow_heif.register_heif_opener()
+    return Image.open(as_file(data))
+
+
+def upright_rgb(image: Any, in_place: bool = False) -> Any:
+    """The pixels as a viewer shows them: upright, in 8-bit RGB, on white, with no metadata.
+
+    They are converted in strips, since each step makes a copy. With `in_place`, the image itself may be returned.
+    """
+    if in_place:
+        ImageOps.exif_transpose(image, in_place=True)
+    else:
+        image = ImageOps.exif_transpose(image)
+    if image.mode != "RGB" or image.has_transparency_data:
+        stored, image = image, Image.new("RGB", image.size)
+        rows, white = max(1, _STRIP_PIXELS // stored.width), _white_of(stored)
+        for top in range(0, stored.height, rows):
+            strip = stored.crop((0, top, stored.width, min(stored.height, top + rows)))
+            if white:  # Pillow would clip these greys to white, or round them to black
+                strip = strip.convert("F").point(lambda grey: grey * 256 / white).convert("L")
+            if strip.has_transparency_data:
+                strip = Image.alpha_composite(Image.new("RGBA", strip.size, "white"), strip.convert("RGBA"))
+            image.paste(strip.convert("RGB"), (0, top))
+    image.info = {}
+    return image
+
+
+def _white_of(image: Any) -> float | None:
+    """For greys in more than 8 bits: the top of the narrowest usual range that holds them."""
+    if image.mode not in ("I", "F"):
+        return 2**16 if image.mode.startswith("I;16") else None
+    brightest = image.getextrema()[1]
+    return next((top for top in (1, 2**8, 2**16) if top / 2**8 < brightest <= top), brightest if brightest > 0 else 1)
+
+
+def as_png(image: Any) -> bytes:
+    """The bytes that stand for a Pillow image."""
+    buffer = io.BytesIO()
+    upright_rgb(image).save(buffer, "PNG", compress_level=1)
+    return buffer.getvalue()

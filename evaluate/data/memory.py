@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from evaluate.data.images import file_bytes
-from evaluate.data.portable import as_png
+from evaluate.data.images import as_png, file_bytes
 from evaluate.data.records import Record, to_record
 from evaluate.errors import UserError
 

@@ -6,17 +6,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from evaluate.data.cells import BadCell, flag_of, quoted
+from evaluate.data.cells import BadCell, cell_value, flag_of, quoted
 from evaluate.data.cells import text_of as text_of
-from evaluate.data.chats import read_history, written_history
+from evaluate.data.chats import conversation_columns, next_image
 from evaluate.data.images import Picture
 from evaluate.data.paths import ImageFolder
 from evaluate.data.records import Record, listed
 from evaluate.data.sample import SPLIT_NAMES, Sample
+from evaluate.messages import Turn, latest_images, read_turns
 from evaluate.tasks.protocol import Task
 
 _LABELS = ("ambiguity", "clear", "split", "group", "private")
-COLUMNS = ("id", "image", "instruction", "history", "ambiguous", *_LABELS)
+COLUMNS = ("id", "image", "instruction", "history", "last_turns", "ambiguous", *_LABELS)
 MAX_INSTRUCTION = 20_000
 
 
@@ -40,9 +41,11 @@ def to_sample(record: Record, number: int, images: ImageFolder, task: Task) -> S
     for column in task.target_columns:
         if isinstance(fields.get(column), BadCell):
             raise ValueError(str(fields[column]))
-    history = read_history(fields.get("history"), images)
-    latest = next((turn.images for turn in reversed(history) if turn.images), ())
-    pictures = images.pictures(fields.get("image")) or latest
+    history = _turns(fields, "history", images)
+    pictures = images.pictures(fields.get("image")) or latest_images(history)
+    last_turns = _turns(fields, "last_turns", images, pictures)
+    if last_turns and not last_turns[0].words:
+        raise ValueError("last_turns does not start with the user's words. Correct it, or empty the cell.")
     instruction = text_of(fields.get("instruction"), "instruction")
     for column, present in (("image", pictures or not task.needs_image), ("instruction", instruction)):
         if not present:
@@ -66,12 +69,26 @@ def to_sample(record: Record, number: int, images: ImageFolder, task: Task) -> S
         private=_flag(fields, "private"),
         setting=setting,
         history=history,
+        last_turns=last_turns,
         extra={
             name: _plain(value)
             for name, value in fields.items()
             if name not in COLUMNS and name not in task.target_columns and value not in (None, "")
         },
     )
+
+
+def _turns(fields: dict[str, Any], column: str, images: ImageFolder, own: tuple[Picture, ...] = ()) -> tuple[Turn, ...]:
+    """An image part that names none stands for the next of `own`."""
+    cell, unplaced = fields.get(column), iter(own)
+    try:
+        messages = cell_value(cell, column) if cell == cell else None  # NaN is pandas' empty cell
+    except ValueError as error:
+        raise ValueError(f"{error} If it is no conversation, rename it: data.columns.notes={column}.") from None
+    turns = read_turns(
+        messages or [], lambda name: next_image(iter(images.pictures(name)) if name else unplaced), column
+    )
+    return tuple(turn for turn in turns if turn.text or turn.images or turn.extra or turn.role == "user")
 
 
 def _plain(value: Any) -> Any:
@@ -92,8 +109,7 @@ def to_row(sample: Sample, folder: Path | None, task: Task) -> dict[str, Any]:
     if paths := [path_of(image) for image in sample.images]:
         row["image"] = paths[0] if len(paths) == 1 else paths
     row["instruction"] = sample.instruction
-    if sample.history:
-        row["history"] = written_history(sample.history, path_of)
+    row |= conversation_columns(sample.question, path_of)
     if sample.target is not None:
         row |= task.write_target(sample.target)
     labels = {name: getattr(sample, name) for name in _LABELS if getattr(sample, name)}

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from evaluate.data.images import Picture
-from evaluate.models.protocol import Turn
+from evaluate.messages import Turn
+from evaluate.tasks.question import Question
 
 SPLITS = ("train", "validation", "test")
 SPLIT_NAMES = {name: name for name in (*SPLITS, "")} | dict.fromkeys(["val", "valid", "dev"], "validation")
@@ -34,6 +35,12 @@ class Sample:
     """The row's other columns."""
     history: tuple[Turn, ...] = ()
     """The earlier turns, oldest first. If the last user turn has no image, `images` repeats the latest ones in here."""
+    last_turns: tuple[Turn, ...] = ()
+    """The user's last turns as they were sent, where those are more than the images followed by the instruction."""
+
+    @property
+    def question(self) -> Question:
+        return Question(self.instruction, self.images, history=self.history, last_turns=self.last_turns)
 
     @property
     def all_images(self) -> tuple[Picture, ...]:
@@ -43,8 +50,8 @@ class Sample:
 
     def with_images(self, change: Callable[[Picture], Picture]) -> "Sample":
         """The row with each image changed, in its earlier turns too."""
-        history = tuple(replace(turn, images=tuple(map(change, turn.images))) for turn in self.history)
-        return replace(self, images=tuple(map(change, self.images)), history=history)
+        history, last = (tuple(turn.with_images(change) for turn in one) for one in (self.history, self.last_turns))
+        return replace(self, images=tuple(map(change, self.images)), history=history, last_turns=last)
 
 
 def target_rows(samples: Sequence[Sample]) -> list[Sample]:

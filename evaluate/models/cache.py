@@ -3,7 +3,7 @@
 import math
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 
@@ -16,22 +16,59 @@ __all__ = ["CachedModel", "ReplyStore"]
 _OUTAGE_CALLS, _OUTAGE_IMAGES = 24, 8
 """So many calls in a row without a reply, about so many images, are no fault of single rows."""
 _LINGER_SECONDS = 0.03
-"""How long a batch with room waits for other callers. Generating for three chains costs little more than for one."""
+"""Generating for three chains costs little more than for one."""
+
+
+class Batcher:
+    """Joins the requests of several callers into batches, with those about one photo side by side."""
+
+    def __init__(self, complete: Callable[[list[Request]], list[Result]], info: ModelInfo, linger: float) -> None:
+        """A batch with room waits `linger` seconds for other callers."""
+        self._complete, self._size, self._linger = complete, info.batch_size, linger
+        self._workers = ThreadPoolExecutor(info.concurrency)
+        self._lock = threading.Lock()
+        self._queue: list[tuple[Request, Future[Result]]] = []
+
+    def submit(self, requests: Sequence[Request]) -> list[Future[Result]]:
+        """Cancelling a future withdraws its request, unless that has begun."""
+        entries = [(request, Future[Result]()) for request in requests]
+        with self._lock:
+            self._queue += sorted(entries, key=lambda entry: [image.digest for image in entry[0].images])
+        for _ in range(math.ceil(len(entries) / self._size)):
+            self._workers.submit(self._run_a_batch)
+        return [future for _, future in entries]
+
+    def close(self) -> None:
+        self._workers.shutdown(wait=False)
+
+    def _run_a_batch(self) -> None:
+        if 0 < len(self._queue) < self._size:
+            time.sleep(self._linger)
+        with self._lock:
+            taken, self._queue[: self._size] = self._queue[: self._size], []
+        batch = [(request, future) for request, future in taken if future.set_running_or_notify_cancel()]
+        try:
+            results = self._complete([request for request, _ in batch]) if batch else []
+        except BaseException as error:  # each caller raises it from its own future
+            for _, future in batch:
+                future.set_exception(error)
+        else:
+            for (_, future), result in zip(batch, results, strict=True):
+                future.set_result(result)
 
 
 class CachedModel:
     """Asks the model only what the store lacks, and saves each batch as it arrives.
 
-    Threads may share it. Their requests are joined into batches, and one that several make is sent once: for all but
-    its first caller it is `cached`. While `refresh` is set, only what this run has stored counts.
+    Threads may share it. A request that several make is sent once: for all but its first caller it is `cached`.
+    While `refresh` is set, only what this run has stored counts.
     """
 
     def __init__(self, model: Model, store: ReplyStore, refresh: bool = False) -> None:
         self._model, self._store, self.refresh, self._info = model, store, refresh, model.info()
         self._prefix = digest(self._info.identity)[:24]
-        self._workers = ThreadPoolExecutor(self._info.concurrency)
+        self._batcher = Batcher(self._compute, self._info, _LINGER_SECONDS)
         self._lock = threading.Lock()
-        self._queue: list[Request] = []
         self._pending: dict[str, Future[Result]] = {}
         self._failed: dict[str, Failure] = {}
         """Failures that a fix may end. They hold for this run, and are not stored."""
@@ -61,7 +98,7 @@ class CachedModel:
         missing: dict[str, Request] = {}
         with self._lock:
             for key, request in {request.key: request for request in requests}.items():
-                if key in self._pending:
+                if key in self._pending and not self._pending[key].done():
                     awaited[key] = self._pending[key]
                 elif key in self._failed:
                     results[key] = replace(self._failed[key], cached=True)
@@ -69,53 +106,32 @@ class CachedModel:
                     results[key] = stored.result
                 else:
                     missing[key] = request
-            for key in missing:
-                awaited[key] = self._pending[key] = Future()
-            self._queue += missing.values()
-            self._queue.sort(key=lambda request: [image.digest for image in request.images])
-            for _ in range(math.ceil(len(missing) / self._info.batch_size)):
-                self._workers.submit(self._compute_a_batch)
+            submitted = dict(zip(missing, self._batcher.submit(list(missing.values())), strict=True))
+            self._pending = {key: one for key, one in self._pending.items() if not one.done()} | submitted
+        awaited |= submitted
         for key, future in awaited.items():
             results[key] = future.result() if key in missing else replace(future.result(), cached=True)
         return [results[request.key] for request in requests]
 
     def afresh(self, requests: Sequence[Request]) -> list[Result]:
         """The model's results of this moment. The store is neither read nor written."""
-        size = self._info.batch_size
-        batches = [list(requests[first : first + size]) for first in range(0, len(requests), size)]
-        return [result for results in self._workers.map(self._model.complete, batches) for result in results]
+        return self._model.complete(requests)
 
     def close(self) -> None:
         """Sends nothing more. What is in flight is still stored when it arrives."""
         self._fatal = self._fatal or UserError("The run has ended.")
-        self._workers.shutdown(wait=False)
-
-    def _compute_a_batch(self) -> None:
-        size = self._info.batch_size
-        if 0 < len(self._queue) < size:
-            time.sleep(_LINGER_SECONDS)
-        with self._lock:
-            batch, self._queue[:size] = self._queue[:size], []
-            futures = [self._pending[request.key] for request in batch]
-        try:
-            results = self._compute(batch) if batch else []
-        except BaseException as error:  # each caller raises it from its own future
-            if isinstance(error, UserError):
-                self._fatal = error
-            results, raised = [], error
-        with self._lock:
-            self.computed += len(results)
-            for request in batch:
-                del self._pending[request.key]
-        for number, future in enumerate(futures):
-            if results:
-                future.set_result(results[number])
-            else:
-                future.set_exception(raised)
+        self._batcher.close()
 
     def _compute(self, batch: list[Request]) -> list[Result]:
         if self._fatal:  # a bad key is not tried once for every request in the queue
             raise self._fatal
+        try:
+            return self._computed(batch)
+        except UserError as error:
+            self._fatal = error
+            raise
+
+    def _computed(self, batch: list[Request]) -> list[Result]:
         results, to_keep = list(self._model.complete(batch)), dict[str, Result]()
         if len(results) != len(batch) or not all(isinstance(result, Reply | Failure) for result in results):
             raise UserError(
@@ -127,6 +143,7 @@ class CachedModel:
             elif not result.retryable:
                 self._failed[request.key] = result
         self._store.put(to_keep)
+        self.computed += len(results)
         self._stop_in_an_outage(batch, results)
         return results
 

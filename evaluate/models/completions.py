@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
+from evaluate.json_replies import field_logprobs, json_object
 from evaluate.models.protocol import Failure, Reply, Request, Result, Usage
 from evaluate.models.service_errors import NO_LOGPROBS, OUT_OF_ROOM, excerpt, read_error
 from evaluate.models.thoughts import Content, answer_logprob, separated
@@ -159,7 +160,9 @@ def _read_choice(choice: _Choice, request: Request, thought_tokens: int, room: i
     logprob = _logprob_of(choice, content, request)
     if request.logprob and logprob is None:
         return Failure("unsupported", NO_LOGPROBS)
-    return Reply(text[:end].rstrip(), "length" if cut_off else "stop", logprob=logprob)
+    listed = choice.logprobs.content if choice.logprobs and json_object(text) else None
+    fields = field_logprobs([(one.token, one.logprob or 0.0) for one in listed or ()])
+    return Reply(text[:end].rstrip(), "length" if cut_off else "stop", logprob=logprob, field_logprobs=fields)
 
 
 def _content_of(message: _Message) -> Content:

@@ -3,9 +3,11 @@
 import logging
 import os
 import re
+import threading
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, ClassVar, Self
 from urllib.parse import urlsplit
@@ -13,13 +15,24 @@ from urllib.parse import urlsplit
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, field_validator, model_validator
 
 from evaluate.errors import UserError
-from evaluate.models.protocol import Failure, Request, Result, Usage
-from evaluate.models.service_errors import read_error, rejected_parameter, without_key
-from evaluate.models.traffic import Traffic, seconds_to_wait
+from evaluate.models.protocol import Failure, Request, Result
+from evaluate.models.service_errors import rejected_parameter, without_key
 
 log = logging.getLogger(__name__)
 OPENAI = "https://api.openai.com/v1"
-_LONG_WAIT = 5
+_FIRST_USE = threading.Lock()
+
+
+class _Connection:
+    """What an endpoint's threads share within one process. A copy or a pickle starts afresh, without the client."""
+
+    def __init__(self, concurrency: int) -> None:
+        self.lock, self.slots, self._concurrency = threading.Lock(), threading.Semaphore(concurrency), concurrency
+        self.client: Any = None
+        self.client_is_given = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Connection, (self._concurrency,)
 
 
 class Endpoint(BaseModel):
@@ -48,7 +61,7 @@ class Endpoint(BaseModel):
     timeout: float = Field(120, gt=0)
     retries: int = Field(5, ge=0)
 
-    _traffic: Traffic = PrivateAttr(default_factory=Traffic)
+    _connection: _Connection | None = PrivateAttr(None)
     _rejected: frozenset[str] = PrivateAttr(frozenset())
     _said: frozenset[str] = PrivateAttr(frozenset())
 
@@ -72,6 +85,12 @@ class Endpoint(BaseModel):
         if self.api_version and not self.base_url:
             raise ValueError("Azure needs base_url, such as https://RESOURCE.openai.azure.com")
         return self
+
+    @property
+    def _traffic(self) -> _Connection:
+        with _FIRST_USE:
+            self._connection = self._connection or _Connection(self.concurrency)
+            return self._connection
 
     @property
     def url(self) -> str:
@@ -111,14 +130,14 @@ class Endpoint(BaseModel):
 
         address = str(client.base_url).rstrip("/")
         self.base_url = _azure_resource(address) if isinstance(client, openai.AzureOpenAI) else address
-        self._traffic.client = client.with_options(max_retries=0)
+        self._traffic.client = client.with_options(max_retries=self.retries)
         self._traffic.client_is_given = True
 
     def client(self) -> Any:
-        """The `openai` client for this endpoint. It retries nothing, and `concurrency` does not count its requests."""
+        """The `openai` client for this endpoint. `concurrency` does not count its requests."""
         with self._traffic.lock:
             if self._traffic.client is None:
-                self._traffic.client = self._new_client()
+                self._traffic.client = self.new_client(self.key())
             return self._traffic.client
 
     def complete(self, requests: Sequence[Request]) -> list[Result]:
@@ -138,24 +157,39 @@ class Endpoint(BaseModel):
     def _going_on_without(self, parameter: str) -> str:
         return "Going on without it."
 
-    def _complete(self, request: Request) -> Result:
-        """A rejected parameter is remembered only once leaving it out has helped, since an error may name it idly."""
-        optional = {*self._optional_parameters(request), *(self.extra_body or ())}
-        objections: dict[str, str] = {}
-        with self._traffic.slot(self.concurrency):
-            while True:
-                without = self._rejected.union(objections)
-                result = self._attempt(request, without)
-                if not isinstance(result, Failure) or result.kind != "rejected":
-                    break
-                if (parameter := rejected_parameter(result, optional - without)) is None:
-                    return result
+    def read(self, status: int, body: str, request: Request, without: frozenset[str]) -> Result:
+        """What a response means. Raises `UserError` where no request can succeed."""
+        raise NotImplementedError
+
+    def left_out(self, objections: Mapping[str, str]) -> frozenset[str]:
+        """The parameters that the service is known to reject, with those that it has just objected to."""
+        return self._rejected.union(objections)
+
+    def is_settled(
+        self, request: Request, result: Result | None, objections: dict[str, str], own: Collection[str] = ()
+    ) -> bool:
+        """If not, `objections` has gained a parameter to try without. `own` are the caller's, which always stay.
+
+        An objection is remembered only once leaving its parameter out has helped, since an error may name one idly.
+        """
+        if isinstance(result, Failure) and result.kind == "rejected":
+            optional = {*self._optional_parameters(request), *(self.extra_body or ())} - {*own}
+            if parameter := rejected_parameter(result, optional - self.left_out(objections)):
                 objections[parameter] = result.message
+            return parameter is None
         for parameter, message in objections.items():
             with self._traffic.lock:
                 self._rejected |= {parameter}
             self._say_once(parameter, f"rejects {parameter} ({message}). {self._going_on_without(parameter)}")
-        return result
+        return True
+
+    def _complete(self, request: Request) -> Result:
+        objections: dict[str, str] = {}
+        with self._traffic.slots:
+            while True:
+                result = self._attempt(request, self.left_out(objections))
+                if self.is_settled(request, result, objections):
+                    return result
 
     def _say_once(self, subject: str, text: str) -> None:
         with self._traffic.lock:
@@ -163,48 +197,48 @@ class Endpoint(BaseModel):
                 self._said |= {subject}
                 log.warning("%s %s", self.name, text)
 
-    def send(self, post: Callable[[Any], Any], read: Callable[[str], Result]) -> Result:
-        """`post` takes the client and returns a raw response, and `read` takes its body.
-
-        What may heal is retried. The result's usage holds the tokens of every attempt.
-        """
+    def send(self, post: Callable[[Any], Any], request: Request, without: frozenset[str]) -> Result:
+        """`post` takes the client, which retries what may heal, and returns a raw response."""
         import openai
 
-        client, attempt, billed = self.client(), 0, Usage()
-        while True:
-            began, body = time.perf_counter(), ""
-            headers: Mapping[str, str] = {}
-            try:
-                body = without_key(post(client).text, client.api_key, is_error=False)
-                result = read(body)
-            except openai.APIStatusError as error:
-                body, headers = without_key(error.response.text, client.api_key, is_error=True), error.response.headers
-                result = read_error(error.status_code, body, self.label)
-            except openai.APITimeoutError:
-                result = Failure("unavailable", f"{self.url} timed out; raise timeout, or lower concurrency")
-            except openai.APIConnectionError as error:
-                result = Failure("unavailable", f"{self.url}: {error} {error.__cause__ or ''}".strip())
-            billed = Usage(
-                billed.prompt_tokens + result.usage.prompt_tokens,
-                billed.completion_tokens + result.usage.completion_tokens,
-                time.perf_counter() - began,
+        client, began = self.client(), time.perf_counter()
+        try:
+            response = post(client)
+        except openai.APIStatusError as error:
+            response = error.response
+        except openai.APITimeoutError:
+            return Failure("unavailable", f"{self.url} timed out; raise timeout, or lower concurrency")
+        except openai.APIConnectionError as error:
+            return Failure("unavailable", f"{self.url}: {error} {error.__cause__ or ''}".strip())
+        body = without_key(response.text, client.api_key, is_error=response.status_code != 200)
+        result = self.read(response.status_code, body, request, without)
+        return replace(result, usage=replace(result.usage, seconds=time.perf_counter() - began))
+
+    def _advise_retry(self, response: Any) -> None:
+        """The client goes by the status and the headers. Some services say only in the body what may heal, and when."""
+        response.read()
+        may_heal = False
+        if response.request.method == "POST" and (response.is_error or response.url.path.endswith("completions")):
+            with suppress(UserError):  # which `send` raises
+                result = self.read(response.status_code, response.text, Request(()), frozenset())
+                may_heal = isinstance(result, Failure) and result.retryable
+        response.headers["x-should-retry"] = str(may_heal).lower()
+        if not may_heal:
+            return
+        if asked := re.search(r"(?:retryDelay\W+|(?:retry|try again) (?:in|after) )(\d+(?:\.\d+)?) ?s", response.text):
+            response.headers.setdefault("retry-after", asked[1])
+        if response.status_code == 429:
+            self._say_once(
+                "rate limit", "is at its rate limit, so calls wait and try again. A lower concurrency helps."
             )
-            if not isinstance(result, Failure) or not result.retryable or attempt == self.retries:
-                return replace(result, usage=billed)
-            self._wait(seconds_to_wait(attempt, headers, body), result)
-            attempt += 1
+        if response.is_success:
+            response.status_code = 502
 
-    def _wait(self, seconds: float, failure: Failure) -> None:
-        is_rate_limit = failure.message.startswith("status 429")
-        if (is_rate_limit or seconds >= _LONG_WAIT) and self._traffic.may_show_wait():
-            cause = "is at its rate limit" if is_rate_limit else "is unavailable"
-            log.warning("%s %s. Waiting %.0f s (%s).", self.name, cause, seconds, failure.message)
-        time.sleep(seconds)
-
-    def _new_client(self) -> Any:
+    def new_client(self, key: str) -> Any:
         import openai
 
-        options: dict[str, Any] = {"api_key": self.key(), "timeout": self.timeout, "max_retries": 0}
+        options: dict[str, Any] = {"api_key": key, "timeout": self.timeout, "max_retries": self.retries}
+        options["http_client"] = openai.DefaultHttpxClient(event_hooks={"response": [self._advise_retry]})
         if self.url != OPENAI:  # the client would send these from the environment to any host
             options["default_headers"] = {"OpenAI-Organization": openai.omit, "OpenAI-Project": openai.omit}
         if self.url.endswith("/v1"):
@@ -222,7 +256,7 @@ class Endpoint(BaseModel):
     def __copy__(self) -> Self:
         """`model_copy` may give it another name or address, so it keeps nothing but a client that was given."""
         copied = super().__copy__()
-        copied._traffic, copied._rejected, copied._said = Traffic(), frozenset(), frozenset()
+        copied._connection, copied._rejected, copied._said = None, frozenset(), frozenset()
         if self._traffic.client_is_given:
             copied.use_client(self._traffic.client)
         return copied

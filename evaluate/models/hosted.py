@@ -1,26 +1,21 @@
 """A model behind an OpenAI-compatible chat endpoint."""
 
 import re
-import threading
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any, ClassVar, Self
-from weakref import WeakKeyDictionary
 
-from pydantic import Field
+from pydantic import Field, PrivateAttr
 
-from evaluate.data.images import Picture
 from evaluate.models.completions import read_completion
 from evaluate.models.endpoint import OPENAI, Endpoint
-from evaluate.models.protocol import Abilities, Failure, ModelInfo, Reply, Request, Result, Tariff, Turn
+from evaluate.models.protocol import Abilities, Failure, ModelInfo, Reply, Request, Result, Tariff
+from evaluate.models.service_errors import NO_LOGPROBS, read_error
 
 REASONING_TOKENS = 4096
 REASONING_NAMES = r"(o\d|gpt-5)(?!.*chat)"
 """Stored caches and experiences give these names room to think. No parameter is chosen by name."""
-_OLLAMA_CONTEXT, _OLLAMA_IMAGE_TOKENS = 4096, 768
-_SCALING = [threading.Lock() for _ in range(32)]
-"""Requests about one photo leave together, and each would otherwise scale it."""
-_ADDRESSES: WeakKeyDictionary[Picture, dict[int, str]] = WeakKeyDictionary()
-"""Of photos that have no copies on disk, for as long as their caller holds them."""
+_OLLAMA_CONTEXT, _OLLAMA_LEAST_CONTEXT, _OLLAMA_IMAGE_TOKENS = 4096, 2048, 768
 
 
 class HostedModel(Endpoint):
@@ -35,12 +30,17 @@ class HostedModel(Endpoint):
     """The tokens that it may think for, beyond those of its answer. By default 4096 if it is known to think."""
     reasoning_effort: str | None = Field(None, min_length=1)
     """As the service names it: none, low, medium, high and so on."""
+    repetition_penalty: float | None = Field(None, gt=0)
+    """For vLLM, which otherwise applies the one in the model's repository. 1 is none."""
     images: bool = True
     image_size: int = Field(1024, ge=32)
     """Images are scaled down to this many pixels on their longer side."""
     image_tokens: int = Field(1500, ge=0)
     prompt_price: float | None = Field(None, ge=0)
     completion_price: float | None = Field(None, ge=0)
+
+    _gives_logprobs: bool = PrivateAttr(False)
+    """Whether one below 0 has come. Some servers give 0 for every token."""
 
     @classmethod
     def from_identity(cls, identity: dict[str, Any], **settings: Any) -> Self:
@@ -60,10 +60,8 @@ class HostedModel(Endpoint):
         """The identity never changes. The tariff grows if the first call shows that the model reasons."""
         identity: dict[str, Any] = {"kind": "openai", "name": self.name, "base_url": self.url}
         identity |= {"image_size": self.image_size, "reasoning_tokens": self.thinking}
-        if self.reasoning_effort:
-            identity["reasoning_effort"] = self.reasoning_effort
-        if self.extra_body:
-            identity["extra_body"] = self.extra_body
+        optional = ("reasoning_effort", "extra_body", "repetition_penalty")
+        identity |= {key: getattr(self, key) for key in optional if getattr(self, key)}
         prices = self.prompt_price or 0, self.completion_price or 0
         return ModelInfo(
             identity,
@@ -85,7 +83,8 @@ class HostedModel(Endpoint):
         return 0
 
     def _optional_parameters(self, request: Request) -> Collection[str]:
-        return self._parameters(request, frozenset()).keys() & {"max_tokens", "temperature", "seed", "reasoning_effort"}
+        optional = {"max_tokens", "temperature", "seed", "reasoning_effort", "repetition_penalty"}
+        return self._parameters(request, frozenset()).keys() & optional
 
     def _going_on_without(self, parameter: str) -> str:
         if parameter == "max_tokens":
@@ -99,27 +98,55 @@ class HostedModel(Endpoint):
         if len(request.images) > 1 and isinstance(result, Failure) and result.kind in ("unsupported", "rejected"):
             # A task may go on without this reply, and then no failed row shows the cause.
             self._say_once("several images", f"turned down a request with several images ({result.message}).")
-        if isinstance(result, Reply) and "fp_ollama" in result.served_by and _may_overflow_ollama(request):
-            self._say_once(
-                "overflow",
-                f"got a prompt of over {_OLLAMA_CONTEXT} tokens. Ollama drops the start of a prompt that overflows, "
-                "images included, without an error. Make sure that OLLAMA_CONTEXT_LENGTH is large enough.",
-            )
+        if isinstance(result, Reply) and "fp_ollama" in result.served_by:
+            return self._overflow_in_ollama(request, result) or result
         return result
+
+    def _overflow_in_ollama(self, request: Request, reply: Reply) -> Failure | None:
+        """Ollama drops the start of a prompt that overflows, images included, and reports no error."""
+        import openai
+
+        text_tokens = sum(len(turn.text.encode()) for turn in request.turns) // 4
+        needed = max(reply.usage.prompt_tokens, text_tokens + _OLLAMA_IMAGE_TOKENS * len(request.images))
+        if needed < _OLLAMA_LEAST_CONTEXT:
+            return None
+        try:
+            loaded = self.client().get(f"{self.url.removesuffix('/v1')}/api/ps", cast_to=object)["models"]
+            context = next(one["context_length"] for one in loaded if one["name"] in (self.name, f"{self.name}:latest"))
+        except (openai.APIError, LookupError, TypeError, StopIteration):  # an older Ollama, or one behind a gateway
+            context = _OLLAMA_CONTEXT
+        if needed < context:
+            return None
+        cause = f"the prompt needs about {needed} tokens, and Ollama cut it to {context}; raise OLLAMA_CONTEXT_LENGTH"
+        return Failure("context", cause, reply.usage)
 
     def _attempt(self, request: Request, without: frozenset[str]) -> Result:
         if request.continuations:
             return Failure("unsupported", f"{self.name} takes no continuations")
         if request.images and not self.images:
             return Failure("unsupported", f"{self.name} takes no images, since it has images=false")
-        messages = [self._message(turn) for turn in request.turns]
+        body = self.body(request, without)
+        # The client's own checks of the messages would take longer than a fast model's reply.
+        arguments = {"model": self.name, "messages": [], "extra_body": body}
+        return self.send(lambda client: client.chat.completions.with_raw_response.create(**arguments), request, without)
+
+    def body(self, request: Request, without: frozenset[str]) -> dict[str, Any]:
+        """What is sent for the request, less these parameters."""
+        messages = [turn.message(lambda picture: picture.address(self.image_size)) for turn in request.turns]
         if request.start:
             messages.append({"role": "assistant", "content": request.start})
-        body = {"model": self.name, "messages": messages, "extra_body": self._parameters(request, without)}
-        return self.send(
-            lambda client: client.chat.completions.with_raw_response.create(**body),
-            lambda text: read_completion(text, request, self.label, self._room(without)),
-        )
+        return {"model": self.name, "messages": messages} | self._parameters(request, without)
+
+    def read(self, status: int, body: str, request: Request, without: frozenset[str]) -> Result:
+        if status != 200:
+            return read_error(status, body, self.label)
+        result = read_completion(body, request, self.label, self._room(without))
+        if not isinstance(result, Reply) or result.logprob is None:
+            return result
+        self._gives_logprobs |= result.logprob < 0
+        if self._gives_logprobs:
+            return result
+        return Failure("unsupported", NO_LOGPROBS, result.usage) if request.logprob else replace(result, logprob=None)
 
     def _parameters(self, request: Request, without: frozenset[str]) -> dict[str, Any]:
         """Without `stop`, on which some servers fail and which would end thoughts. The reply is cut here instead."""
@@ -134,31 +161,11 @@ class HostedModel(Endpoint):
             parameters["seed"] = request.seed
         if self.reasoning_effort:
             parameters["reasoning_effort"] = self.reasoning_effort
+        if self.repetition_penalty:
+            parameters["repetition_penalty"] = self.repetition_penalty
         if request.logprob:
             parameters["logprobs"] = True
         if request.start:
             parameters |= {"continue_final_message": True, "add_generation_prompt": False}
         parameters |= self.extra_body or {}
         return {name: value for name, value in parameters.items() if name not in without}
-
-    def _message(self, turn: Turn) -> dict[str, Any]:
-        if not turn.images:
-            return {"role": turn.role, "content": turn.text}
-        parts: list[dict[str, Any]] = [
-            {"type": "image_url", "image_url": {"url": _data_url(one, self.image_size)}} for one in turn.images
-        ]
-        return {"role": turn.role, "content": [*parts, {"type": "text", "text": turn.text}]}
-
-
-def _may_overflow_ollama(request: Request) -> bool:
-    """By its default context, its own reckoning for an image, and four bytes of text to a token."""
-    text_tokens = sum(len(turn.text.encode()) for turn in request.turns) / 4
-    return text_tokens + _OLLAMA_IMAGE_TOKENS * len(request.images) > _OLLAMA_CONTEXT
-
-
-def _data_url(picture: Picture, size: int) -> str:
-    with _SCALING[hash(picture) % len(_SCALING)]:
-        known = {} if picture.copies else _ADDRESSES.setdefault(picture, {})
-        if size not in known:
-            known[size] = picture.address(size)
-        return known[size]

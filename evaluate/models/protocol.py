@@ -1,21 +1,13 @@
 """What every model takes and returns."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, Protocol
 
 from evaluate.data.images import Picture
 from evaluate.files import digest
-
-
-@dataclass(frozen=True, slots=True)
-class Turn:
-    """One chat turn. Its images come before its text."""
-
-    role: Literal["system", "user", "assistant"]
-    text: str
-    images: tuple[Picture, ...] = ()
+from evaluate.messages import Turn as Turn
 
 
 @dataclass(frozen=True)
@@ -33,11 +25,12 @@ class Request:
     """When given, nothing is generated: `Reply.scores` holds the log-probability of each after `start`."""
     logprob: bool = False
     """Whether the caller needs `Reply.logprob`."""
+    step: str = field(default="", compare=False)
+    """The step of a strategy that makes it, such as "rewrite" or "answer". It changes no reply."""
 
     def __post_init__(self) -> None:
         if not all(image.digest for image in self.images):  # or else all unchecked files would share one key
-            turns = tuple(replace(turn, images=tuple(map(Picture.of, turn.images))) for turn in self.turns)
-            object.__setattr__(self, "turns", turns)
+            object.__setattr__(self, "turns", tuple(turn.with_images(Picture.of) for turn in self.turns))
 
     @property
     def images(self) -> tuple[Picture, ...]:
@@ -46,17 +39,12 @@ class Request:
     @cached_property
     def key(self) -> str:
         """A hash of everything in the request that can change the reply."""
-        turns = [(turn.role, turn.text, [image.digest for image in turn.images]) for turn in self.turns]
+        turns = [turn.content_key() for turn in self.turns]
         sampling = (self.temperature, self.seed) if self.temperature else None
         return digest([turns, self.max_tokens, sampling, self.stop, self.start, self.continuations, self.logprob])
 
-    def with_embedded_images(self, loaded: dict[str, Picture]) -> "Request":
-        """This request with its images' bytes inside. `loaded` lets a batch share them."""
-        for image in self.images:
-            if image.digest not in loaded:
-                loaded[image.digest] = image.embedded()
-        turns = tuple(replace(turn, images=tuple(loaded[i.digest] for i in turn.images)) for turn in self.turns)
-        return replace(self, turns=turns)
+    def with_images(self, change: Callable[[Picture], Picture]) -> "Request":
+        return replace(self, turns=tuple(turn.with_images(change) for turn in self.turns))
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,6 +66,8 @@ class Reply:
     cached: bool = False
     served_by: str = ""
     """What an endpoint's response says of the model behind it: its `model`, then its `system_fingerprint`."""
+    field_logprobs: Mapping[str, float] = field(default_factory=dict, hash=False)
+    """For a reply in JSON, the log-probability of each field's value by itself."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,11 +85,6 @@ class Failure:
     def retryable(self) -> bool:
         """Whether the same request may succeed a moment later."""
         return self.kind in ("unavailable", "memory")
-
-    @property
-    def lasting(self) -> bool:
-        """The released name for the opposite of `retryable`."""
-        return not self.retryable
 
     @property
     def final(self) -> bool:

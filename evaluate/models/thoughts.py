@@ -7,12 +7,12 @@ from dataclasses import dataclass
 _TAG = "(?:seed:)?(?:think|thinking|thought|reasoning)"
 _OPENS = rf"<{_TAG}>|\[THINK\]|◁think▷|<\|channel>thought|<\|channel\|>analysis"
 _CLOSES = rf"</{_TAG}>|\[/THINK\]|◁/think▷|<channel\|>|<\|channel\|>final<\|message\|>"
-_THOUGHT = re.compile(rf"(?:{_OPENS})(.*?)(?:{_CLOSES})", re.DOTALL)
 _END_OF_TURN = re.compile(
-    r"<\|(?:im_end|endoftext|end_of_text|eot_id|end|return|user)\|>|<\uff5cend\u2581of\u2581sentence\uff5c>"
-    r"|<end_of_(?:turn|utterance)>|<turn\|>|<eos>|</s>\s*\Z"
+    r"(?:<\|(?:im_end|endoftext|end_of_text|eot_id|end|return|user)\|>|<\uff5cend\u2581of\u2581sentence\uff5c>"
+    r"|<end_of_(?:turn|utterance)>|<turn\|>|<eos>)(?![ ,.:;)\]\"'`])"
 )
-_CONTROL_TOKEN = re.compile(r"<\|\w+\|>|</?answer>")
+"""Before a space or a mark, the reply only mentions the token."""
+_BOX = re.compile(r"<\|(?:begin|end)_of_box\|>")
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,16 +23,22 @@ class Content:
     """Whether the model ended its turn, and the server let it write on."""
 
 
+def without_thoughts(text: str) -> tuple[str, str]:
+    """The thoughts, and the rest. They open a reply, or its chat template has opened them; other tags are text."""
+    opening, closing = re.search(_OPENS, text), re.search(_CLOSES, text)
+    if opening and not text[: opening.start()].strip():
+        return (text[opening.end() : closing.start()], text[closing.end() :]) if closing else (text, "")
+    if closing and not (opening and opening.start() < closing.start()) and not text.lstrip().startswith(("{", "```")):
+        return text[: closing.start()], text[closing.end() :]
+    return "", text
+
+
 def separated(text: str) -> Content:
-    """A chat template may open the thoughts itself, so all before a lone closing tag is thought."""
-    thoughts = _THOUGHT.findall(text)
-    *opened_by_template, answer = re.split(_CLOSES, _THOUGHT.sub("", text))
-    thoughts += opened_by_template
-    if re.match(rf"\s*(?:{_OPENS})", answer):  # never closed
-        thoughts.append(answer)
-        answer = ""
+    thoughts, answer = without_thoughts(text)
     answer, *past_the_end = _END_OF_TURN.split(answer)
-    return Content(_CONTROL_TOKEN.sub("", answer), "".join(thoughts).strip(), ended=bool(past_the_end))
+    if "<s>" not in answer:
+        answer = re.sub(r"</s>\s*\Z", "", answer)
+    return Content(_BOX.sub("", answer), thoughts.strip(), ended=bool(past_the_end))
 
 
 def answer_logprob(tokens: Sequence[tuple[str, float]], content: Content, stops: Sequence[str]) -> float | None:
@@ -42,7 +48,7 @@ def answer_logprob(tokens: Sequence[tuple[str, float]], content: Content, stops:
     give the thoughts in a field of their own.
     """
     written, answer = "".join(text for text, _ in tokens), content.answer.strip()
-    first = max((closing.end() for closing in re.finditer(_CLOSES, written)), default=0)
+    first = max((closing.end() for closing in re.finditer(_CLOSES, written) if content.thoughts), default=0)
     if first:
         first = len(written) - len(written[first:].lstrip())
     elif content.thoughts and written.strip() != answer:

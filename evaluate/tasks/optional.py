@@ -13,7 +13,6 @@ from evaluate.data.sample import Sample
 from evaluate.data.tables import Columns, Record, Table, data_file, read_records
 from evaluate.errors import UserError
 from evaluate.models.protocol import Model
-from evaluate.tasks.question import Question
 from evaluate.tasks.solver import Helpers, Solver
 
 
@@ -167,7 +166,7 @@ class Solving:
 
     async def solve(self, sample: Sample, solver: Solver) -> Any:
         """A prediction, as a JSON value. The solver must be shown no label."""
-        return await solver.answer(Question(sample.instruction, sample.images, history=sample.history))
+        return await solver.answer(sample.question)
 
 
 class Reporting:

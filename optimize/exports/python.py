@@ -1,80 +1,127 @@
-"""Writes an experience as one Python file: `standalone`, after the source of every module that it needs."""
+"""Writes an experience as one plain Python file: its lessons and prompts, and then `standalone`."""
 
 import ast
 import inspect
 import logging
-import pprint
 import re
-from importlib import import_module, resources
+import sys
+from importlib import import_module
+from typing import Any
 
 from evaluate.errors import UserError
-from evaluate.files import digest
-from optimize import prompts
 from optimize.experience import Experience
-from optimize.exports import importer, standalone
+from optimize.exports import standalone
+from optimize.strategies.composed import Composed, part_in
+from optimize.strategies.direct import Direct
+from optimize.strategies.empirical import Empirical
+from optimize.strategies.parts.confidence import ConfidenceGate
+from optimize.strategies.parts.empirical import ExperienceRewriter, Synthesis
+from optimize.strategies.parts.few_shot import FewShotRewriter, SecondModelRewriter
+from optimize.strategies.parts.lessons import Lessons
+from optimize.strategies.parts.vagueness import VaguenessGate
+from optimize.strategies.parts.voting import Vote
 
-_OURS = r"(?:evaluate|optimize)\b"
+_BASIC_PARTS = (Lessons, ExperienceRewriter, Synthesis)
+_PARTS = (*_BASIC_PARTS, VaguenessGate, ConfidenceGate, FewShotRewriter, SecondModelRewriter, Vote)
+_MODEL_KEYS = (
+    "name",
+    "base_url",
+    "api_version",
+    "image_size",
+    "reasoning_tokens",
+    "reasoning_effort",
+    "extra_body",
+    "repetition_penalty",
+)
 
 
 def as_python(experience: Experience, file_name: str) -> str:
-    _check_portable(experience)
-    sources: dict[str, str] = {}
-    for name in [*_imported(inspect.getsource(standalone)), *experience.modules()]:
-        _carry(name, sources)
-    package = f"_visual_o1_{digest(sources)[:8]}"
-
-    def relocated(source: str) -> str:
-        return re.sub(rf"(?m)^(\s*from )(?={_OURS})", rf"\1{package}.", source)
-
-    carried = "".join(f"\n{name!r}: {_literal(relocated(source))},\n" for name, source in sources.items())
-    _, introduction, program = inspect.getsource(standalone).split('"""', 2)
+    """It has only those of our definitions that the experience needs, each as the package has it."""
+    strategy, imports, definitions = _as_parts(experience), set[str](), dict[str, str]()
+    kind = "WithLessons" if part_in(strategy, Lessons) else "WithExamples" if _has_examples(strategy) else "Request"
+    for name in (kind, "main"):
+        _collect(standalone.__name__, name, imports, definitions)
     file_name = re.sub(r"[^\w.-]", "_", file_name)
-    introduction = introduction.replace("THIS_FILE", file_name).replace("THIS_MODULE", file_name.removesuffix(".py"))
-    content = experience.model_dump(mode="json", exclude={"source": {"learned_from"}})
-    literal = pprint.pformat(content, width=120, sort_dicts=False)
-    return "".join(
-        [
-            f'"""{introduction}"""',
-            inspect.getsource(importer).split('"""', 2)[2],
-            f"\n\nCarriedModules({package!r}, {{{carried}}})",
-            relocated(program).replace("EXPERIENCE: dict[str, Any] = {}", f"EXPERIENCE: dict[str, Any] = {literal}"),
-        ]
-    )
+    introduction = str(standalone.__doc__).replace("THIS_FILE", file_name).replace("THIS_MODULE", file_name[:-3])
+    standard = {line for line in imports if line.split()[1].partition(".")[0] in sys.stdlib_module_names}
+    head = [
+        "\n".join(sorted(lines, key=lambda line: (line[0] == "f", line))) for lines in (standard, imports - standard)
+    ]
+    code = "\n\n".join(definitions.values()).replace("return Request(", f"return {kind}(")
+    code = code.replace('"Lesson"', "Any")
+    ending = 'if __name__ == "__main__":\n    main()\n'
+    return "\n\n".join([f'"""{introduction}"""', *head, _data(experience, strategy), code, ending])
 
 
-def _check_portable(experience: Experience) -> None:
-    refusal = (
-        "format=python cannot run {}. A chat endpoint can run what optimize learns with search.portable=true. "
-        "format=mlflow runs any experience."
-    )
-    if "continuations" in experience.strategy.needs:
-        raise UserError(refusal.format("a part that scores the likelihood of given answers"))
+def _has_examples(strategy: Composed) -> bool:
+    return any(type(part) not in _BASIC_PARTS for part in strategy.parts)
+
+
+def _data(experience: Experience, strategy: Composed) -> str:
+    lessons, gate = part_in(strategy, Lessons) or Lessons(), part_in(strategy, ConfidenceGate)
+
+    def fields(part: Any) -> Any:
+        return part and part.model_dump(mode="json")
+
+    by_call = {"rewriter": fields(lessons.rewriter([])), "synthesis": fields(Synthesis(always=False))}
+    parts = {
+        "task": experience.task,
+        "lessons": lessons.model_dump(mode="json", exclude={"lessons"}) | (by_call if lessons.way == "call" else {}),
+        "rewriters": [fields(one) for one in strategy.rewriters],
+        "synthesis": fields(part_in(strategy, Synthesis)),
+        "keep_original": strategy.keep_original,
+        "vote": getattr(part_in(strategy, Vote), "by", None),
+        "unsure_below": gate and gate.threshold,
+        "logprobs": "logprob" in strategy.needs,
+        "vagueness": fields(part_in(strategy, VaguenessGate)),
+    }
+    models: dict[str, Any] = {"student": experience.student, "disambiguator": experience.disambiguator}
+    models = {role: {key: one[key] for key in _MODEL_KEYS if key in one} for role, one in models.items() if one}
+    listed = [
+        f"\n    {one.model_dump(mode='json', exclude={'id', 'source', 'evidence'})!r}," for one in lessons.lessons
+    ]
+    named = [f"\n    {name!r}: {value!r}," for name, value in parts.items()]
+    prompt = fields(strategy.prompt)
+    return f"LESSONS = [{''.join(listed)}\n]\nPROMPT = {prompt!r}\nPARTS = {{{''.join(named)}\n}}\nMODELS = {models!r}"
+
+
+def _as_parts(experience: Experience) -> Composed:
+    strategy = experience.strategy
+    if type(strategy) is Direct:
+        strategy = Composed(prompt=strategy.prompt, parts=())
+    strategy = strategy.composed if type(strategy) is Empirical else strategy
+    classes = [type(one) for one in strategy.parts] if type(strategy) is Composed else [type(strategy)]
+    unfit = [
+        one.__name__
+        for one in classes
+        if one not in _PARTS or (classes.count(one) > 1 and "Rewriter" not in one.__name__)
+    ]
     if experience.task_settings.get("pick") == "marks":
-        raise UserError(refusal.format("Set-of-Mark, which draws regions; learn with task.pick=crops"))
-    if "logprob" in experience.strategy.needs:
-        logging.getLogger(__name__).warning(
-            "The experience weighs answers by their log-probabilities, which the endpoint must give. "
-            "search.portable=true learns one that needs none."
+        unfit.append("Set-of-Mark")
+    if isinstance(strategy, Composed) and part_in(strategy, Lessons) and _has_examples(strategy):
+        unfit.append("lessons together with worked examples")
+    if unfit or not isinstance(strategy, Composed):
+        raise UserError(
+            f"One plain file cannot hold this experience's {unfit[0]}. Run it with visual-o1 serve, with "
+            "visual_o1.Experience from the package, or as an MLflow model with format=mlflow."
         )
+    if "logprob" in strategy.needs:
+        logging.getLogger(__name__).warning("The experience needs an endpoint that gives log-probabilities.")
+    return strategy
 
 
-def _carry(name: str, sources: dict[str, str]) -> None:
-    """Adds the module, and those of ours that it imports when it loads."""
-    if name in sources:
-        return
-    sources[name] = inspect.getsource(import_module(name))
-    if name == prompts.__name__:
-        files = sorted(file.name for file in resources.files(prompts).iterdir() if file.name.endswith(".txt"))
-        texts = {file.removesuffix(".txt"): prompts.prompt(file.removesuffix(".txt")) for file in files}
-        sources[name] += f"\n\nprompt = {pprint.pformat(texts, width=120)}.__getitem__\n"
-    for other in _imported(sources[name]):
-        _carry(other, sources)
-
-
-def _imported(source: str) -> list[str]:
-    modules = [node.module or "" for node in ast.parse(source).body if isinstance(node, ast.ImportFrom)]
-    return [module for module in modules if re.match(_OURS, module)]
-
-
-def _literal(source: str) -> str:
-    return repr(source) if "'''" in source or not source.endswith("\n") else f"r'''{source}'''"
+def _collect(module: str, name: str, imports: set[str], definitions: dict[str, str]) -> None:
+    """Adds what a name of that module stands for: an import, or a definition of ours after all that it uses."""
+    source = inspect.getsource(import_module(module))
+    for node in ast.parse(source).body:
+        defined = [getattr(one, "id", getattr(one, "name", "")) for one in getattr(node, "targets", [node])]
+        if isinstance(node, ast.Import | ast.ImportFrom) and name in (one.name for one in node.names):
+            if (origin := getattr(node, "module", "")).partition(".")[0] in ("evaluate", "optimize"):
+                _collect(origin, name, imports, definitions)
+            else:
+                imports.add(f"from {origin} import {name}" if origin else f"import {name}")
+        elif name in defined and f"{module}.{name}" not in definitions:
+            for used in (one.id for one in ast.walk(node) if isinstance(one, ast.Name) and one.id != name):
+                _collect(module, used, imports, definitions)
+            first = min(one.lineno for one in (node, *getattr(node, "decorator_list", ())))
+            definitions[f"{module}.{name}"] = "\n".join(source.splitlines()[first - 1 : node.end_lineno])

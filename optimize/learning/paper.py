@@ -13,7 +13,6 @@ from evaluate.models.lockstep import CallFailed, call, run
 from evaluate.models.protocol import Model
 from evaluate.results import kinds
 from evaluate.statistics import t_test
-from evaluate.tasks.question import Question
 from optimize.learning.protocol import Findings, Hyperparameters, Needs, Problem, first_part, until_capped
 from optimize.selection.leaderboard import MIN_ROWS, Candidate, Leaderboard
 from optimize.strategies.empirical import FIRST_EXPERIENCE, Empirical, advice_in
@@ -27,7 +26,7 @@ def chain(first: Empirical, student: Model, teacher: Teacher, samples: Sequence[
     """A round for each sample."""
     strategy, rounds = first, []
     for number, sample in enumerate(samples, 1):
-        question = Question(sample.instruction, sample.images, history=sample.history)
+        question = sample.question
         try:  # equation 3: the student reasons under the current experience
             reply = run(call(student, strategy.rewrite_request(question)))
         except CallFailed as error:

@@ -16,10 +16,9 @@ from optimize.selection.leaderboard import Candidate
 from optimize.strategies.composed import Composed
 from optimize.strategies.parts.confidence import AgreementGate, ConfidenceGate
 from optimize.strategies.parts.empirical import Synthesis
-from optimize.strategies.parts.few_shot import FewShotRewriter, is_follow_up
+from optimize.strategies.parts.few_shot import FewShotRewriter, SecondModelRewriter, is_follow_up
 from optimize.strategies.parts.lessons import Lessons
 from optimize.strategies.parts.protocol import Part
-from optimize.strategies.parts.second_model import SecondModelRewriter
 from optimize.strategies.parts.selector import Selector
 from optimize.strategies.parts.vagueness import VaguenessGate
 from optimize.strategies.parts.voting import Vote

@@ -39,8 +39,8 @@ class Composed(Plain):
         attempt = await self._attempt(question, dialogue)
         attempt.wordings = [attempt.settled or question.instruction]
         attempt.passed_gates = not attempt.settled and await self._passes(attempt, self.parts_of(Gate))
-        if attempt.passed_gates and self._rewriters:
-            rewrites = await gather(self._rewrite(attempt, rewriter) for rewriter in self._rewriters)
+        if attempt.passed_gates and self.rewriters:
+            rewrites = await gather(self._rewrite(attempt, rewriter) for rewriter in self.rewriters)
             attempt.wordings = [question.instruction, *rewrites] if self.keep_original else rewrites
         await gather(map(attempt.answer, dict.fromkeys(attempt.wordings)))
         answers = [await attempt.answer(wording) for wording in attempt.wordings]
@@ -53,8 +53,8 @@ class Composed(Plain):
         attempt = await self._attempt(question, dialogue)
         gates = [gate for gate in self.parts_of(Gate) if not gate.answers_original]
         wording = attempt.settled
-        if not wording and self._rewriters and await self._passes(attempt, gates):
-            wording = await self._rewrite(attempt, self._rewriters[0])
+        if not wording and self.rewriters and await self._passes(attempt, gates):
+            wording = await self._rewrite(attempt, self.rewriters[0])
         phrase = attempt.answerer.phrase(attempt, wording) if wording else question.instruction
         return f"{phrase} ({' '.join(attempt.told)})" if attempt.told else phrase
 
@@ -68,24 +68,31 @@ class Composed(Plain):
 
     @property
     def max_calls(self) -> int:
-        wordings = len(self._rewriters)
+        wordings = len(self.rewriters)
         if self.keep_original or not wordings or any(gate.answers_original for gate in self.parts_of(Gate)):
             wordings += 1
-        working: list[Part] = [*self.parts_of(Gate), *self._rewriters, self._answerer, *self.parts_of(Chooser)]
+        working: list[Part] = [*self.parts_of(Gate), *self.rewriters, self._answerer, *self.parts_of(Chooser)]
         return sum(part.most_calls(wordings) for part in (*self.parts_of(Lessons), *working))
+
+    @property
+    def answers_once(self) -> bool:
+        reads_it = self.parts_of(Chooser) or any(gate.answers_original for gate in self.parts_of(Gate))
+        return type(self._answerer).answer is Answerer.answer and not (
+            reads_it or self.keep_original or "logprob" in self.needs
+        )
 
     def sections(self, whole: bool = False) -> dict[str, str]:
         total, seen, sections = Counter(part.title for part in self.parts), Counter[str](), {}
         for part in self.parts:
             seen[part.title] += 1
-            title = part.title if self._rewriters or not isinstance(part, Gate) else "when to ask again"
+            title = part.title if self.rewriters or not isinstance(part, Gate) else "when to ask again"
             if total[part.title] > 1:
                 title += f" {seen[part.title]}"
             sections[title] = part.describe(self.prompt, whole)
         return sections | self.prompt.sections()
 
     @property
-    def _rewriters(self) -> list[Rewriter]:
+    def rewriters(self) -> list[Rewriter]:
         """With nothing to choose among their answers, only the first is of use."""
         if any(chooser.ranks for chooser in self.parts_of(Chooser)):
             return self.parts_of(Rewriter)
@@ -111,5 +118,10 @@ class Composed(Plain):
         return await rewriter.rewrite(attempt) or attempt.question.instruction
 
 
+def part_in(strategy: object, kind: type[P]) -> P | None:
+    """Its first part of that class."""
+    return next(iter(strategy.parts_of(kind)), None) if isinstance(strategy, Composed) else None
+
+
 def lessons_in(strategy: Plain | None) -> Lessons | None:
-    return next(iter(strategy.parts_of(Lessons)), None) if isinstance(strategy, Composed) else None
+    return part_in(strategy, Lessons)

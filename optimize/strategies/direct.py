@@ -28,6 +28,11 @@ class Plain(Frozen):
     def needs(self) -> frozenset[str]:
         return frozenset({"images"})
 
+    @property
+    def answers_once(self) -> bool:
+        """Whether the reply to its one call of the step "answer" is its answer, unread, so that it can be streamed."""
+        return type(self).answer is Plain.answer
+
     def sections(self, whole: bool = False) -> dict[str, str]:
         """What it does, by title, for a person to read. Unless `whole`, long lists are cut short."""
         settings = self.model_dump(exclude={"prompt", "name"})

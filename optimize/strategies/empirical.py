@@ -44,6 +44,10 @@ class Empirical(_Rewriting):
     def max_calls(self) -> int:
         return 2
 
+    @property
+    def answers_once(self) -> bool:
+        return True
+
     def sections(self, whole: bool = False) -> dict[str, str]:
         return self.composed.sections(whole)
 

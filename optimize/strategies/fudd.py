@@ -45,7 +45,8 @@ class Fudd(Reasoning):
             return await dialogue.text("difference", request, DISAMBIGUATOR)
 
         notes = await gather(difference(*pair) for pair in combinations(names, 2))
-        return Thought((found.turns[0], Turn("assistant", " ".join(dict.fromkeys(filter(None, notes))) or found.text)))
+        told_apart = Turn("assistant", " ".join(dict.fromkeys(filter(None, notes))) or found.text)
+        return replace(found, turns=(found.turns[0], told_apart), cut_off=False)
 
     async def answer(self, question: Question, dialogue: Dialogue) -> str:
         notes = (await self.think(question, dialogue)).text

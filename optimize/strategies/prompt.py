@@ -23,13 +23,13 @@ class Prompt(Frozen):
 
     def turns(self, *turns: Turn) -> tuple[Turn, ...]:
         """After the system text. A conversation that has one of its own keeps that instead."""
-        if not self.system or (turns and turns[0].role == "system"):
+        if not self.system or any(turn.role == "system" for turn in turns):
             return turns
         return Turn("system", self.system), *turns
 
     def chat(self, question: Question, text: str) -> tuple[Turn, ...]:
         """The conversation so far, and then this text with the question's images."""
-        return self.turns(*question.history, question.turn(text))
+        return self.turns(*question.history, *question.turns(text))
 
     def framed(self, question: Question, wording: str | None = None) -> str:
         return fill(self.template, instruction=question.posed(wording))

@@ -1,6 +1,7 @@
 """What a strategy provides, and its line to the models."""
 
 import math
+import re
 from dataclasses import replace
 from typing import TYPE_CHECKING, Protocol
 
@@ -39,20 +40,26 @@ class Dialogue:
         if role not in self.helpers:
             role = "student"
         model = self.student if role == "student" else self.helpers[role]
-        if request.logprob and model.info().always_logprob:
-            request = replace(request, logprob=False)  # the same call as that of a strategy without the need
-        reply = await call(model, request)
+        # Where every reply has one, it is the same call as that of a strategy without the need.
+        logprob = request.logprob and not model.info().always_logprob
+        reply = await call(model, replace(request, logprob=logprob, step=step))
         self.steps.append(Step(step, reply.text, reply.finish == "length", reply.logprob, reply.usage, role))
         return reply
 
     async def decide(self, step: str, request: Request, role: str = "student") -> Decision:
+        return self.decided(await self.ask(step, request, role))
+
+    @staticmethod
+    def decided(reply: Reply) -> Decision:
         """Half a reply is neither an answer nor a rewrite, so one that was cut off has no text."""
-        reply = await self.ask(step, request, role)
         if reply.finish == "length":
             return Decision("", "cut off")
         if not reply.text:
             return Decision("", "empty")
-        return Decision(reply.text, probability=None if reply.logprob is None else math.exp(reply.logprob))
+        wrapped = re.fullmatch(r"(?s)<answer>((?:(?!<answer>).)*)</answer>", reply.text)  # as some models always do
+        probability = None if reply.logprob is None else math.exp(reply.logprob)
+        by_field = {name: math.exp(logprob) for name, logprob in reply.field_logprobs.items()}
+        return Decision(wrapped[1].strip() if wrapped else reply.text, probability=probability, by_field=by_field)
 
     async def text(self, step: str, request: Request, role: str = "student") -> str:
         """The reply's text, or "" when it was cut off."""

@@ -46,7 +46,7 @@ class Reasoning(Plain):
     async def _restate(self, thought: Thought, question: Question, dialogue: Dialogue) -> str:
         turn = Turn("user", fill(prompt("restate"), noun=self.prompt.noun, instruction=question.instruction))
         request = Request(
-            self.prompt.turns(*question.history, *thought.turns, turn), _REWRITE_TOKENS + len(question.instruction) // 4
+            self.prompt.turns(*thought.history, *thought.turns, turn), _REWRITE_TOKENS + len(question.instruction) // 4
         )
         return await dialogue.text("rewrite", request, DISAMBIGUATOR) or question.instruction
 
@@ -61,12 +61,12 @@ class Reasoning(Plain):
         self, template: str, question: Question, step: str, dialogue: Dialogue, role: str = DISAMBIGUATOR, **more: str
     ) -> Thought:
         posed, framed = inert(question.posed()), inert(self.prompt.framed(question))
-        turn = question.turn(fill(template, posed=posed, framed=framed, noun=self.prompt.noun, **more))
-        return await self._go_on(Thought(history=question.history), turn, step, dialogue, role)
+        *before, turn = question.turns(fill(template, posed=posed, framed=framed, noun=self.prompt.noun, **more))
+        return await self._go_on(Thought(history=(*question.history, *before)), turn, step, dialogue, role)
 
     async def _conclude(self, thought: Thought, question: Question, dialogue: Dialogue, role: str = "student") -> str:
         """One more turn, which asks for the answer in the frame."""
-        turns = self.prompt.turns(*question.history, *thought.turns, Turn("user", self.prompt.framed(question)))
+        turns = self.prompt.turns(*thought.history, *thought.turns, Turn("user", self.prompt.framed(question)))
         text = await dialogue.text("answer", Request(turns, self.prompt.max_tokens), role)
         return final_answer(text) or text
 

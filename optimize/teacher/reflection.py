@@ -45,7 +45,7 @@ class Case:
         return cls(row.id, row.images, row.instruction, outcome.rewrite, *scored, task.noun, row.history, row.clear)
 
     def report(self) -> str:
-        facts = [(f"Earlier, the {turn.role}", turn.text) for turn in self.history if turn.role != "system"]
+        facts = [(f"Earlier, the {turn.role}", turn.text) for turn in self.history if turn.is_spoken]
         facts.append(("Original request", self.instruction))
         if self.meant:
             facts.append(("What the user meant", self.meant))

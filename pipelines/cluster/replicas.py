@@ -1,5 +1,6 @@
 """A local model as one or more Ray actors, on nodes that need none of the driver's files."""
 
+import functools
 import logging
 import os
 import tempfile
@@ -139,14 +140,14 @@ class Replicas:
             ray.kill(actor)
 
     def complete(self, requests: Sequence[Request]) -> list[Result]:
-        loaded: dict[str, Picture] = {}
+        embedded = functools.cache(Picture.embedded)
         results: dict[str, Result] = {}
         while waiting := [request for request in requests if request.key not in results]:
             shares: dict[Any, list[Request]] = {}
             for request in waiting:
                 shares.setdefault(self._owner(request), []).append(request)
             calls = {
-                actor: actor.complete.remote([one.with_embedded_images(loaded) for one in share])
+                actor: actor.complete.remote([one.with_images(embedded) for one in share])
                 for actor, share in shares.items()
             }
             for actor, reference in calls.items():

@@ -10,7 +10,26 @@ from urllib.parse import urlsplit
 from evaluate.errors import UserError
 from pipelines.proxy.errors import ApiError
 
-_CREDENTIALS = ("authorization", "api-key", "openai-organization", "openai-project")
+_CREDENTIALS = (
+    "authorization",
+    "api-key",
+    "x-api-key",
+    "x-goog-api-key",
+    "openai-organization",
+    "openai-project",
+    "cookie",
+)
+_FOR_ONE_HOP = frozenset(
+    """connection keep-alive proxy-authenticate proxy-authorization proxy-connection te trailer transfer-encoding
+    upgrade host expect content-length content-encoding content-md5 accept-encoding date server set-cookie alt-svc
+    x-visual-o1-steps""".split()
+)
+
+
+def passed_on(headers: Mapping[str, str]) -> dict[str, str]:
+    """Those of a request or a response that are meant for the other end."""
+    own = _FOR_ONE_HOP | {name.strip() for name in headers.get("connection", "").lower().split(",")}
+    return {name.lower(): value for name, value in headers.items() if name.lower() not in own and value.isascii()}
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,10 +64,9 @@ class Access:
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
         given = headers.get("api-key") or (bearer.strip() if scheme.lower() == "bearer" else "")
         if self.pass_keys:
-            credentials = {name: headers[name] for name in _CREDENTIALS if name in headers}
-            if not given or not all(value.isascii() for value in credentials.values()):
+            if not (given and given.isascii()):
                 raise ApiError(401, "Send your key for the endpoint, as Authorization: Bearer KEY.", "invalid_api_key")
-            return credentials | {"authorization": f"Bearer {given}"}
+            return passed_on(headers) | {"authorization": f"Bearer {given}"}
         if self.key:
             if not hmac.compare_digest(given.encode(), self.key.encode()):
                 raise ApiError(401, "Send the proxy's key, as Authorization: Bearer KEY.", "invalid_api_key")
@@ -57,7 +75,7 @@ class Access:
                 "Without a key, the proxy takes no request from a web page or under another host name. Set key_env."
             )
             raise ApiError(403, message, "host_not_allowed")
-        return {}
+        return {name: value for name, value in passed_on(headers).items() if name not in _CREDENTIALS}
 
 
 def _is_from_this_machine(headers: Mapping[str, str]) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Coroutine
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Any
+from urllib.parse import quote
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
@@ -14,12 +15,11 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from evaluate.tasks.question import Question
-from optimize.strategies.protocol import Strategy
+from optimize.strategies.direct import Plain
 from pipelines.proxy.access import Access
-from pipelines.proxy.applying import answer
+from pipelines.proxy.applying import Handled, answer
 from pipelines.proxy.capture import Capture
-from pipelines.proxy.chat import Chat
-from pipelines.proxy.decoding import decoding
+from pipelines.proxy.chat import CHAT, RESPONSES, Chat, Sent, decoding
 from pipelines.proxy.errors import ApiError, without_message
 from pipelines.proxy.responding import STEPS_HEADER, Responder
 from pipelines.proxy.student import Student
@@ -33,10 +33,10 @@ _SMALL_BODY = 400_000
 
 @dataclass
 class Proxy:
-    """The route /v1/chat/completions, as an ASGI application, since it outlives its handler while it streams."""
+    """The routes under /v1/, as an ASGI application, since it outlives its handler while it streams."""
 
     student: Student
-    strategy: Strategy | None
+    strategy: Plain | None
     access: Access
     capture: Capture | None
     body_bytes: int
@@ -47,33 +47,38 @@ class Proxy:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
-        credentials = self.access.admit(request.headers)
+        headers = self.access.admit(request.headers)
         if self._open >= self.requests:
             message = f"The proxy has {self.requests} open requests. Try again, or raise limits.requests."
             raise ApiError(429, message, "rate_limit_exceeded")
         self._open += 1
         try:
-            await self._serve(request, credentials, send)
+            await self._serve(request, headers, send)
         except ClientDisconnect:
             return
         finally:
             self._open -= 1
 
-    async def _serve(self, request: Request, credentials: dict[str, str], send: Send) -> None:
-        sent = await self._body(request)
-        if len(sent) < _SMALL_BODY:
-            chat, question = self._read(sent, credentials)
-        else:
-            chat, question = await asyncio.to_thread(self._read, sent, credentials)
-        self.student.admit(chat)
+    async def _serve(self, request: Request, headers: dict[str, str], send: Send) -> None:
+        path = quote(request.path_params["path"])
+        if ".." in path.split("/"):
+            raise ApiError(404, "The path leads out of /v1/.", "unknown_url")
+        sent = Sent(request.method, path, request.url.query, headers, await self._body(request))
+        chat, question = None, None
+        if request.method == "POST" and path in (CHAT, RESPONSES):
+            is_small = len(sent.content) < _SMALL_BODY
+            chat, question = self._read(sent) if is_small else await asyncio.to_thread(self._read, sent)
         with_steps = request.headers.get(STEPS_HEADER, "").lower() in ("1", "true")
         responder, handling = Responder(chat, with_steps, send), ""
 
         async def respond() -> None:
             nonlocal handling
-            outcome = await answer(chat, question, self.strategy, self.student, self.disambiguator)
-            handling = outcome.handling
-            await responder.write(outcome)
+            if chat:
+                handled = await answer(chat, question, self.strategy, self.student, self.disambiguator)
+            else:
+                handled = Handled("passed", await self.student.relay(sent))
+            handling = handled.handling
+            await responder.write(handled)
 
         try:
             await _until_hang_up(respond(), request.receive)
@@ -83,11 +88,11 @@ class Proxy:
             log.warning("A request failed: %s.", without_message(error))
             if not responder.has_begun:
                 raise ApiError(500, "The proxy failed on this request. Its log names the place.") from None
-        if self.capture and question and responder.reply is not None:
-            await decoding(chat.pixels, self.capture.add, chat, question, responder.reply, handling)
+        if self.capture and chat and question and responder.reply is not None:
+            await decoding(self.capture.add, chat, question, responder.reply, handling)
 
-    def _read(self, sent: bytes, credentials: dict[str, str]) -> tuple[Chat, Question | None]:
-        chat = Chat.read(sent, credentials)
+    def _read(self, sent: Sent) -> tuple[Chat, Question | None]:
+        chat = Chat(sent)
         return chat, chat.question() if self.strategy or self.capture else None
 
     async def _body(self, request: Request) -> bytes:
@@ -130,8 +135,7 @@ def make_app(proxy: Proxy) -> FastAPI:
             await proxy.disambiguator.close()
 
     app = FastAPI(lifespan=lifespan, openapi_url=None, redirect_slashes=False)
-    app.router.add_route("/v1/chat/completions", proxy, methods=["POST"])  # type: ignore[arg-type]
-    name = proxy.student.info.identity["name"]
+    name = proxy.student.info().identity["name"]
     model = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "visual-o1"}
 
     @app.api_route("/health", methods=["GET", "HEAD"])
@@ -150,13 +154,15 @@ def make_app(proxy: Proxy) -> FastAPI:
             raise ApiError(404, f"The proxy serves {name}.", "model_not_found", "model")
         return model
 
+    app.router.add_route("/v1/{path:path}", proxy)  # type: ignore[arg-type]
+
     @app.exception_handler(ApiError)
     async def refused(_: Request, error: ApiError) -> Response:
         return error.response()
 
     @app.exception_handler(HTTPException)
     async def no_route(_: Request, error: HTTPException) -> Response:
-        message = f"{error.detail}. The proxy takes POST /v1/chat/completions, GET /v1/models and GET /health."
+        message = f"{error.detail}. The proxy takes GET /health and the routes under /v1/, so end base_url in /v1."
         return ApiError(error.status_code, message, "unknown_url").response()
 
     return app

@@ -4,52 +4,33 @@ import asyncio
 import logging
 from contextlib import closing
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
-from evaluate.json_replies import json_object
+from evaluate.json_replies import fields_of, json_object
 from evaluate.models.lockstep import CallFailed
-from evaluate.models.protocol import Failure, Reply, Request
+from evaluate.models.protocol import Failure, Model, Reply, Request, Result
 from evaluate.tasks.question import Question
-from optimize.learning.abstaining import decliner_in
+from optimize.strategies.composed import part_in
 from optimize.strategies.direct import Plain
-from optimize.strategies.protocol import SECOND_MODEL, Strategy
+from optimize.strategies.parts.declining import Decliner
+from optimize.strategies.protocol import SECOND_MODEL, Dialogue
 from pipelines.proxy.chat import Chat
 from pipelines.proxy.errors import ApiError, without_message
-from pipelines.proxy.stepping import ANSWER, Stepper
-from pipelines.proxy.student import NO_LIMIT, Call, Overrides, Stream, Student, Whole, new_completion
-from pipelines.proxy.upstream import Upstream
+from pipelines.proxy.student import NO_LIMIT, Call, Stream, Student, Whole, new_completion
 
 log = logging.getLogger("pipelines")
 STATUS_HEADER, CONFIDENCE_HEADER = "x-visual-o1-status", "x-visual-o1-confidence"
+ANSWER = "answer"
 _SAME_FOR_ANY_REQUEST = (401, 402, 429)
 """After these statuses the client's own request would fare no better, and would add to the load."""
 
 
 @dataclass(frozen=True, slots=True)
-class MadeCall:
-    step: str
-    request: Request
-    call: Call
-
-    @property
-    def text(self) -> str | None:
-        return self.call.result.text if isinstance(self.call.result, Reply) else None
-
-    @property
-    def is_cut_off(self) -> bool:
-        return isinstance(self.call.result, Reply) and self.call.result.finish == "length"
-
-    @property
-    def completion(self) -> dict[str, Any]:
-        return self.call.response.completion if self.call.response else {}
-
-
-@dataclass(frozen=True, slots=True)
-class Outcome:
+class Handled:
     handling: Literal["applied", "passed", "fallback"]
     response: Whole | Stream
-    calls: list[MadeCall] = field(default_factory=list)
-    """Those whose usage the response does not hold."""
+    calls: list[Call] = field(default_factory=list)
+    """Those whose usage the response does not hold yet, unless it is one of theirs."""
     lessons: tuple[str, ...] = ()
     """The ids of those that applied."""
 
@@ -59,117 +40,144 @@ class _NoAnswer(Exception):
 
 
 async def answer(
-    chat: Chat, question: Question | None, strategy: Strategy | None, student: Student, second: Student | None = None
-) -> Outcome:
+    chat: Chat, question: Question | None, strategy: Plain | None, student: Student, second: Student | None = None
+) -> Handled:
     if question is None or strategy is None:
-        return Outcome("passed", await student.forward(chat))
-    attempt = _Attempt(chat, student, second)
-    decliner = decliner_in(strategy) if isinstance(strategy, Plain) else None
+        return Handled("passed", await student.forward(chat))
+    # A dialogue only asks its models for their `info`, and hands their calls to whoever drives it.
+    dialogue = Dialogue(cast(Model, student), {SECOND_MODEL: cast(Model, second)} if second else {})
+    run, decliner = _Run(chat, student, strategy), part_in(strategy, Decliner)
     try:
-        return Outcome("applied", await attempt.run(strategy, question), attempt.calls, attempt.lessons)
+        return Handled("applied", await run.to_the_end(question, dialogue), run.calls, tuple(dialogue.lessons))
     except CallFailed as error:
-        failed = next((made for made in attempt.calls if made.call.result is error.failure), None)
-        response = failed.call.response if failed else None
-        if failed and failed.step == ANSWER and response:
-            if response.status in _SAME_FOR_ANY_REQUEST or (decliner and response.status != 200):
-                return Outcome("applied", response, attempt.calls)
+        failed = next((call for call in run.calls if call.result is error.failure), None)
+        response, step = (failed.response, failed.request.step) if failed else (None, "of the strategy")
+        if step == ANSWER and response and response.status != 200:
+            if response.status in _SAME_FOR_ANY_REQUEST or decliner:
+                return Handled("applied", response, run.calls)
         elif decliner and error.failure.retryable:
             raise ApiError(502, "A model gave no reply. Try again.", "upstream_unavailable") from None
-        status = f", status {response.status}" if response else ""
-        cause = f"The step {failed.step if failed else 'of the strategy'} failed ({error.failure.kind}{status})"
+        cause = f"The step {step} failed ({error.failure.kind}{f', status {response.status}' if response else ''})"
     except _NoAnswer as error:
         cause = str(error)
-    except Exception as error:  # a user's own strategy, or a photo that does not decode
+    except ApiError:
+        raise
+    except Exception as error:  # in a user's own strategy
         cause = f"A step raised {without_message(error)}"
     if decliner:  # the plain request's answer would keep to no limit on the error
         log.warning("%s, so the request is declined.", cause)
-        declined = attempt.declined(decliner.terms.in_place_of(""))
-        return Outcome("fallback", replace(declined, headers={STATUS_HEADER: "declined"}), attempt.calls)
+        declined = run.declined(decliner.terms.in_place_of(""), None)
+        return Handled("fallback", replace(declined, headers={STATUS_HEADER: "declined"}), run.calls)
     log.warning("%s, so the request goes to the student as it came.", cause)
-    return Outcome("fallback", await student.forward(chat), attempt.calls)
+    return Handled("fallback", await student.forward(chat), run.calls)
 
 
-class _Attempt:
-    def __init__(self, chat: Chat, student: Student, second: Student | None) -> None:
-        self._chat, self._student, self._second = chat, student, second
-        self.calls: list[MadeCall] = []
-        self.lessons: tuple[str, ...] = ()
-        self._keeps_own_limit = not (chat.limits_tokens or chat.has_format)
+class _Run:
+    def __init__(self, chat: Chat, student: Student, strategy: Plain) -> None:
+        self._chat, self._student, self._strategy = chat, student, strategy
+        self.calls: list[Call] = []
 
-    async def run(self, strategy: Strategy, question: Question) -> Whole | Stream:
-        with closing(Stepper(strategy, question, self._student.info)) as stepper:
-            while stepper.calls:
-                self.lessons = stepper.lessons
-                if self._chat.streams and stepper.next_reply_is_answer():
-                    # What has been streamed cannot be taken back, so the experience's limit must not cut it off.
-                    request, self._keeps_own_limit = stepper.calls[0][1], False
-                    streamed = await self._student.stream(request, self._overrides(ANSWER, request), self._chat)
-                    if isinstance(streamed, Stream):
-                        return streamed
-                    made = [MadeCall(ANSWER, request, streamed)]
-                else:
-                    async with asyncio.TaskGroup() as group:
-                        due = zip(stepper.calls, stepper.roles, strict=True)
-                        tasks = [group.create_task(self._ask(step, request, role)) for (step, request), role in due]
-                    made = [task.result() for task in tasks]
-                self.calls += made
-                stepper.advance([one.call.result for one in made])
-        decision = stepper.decision
+    async def to_the_end(self, question: Question, dialogue: Dialogue) -> Whole | Stream:
+        """Drives the strategy as `lockstep.run` does, and awaits each round of its calls."""
+        results: list[Result] | None = None
+        with closing(self._strategy.answer(question, dialogue)) as job:
+            while True:
+                try:
+                    due = job.send(results)
+                except StopIteration as done:
+                    return self._response(done.value, dialogue)
+                made = await asyncio.gather(*(self._ask(model, request) for model, request in due))
+                if stream := next((one for one in made if isinstance(one, Stream)), None):
+                    return stream
+                calls = cast(list[Call], made)
+                self.calls += calls
+                if final := next((call.response for call in calls if _is_not_in_words(call)), None):
+                    return self._as_asked(final)
+                results = [call.result for call in calls]
+
+    async def _ask(self, model: Student, request: Request) -> Call | Stream:
+        """A strategy takes an answer that was cut off for none. An application needs it whole, or up to its limit."""
+        chat = self._chat
+        if request.step != ANSWER or model is not self._student:
+            return await model.ask(request, chat.parameters(for_answer=False) if model is self._student else {}, chat)
+        overrides = chat.parameters(for_answer=True) | ({"logprobs": True} if request.logprob else {})
+        if chat.streams and self._strategy.answers_once:
+            overrides |= {"stream": True, "stream_options": chat.body.get("stream_options")}
+        elif not chat.sets_length:
+            call = await model.ask(request, overrides, chat)
+            if isinstance(call, Stream) or not call.response or call.response.choice.get("finish_reason") != "length":
+                return call
+            self.calls.append(call)
+        return await model.ask(request, NO_LIMIT | overrides, chat)
+
+    def _response(self, text: str, dialogue: Dialogue) -> Whole:
+        """That of the call whose reply the strategy chose. Only a text that no call gave as it is gets a new one."""
+        decision = dialogue.decision
+        is_declined = decision is not None and decision.status == "declined"
+        chosen = decision.guess if decision and is_declined else text
+        answering = [call for call in reversed(self.calls) if call.request.step == ANSWER]
+        source = next((call.response for call in answering if _gave(call, chosen)), None)
+        if is_declined:
+            whole = self.declined(text, source)
+        elif source:
+            whole = self._as_asked(source)
+        elif not text or self._chat.has_format:
+            raise _NoAnswer("The strategy gave no answer in the form that the request asks for")
+        else:
+            whole = Whole(body=new_completion(self._student.info().identity["name"], text))
         if decision is None or decision.confidence is None:
-            return await self._finished(stepper.text)
-        whole = self.declined(decision.text) if decision.status == "declined" else await self._finished(stepper.text)
+            return whole
         headers = {STATUS_HEADER: decision.status, CONFIDENCE_HEADER: str(decision.confidence)}
         return replace(whole, headers=whole.headers | headers)
 
-    def declined(self, reply: str) -> Whole:
-        """A reply that is not in a format that the request asks for is a refusal, as OpenAI gives one."""
-        completion = new_completion(self._student.info.identity["name"], reply, "stop")
-        if self._chat.has_format and not json_object(reply):
+    def _as_asked(self, response: Whole) -> Whole:
+        """Without the log-probabilities that only the experience has asked for."""
+        choices = response.body.get("choices", ())
+        if self._chat.body.get("logprobs") or not any(choice.get("logprobs") for choice in choices):
+            return response
+        return replace(
+            response, content=b"", body=response.body | {"choices": [one | {"logprobs": None} for one in choices]}
+        )
+
+    def declined(self, reply: str, held_back: Whole | None) -> Whole:
+        """A reply that does not fit a format that the request asks for is a refusal, as OpenAI gives one."""
+        completion = new_completion(self._student.info().identity["name"], reply)
+        before = held_back.completion if held_back else {}
+        completion |= {name: before[name] for name in ("id", "model") if before.get(name)}
+        guess = held_back.choice["message"].get("content") if held_back else None
+        if self._chat.has_format and not _fits(reply, str(guess), self._chat.body["response_format"]):
             completion["choices"][0]["message"] |= {"content": None, "refusal": reply}
-        return Whole(completion=completion)
+        return Whole(headers=held_back.headers if held_back else {}, body=completion)
 
-    async def _ask(self, step: str, request: Request, role: str = "student") -> MadeCall:
-        model = self._second if role == SECOND_MODEL and self._second else self._student
-        if model is not self._student and isinstance(model, Upstream) and self._chat.is_private:
-            return MadeCall(step, request, Call(Failure("unsupported", "a private request goes to no other service")))
-        return MadeCall(step, request, await model.ask(request, self._overrides(step, request), self._chat))
 
-    def _overrides(self, step: str, request: Request) -> Overrides:
-        if step != ANSWER:
-            return {}
-        overrides = self._chat.parameters if self._keeps_own_limit else NO_LIMIT | self._chat.parameters
-        return overrides | {"logprobs": True} if request.logprob else overrides
+def _is_not_in_words(call: Call) -> bool:
+    """Whether the student's answer is a call of a tool, a refusal or audio, which no strategy can weigh."""
+    if call.request.step != ANSWER or not (call.response and call.response.body):
+        return False
+    message = call.response.choice["message"]
+    has_no_words = isinstance(call.result, Failure) and call.result.kind in ("refused", "malformed")
+    return has_no_words or any(message.get(name) for name in ("tool_calls", "function_call", "audio"))
 
-    async def _finished(self, text: str) -> Whole:
-        """A strategy takes an answer that was cut off for none. An application needs it whole, or up to its limit."""
-        answering = [made for made in self.calls if made.step == ANSWER]
-        if text:
-            source = next((made for made in answering if made.text == text), None)
-        else:
-            source = next((made for made in reversed(answering) if made.is_cut_off), None)
-        if source and source.is_cut_off and self._keeps_own_limit:
-            self._keeps_own_limit = False
-            source = await self._ask(ANSWER, source.request)
-            self.calls.append(source)
-            if isinstance(source.call.result, Failure):
-                raise CallFailed(source.call.result)
-        if source:
-            text = source.text or ""
-        elif text and self._chat.has_format:
-            raise _NoAnswer("The strategy's answer was not written under the request's response_format")
-        if not text:
-            raise _NoAnswer("The strategy gave no answer")
-        return self._response(text, source)
 
-    def _response(self, text: str, source: MadeCall | None) -> Whole:
-        """It keeps what the endpoint said beside the text, such as its id and its model."""
-        finish = "length" if source and source.is_cut_off else "stop"
-        made = new_completion(self._student.info.identity["name"], text, finish)
-        if not (source and source.call.response and source.completion):
-            return Whole(completion=made)
-        choice = source.completion["choices"][0]
-        message = choice["message"] | {"role": "assistant", "content": text}
-        logprobs = choice.get("logprobs") if self._chat.body.get("logprobs") else None
-        choice = choice | {"index": 0, "message": message, "logprobs": logprobs, "finish_reason": finish}
-        completion = made | source.completion | {"choices": [choice], "usage": None}
-        return replace(source.call.response, content=b"", completion=completion)
+def _gave(call: Call, text: str) -> bool:
+    if not isinstance(call.result, Reply):
+        return False
+    return Dialogue.decided(call.result).text == text or call.result.text == text
+
+
+def _fits(reply: str, guess: str, response_format: dict[str, Any]) -> bool:
+    """Whether each field in which the reply differs from the student's may hold any text."""
+    schema: Any = (response_format.get("json_schema") or {}).get("schema")
+    if not (json_object(reply) and schema):
+        return bool(json_object(reply))
+    for name, _ in fields_of(reply).items() - fields_of(guess).items():
+        rules = schema
+        for part in name.split("."):
+            rules = schema.get("$defs", {}).get(rules.get("$ref", "").rpartition("/")[2], rules)
+            rules = rules.get("properties", {}).get(part, {})
+        options = rules.get("anyOf", [rules])
+        if not any(
+            "string" in one.get("type", "") and one.keys() <= {"type", "title", "description"} for one in options
+        ):
+            return False
+    return fields_of(reply).keys() >= fields_of(guess).keys() and bool(json_object(guess))

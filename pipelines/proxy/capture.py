@@ -10,10 +10,9 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import BinaryIO
 
-from evaluate.data.chats import LOGGED_REPLY, written_history
-from evaluate.data.images import Picture
+from evaluate.data.chats import LOGGED_REPLY, conversation_columns
+from evaluate.data.images import Picture, opened
 from evaluate.data.json_rows import torn_row_at
-from evaluate.data.portable import opened
 from evaluate.data.records import MAX_ROW
 from evaluate.errors import UserError
 from evaluate.files import json_lines
@@ -21,7 +20,7 @@ from evaluate.tasks.question import Question
 from pipelines.proxy.chat import Chat
 
 log = logging.getLogger("pipelines")
-FORMAT = 1
+FORMAT = 2
 _OWNER_ONLY = 0o600
 
 
@@ -48,17 +47,19 @@ class Capture:
             "time": datetime.now(UTC).isoformat(timespec="seconds"),
             "capture_format": FORMAT,
         } | ({"private": True} if chat.is_private else {})
-        if len(json_lines([row, written_history(question.history, lambda _: "")])) > MAX_ROW // 2:
+        places = conversation_columns(question, lambda _: None)
+        if len(json_lines([row, places])) > MAX_ROW // 2:
             log.warning("A request is not captured, since its conversation is too long for a row.")
             return
         try:
-            images = {
-                "image": [_data_url(image) for image in question.images],
-                "history": written_history(question.history, _data_url),
-            }
-        except UserError:
-            log.warning("A request is not captured, since an image of it is unreadable.")
+            checked = Question.at_end_of(chat.decoded(chat.turns))
+        except ValueError as error:
+            log.warning("A request is not captured, since %s", error)
             return
+        assert checked is not None
+        # The images of `last_turns` are those of the column `image`.
+        images = places | {"image": list(map(_data_url, checked.images))}
+        images["history"] = [turn.message(_data_url) for turn in checked.history]
         try:
             self._append(json_lines([row | images]).encode())
         except OSError as error:
@@ -92,7 +93,7 @@ def _for_owner(path: str, flags: int) -> int:
 
 def _data_url(picture: Picture) -> str:
     """The photo's own bytes, by whose hash it is known in other data."""
-    data = picture.checked().read()
+    data = picture.read()
     with opened(data) as image:
         kind = image.get_format_mimetype()
     return f"data:{kind};base64,{base64.b64encode(data).decode()}"

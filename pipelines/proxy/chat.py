@@ -1,180 +1,173 @@
-"""A client's request to /v1/chat/completions, and the question in it."""
+"""A client's request for a reply, the question in it, and its photos."""
 
+import asyncio
 import binascii
+import io
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal, TypeVar
+from functools import cached_property
+from typing import Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from PIL import Image
 from pydantic_core import from_json
 
-from evaluate.data.chats import read_history
-from evaluate.data.images import MAX_PIXELS, Picture
-from evaluate.data.paths import ImageFolder
+from evaluate.data.images import MAX_PIXELS, Picture, opened
 from evaluate.data.private import is_private
 from evaluate.data.rows import MAX_INSTRUCTION
-from evaluate.models.protocol import Turn
+from evaluate.errors import UserError
+from evaluate.files import digest
+from evaluate.messages import Turn, read_turns
 from evaluate.tasks.question import Question
-from pipelines.proxy.decoding import pixels_of
+from pipelines.proxy import responses
 from pipelines.proxy.errors import ApiError
 
-_NOT_PARAMETERS = ("model", "messages", "stream", "stream_options")
-_MOST_IMAGES, _PIXELS_IN_ALL = 500, 4 * MAX_PIXELS
 T = TypeVar("T")
-_List = Annotated[list[T], Field(fail_fast=True)]
-"""Otherwise an error is built for each bad item."""
+CHAT, RESPONSES = "chat/completions", "responses"
+_SHAPE_THE_ANSWER = frozenset(
+    """max_tokens max_completion_tokens min_tokens n_predict ignore_eos stop stop_token_ids include_stop_str_in_output
+    response_format structured_outputs grammar json_schema regex ebnf guided_json guided_regex guided_choice
+    guided_grammar modalities audio prediction verbosity logprobs top_logprobs echo stream stream_options
+    continue_final_message add_generation_prompt
+    tools tool_choice parallel_tool_calls functions function_call web_search_options
+    temperature top_p top_k top_a min_p typical_p seed random_seed n best_of use_beam_search length_penalty logit_bias
+    frequency_penalty presence_penalty repetition_penalty repeat_penalty mirostat bad_words allowed_token_ids""".split()
+)
+_PHOTO_FORMATS = ("JPEG", "MPO", "PNG", "WEBP", "GIF", "HEIF", "AVIF", "BMP", "TIFF")
+"""Pillow knows many more, and for some it starts another program."""
+_MOST_IMAGES, _PIXELS_IN_ALL = 500, 4 * MAX_PIXELS
+_HEADER_PARTS, _JPEG_SCANS = 1000, 100
+"""Pillow joins some parts of a header in quadratic time, and each scan is a pass over all the pixels."""
+_DECODERS = ThreadPoolExecutor(1)
+"""A small file can hold a huge image, so only one is decoded at a time."""
 
 
-class _Message(BaseModel):
-    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: _List[dict[str, Any]] | str | None = None
+@dataclass(frozen=True)
+class Sent:
+    """Any request, as it came."""
+
+    method: str
+    path: str
+    """After /v1/."""
+    query: str
+    headers: dict[str, str] = field(repr=False)
+    """Those that go upstream."""
+    content: bytes = field(repr=False)
 
 
-class _Shape(BaseModel):
-    """The fields that the proxy reads. The others are the endpoint's to judge."""
-
-    model_config = ConfigDict(strict=True)
-
-    messages: _List[_Message] = Field(min_length=1)
-    model: str | None = None
-    stream: bool | None = None
-    stream_options: dict[str, Any] | None = None
-    max_tokens: int | None = Field(None, ge=1)
-    max_completion_tokens: int | None = Field(None, ge=1)
-    temperature: float | None = Field(None, ge=0)
-    seed: int | None = None
-    n: int | None = Field(None, ge=1)
-    stop: _List[str] | str | None = None
-    response_format: dict[str, Any] | None = None
-    modalities: _List[str] | None = None
-
-
-@dataclass(frozen=True, slots=True)
 class Chat:
-    sent: bytes = field(repr=False)
-    body: dict[str, Any] = field(repr=False)
-    credentials: dict[str, str] = field(repr=False)
-    """The client's headers that go upstream."""
-    _photos: "_InsideRequest" = field(default_factory=lambda: _InsideRequest(), repr=False)
+    """A request to /v1/chat/completions or /v1/responses. All but its conversation is the student's to judge."""
 
-    @classmethod
-    def read(cls, sent: bytes, credentials: dict[str, str]) -> "Chat":
-        """Raises `ApiError` for what is no chat request."""
+    def __init__(self, sent: Sent) -> None:
+        """Raises `ApiError` for what holds no conversation."""
         try:
-            body = from_json(sent, allow_inf_nan=False, cache_strings="keys")
+            body = from_json(sent.content, allow_inf_nan=False, cache_strings="keys")
         except ValueError as error:
             raise ApiError(400, f"The body is not valid JSON ({error}).", "invalid_json") from None
         if not isinstance(body, dict):
-            raise ApiError(400, 'The body must be a JSON object with "messages".', "invalid_type")
-        try:
-            _Shape.model_validate(body)
-        except ValidationError as error:
-            problem = error.errors()[0]
-            parameter = ".".join(str(part) for part in problem["loc"] if "[" not in str(part))
-            code = "missing_required_parameter" if problem["type"] == "missing" else "invalid_value"
-            raise ApiError(400, f"{parameter}: {problem['msg']}.", code, parameter) from None
-        return cls(sent, body, credentials)
+            raise ApiError(400, "The body must be a JSON object.", "invalid_type")
+        self.sent, self.original, self.is_responses = sent, body, sent.path == RESPONSES
+        self.body = responses.chat_request(body) if self.is_responses else body
+        """As a request for a chat completion."""
+        messages = self.body.get("messages")
+        if not (self.is_responses or (messages and isinstance(messages, list))):
+            raise ApiError(400, "messages must be a list of messages.", "invalid_value", "messages")
+        if bad := next((f"messages.{at}" for at, one in enumerate(messages) if not isinstance(one, dict)), None):
+            raise ApiError(400, f"{bad} must be an object with a role and content.", "invalid_value", bad)
+        self._decoded: dict[Picture, Picture] = {}
 
     @property
     def streams(self) -> bool:
-        return bool(self.body.get("stream"))
+        return self.body.get("stream") is True
 
-    @property
-    def parameters(self) -> dict[str, Any]:
-        """What the application asks of the answer, such as max_tokens, temperature and stop."""
-        return {name: value for name, value in self.body.items() if name not in _NOT_PARAMETERS and value is not None}
-
-    @property
-    def limits_tokens(self) -> bool:
-        return bool(self.body.get("max_tokens") or self.body.get("max_completion_tokens"))
+    def parameters(self, for_answer: bool) -> dict[str, Any]:
+        """Every call has those that say how to treat a request. What shapes the answer is for its call alone."""
+        left_out = {"model", "messages", "stream", "stream_options", *(() if for_answer else _SHAPE_THE_ANSWER)}
+        return {name: value for name, value in self.body.items() if name not in left_out and value is not None}
 
     @property
     def has_format(self) -> bool:
-        return (self.body.get("response_format") or {}).get("type", "text") != "text"
+        form = self.body.get("response_format")
+        return isinstance(form, dict) and form.get("type", "text") != "text"
 
     @property
-    def image_detail(self) -> str | None:
-        """The `detail` of its last image that asks for one."""
-        listed = [message["content"] for message in self.body["messages"] if isinstance(message.get("content"), list)]
-        images = [part.get("image_url") for parts in listed for part in parts]
-        details = [image.get("detail") for image in images if isinstance(image, dict)]
-        return next((detail for detail in reversed(details) if detail not in (None, "auto")), None)
-
-    def beyond_chat(self) -> str | None:
-        """The parameter with which it asks for more than one reply in words, if any."""
-        for name in ("tools", "functions", "audio", "web_search_options"):
-            if self.body.get(name) not in (None, []):
-                return name
-        if (self.body.get("n") or 1) > 1:
-            return "n"
-        if (self.body.get("modalities") or ["text"]) != ["text"]:
-            return "modalities"
-        for message in self.body["messages"]:
-            if message["role"] in ("tool", "function") or message.get("tool_calls") or message.get("function_call"):
-                return "tools"
-        return None
-
-    @property
-    def pixels(self) -> int:
-        """Of its largest image, once `turns` has read them."""
-        return max(self._photos.pixels, default=0)
+    def sets_length(self) -> bool:
+        """Whether the answer's length is the application's matter, and not the experience's."""
+        names = ("max_tokens", "max_completion_tokens", "n_predict", "tools", "functions", "audio")
+        return self.has_format or any(self.body.get(name) for name in names)
 
     @property
     def is_private(self) -> bool:
         """As in a log. A mark that is unclear counts as one."""
         try:
-            return is_private(self.body)
+            return is_private(self.original)
         except ValueError:
             return True
 
+    @cached_property
     def turns(self) -> tuple[Turn, ...]:
-        """As a chat log's are read. Raises ValueError for what is neither text nor a photo inside the request."""
-        self._photos.pixels.clear()
-        return read_history(self.body["messages"], self._photos)
+        """Each image is only the address that it was sent under. Raises ValueError for what is no conversation."""
+        return read_turns(self.body["messages"], _as_sent)
 
     def question(self) -> Question | None:
-        """What a chat log's reader makes of it. None unless it ends in a user's words about a photo."""
-        if self.beyond_chat() or self.body["messages"][-1]["role"] == "assistant":
+        """None unless the request ends in a user's words about a photo."""
+        if self.is_responses and not responses.can_be_edited(self.original):
             return None
         try:
-            earlier = list(self.turns())
-        except ValueError:  # the student takes it or says why not
+            question = Question.at_end_of(self.turns)
+        except ValueError:  # the student takes it, or says why not
             return None
-        if not earlier or (last := earlier.pop()).role != "user":
-            return None
-        while not last.text and earlier and earlier[-1].role == "user":  # the words, and then the photo by itself
-            before = earlier.pop()
-            last = Turn("user", before.text, (*before.images, *last.images))
-        images = last.images or next((turn.images for turn in reversed(earlier) if turn.images), ())
-        if not images or not 0 < len(last.text) <= MAX_INSTRUCTION:
-            return None
-        return Question(last.text, images, history=tuple(earlier))
+        return question if question and question.images and len(question.instruction) <= MAX_INSTRUCTION else None
+
+    def decoded(self, turns: Sequence[Turn]) -> tuple[Turn, ...]:
+        """With the photos' own bytes, checked. Raises ValueError for one that is not inside the request."""
+        pictures = dict.fromkeys(image for turn in turns for image in turn.images if image.url)
+        pixels = 0
+        for number, picture in enumerate(pictures, 1):
+            self._decoded[picture] = self._decoded.get(picture) or _checked(picture.url)
+            pixels += self._decoded[picture].size[0] * self._decoded[picture].size[1]
+            if number > _MOST_IMAGES or pixels > _PIXELS_IN_ALL:
+                limits = f"over {_MOST_IMAGES} images, or over {_PIXELS_IN_ALL:,} pixels together"
+                raise ValueError(f"there are {limits}. Send fewer, or scale them down.")
+        return tuple(turn.with_images(lambda image: self._decoded.get(image, image)) for turn in turns)
 
 
-class _InsideRequest(ImageFolder):
-    """Takes data: URLs alone and keeps them in memory, so that a request has nothing opened, fetched or stored."""
+async def decoding(work: Callable[..., T], *arguments: Any) -> T:
+    """Runs work that decodes images. Cancelling withdraws it, if it waits."""
+    return await asyncio.get_running_loop().run_in_executor(_DECODERS, work, *arguments)
 
-    def __init__(self) -> None:
-        """It has no folder, and so none of the base class's settings."""
-        self.pixels: list[int] = []
 
-    def picture(self, name: str) -> Picture:
-        if name[:5].lower() != "data:":
-            raise ValueError(
-                "an image is named by an address or a path, which the proxy never opens. Send a data: URL."
-            )
-        _, _, encoded = name.partition(";base64,")
-        try:
-            data = binascii.a2b_base64(encoded, strict_mode=True)
-        except ValueError:  # the reader of chat logs also takes looser spellings, in twice the time
-            return super().picture(name)
-        return self.unpacked(data, None) if data else super().picture(name)
+def _as_sent(url: Any) -> Picture:
+    if not isinstance(url, str):
+        raise ValueError("an image part names no image. Give its image_url.")
+    return Picture(b"", digest(url.encode()), url=url)
 
-    def unpacked(self, data: bytes, name: Any) -> Picture:
-        """Reads the header alone: a photo that needs no scaling is never decoded."""
-        self.pixels.append(pixels_of(data))
-        if len(self.pixels) > _MOST_IMAGES or sum(self.pixels) > _PIXELS_IN_ALL:
-            raise ValueError(
-                f"there are over {_MOST_IMAGES} images, or over {_PIXELS_IN_ALL:,} pixels together. Send fewer, or "
-                "scale them down."
-            )
-        return Picture(data)
+
+class _Header(io.BytesIO):
+    def __init__(self, data: bytes) -> None:
+        super().__init__(data)
+        self._parts, self._framing = 0, 2 if data.startswith(b"\xff\xd8") else 0
+
+    def read(self, size: int | None = -1) -> bytes:
+        data = super().read(size)
+        self._parts += len(data) > self._framing  # a JPEG's markers and lengths are not joined
+        if self._parts > _HEADER_PARTS:
+            raise ValueError("too many parts")
+        return data
+
+
+def _checked(url: str) -> Picture:
+    if url[:5].lower() != "data:":
+        raise ValueError("an image is named by an address or a path, which the proxy never opens. Send a data: URL.")
+    try:
+        data = binascii.a2b_base64(url.partition(";base64,")[2])
+        with opened(data, _Header) as image:
+            scans = data.count(b"\xff\xda") if image.info.get("progressive") else 1
+            if image.format in _PHOTO_FORMATS and scans <= _JPEG_SCANS:
+                return Picture.of(data)
+    except (OSError, SyntaxError, ValueError, EOFError, UserError, Image.DecompressionBombError):
+        pass  # which the message below covers
+    raise ValueError(
+        f"an image is unreadable, or has over {MAX_PIXELS:,} pixels, {_HEADER_PARTS:,} parts in its header or "
+        f"{_JPEG_SCANS} scans. Send a JPEG, PNG or WebP as a camera or an editor saves it."
+    )

@@ -1,4 +1,4 @@
-"""Writes an outcome to the client, whole or as server-sent events, with the usage of all calls and their steps."""
+"""Writes a response to the client, whole or as server-sent events, with the usage of all calls and their steps."""
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -9,34 +9,36 @@ from pydantic_core import from_json, to_json
 from starlette.types import Send
 
 from evaluate.models.protocol import Failure
-from pipelines.proxy.applying import STATUS_HEADER, MadeCall, Outcome
+from pipelines.proxy import responses
+from pipelines.proxy.applying import ANSWER, STATUS_HEADER, Handled
 from pipelines.proxy.chat import Chat
 from pipelines.proxy.errors import ApiError
-from pipelines.proxy.stepping import ANSWER
+from pipelines.proxy.responses import Json
 from pipelines.proxy.student import Stream, Whole
 
 HANDLING_HEADER, STEPS_HEADER, STEPS_FIELD = "x-visual-o1", "x-visual-o1-steps", "visual_o1"
 _STREAM_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
-_DONE = b"data: [DONE]\n\n"
+_LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
 
 
 class Responder:
-    """A response to which there is nothing to add keeps its bytes."""
+    """A response to which there is nothing to add keeps its bytes. Without a `chat`, nothing is read or added."""
 
-    def __init__(self, chat: Chat, with_steps: bool, send: Send) -> None:
+    def __init__(self, chat: Chat | None, with_steps: bool, send: Send) -> None:
         self._chat, self._with_steps, self._send = chat, with_steps, send
         self._streamed: list[str] = []
+        self._has_ended = chat is None
         self.has_begun = False
         self.reply: str | None = None
         """The reply's text, once all of it is known."""
 
-    async def write(self, outcome: Outcome) -> None:
-        response = outcome.response
-        headers = response.headers | {HANDLING_HEADER: outcome.handling}
+    async def write(self, handled: Handled) -> None:
+        response = handled.response
+        headers = response.headers | {HANDLING_HEADER: handled.handling}
         if isinstance(response, Stream):
             try:
                 await self._begin(Response(headers=headers | _STREAM_HEADERS), with_length=False)
-                async with aclosing(self._relayed(outcome, response)) as pieces:
+                async with aclosing(self._relayed(handled, response)) as pieces:
                     async for piece in pieces:
                         await self._send({"type": "http.response.body", "body": piece, "more_body": True})
             finally:
@@ -44,12 +46,12 @@ class Responder:
             await self._send({"type": "http.response.body", "body": b""})
             return
         content = response.content
-        if response.completion:
-            completion = self._completed(outcome, response)
+        if response.body and self._chat:
+            body = self._completed(handled, response, self._chat)
             if self._chat.streams:
-                content, headers = self._as_events(completion), headers | _STREAM_HEADERS
-            elif not content or completion != response.completion:
-                content, headers = to_json(completion), headers | {"content-type": "application/json"}
+                content, headers = _as_events(body, self._chat), headers | _STREAM_HEADERS
+            elif not content or body != response.body:
+                content, headers = to_json(body), headers | {"content-type": "application/json"}
         await self._begin(Response(content, response.status, headers), with_length=True)
         await self._send({"type": "http.response.body", "body": content})
 
@@ -58,94 +60,112 @@ class Responder:
         self.has_begun = True
         await self._send({"type": "http.response.start", "status": response.status_code, "headers": headers})
 
-    def _completed(self, outcome: Outcome, response: Whole) -> dict[str, Any]:
-        completion = dict(response.completion)
-        text = completion["choices"][0]["message"].get("content")
+    def _completed(self, handled: Handled, response: Whole, chat: Chat) -> Json:
+        body, usage = response.body, response.body.get("usage")
+        if chat.is_responses and "output" not in body:
+            body = responses.as_response(body, chat.original)
+            usage = usage and responses.usage_of(usage)
+        text = response.choice["message"].get("content")
         self.reply = text if isinstance(text, str) else ""
-        if outcome.calls:
-            completion["usage"] = _usage_with(completion.get("usage"), outcome.calls)
-        if self._with_steps:
-            completion[STEPS_FIELD] = self._steps(outcome)
-        return completion
+        total = self._usage(usage, handled, but=response.body.get("usage"))
+        return body | ({"usage": total} if total else {}) | self._steps(handled)
 
-    def _steps(self, outcome: Outcome) -> dict[str, Any]:
-        steps: list[dict[str, Any]] = []
-        for made in outcome.calls:
-            if isinstance(made.call.result, Failure):
-                steps.append({"name": made.step, "failed": made.call.result.kind})
+    def _usage(self, own: Any, handled: Handled, but: Any = None) -> Any:
+        """Of all calls. `but` is the very usage of the call that `own` stands for."""
+        for call in handled.calls:
+            if call.response and isinstance(usage := call.response.body.get("usage"), dict) and usage is not but:
+                if "output" not in call.response.body:
+                    tokens = (usage.get("prompt_tokens") or 0) + (usage.get("completion_tokens") or 0)
+                    usage = usage | {"total_tokens": usage.get("total_tokens") or tokens}
+                    usage = responses.usage_of(usage) if self._chat and self._chat.is_responses else usage
+                if isinstance(own, dict) and not own.get("total_tokens"):
+                    own = own | {"total_tokens": (own.get("prompt_tokens") or 0) + (own.get("completion_tokens") or 0)}
+                own = _added(own, usage)
+        return own
+
+    def _steps(self, handled: Handled) -> Json:
+        if not self._with_steps:
+            return {}
+        steps: list[Json] = []
+        for call in handled.calls:
+            if isinstance(call.result, Failure):
+                steps.append({"name": call.request.step, "failed": call.result.kind})
             else:
-                steps.append({"name": made.step, "text": made.text, "cut_off": made.is_cut_off})
-        if outcome.handling != "applied" and STATUS_HEADER not in outcome.response.headers:
+                steps.append(
+                    {"name": call.request.step, "text": call.result.text, "cut_off": call.result.finish == "length"}
+                )
+        if handled.handling != "applied" and STATUS_HEADER not in handled.response.headers:
             steps.append({"name": "original", "text": self.reply})
-        elif isinstance(outcome.response, Stream):
+        elif isinstance(handled.response, Stream):
             steps.append({"name": ANSWER, "text": self.reply})
-        return {"handling": outcome.handling, "steps": steps} | (
-            {"lessons": outcome.lessons} if outcome.lessons else {}
-        )
+        lessons = {"lessons": handled.lessons} if handled.lessons else {}
+        return {STEPS_FIELD: {"handling": handled.handling, "steps": steps} | lessons}
 
-    def _as_events(self, completion: dict[str, Any]) -> bytes:
-        """Only a client that asks for the usage gets a chunk without choices, on which many would trip."""
-        shared = {name: value for name, value in completion.items() if name not in ("choices", "usage", STEPS_FIELD)}
-        shared["object"] = "chat.completion.chunk"
-        chunks = []
-        for index, choice in enumerate(completion["choices"]):
-            delta = {name: value for name, value in choice["message"].items() if value is not None}
-            opening = {"index": index, "delta": delta, "logprobs": choice.get("logprobs"), "finish_reason": None}
-            ending = {"index": index, "delta": {}, "logprobs": None, "finish_reason": choice.get("finish_reason")}
-            chunks += [shared | {"choices": [opening]}, shared | {"choices": [ending]}]
-        if STEPS_FIELD in completion:
-            chunks[-1][STEPS_FIELD] = completion[STEPS_FIELD]
-        if (self._chat.body.get("stream_options") or {}).get("include_usage"):
-            chunks.append(shared | {"choices": [], "usage": completion.get("usage")})
-        return b"".join(map(_event, chunks)) + _DONE
-
-    async def _relayed(self, outcome: Outcome, stream: Stream) -> AsyncGenerator[bytes, None]:
+    async def _relayed(self, handled: Handled, stream: Stream) -> AsyncGenerator[bytes, None]:
         """OpenAI's clients raise on an event that holds an error, so a stream that breaks off ends in one."""
         try:
             async with aclosing(stream.pieces) as pieces:
                 async for piece in pieces:
-                    yield b"\n".join(self._line(outcome, line) for line in piece.split(b"\n"))
+                    yield b"\n".join(self._line(handled, line) for line in piece.split(b"\n"))
+            if not self._has_ended:
+                raise ApiError(502, "The endpoint broke off before the end of its reply.", "upstream_unavailable")
         except ApiError as error:
-            yield b"\n" + _event(error.body())
+            kind = {"type": "error"} if self._chat and self._chat.is_responses else {}
+            yield b"\n\n" + _event(kind | error.body())
 
-    def _line(self, outcome: Outcome, line: bytes) -> bytes:
-        if not line.startswith(b"data:"):
+    def _line(self, handled: Handled, line: bytes) -> bytes:
+        if not (self._chat and line.startswith(b"data:")):
             return line
         try:
-            chunk = from_json(line.removeprefix(b"data:"), cache_strings="keys")
-        except ValueError:  # [DONE]
+            event = from_json(line.removeprefix(b"data:"), cache_strings="keys")
+        except ValueError:
+            self._has_ended |= b"[DONE]" in line
             return line
-        if not isinstance(chunk, dict):
-            return line
-        changes: dict[str, Any] = {}
-        match chunk:
-            case {"choices": [{"delta": {"content": str(text)} as delta} as choice]} if text:
-                if outcome.handling == "applied" and not self._streamed:  # as an answer that is not streamed starts
-                    text = text.lstrip()
-                    changes["choices"] = [choice | {"delta": delta | {"content": text}}]
-                if text:
-                    self._streamed.append(text)
-        match chunk:
-            case {"choices": [{"finish_reason": str(reason)}]} if reason:
-                self.reply = "".join(self._streamed)
-                if self._with_steps:
-                    changes[STEPS_FIELD] = self._steps(outcome)
-        if chunk.get("usage") and outcome.calls:
-            changes["usage"] = _usage_with(chunk["usage"], outcome.calls)
-        return b"data: " + to_json(chunk | changes) if changes else line
+        changed = self._with_our_fields(event, handled) if isinstance(event, dict) else event
+        return line if changed == event else b"data: " + to_json(changed)
+
+    def _with_our_fields(self, event: Json, handled: Handled) -> Json:
+        match event:
+            case {"choices": [{"delta": {"content": str(text)}} as choice, *_]} if not choice.get("index"):
+                self._streamed.append(text)
+            case {"type": "response.output_text.delta", "delta": str(text)}:
+                self._streamed.append(text)
+        self._has_ended |= bool(event.get("error")) or event.get("type") == "error"
+        is_last = event.get("type") in _LAST_EVENTS and isinstance(event.get("response"), dict)
+        body = event["response"] if is_last else event
+        if is_last or any(isinstance(one, dict) and one.get("finish_reason") for one in event.get("choices") or ()):
+            self._has_ended, self.reply = True, "".join(self._streamed)
+            body = body | self._steps(handled)
+        if body.get("usage"):
+            body = body | {"usage": self._usage(body["usage"], handled)}
+        return event | {"response": body} if is_last else body
 
 
-def _event(content: dict[str, Any]) -> bytes:
-    return b"data: " + to_json(content) + b"\n\n"
+def _as_events(body: Json, chat: Chat) -> bytes:
+    """Only a client that asks for the usage gets a chunk without choices, on which many would trip."""
+    if chat.is_responses:
+        return b"".join(_event(one | {"sequence_number": number}) for number, one in enumerate(responses.events(body)))
+    shared = {name: value for name, value in body.items() if name not in ("choices", "usage", STEPS_FIELD)}
+    shared["object"] = "chat.completion.chunk"
+    chunks = []
+    for index, choice in enumerate(body["choices"]):
+        delta = {name: value for name, value in choice["message"].items() if value is not None}
+        if delta.get("tool_calls"):
+            delta["tool_calls"] = [call | {"index": number} for number, call in enumerate(delta["tool_calls"])]
+        opening = {"index": index, "delta": delta, "logprobs": choice.get("logprobs"), "finish_reason": None}
+        ending = {"index": index, "delta": {}, "logprobs": None, "finish_reason": choice.get("finish_reason") or "stop"}
+        chunks += [shared | {"choices": [opening]}, shared | {"choices": [ending]}]
+    if STEPS_FIELD in body:
+        chunks[-1][STEPS_FIELD] = body[STEPS_FIELD]
+    match chat.body:
+        case {"stream_options": {"include_usage": True}}:
+            chunks.append(shared | {"choices": [], "usage": body.get("usage")})
+    return b"".join(map(_event, chunks)) + b"data: [DONE]\n\n"
 
 
-def _usage_with(usage: Any, calls: list[MadeCall]) -> dict[str, Any] | None:
-    counted = [one for one in (usage, *(made.completion.get("usage") for made in calls)) if isinstance(one, dict)]
-    total: dict[str, Any] = {}
-    for one in counted:
-        tokens = (one.get("prompt_tokens") or 0) + (one.get("completion_tokens") or 0)
-        total = _added(total, one | {"total_tokens": one.get("total_tokens") or tokens})
-    return total or None
+def _event(content: Json) -> bytes:
+    name = f"event: {content['type']}\n".encode() if "type" in content else b""
+    return name + b"data: " + to_json(content) + b"\n\n"
 
 
 def _added(first: Any, second: Any) -> Any:

@@ -1,18 +1,28 @@
-"""What the proxy needs of a student, be it an endpoint or a model in this process."""
+"""What the proxy needs of a student, and a student that runs in this process."""
 
+import asyncio
+import logging
+import random
 import time
 import uuid
 from collections.abc import AsyncGenerator, Callable
-from dataclasses import dataclass, field
-from typing import Any, Protocol
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Protocol
 
-from evaluate.models.protocol import ModelInfo, Request, Result
-from pipelines.proxy.chat import Chat
+from pydantic import BaseModel, Field, ValidationError
 
+from evaluate.models.cache import Batcher
+from evaluate.models.protocol import Failure, Model, ModelInfo, Request, Result
+from pipelines.proxy import responses
+from pipelines.proxy.chat import Chat, Sent, decoding
+from pipelines.proxy.errors import ApiError, without_message
+
+log = logging.getLogger("pipelines")
 Overrides = dict[str, Any]
 """Parameters of OpenAI's chat completions, which replace a request's own. None takes one away."""
-
 NO_LIMIT: Overrides = {"max_tokens": None, "max_completion_tokens": None}
+_GATHERING_SECONDS = 0.003
+_SEEDS = 2**63
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,9 +32,17 @@ class Whole:
     status: int = 200
     headers: dict[str, str] = field(default_factory=dict)
     content: bytes = b""
-    """The body as the endpoint sent it. Empty for a completion that the proxy made."""
-    completion: dict[str, Any] = field(default_factory=dict)
-    """Empty unless the body is a chat completion."""
+    """As the endpoint sent it. Empty where the proxy has made or changed the body."""
+    body: dict[str, Any] = field(default_factory=dict)
+    """Empty unless it is a model's reply, in either of OpenAI's interfaces."""
+
+    @property
+    def completion(self) -> dict[str, Any]:
+        return responses.as_completion(self.body) if "output" in self.body else self.body
+
+    @property
+    def choice(self) -> dict[str, Any]:
+        return dict(self.completion["choices"][0]) if self.body else {"message": {}}
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,26 +59,24 @@ class Stream:
 class Call:
     """A call of ours: what the strategy is told, and the response that this was read from."""
 
+    request: Request
     result: Result
     response: Whole | None = None
 
 
 class Student(Protocol):
-    """Cancelling a coroutine withdraws its call."""
+    """Cancelling a coroutine withdraws its call. Each raises `ApiError` where the client is to get one."""
 
-    info: ModelInfo
+    def info(self) -> ModelInfo: ...
 
-    def admit(self, chat: Chat) -> None:
-        """Raises `ApiError` for a request that it could not answer as asked."""
+    async def relay(self, sent: Sent) -> Whole | Stream:
+        """For a route that the proxy does not read."""
 
     async def forward(self, chat: Chat) -> Whole | Stream:
-        """The response to the client's own request. Raises `ApiError` when there is none."""
+        """The response to the client's own request."""
 
-    async def ask(self, request: Request, overrides: Overrides, chat: Chat) -> Call:
-        """One of a strategy's calls for that client. What goes wrong with it is a `Failure`."""
-
-    async def stream(self, request: Request, overrides: Overrides, chat: Chat) -> Call | Stream:
-        """As `ask`, but with the reply as it comes, where the student can give it so."""
+    async def ask(self, request: Request, overrides: Overrides, chat: Chat) -> Call | Stream:
+        """One of a strategy's calls for that client. It may be a stream only where `overrides` ask for one."""
 
     async def close(self) -> None: ...
 
@@ -74,3 +90,105 @@ def new_completion(model: str, text: str, finish: str = "stop") -> dict[str, Any
         "model": model,
         "choices": [{"index": 0, "message": message, "logprobs": None, "finish_reason": finish}],
     }
+
+
+class _Parameters(BaseModel):
+    """Those that a model in this process applies, and those that it would have to ignore at the answer's cost."""
+
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = None
+    temperature: float | None = Field(None, ge=0)
+    seed: int | None = None
+    stop: list[str] | str = Field([], union_mode="left_to_right")
+    n: Literal[1] = 1
+    logprobs: Literal[False] = False
+    tool_choice: Literal["auto", "none"] = "auto"
+    response_format: dict[Literal["type"], Literal["text"]] = {}
+    audio: None = None
+
+
+class InProcess:
+    """A `Student` for any `Model`. The waiting calls of all clients run as one batch. It calls no tools."""
+
+    def __init__(self, model: Model, reply_tokens: int) -> None:
+        self._info, self.model, self._reply_tokens = model.info(), model, reply_tokens
+        self._batcher = Batcher(self._complete, self._info, _GATHERING_SECONDS)
+
+    def info(self) -> ModelInfo:
+        return self._info
+
+    async def relay(self, sent: Sent) -> Whole:
+        message = "With a local student, the proxy takes POST /v1/chat/completions and /v1/responses."
+        raise ApiError(404, message, "unknown_url")
+
+    async def forward(self, chat: Chat) -> Whole:
+        try:
+            turns, start = await asyncio.to_thread(lambda: chat.turns), ""
+        except ValueError as error:
+            raise ApiError(400, f"messages: {error}", "invalid_value", "messages") from None
+        if turns and turns[-1].role == "assistant":
+            turns, start = turns[:-1], turns[-1].text
+        if not any(turn.role == "user" for turn in turns):
+            raise ApiError(400, "messages has no user turn. Add one.", "invalid_value", "messages")
+        call = await self.ask(Request(turns, start=start), NO_LIMIT | chat.parameters(for_answer=True), chat)
+        if isinstance(call.result, Failure):
+            code = "context_length_exceeded" if call.result.kind == "context" else call.result.kind
+            raise ApiError(503 if call.result.retryable else 400, call.result.message, code)
+        assert call.response is not None
+        return call.response
+
+    async def ask(self, request: Request, overrides: Overrides, chat: Chat) -> Call:
+        try:
+            if any(
+                one.text is None and not one.image
+                for turn in request.turns
+                for one in turn.blocks
+                if turn.role == "user"
+            ):
+                raise ValueError("a local student takes texts and images, and no other parts.")
+            sent = replace(request, turns=await decoding(chat.decoded, request.turns))
+        except ValueError as error:
+            raise ApiError(400, f"messages: {error}", "invalid_value", "messages") from None
+        (future,) = self._batcher.submit([self._overridden(sent, overrides, chat)])
+        result = await asyncio.wrap_future(future)
+        if isinstance(result, Failure):
+            return Call(request, result)
+        prompt, reply = result.usage.prompt_tokens, result.usage.completion_tokens
+        usage = {"prompt_tokens": prompt, "completion_tokens": reply, "total_tokens": prompt + reply}
+        completion = new_completion(self._info.identity["name"], result.text, result.finish)
+        return Call(request, result, Whole(body=completion | {"usage": usage}))
+
+    async def close(self) -> None:
+        self._batcher.close()
+
+    def _overridden(self, request: Request, overrides: Overrides, chat: Chat) -> Request:
+        """Without overrides, as for a second model, the client's parameters are none of its concern."""
+        if not overrides:
+            return request
+        try:
+            if chat.is_responses and responses.needs_its_service(chat.original):
+                raise ApiError(400, "A local student stores no conversation. Send all of it as input.", "invalid_value")
+            given = _Parameters.model_validate(chat.parameters(for_answer=True))
+        except ValidationError as error:
+            name, cause = str(error.errors()[0]["loc"][0]), error.errors()[0]["msg"]
+            message = f"A local student cannot take this {name} ({cause}). Leave it out, or serve an endpoint."
+            raise ApiError(400, message, "unsupported_parameter", name) from None
+        if overrides.keys() & NO_LIMIT.keys():
+            limit = max(0, given.max_completion_tokens or given.max_tokens or 0)
+            request = replace(request, max_tokens=limit or self._reply_tokens)
+        if "temperature" in overrides:
+            seed = random.randrange(_SEEDS) if given.seed is None else given.seed % _SEEDS
+            # Dividing the log-probabilities by a temperature next to 0 would overflow.
+            request = replace(request, temperature=round(given.temperature or 0, 3), seed=seed)
+        stops = ([given.stop] if isinstance(given.stop, str) else given.stop) if "stop" in overrides else []
+        return replace(request, stop=(*request.stop, *filter(None, stops)))
+
+    def _complete(self, requests: list[Request]) -> list[Result]:
+        """A request on which the model raises fails alone."""
+        try:
+            return [result for _, result in zip(requests, self.model.complete(requests), strict=True)]
+        except Exception as error:
+            if len(requests) > 1:
+                return [result for request in requests for result in self._complete([request])]
+            log.warning("The student failed on a request: %s.", without_message(error))
+            return [Failure("unavailable", f"The student failed on this request ({type(error).__name__}).")]

@@ -1,12 +1,15 @@
-"""A student behind an endpoint. Its calls are awaited, so that a client that hangs up closes them."""
+"""A student behind an endpoint. `HostedModel` writes and reads each call, and this awaits it.
+
+So a client that hangs up closes its calls.
+"""
 
 import asyncio
-import logging
 import urllib.request
 from collections.abc import AsyncGenerator
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import urlencode, urlsplit
 
 import aiohttp
 import httpx2
@@ -14,57 +17,39 @@ import openai
 from pydantic_core import from_json, to_json
 
 from evaluate.errors import UserError
+from evaluate.files import digest
+from evaluate.messages import Turn
 from evaluate.models import HostedModel
-from evaluate.models.completions import read_completion
-from evaluate.models.protocol import Failure, Request, Result
-from evaluate.models.service_errors import read_error, rejected_parameter, without_key
-from pipelines.proxy.chat import Chat
-from pipelines.proxy.decoding import decoding
+from evaluate.models.protocol import Failure, ModelInfo, Request, Result
+from evaluate.models.service_errors import without_key
+from pipelines.proxy import responses
+from pipelines.proxy.access import passed_on
+from pipelines.proxy.chat import CHAT, RESPONSES, Chat, Sent, decoding
 from pipelines.proxy.errors import ApiError
 from pipelines.proxy.student import Call, Overrides, Stream, Whole
 
-log = logging.getLogger("pipelines")
-_RELAYED_HEADERS = ("content-type", "retry-after", "x-request-id", "x-ratelimit-", "x-should-retry")
+_NO_SUCH_ROUTE = (404, 405, 501)
 _IDLE_SECONDS = 2
 """Many servers close a connection after 5 idle seconds, and a request sent at that moment would be lost."""
 
 
-class _Wire(HostedModel):
-    """What `HostedModel` would send, and how it would read the response, with the sending left to the caller."""
-
-    def key(self) -> str:
-        return "unused"
-
-    def body(self, request: Request, without: frozenset[str]) -> dict[str, Any]:
-        messages = [self._message(turn) for turn in request.turns]
-        if request.start:
-            messages.append({"role": "assistant", "content": request.start})
-        return {"model": self.name, "messages": messages} | self._parameters(request, without)
-
-    def optional(self, request: Request) -> set[str]:
-        return {*self._optional_parameters(request), *(self.extra_body or ())}
-
-    def read(self, response: Whole, request: Request, without: frozenset[str]) -> Result:
-        text = response.content.decode(errors="replace")
-        try:
-            if response.status == 200:
-                return read_completion(text, request, self.label, self._room(without))
-            return read_error(response.status, text, self.label)
-        except UserError as error:  # which would end a run. Here it may be one client's key.
-            return Failure("unavailable", str(error))
-
-
 class Upstream:
-    """A `Student`. It retries nothing, since the application's client does."""
+    """A `Student`. It retries nothing, since the application's client does.
 
-    def __init__(self, model: HostedModel, pass_keys: bool, concurrency: int | None = None) -> None:
-        self.info, self._model = model.info(), _Wire(**model.model_dump())
-        self._key = "" if pass_keys else model.key()
-        client = self._model.client()
-        self._is_azure = isinstance(client, openai.AzureOpenAI)
-        path = f"deployments/{model.name}/chat/completions" if self._is_azure else "chat/completions"
-        self._address = str(httpx2.URL(f"{client.base_url}{path}", params=client.default_query))
-        self._rejected, self._concurrency = frozenset[str](), concurrency
+    With `scales`, photos are scaled down and lose their metadata. A model that `is_second` is at another service,
+    which gets nothing of the client's but texts and such photos.
+    """
+
+    def __init__(
+        self, model: HostedModel, pass_keys: bool, concurrency: int = 0, scales: bool = False, is_second: bool = False
+    ) -> None:
+        self._model, self._info, self._key = model, model.info(), "" if pass_keys else model.key()
+        self._client = model.new_client("unused")
+        self._is_azure = isinstance(self._client, openai.AzureOpenAI)
+        self._concurrency, self._scales, self._is_second = concurrency, scales or is_second, is_second
+
+    def info(self) -> ModelInfo:
+        return self._info
 
     @cached_property
     def _http(self) -> aiohttp.ClientSession:
@@ -72,100 +57,141 @@ class Upstream:
 
         That client's library takes several times as long for a call. Cookies would pass from one client to the next.
         """
-        address = urlsplit(self._address)
+        address = urlsplit(self._model.url)
         proxies = {} if urllib.request.proxy_bypass(address.netloc) else urllib.request.getproxies()
         return aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(
-                limit=self._concurrency or 0, keepalive_timeout=_IDLE_SECONDS, ssl=httpx2.create_ssl_context()
+                limit=self._concurrency, keepalive_timeout=_IDLE_SECONDS, ssl=httpx2.create_ssl_context()
             ),
             timeout=aiohttp.ClientTimeout(sock_read=self._model.timeout),
             proxy=proxies.get(address.scheme) or proxies.get("all"),
             cookie_jar=aiohttp.DummyCookieJar(),
         )
 
-    def admit(self, chat: Chat) -> None:
-        """The endpoint judges."""
-
-    async def forward(self, chat: Chat) -> Whole | Stream:
-        return await self._post(chat.sent, chat, chat.streams)
-
-    async def ask(self, request: Request, overrides: Overrides, chat: Chat) -> Call:
-        call = await self._call(request, overrides, chat)
-        assert isinstance(call, Call)
-        return call
-
-    async def stream(self, request: Request, overrides: Overrides, chat: Chat) -> Call | Stream:
-        streaming = {"stream": True, "stream_options": chat.body.get("stream_options")}
-        return await self._call(request, overrides | streaming, chat)
-
     async def close(self) -> None:
         await self._http.close()
 
-    async def _call(self, request: Request, overrides: Overrides, chat: Chat) -> Call | Stream:
-        """As in a run, a parameter of ours that the endpoint rejects is left out from then on."""
+    async def forward(self, chat: Chat) -> Whole | Stream:
+        response = await self.relay(chat.sent)
+        if self._lacks_responses(response, chat):
+            messages = [turn.message(lambda picture: picture.url) for turn in chat.turns]
+            body = chat.parameters(for_answer=True) | {"model": chat.body.get("model"), "messages": messages}
+            return await self._post(chat, CHAT, body)
+        return response
+
+    async def ask(self, request: Request, overrides: Overrides, chat: Chat) -> Call | Stream:
         if request.continuations:
-            return Call(Failure("unsupported", f"{self._model.name} takes no continuations"))
-        optional, without = self._model.optional(request) - overrides.keys(), self._rejected
+            return Call(request, Failure("unsupported", f"{self._model.name} takes no continuations"))
+        if self._is_second and chat.is_private:
+            return Call(request, Failure("unsupported", "a private request goes to no other service"))
+        try:
+            if chat.is_responses and request.step == "answer":
+                if call := await self._ask_responses(request, overrides, chat):
+                    return call
+                overrides = overrides | {"stream": None}
+            return await self._ask_chat(request, overrides, chat)
+        except ApiError as error:
+            return Call(request, Failure("unavailable", str(error)))
+
+    async def _ask_chat(self, request: Request, overrides: Overrides, chat: Chat) -> Call | Stream:
+        """As in a run, a parameter of ours that the endpoint rejects is left out from then on."""
+        objections: dict[str, str] = {}
         while True:
-            content = await decoding(chat.pixels, self._content, request, without, overrides, chat.image_detail)
-            try:
-                response = await self._post(content, chat, bool(overrides.get("stream")))
-            except ApiError as error:
-                return Call(Failure("unavailable", str(error)))
-            if isinstance(response, Stream):
-                self._remember(without)
-                return response
-            result = self._model.read(response, request, without)
-            if not isinstance(result, Failure):
-                self._remember(without)
-            elif parameter := rejected_parameter(result, optional - without):
-                without |= {parameter}
-                continue
-            return Call(result, response)
+            without = self._model.left_out(objections)
+            body = (
+                await decoding(self._scaled, request, without, chat)
+                if self._scales
+                else self._model.body(request, without)
+            )
+            body = {name: value for name, value in (body | overrides).items() if value is not None}
+            response = await self._post(chat, CHAT, body)
+            call = response if isinstance(response, Stream) else self._read(request, response, without)
+            if self._model.is_settled(request, getattr(call, "result", None), objections, own=overrides):
+                return call
 
-    def _remember(self, rejected: frozenset[str]) -> None:
-        for parameter in rejected - self._rejected:
-            log.warning("%s rejects %s. Going on without it.", self._model.name, parameter)
-        self._rejected |= rejected
+    def _scaled(self, request: Request, without: frozenset[str], chat: Chat) -> dict[str, Any]:
+        turns = chat.decoded(request.turns)
+        if self._is_second:
+            turns = tuple(Turn(turn.role, turn.text, turn.images) for turn in turns)
+        return self._model.body(replace(request, turns=turns), without)
 
-    def _content(self, request: Request, without: frozenset[str], overrides: Overrides, detail: str | None) -> bytes:
-        """Scaling a photo takes long enough to hold up other clients, so this runs in a thread."""
-        body = self._model.body(request, without)
-        for name, value in overrides.items():
-            if value is None:
-                body.pop(name, None)
-            else:
-                body[name] = value
-        if detail:
-            parts = [part for one in body["messages"] if isinstance(one["content"], list) for part in one["content"]]
-            for part in parts:
-                if "image_url" in part:
-                    part["image_url"]["detail"] = detail
-        return to_json(body)
+    async def _ask_responses(self, request: Request, overrides: Overrides, chat: Chat) -> Call | Stream | None:
+        """None where a chat completion has to stand in. Which services take a temperature here is not known."""
+        question = chat.question()
+        if not (question and (body := responses.edited(chat.original, question, request.turns))):
+            return None
+        body |= {"model": self._model.name} | (
+            {"stream": False} if chat.streams and not overrides.get("stream") else {}
+        )
+        if not body.get("stream"):
+            body.pop("stream_options", None)
+        if request.logprob:
+            body["include"] = [*{*(body.get("include") or ()), "message.output_text.logprobs"}]
+        response = await self._post(chat, RESPONSES, body)
+        if isinstance(response, Stream):
+            return response
+        call = self._read(request, response, frozenset())
+        lacks_logprobs = isinstance(call.result, Failure) and call.result.kind == "unsupported" and request.logprob
+        if self._lacks_responses(response, chat) or (lacks_logprobs and not responses.needs_its_service(chat.original)):
+            return None
+        return call
 
-    async def _post(self, content: bytes, chat: Chat, may_stream: bool) -> Whole | Stream:
+    def _lacks_responses(self, response: Whole | Stream, chat: Chat) -> bool:
+        is_missing = isinstance(response, Whole) and response.status in _NO_SUCH_ROUTE
+        return chat.is_responses and is_missing and not responses.needs_its_service(chat.original)
+
+    def _read(self, request: Request, response: Whole, without: frozenset[str]) -> Call:
+        content = to_json(response.completion) if "output" in response.body else response.content
+        result: Result
+        try:
+            result = self._model.read(response.status, content.decode(errors="replace"), request, without)
+        except UserError as error:  # which would end a run. Here it may be one client's key.
+            result = Failure("unavailable", str(error))
+        return Call(request, result, response)
+
+    async def _post(self, chat: Chat, path: str, body: dict[str, Any]) -> Whole | Stream:
+        content = to_json(body)
+        headers = {} if self._is_second else dict(chat.sent.headers)
+        if "idempotency-key" in headers:  # under one key, a service would give every call the first one's reply
+            headers["idempotency-key"] += f"-{digest(content)[:12]}"
+        query = "" if self._is_second else chat.sent.query
+        return await self.relay(Sent("POST", path, query, headers | {"content-type": "application/json"}, content))
+
+    async def relay(self, sent: Sent) -> Whole | Stream:
         try:
             async with asyncio.timeout(self._model.timeout):
-                response = await self._http.post(
-                    self._address, data=content, headers=self._headers(chat), allow_redirects=False
+                response = await self._http.request(
+                    sent.method,
+                    self._address(sent),
+                    data=sent.content or None,
+                    headers=self._headers(sent),
+                    allow_redirects=False,
                 )
-            lowered = {name.lower(): value for name, value in response.headers.items()}
-            relayed = {name: value for name, value in lowered.items() if name.startswith(_RELAYED_HEADERS)}
-            headers = {name: without_key(value, self._key, is_error=False) for name, value in relayed.items()}
-            if may_stream and response.status == 200 and response.content_type == "text/event-stream":
+            headers = {
+                name: without_key(value, self._key, False) for name, value in passed_on(response.headers).items()
+            }
+            if response.status == 200 and response.content_type == "text/event-stream":
                 return Stream(headers, self._lines(response), response.close)
             received = await response.read()
         except (aiohttp.ClientError, TimeoutError) as error:
             raise _no_response(error) from None
-        received = self._without_key(received, is_error=response.status != 200)
-        completion = _completion_in(received) if response.status == 200 else {}
-        return Whole(response.status, headers, received, completion)
+        received = self._without_key(received, is_error=response.status >= 400)
+        is_reply = response.status == 200 and sent.path in (CHAT, RESPONSES)
+        return Whole(response.status, headers, received, _reply_in(received) if is_reply else {})
 
-    def _headers(self, chat: Chat) -> dict[str, str]:
-        credentials = {"authorization": f"Bearer {self._key}"} if self._key else dict(chat.credentials)
-        if self._is_azure and (self._key or "api-key" in credentials):
-            credentials["api-key"] = credentials.pop("authorization").removeprefix("Bearer ")
-        return {"content-type": "application/json", **credentials}
+    def _address(self, sent: Sent) -> str:
+        by_deployment = self._is_azure and sent.path in (CHAT, "completions", "embeddings")
+        deployment = f"deployments/{self._model.name}/" * by_deployment
+        query = "&".join(filter(None, [urlencode(dict(self._client.default_query)), sent.query]))
+        return f"{self._client.base_url}{deployment}{sent.path}" + f"?{query}" * bool(query)
+
+    def _headers(self, sent: Sent) -> dict[str, str]:
+        headers = sent.headers | ({"authorization": f"Bearer {self._key}"} if self._key else {})
+        if sent.path in (CHAT, RESPONSES):
+            headers["content-type"] = "application/json"
+        if self._is_azure and (self._key or "api-key" in headers):
+            headers["api-key"] = headers.pop("authorization").removeprefix("Bearer ")
+        return headers
 
     async def _lines(self, response: aiohttp.ClientResponse) -> AsyncGenerator[bytes, None]:
         """Whole lines as they come, since a key may lie across two pieces."""
@@ -181,7 +207,7 @@ class Upstream:
     def _without_key(self, received: bytes, is_error: bool = False) -> bytes:
         """The endpoint may quote the proxy's key, which its clients must not learn."""
         text = received.decode(errors="surrogateescape")
-        return without_key(text, self._key, is_error or '"choices"' not in text).encode(errors="surrogateescape")
+        return without_key(text, self._key, is_error).encode(errors="surrogateescape")
 
 
 def _no_response(error: Exception) -> ApiError:
@@ -191,12 +217,12 @@ def _no_response(error: Exception) -> ApiError:
     return ApiError(502, f"The endpoint cannot be reached, or broke off ({cause}).", "upstream_unavailable")
 
 
-def _completion_in(received: bytes) -> dict[str, Any]:
+def _reply_in(received: bytes) -> dict[str, Any]:
     try:
         body = from_json(received, cache_strings="keys")
     except ValueError:
         return {}
     match body:
-        case {"choices": [{"message": dict()}, *_]}:
+        case {"choices": [{"message": dict()}, *_]} | {"output": list()}:
             return dict(body)
     return {}

@@ -1,6 +1,5 @@
 """Learning when not to answer, from the keys to the deployed experience."""
 
-import runpy
 from dataclasses import replace
 from pathlib import Path
 
@@ -80,7 +79,7 @@ def test_a_limit_out_of_reach_deploys_nothing_however_good_the_frame(optimize):
     assert "out of reach" in summary["verdict"]["sentences"][0]
 
 
-def test_the_users_reply_reaches_ask_the_export_and_the_next_run(command, capsys):
+def test_the_users_reply_reaches_ask_and_the_next_run(command, capsys):
     def respond(body):
         text, probability = reply_to(texts_of(body)[-1])
         return 200, completion(text, probability=probability if body.get("logprobs") else None)
@@ -92,11 +91,12 @@ def test_the_users_reply_reaches_ask_the_export_and_the_next_run(command, capsys
         assert (summary["metric"], summary["abstention"]["wrong_cost"]) == ("utility", 1)
         assert "always declining" in summary["baselines"]
         capsys.readouterr()
-        command("ask", "experience=out", "image=0.png", "instruction=item 902", *hosted(server, "student"))
+        command(
+            "ask", "experience=out/experience.json", "image=0.png", "instruction=item 902", *hosted(server, "student")
+        )
         assert capsys.readouterr().out.strip() == REPLY
-        command("export", "experience=out", "format=python", "to=frozen.py")
-        exported = runpy.run_path("frozen.py")["Experience"](base_url=server.url)
-        assert [exported.answer("0.png", f"item {number}") for number in (900, 902)] == ["thing900", REPLY]
+        with pytest.raises(SystemExit, match=r"Decliner.*serve"):
+            command("export", "experience=out/experience.json", "format=python")
 
         Experience.load("out").save("edited.yaml")
         assert Experience.load("edited.yaml") == Experience.load("out")

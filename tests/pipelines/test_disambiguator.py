@@ -23,7 +23,7 @@ def student_reply(body):
     text, probability = world_reply(texts_of(body))
     if "Rewrite" in last:
         text = "Is it nice?"
-    elif found := re.search(r"doodad (\d+)", last):
+    elif found := re.search(r"doodad no(\d+)", last):
         text, probability = f"colour{found[1]}", 0.95
     return 200, completion(text, probability=probability if body.get("logprobs") else None)
 

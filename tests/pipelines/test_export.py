@@ -12,22 +12,31 @@ from PIL import Image
 
 from evaluate.models import HostedModel
 from optimize.experience import Experience
+from optimize.strategies.composed import Composed
 from optimize.strategies.direct import Direct, Prompt
 from optimize.strategies.empirical import Empirical
 from optimize.strategies.parts.few_shot import Example, FewShotRewriter
+from optimize.strategies.parts.lessons import WAYS, Lesson, Lessons
 from optimize.strategies.parts.vagueness import VaguenessGate
 from tests.cluster import kill
 from tests.commands import ROOT, children, client_of, free_port, hosted, listens, read, wait_until
+from tests.pipelines.proxy.servers import photo, user
 from tests.scripted import Endpoint, guarded, world_endpoint, write_world
 
 PROMPT = Prompt(system='Be """terse""" \\n {{x}}', template="Q: {instruction?} {not_ours}")
 EXAMPLES = tuple(Example(instruction=f"thingy {n}, hue", clear=f"What colour is item {n}?") for n in range(5))
 REWRITERS = (FewShotRewriter(examples=EXAMPLES[:2], experience="Think."), FewShotRewriter(examples=EXAMPLES, nearest=2))
 SCREEN = VaguenessGate(weights={"#question": -1, "thingy": 0.5, "#short": 0.2}, threshold=0)
+LESSONS = [
+    Lesson(text="shade asks for the colour", when="shade", wording="What colour is {rest}?"),
+    Lesson(text="A thingy is an item.", when="thingy", replacement="item"),
+    Lesson(text="Be brief."),
+]
 STRATEGIES = [
     Direct(prompt=PROMPT),
     Empirical(prompt=PROMPT, experience="Rewrite {it}."),
     Empirical(prompt=PROMPT, experience="Rewrite.", synthesis=None),
+    *(Composed(prompt=PROMPT, parts=(Lessons(lessons=LESSONS, way=way, filler=["the"]),)) for way in WAYS),
     guarded(prompt=PROMPT, rewriters=REWRITERS, combine="rewrite"),
     guarded(prompt=PROMPT, rewriters=REWRITERS, combine="rewrite", sure=0.9),
     guarded(prompt=PROMPT, rewriters=REWRITERS, combine="majority", screen=SCREEN),
@@ -77,13 +86,19 @@ def test_the_python_file_sends_the_pipelines_very_requests(command, server, stra
     image = Image.open("small.jpg")
     expected = [ours.clarify(image, text, student) for text in INSTRUCTIONS], taken(server)
     assert ([exported.clarify(image, text) for text in INSTRUCTIONS], taken(server)) == expected
+    history = [user("what is this", photo(3, kind="JPEG")), {"role": "assistant", "content": "Item 5."}]
+    expected = [ours.answer(None, text, student, history=history).text for text in INSTRUCTIONS], taken(server)
+    assert ([exported.answer(None, text, history) for text in INSTRUCTIONS], taken(server)) == expected
+    lines = Path("experience.py").read_text().splitlines()
+    assert len(lines) <= 400
+    assert any(line.startswith("PROMPT = ") for line in lines[:40])
 
 
-def test_the_python_file_needs_only_openai(command, server):
+def test_the_python_file_needs_only_openai_and_pillow(command, server):
     student = saved(STRATEGIES[1], server)
     expected = f"{Experience.load('e.json').answer('small.jpg', INSTRUCTIONS[0], student)}\n", taken(server)
     command("export", "experience=e.json", "format=python")
-    absent = "PIL numpy evaluate optimize torch".split()
+    absent = "numpy evaluate optimize torch".split()
     code = f"import runpy, sys; sys.modules.update(dict.fromkeys({absent})); "
     code += "runpy.run_path('experience.py', None, '__main__')"
     done = subprocess.run([sys.executable, "-c", code, "small.jpg", INSTRUCTIONS[0]], capture_output=True, text=True)
@@ -112,15 +127,15 @@ def test_the_served_mlflow_model_sends_the_pipelines_very_requests(command, serv
 
 def test_what_a_format_cannot_run_is_named(command, server):
     saved(guarded(prompt=PROMPT, rewriters=REWRITERS, combine="likelihood"), server)
-    with pytest.raises(SystemExit, match=r"likelihood.*search\.portable=true"):
+    with pytest.raises(SystemExit, match=r"Likelihood.*serve"):
         command("export", "experience=e.json", "format=python")
     assert not Path("experience.py").exists()
 
 
-def test_the_text_has_every_example_and_training_text_is_warned_of(command, server, capsys):
+def test_training_text_is_warned_of(command, server, capsys):
     saved(STRATEGIES[-1], server)
-    command("export", "experience=e.json", "format=text")
-    assert all(text in Path("experience.txt").read_text() for text in (PROMPT.template, *(e.clear for e in EXAMPLES)))
+    command("export", "experience=e.json", "format=yaml")
+    assert all(example.clear in Path("experience.yaml").read_text() for example in EXAMPLES)
     assert "training rows" in capsys.readouterr().err
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from evaluate.data.portable import data_url
+from evaluate.data.images import data_url
 from evaluate.models.health import OPENING
 from tests.commands import hosted, read
 from tests.scripted import Endpoint, completion, texts_of, world_endpoint, write_world
@@ -33,7 +33,7 @@ def test_a_cap_is_never_passed_and_the_run_ends_with_the_best_so_far(command, ca
     with Endpoint(respond) as server:
         first = command("optimize", "data.path=rows.jsonl", *hosted(server), *PRICES, cap)
         paid = sum(charged)
-        again = command("optimize", "data.path=rows.jsonl", *hosted(server), *PRICES, cap)
+        again = command("optimize", "data.path=rows.jsonl", *hosted(server), *PRICES, cap, "refresh=false")
     assert 20000 < paid <= 60000
     assert (again["cost"]["student_calls"], again["cost"]["teacher_calls"]) == (0, 0)
     assert again["cost"]["money"] == pytest.approx((sum(charged) - paid) / 1000), "the checks are counted"
@@ -75,11 +75,10 @@ def test_paid_failures_are_counted_shown_and_not_paid_for_again(command, capsys)
 
     with Endpoint(respond) as server:
         for _ in range(2):
-            general = command("evaluate", "data.path=rows.jsonl", *hosted(server, "student"))["results"]["direct"][
-                "general"
-            ]
+            summary = command("evaluate", "data.path=rows.jsonl", *hosted(server, "student"), "refresh=false")
+    general = summary["results"]["direct"]["general"]
     assert sum("item 7?" in texts_of(body)[-1] for body in server.bodies) == 1
-    assert (len(server.bodies), general["n"], general["failed"], general["score"]) == (120 + 2 + 8, 39, 1, 1)
+    assert (len(server.bodies), general["n"], general["failed"], general["score"]) == (120 + 2, 39, 1, 1)
     assert "1 rows failed" in capsys.readouterr().out
 
 

@@ -50,7 +50,7 @@ def test_the_count_says_which_other_model_is_at_work(tmp_path):
         return "red"
 
     roles = {"student": "student", "judge": "student", "teacher": "teacher"}
-    setup = Setup(roles, tmp_path, run_settings(tmp_path).budget, False, 30, frozenset(roles))
+    setup = Setup(roles, tmp_path, run_settings(tmp_path).budget, False, "", 30, frozenset(roles))
     with ExitStack() as undo:
         served = Served({"student": Scripted(script), "teacher": Scripted(script)}, setup, undo)
         for role in roles:
@@ -73,7 +73,9 @@ def test_the_count_moves_while_one_call_for_many_requests_is_under_way(tmp_path)
             first_is_done.set()
             return super().complete(requests)
 
-    setup = Setup({"student": "student"}, tmp_path, run_settings(tmp_path).budget, False, 30, frozenset({"student"}))
+    setup = Setup(
+        {"student": "student"}, tmp_path, run_settings(tmp_path).budget, False, "", 30, frozenset({"student"})
+    )
     with ExitStack() as undo:
         served = Served({"student": Slow(lambda request: request.turns[0].text)}, setup, undo)
         served.models["student"].complete([Request((Turn("user", f"q{number}"),)) for number in range(30)])

@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 
 import visual_o1
-from evaluate.errors import UserError
 from evaluate.files import json_lines
 from evaluate.models import Failure
 from optimize.experience import Experience
@@ -18,7 +17,7 @@ from tests.scripted import EVERYTHING, Endpoint, Scripted, completion, texts_of,
 
 def rows_with_test_photos(first):
     rows = read(write_world(Path()))
-    return [row | {"split": "test"} if int(row["id"].partition("-")[0]) >= first else row for row in rows]
+    return [row | {"split": "test" if int(row["id"].partition("-")[0]) >= first else "train"} for row in rows]
 
 
 def is_about_a_test_photo(request):
@@ -107,7 +106,7 @@ def test_screen_keeps_the_corrections_to_its_csv(command):
         command("screen", *arguments)
         table = Path("out/screened.csv")
         table.write_bytes(corrected := table.read_bytes().replace(b"colour1", b"red"))
-        with pytest.raises(UserError, match="corrections"):
+        with pytest.raises(SystemExit, match="corrections"):
             command("screen", *arguments)
     assert table.read_bytes() == corrected
 
@@ -119,12 +118,12 @@ def test_a_finished_run_survives_its_repetition_failing_and_other_settings(comma
         arguments = ["data.path=rows.jsonl", "rounds=0", experiment, *hosted(server)]
         first = command("optimize", *arguments)
         server.respond = lambda _: (401, {"error": {"message": "Incorrect key"}})
-        with pytest.raises(UserError, match="401"):
+        with pytest.raises(SystemExit, match="401"):
             command("optimize", *arguments)
-        with pytest.raises(UserError, match=r"holds another run(.|\n)*disambiguator"):
+        with pytest.raises(SystemExit, match=r"holds another run(.|\n)*disambiguator"):
             command("optimize", *arguments, *hosted(server, "disambiguator"))
         Path("rows.jsonl").write_text(json_lines([row | {"site": "east"} for row in rows]))
-        with pytest.raises(UserError, match="holds another run"):
+        with pytest.raises(SystemExit, match="holds another run"):
             command("optimize", *arguments)
     assert client_of(store).get_run(first["run_id"]).info.status == "FINISHED"
     assert read("out/summary.json") == first

@@ -1,6 +1,7 @@
 """Turns a request into the text, tokens and pixels that the model is to see."""
 
 import re
+from itertools import groupby
 from typing import Any
 
 from jinja2 import TemplateError
@@ -9,7 +10,7 @@ from PIL import Image
 from evaluate.data.images import Picture
 from evaluate.models.engine.limits import RejectedInput
 from evaluate.models.engine.thoughts import Thoughts
-from evaluate.models.protocol import Request
+from evaluate.models.protocol import Request, Turn
 
 
 class ChatTemplate:
@@ -18,7 +19,7 @@ class ChatTemplate:
         self.tokenizer = getattr(processor, "tokenizer", processor)
         source = str(processor.chat_template)
         self.thoughts = Thoughts.of(self.tokenizer, source, reasoning_tokens)
-        self._has_switch = "enable_thinking" in source
+        self._has_switch, self._has_tools = "enable_thinking" in source, "tool" in source
         added = (token.content for token in self.tokenizer.added_tokens_decoder.values())
         control = {*self.tokenizer.all_special_tokens, *(text for text in added if re.fullmatch(r"[<\[].+[>\]]", text))}
         self._control = re.compile("|".join(map(re.escape, sorted(control, key=len, reverse=True))))
@@ -28,13 +29,14 @@ class ChatTemplate:
 
         A reply that is started or scored comes without thoughts.
         """
-        messages = [self._message(turn.role, turn.text, len(turn.images)) for turn in request.turns]
+        turns = [turn for turn in request.turns if turn.blocks and (turn.role != "tool" or self._has_tools)]
+        messages = [self._message(turn) for turn in turns]
         if self.thoughts.budget and not (reply or request.continuations):
             return self._apply(messages, thinking=True, add_generation_prompt=True)
         prompt = self.thoughts.closed(self._apply(messages, add_generation_prompt=True))
         if not reply:
             return prompt
-        messages.append(self._message("assistant", reply, 0))
+        messages.append(self._message(Turn("assistant", reply)))
         text = self._apply(messages, continue_final_message=True)
         if not text.startswith(prompt):  # the template heads a past reply in another way than one that it asks for
             text = prompt + self._plain(reply)
@@ -77,7 +79,7 @@ class ChatTemplate:
 
     def _end_of_reply(self, messages: list[dict[str, Any]]) -> str:
         """What the template puts after the last reply. Where that is no token, as in LLaVA-1.5, the end of text."""
-        marked = self._apply([*messages[:-1], self._message("assistant", "REPLY", 0)])
+        marked = self._apply([*messages[:-1], self._message(Turn("assistant", "REPLY"))])
         ending = marked.rpartition("REPLY")[2].rstrip()
         return ending if self._control.search(ending) else ending + str(self.tokenizer.eos_token)
 
@@ -85,8 +87,14 @@ class ChatTemplate:
         """A zero-width space inside a control token makes it ordinary text."""
         return self._control.sub(lambda match: f"{match[0][0]}\u200b{match[0][1:]}", text)
 
-    def _message(self, role: str, text: str, images: int) -> dict[str, Any]:
-        text = self._plain(text)
+    def _message(self, turn: Turn) -> dict[str, Any]:
+        """Texts that follow each other are one part, since a template would join them with nothing between."""
         if self.processor is self.tokenizer:
-            return {"role": role, "content": text}
-        return {"role": role, "content": [*({"type": "image"} for _ in range(images)), {"type": "text", "text": text}]}
+            return {"role": turn.role, "content": self._plain(turn.text)}
+        parts: list[dict[str, str]] = []
+        for is_image, blocks in groupby(turn.blocks, lambda block: block.image is not None):
+            if is_image:
+                parts += [{"type": "image"} for _ in blocks]
+            else:
+                parts.append({"type": "text", "text": self._plain(Turn(turn.role, blocks=list(blocks)).text)})
+        return {"role": turn.role, "content": parts}

@@ -6,6 +6,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from evaluate.json_replies import field_logprobs, json_object
 from evaluate.models.engine.chat import ChatTemplate
 from evaluate.models.protocol import Reply, Request, Usage
 
@@ -61,8 +62,11 @@ class Draft:
                 if self._thoughts.closing in self._verbatim(self.tokens[self._answer_start : end])
             )
         usage = Usage(len(self._prompt), len(self.tokens))
-        logprob = sum(self._logprobs[self._answer_start :], 0.0)
-        return Reply(self._text().rstrip(), "stop" if self._stopped else "length", usage, logprob)
+        text, logprobs, fields = self._text().rstrip(), self._logprobs[self._answer_start :], {}
+        if json_object(text):
+            pieces = [self._verbatim([token]) for token in self.tokens[self._answer_start :]]
+            fields = field_logprobs(list(zip(pieces, logprobs, strict=True)))
+        return Reply(text, "stop" if self._stopped else "length", usage, sum(logprobs, 0.0), field_logprobs=fields)
 
     def _follow_thoughts(self) -> None:
         if self._phase == "undecided":

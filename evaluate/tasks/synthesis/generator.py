@@ -9,14 +9,13 @@ from typing import Any, ClassVar
 
 from pydantic import BaseModel, Field, ValidationError
 
-from evaluate.data.images import Picture
-from evaluate.data.portable import as_png
+from evaluate.data.images import Picture, as_png
 from evaluate.errors import UserError
 from evaluate.files import write_atomically
 from evaluate.models.completions import read_error_in_body
 from evaluate.models.endpoint import Endpoint
 from evaluate.models.protocol import Abilities, Failure, ModelInfo, Reply, Request, Result, Tariff, Usage
-from evaluate.models.service_errors import excerpt
+from evaluate.models.service_errors import excerpt, read_error
 
 _MOST_TOKENS_DRAWN = 8192
 """What a cap on tokens sets aside for one image, where the service bills it in tokens."""
@@ -66,13 +65,15 @@ class Generator(Endpoint):
         body: dict[str, Any] = {"model": self.name, "prompt": request.turns[0].text, "size": self.size, "n": 1}
         body["extra_body"] = {name: value for name, value in optional.items() if name not in without}
         if not request.images:
-            return self.send(lambda client: client.images.with_raw_response.generate(**body), self._read)
+            return self.send(lambda client: client.images.with_raw_response.generate(**body), request, without)
         image = request.images[0].open()
         image.thumbnail((1024, 1024))
         body["image"] = ("reference.png", as_png(image), "image/png")
-        return self.send(lambda client: client.images.with_raw_response.edit(**body), self._read)
+        return self.send(lambda client: client.images.with_raw_response.edit(**body), request, without)
 
-    def _read(self, body: str) -> Result:
+    def read(self, status: int, body: str, request: Request, without: frozenset[str]) -> Result:
+        if status != 200:
+            return read_error(status, body, self.label)
         try:
             images = _Images.model_validate_json(body)
         except ValidationError:

@@ -10,7 +10,7 @@ from pydantic import Field
 
 from evaluate.answers import Decision, Step
 from evaluate.declining import Abstention
-from evaluate.json_replies import answer_in, stated_confidence
+from evaluate.json_replies import answer_in, likeliest_field, stated_confidence
 from evaluate.models.lockstep import CallFailed, gather
 from evaluate.models.protocol import Failure
 from optimize.strategies.parts.protocol import Attempt, Chooser
@@ -74,7 +74,7 @@ class Decliner(Chooser):
 
     async def choose(self, attempt: Attempt, answers: list[Decision]) -> list[Decision]:
         answer = answers[0]
-        if not self._said(answer.text) or self.terms.is_declining(answer.text):
+        if not self._said(answer.text) or any(map(self.terms.is_declining, (answer.text, self._said(answer.text)))):
             return [self._declined(answer, 0.0)]
         if self.by_probability and answer.probability is None:
             message = "the reply has no log-probabilities, by which the experience decides whether to answer"
@@ -99,7 +99,8 @@ class Decliner(Chooser):
         said = words(self._said(answer.text))
         found = {"#bias": 3.0, "#length": math.log1p(len(said))}
         if self.by_probability:
-            probability = min(max(answer.probability or 0, _LEAST_PROBABILITY), 1 - _LEAST_PROBABILITY)
+            own = answer.by_field.get((self._field(answer.text) or "").rpartition(".")[2], answer.probability)
+            probability = min(max(own or 0, _LEAST_PROBABILITY), 1 - _LEAST_PROBABILITY)
             found["#log-odds"] = math.log(probability / (1 - probability))
         found |= _stated(stated_confidence(answer.text)) if self.terms.answer_field else {}
         others = [step.text for step in steps if step.name in ("answer", _SECOND_OPINION) and not step.cut_off]
@@ -122,10 +123,15 @@ class Decliner(Chooser):
         await attempt.dialogue.ask(_SECOND_OPINION, attempt.in_frame(frame).request(attempt.question, attempt.settled))
 
     def _declined(self, answer: Decision, confidence: float) -> Decision:
-        return Decision(self.terms.in_place_of(answer.text), "declined", confidence=confidence, guess=answer.text)
+        reply = self.terms.in_place_of(answer.text, self._field(answer.text))
+        return Decision(reply, "declined", confidence=confidence, guess=answer.text)
+
+    def _field(self, reply: str) -> str | None:
+        """An application may ask for JSON, though the experience was learned on plain answers."""
+        return self.terms.answer_field or likeliest_field(reply)
 
     def _said(self, reply: str) -> str:
-        return answer_in(reply, self.terms.answer_field)
+        return answer_in(reply, self._field(reply))
 
 
 def _stated(confidence: str) -> Features:

@@ -6,12 +6,13 @@ from dataclasses import replace
 
 from pydantic import Field
 
+from evaluate.errors import UserError
 from evaluate.models.protocol import Request, Turn
 from evaluate.tasks.question import Question
 from optimize.prompts import fill, prompt
 from optimize.strategies.parts.protocol import Attempt, Rewriter
 from optimize.strategies.prompt import Frozen, Prompt
-from optimize.strategies.protocol import DISAMBIGUATOR
+from optimize.strategies.protocol import DISAMBIGUATOR, SECOND_MODEL
 from optimize.words import spaced_words, words
 
 
@@ -24,12 +25,12 @@ class Example(Frozen):
 
 def is_follow_up(history: Sequence[Turn]) -> bool:
     """A system text alone is no earlier exchange."""
-    return any(turn.role != "system" for turn in history)
+    return any(turn.is_spoken for turn in history)
 
 
 def quoted_turns(history: Sequence[Turn]) -> str:
     """As text inside a turn, where they cannot be taken for more examples."""
-    return "".join(f"Earlier, the {turn.role}: {turn.text}\n" for turn in history if turn.role != "system")
+    return "".join(f"Earlier, the {turn.role}: {turn.text}\n" for turn in history if turn.is_spoken)
 
 
 class FewShotRewriter(Rewriter):
@@ -70,8 +71,8 @@ class FewShotRewriter(Rewriter):
         turns[0] = replace(turns[0], text=f"{self.experience}\n{turns[0].text}".lstrip())
         # What more requests share goes first, to be computed once: fixed examples, or else the image.
         with_image = 0 if self.nearest else -1
-        turns[with_image] = replace(turns[with_image], images=question.images)
-        system = [turn for turn in question.history if turn.role == "system"]
+        turns[with_image] = Turn("user", blocks=(*question.image_blocks, *turns[with_image].blocks))
+        system = [turn for turn in (*question.history, *question.last_turns) if turn.role == "system"]
         length = 2 * len(question.instruction) if self.by_character else len(question.instruction) // 4
         return Request(base.turns(*system, *turns), self.max_tokens + length, stop=("\n",))
 
@@ -79,13 +80,9 @@ class FewShotRewriter(Rewriter):
         if not self.nearest:
             alike = [one for one in self.examples if bool(one.earlier) == is_follow_up(question.history)]
             return alike if self.follow_ups_by_text and alike else list(self.examples)
-        own = _trigrams(question.instruction, self.by_character)
-
-        def similarity(example: Example) -> float:
-            theirs = _trigrams(example.instruction, self.by_character)
-            return len(own & theirs) / max(1, len(own | theirs))
-
-        ranked = sorted(self.examples, key=similarity)
+        ranked = sorted(
+            self.examples, key=lambda one: similarity(question.instruction, one.instruction, self.by_character)
+        )
         if self.follow_ups_by_text:
             ranked.sort(key=lambda example: bool(example.earlier) == is_follow_up(question.history))
         return ranked[-self.nearest :]
@@ -103,6 +100,27 @@ class FewShotRewriter(Rewriter):
         if shown != self.examples:
             lines.append("  ...")
         return "\n".join(lines).strip()
+
+
+class SecondModelRewriter(FewShotRewriter):
+    """The experience names that model as its `disambiguator`. The student never stands in for it."""
+
+    with_image: bool = False
+
+    async def rewrite(self, attempt: Attempt) -> str:
+        if SECOND_MODEL not in attempt.dialogue.helpers:
+            raise UserError("The experience has a second model rewrite. Name that model, as disambiguator.")
+        question = attempt.question if self.with_image else attempt.question.without_images()
+        return await attempt.dialogue.text("rewrite", self.request(question, attempt.prompt), SECOND_MODEL)
+
+    def describe(self, prompt: Prompt, whole: bool) -> str:
+        shown = "with" if self.with_image else "without"
+        return f"By the disambiguator, {shown} the image:\n{super().describe(prompt, whole)}"
+
+
+def similarity(first: str, second: str, by_character: bool) -> float:
+    ours, theirs = _trigrams(first, by_character), _trigrams(second, by_character)
+    return len(ours & theirs) / max(1, len(ours | theirs))
 
 
 @functools.lru_cache(maxsize=4096)

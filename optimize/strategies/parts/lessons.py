@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from evaluate.files import digest
-from optimize.prompts import fill, placeholders, prompt
+from optimize.prompts import fill, prompt
 from optimize.strategies.parts.empirical import ExperienceRewriter, Synthesis
 from optimize.strategies.parts.protocol import Attempt, Part
 from optimize.strategies.prompt import Frozen, Prompt
@@ -71,17 +71,41 @@ class Lesson(Frozen):
         return next((phrase for phrase in self.when if has_phrase(instruction, phrase)), None)
 
     def rewrite(self, instruction: str, filler: Collection[str]) -> str | None:
-        """None where it has no rule, or the request lacks what the wording needs."""
-        phrase = self.phrase_in(instruction)
-        if not (phrase and self.has_rule):
-            return None
-        if not self.wording:
-            before, after = around(instruction, phrase)
-            return before + _following(before, self.replacement) + after
-        rest = rest_of(instruction, phrase, filler)
-        if "rest" in placeholders(self.wording) and not rest:
-            return None
-        return fill(self.wording, rest=_following(self.wording.partition("{rest")[0], rest))
+        return rewritten(self, instruction, filler)
+
+
+def rewritten(lesson: "Lesson", instruction: str, filler: Collection[str]) -> str | None:
+    """None where the lesson has no rule, or the request lacks what its wording needs."""
+    phrase = next((phrase for phrase in lesson.when if has_phrase(instruction, phrase)), None)
+    if not (phrase and (lesson.wording or lesson.replacement)):
+        return None
+    if not lesson.wording:
+        before, after = around(instruction, phrase)
+        return before + _following(before, lesson.replacement) + after
+    rest = rest_of(instruction, phrase, filler)
+    if not rest and fill(lesson.wording, rest="") != lesson.wording:
+        return None
+    return fill(lesson.wording, rest=_following(lesson.wording.partition("{rest")[0], rest))
+
+
+def matching(lessons: Sequence["Lesson"], instruction: str, plain: Sequence[str]) -> list["Lesson"]:
+    """Those that apply to a request. One of the phrases in `plain` marks it as no shorthand."""
+    found = [one for one in lessons if not one.when or any(has_phrase(instruction, phrase) for phrase in one.when)]
+    return [one for one in found if not (one.shorthand_only and any(has_phrase(instruction, mark) for mark in plain))]
+
+
+def by_rule(lessons: Sequence["Lesson"], instruction: str, filler: Collection[str]) -> tuple[str, list[Any], list[Any]]:
+    """The new wording, the lessons that are left for the prompt, and all that were used."""
+    told, used, reworded = [], [], False
+    for lesson in sorted(lessons, key=lambda one: bool(one.wording)):
+        if lesson.wording and reworded:  # its word is part of what the first one asks about
+            continue
+        used.append(lesson)
+        if wording := rewritten(lesson, instruction, filler):
+            instruction, reworded = wording, bool(lesson.wording)
+        else:
+            told.append(lesson)
+    return instruction, told, used
 
 
 def _following(before: str, text: str) -> str:
@@ -96,10 +120,10 @@ def rest_of(instruction: str, phrase: str, filler: Collection[str]) -> str:
     return " ".join(filter(None, (without_edges(side, filler) for side in around(opened, phrase))))
 
 
-def notes(lessons: Sequence[Lesson]) -> str:
+def notes(lessons: Sequence["Lesson"]) -> str:
     """The lines that go before a template. A lesson's text never becomes a placeholder of it."""
     lines = [f"- {' '.join(lesson.text.split())}".replace("{instruction", "{ instruction") for lesson in lessons]
-    return "\n".join([prompt("lessons"), *lines, "", ""]) if lines else ""
+    return "\n".join(["Notes on how these users speak:", *lines, "", ""]) if lines else ""
 
 
 class Lessons(Part):
@@ -126,10 +150,7 @@ class Lessons(Part):
         return any(has_phrase(instruction, phrase) for phrase in self.plain)
 
     def matching(self, instruction: str) -> list[Lesson]:
-        found = [one for one in self.lessons if not one.when or one.phrase_in(instruction)]
-        if any(one.shorthand_only for one in found) and self.is_plain(instruction):
-            return [one for one in found if not one.shorthand_only]
-        return found
+        return matching(self.lessons, instruction, self.plain)
 
     def settles(self, instruction: str) -> bool:
         return any(lesson.when for lesson in self.matching(instruction))
@@ -144,11 +165,13 @@ class Lessons(Part):
         if self.way == "prompt":
             told = list(self.lessons)
         elif self.way == "rule":
-            wording, told, applied = self._by_rule(instruction, applied)
+            wording, told, applied = by_rule(applied, instruction, self.filler)
         elif self.way == "call" and self.settles(instruction):
             meanings, told = [one for one in applied if one.when], [one for one in applied if not one.when]
-            rewriter = ExperienceRewriter(experience=notes(meanings), template=prompt("lessons_rewrite"))
-            wording, attempt.answerer = await rewriter.rewrite(attempt) or instruction, Synthesis(always=False)
+            wording, attempt.answerer = (
+                await self.rewriter(meanings).rewrite(attempt) or instruction,
+                Synthesis(always=False),
+            )
         attempt.notes, attempt.told = notes(told), [one.text for one in told if one in applied]
         attempt.prompt = attempt.in_frame(attempt.prompt.template)
         attempt.dialogue.lessons += [lesson.id for lesson in applied]
@@ -157,15 +180,6 @@ class Lessons(Part):
         if self.way == "rule" and wording != instruction:
             attempt.dialogue.by_rule.append(wording)
 
-    def _by_rule(self, instruction: str, matching: list[Lesson]) -> tuple[str, list[Lesson], list[Lesson]]:
-        """The new wording, the lessons that are left for the prompt, and all that were used."""
-        told, used, reworded = [], [], False
-        for lesson in sorted(matching, key=lambda one: bool(one.wording)):
-            if lesson.wording and reworded:  # its word is part of what the first one asks about
-                continue
-            used.append(lesson)
-            if rewritten := lesson.rewrite(instruction, self.filler):
-                instruction, reworded = rewritten, bool(lesson.wording)
-            else:
-                told.append(lesson)
-        return instruction, told, used
+    def rewriter(self, lessons: Sequence[Lesson]) -> ExperienceRewriter:
+        """For the way "call"."""
+        return ExperienceRewriter(experience=notes(lessons), template=prompt("lessons_rewrite"))

@@ -42,15 +42,7 @@ class VaguenessGate(Gate):
         return sum(value * self.weights.get(name, 0.0) for name, value in self._features(instruction, history).items())
 
     def _features(self, instruction: str, history: Sequence[Turn]) -> dict[str, float]:
-        """Case and the final mark are left out: people type them or not, whatever they ask."""
-        if self.by_character:
-            tokens, asks = words(instruction), is_question(instruction.rstrip("?\uff1f "))
-        else:
-            tokens, asks = re.findall(r"\w+|[,']", instruction.lower()), opens_a_question(instruction)
-        found = dict.fromkeys([*tokens, *map(" ".join, pairwise(["^", *tokens, "$"]))], 1.0)
-        if is_follow_up(history):
-            found["#follow-up"] = 3.0
-        return found | {"#bias": 3.0, "#question": 2.0 if asks else 0.0, "#short": 0.4 * max(0, 7 - len(tokens))}
+        return vagueness_features(instruction, is_follow_up(history), self.by_character)
 
     @staticmethod
     def can_learn_from(rows: "Sequence[Sample]") -> bool:
@@ -81,3 +73,14 @@ class VaguenessGate(Gate):
         # Where the kinds lie well apart, the classifier's own boundary, 0, leaves room for wordings not yet seen.
         update = {"threshold": max(0.0, round(float(np.quantile(clear, 1 - _FALSE_ALARMS, method="higher")), 4))}
         return whole.model_copy(update=update), {group: one.model_copy(update=update) for group, one in without.items()}
+
+
+def vagueness_features(instruction: str, follows: bool, by_character: bool) -> dict[str, float]:
+    """Case and the final mark are left out: people type them or not, whatever they ask."""
+    if by_character:
+        tokens, asks = words(instruction), is_question(instruction.rstrip("?\uff1f "))
+    else:
+        tokens, asks = re.findall(r"\w+|[,']", instruction.lower()), opens_a_question(instruction)
+    found = dict.fromkeys([*tokens, *map(" ".join, pairwise(["^", *tokens, "$"]))], 1.0)
+    found |= {"#follow-up": 3.0} if follows else {}
+    return found | {"#bias": 3.0, "#question": 2.0 if asks else 0.0, "#short": 0.4 * max(0, 7 - len(tokens))}

@@ -65,6 +65,37 @@ def test_each_layout_gives_the_same_row(read, tmp_path, line):
     ]
 
 
+@pytest.mark.parametrize("name", ["again.jsonl", "again.csv"])
+def test_a_turn_keeps_its_order_and_a_photo_that_is_shown_again(read, tmp_path, name):
+    first, second = turn("user", "Before:", "0.png")["content"], turn("user", "After:", "1.png")["content"]
+    last = {"role": "user", "name": "ann", "content": [*first, *second, {"type": "text", "text": "any better?"}]}
+    data = read([{"messages": [*OPENING, last]}, {"messages": [*OPENING, turn("user", "this again", "0.png")]}])
+    again = read([to_row(row, tmp_path / "log", Vqa()) for row in data.as_read.values()], name)
+    for compared, repeated in (data.samples, again.samples):
+        (asked,) = compared.question.turns("WORDS")
+        assert asked.message(lambda image: image.source.name) == last | {
+            "content": [*first, *second, {"type": "text", "text": "WORDS"}]
+        }
+        assert (compared.instruction, len(repeated.question.turns("")[0].images)) == ("any better?", 1)
+
+
+def test_requests_for_responses_and_the_layouts_of_fine_tuning_tools(read):
+    content = [{"type": "input_image", "image_url": "0.png"}, {"type": "input_text", "text": "what is this"}]
+    texts = ["<image>\nwhat is this", "A mug.", "and the colour", "Red."]
+    speakers = [{"from": ("human", "gpt")[n % 2], "value": text} for n, text in enumerate(texts)]
+    lines = [
+        {
+            "input": [{"role": "user", "content": content}, *CHAT[2:]],
+            "response": {"output": [turn("assistant", "Red.")]},
+        },
+        {"image": "0.png", "conversations": speakers},
+        {"images": ["0.png"], "messages": [turn(("user", "assistant")[n % 2], text) for n, text in enumerate(texts)]},
+    ]
+    for row in read(lines, replies_are_answers=True).samples:
+        assert (row.instruction, row.target, row.question.turns("x")[0].images) == ("and the colour", ("Red.",), ())
+        assert [(one.text, len(one.images)) for one in row.history] == [("what is this", 1), ("A mug.", 0)]
+
+
 def test_system_texts_that_differ_stay_with_their_rows(read):
     data = read([{"messages": CHAT}, {"messages": [turn("developer", "Be curt."), *CHAT[1:]]}])
     assert (data.system, [row.history[0].text for row in data.samples]) == ("", ["Be kind.", "Be curt."])
@@ -90,8 +121,8 @@ def test_requests_that_are_no_question_about_a_photo_are_named_and_bad_ones_refu
     tools = [{"role": "assistant", "content": None, "tool_calls": [{}]}, {"role": "tool", "content": "7"}]
     chats = [[turn("user", "hello")], [*OPENING, audio], [OPENING[0], *tools, *CHAT[2:]]]
     (row,) = read([{"messages": chat} for chat in chats]).samples
-    assert (row.id, len(row.history)) == ("3", 2)
-    assert all(said in caplog.text for said in ("no image: line 1", "input_audio", "left out of line 3"))
+    assert (row.id, [one.role for one in row.history]) == ("3", ["user", "assistant", "tool", "assistant"])
+    assert all(said in caplog.text for said in ("no image: line 1", "input_audio"))
     chats = [[turn("robot", "x")], [turn("user", "x", "data:image/png;base64,<cut>")], [turn("user", "x", "../a.png")]]
     with pytest.raises(UserError, match=r"(?s)line 1: .*'robot'.*line 2: .*base64.*line 3: .*outside"):
         read([{"messages": chat} for chat in chats])

@@ -18,8 +18,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from evaluate.data.dataset import DataSpec, load
-from evaluate.data.images import Picture
-from evaluate.data.portable import data_url
+from evaluate.data.images import Picture, data_url
 from evaluate.data.sample import Sample
 from evaluate.data.splits import assign_splits, join_groups, with_training_rows
 from evaluate.data.tables import MAX_ROW, csv_text, read_records

@@ -50,7 +50,7 @@ def error(message, **more):
         completion(
             "<|channel|>analysis<|message|>Blue?<|end|><|start|>assistant<|channel|>final<|message|>red<|return|>"
         ),
-        completion("<think>Blue?</think><answer><|begin_of_box|>red<|end_of_box|></answer>"),
+        completion("<think>Blue?</think><|begin_of_box|>red<|end_of_box|>"),
         completion("red<end_of_utterance>"),
         completion("red</s>"),
         completion("red<|im_end|>\n<|im_start|>user\nAnd", "length"),
@@ -63,7 +63,19 @@ def test_the_answer_is_read_without_thoughts_and_control_tokens(body):
     assert (reply.text, reply.finish) == ("red", "stop")
 
 
-@pytest.mark.parametrize("text", ["a <b> tag", "x < y | z > w", "The <think> tag.", "<s>$5</s> $4", ""])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a <b> tag",
+        "x < y | z > w",
+        "The <think> tag.",
+        "Was <s>$5</s>",
+        "",
+        "<answer>4</answer>",
+        "It lists <eos> and <pad>.",
+        '{"a": "<reasoning>b</reasoning>"}',
+    ],
+)
 def test_ordinary_text_stays_whole(text):
     assert read(completion(text)).text == text
 

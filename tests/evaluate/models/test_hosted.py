@@ -1,8 +1,6 @@
 import base64
-import email.utils
 import io
 import pickle
-import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -13,9 +11,10 @@ import openai
 import pytest
 from PIL import Image
 
-from evaluate.data.images import Picture
-from evaluate.data.portable import as_png, data_url
+from evaluate.data.images import Picture, as_png
 from evaluate.errors import UserError
+from evaluate.files import digest
+from evaluate.messages import Block
 from evaluate.models import HostedModel, Request, Turn, endpoint
 from evaluate.tasks.synthesis.generator import Generator
 from tests.scripted import Endpoint, completion
@@ -98,18 +97,27 @@ def test_a_thinking_model_stays_greedy_and_bounded():
     assert (body["max_tokens"], body["temperature"]) == (132, 0)
 
 
-def test_a_dropped_connection_and_a_time_out_are_retried(monkeypatch):
-    waits, arrived = [], threading.Event()
-    monkeypatch.setattr(
-        endpoint, "time", SimpleNamespace(sleep=waits.append, perf_counter=time.perf_counter, time=time.time)
-    )
-    later = email.utils.formatdate(time.time() + 100)
-    turns = [lambda: (None, None), lambda: (arrived.wait(3) or None, None), lambda: (429, {}, ("Retry-After", later))]
+@pytest.fixture
+def waits(monkeypatch):
+    """Those of the `openai` client, which do not pass."""
+    found = []
+    monkeypatch.setattr("openai._base_client.time", SimpleNamespace(sleep=found.append, time=time.time))
+    return found
+
+
+def test_a_dropped_connection_a_time_out_and_an_error_under_status_200_are_retried(waits):
+    never, broken = threading.Event(), (200, completion("re", "error"))
+    turns = [lambda: (None, None), lambda: (never.wait(2) or None, None), lambda: broken]
     with Endpoint(lambda _: turns.pop(0)() if turns else (200, completion("hi"))) as server:
-        (reply,) = HostedModel(name="m", base_url=server.url, timeout=1).complete([HELLO])
+        (reply,) = HostedModel(name="m", base_url=server.url, timeout=0.5).complete([HELLO])
     assert (reply.text, len(waits)) == ("hi", 3)
-    assert waits[0] < 1
-    assert 60 < waits[2] <= 100
+
+
+def test_what_cannot_heal_is_not_retried(waits):
+    assert asked((500, {"error": "Context size has been exceeded."}), retries=3)[0].kind == "context"
+    with pytest.raises(UserError, match="credit"):
+        asked((429, {"error": {"code": "insufficient_quota"}}), retries=3)
+    assert waits == []
 
 
 def test_a_reply_is_cut_at_its_stop_without_the_servers_help():
@@ -196,19 +204,11 @@ def test_a_model_is_made_again_from_what_an_experience_stores(settings):
     assert HostedModel.from_identity(model.info().identity | model.info().connection) == model
 
 
-def test_the_tokens_of_a_retried_attempt_count():
-    broken = (200, completion("re", "error"))
-    reply, _ = asked(broken, (200, completion("red")), retries=1)
-    assert (reply.text, reply.usage.prompt_tokens, reply.usage.completion_tokens) == ("red", 14, 4)
-
-
-def test_a_wait_for_a_rate_limit_is_as_long_as_the_body_asks_and_is_shown(monkeypatch, caplog):
-    waits = []
-    monkeypatch.setattr(endpoint, "time", SimpleNamespace(sleep=waits.append, perf_counter=time.perf_counter))
+def test_a_wait_for_a_rate_limit_is_as_long_as_the_body_asks_and_is_shown(waits, caplog):
     limited = (429, [{"error": {"message": "Slow down", "details": [{"retryDelay": "41s"}]}}])
     assert asked(limited, limited, (200, completion("hi")), retries=2)[0].text == "hi"
     assert waits == [41, 41]
-    assert caplog.text.count("rate limit. Waiting 41 s (status 429: Slow down") == 1
+    assert caplog.text.count("at its rate limit") == 1
 
 
 def test_requests_go_side_by_side_and_all_callers_together_stay_within_the_concurrency():
@@ -235,14 +235,37 @@ def test_requests_go_side_by_side_and_all_callers_together_stay_within_the_concu
     assert max(seen) == 3
 
 
-def test_a_prompt_that_ollama_may_have_shortened_in_silence_is_warned_of(caplog):
-    from_ollama = (200, completion("hi") | {"system_fingerprint": "fp_ollama"})
-    six_images = Request((Turn("user", "hello", (Picture.of(Image.new("RGB", (8, 8))),) * 6),))
-    asked(from_ollama)
-    asked((200, completion("hi")), request=six_images)
-    assert not caplog.text
-    asked(from_ollama, request=six_images)
-    assert "OLLAMA_CONTEXT_LENGTH" in caplog.text
+@pytest.mark.parametrize(("context", "images", "fits"), [(4096, 1, True), (4096, 6, False), (8192, 6, True)])
+def test_a_reply_to_a_prompt_that_ollama_has_shortened_is_a_failure(context, images, fits):
+    request = Request((Turn("user", "hello", (Picture.of(Image.new("RGB", (8, 8))),) * images),))
+    with Endpoint(lambda _: (200, completion("hi") | {"system_fingerprint": "fp_ollama"})) as server:
+        server.pages["/api/ps"] = {"models": [{"name": "m:latest", "context_length": context}]}
+        (result,) = HostedModel(name="m", base_url=server.url).complete([request])
+    assert getattr(result, "kind", "reply") == ("reply" if fits else "context")
+
+
+def test_log_probabilities_that_have_never_been_other_than_0_are_none():
+    replies = [completion("red", probability=one) for one in (1, 0.5, 1)]
+    with Endpoint(lambda _: (200, replies.pop(0))) as server:
+        model = HostedModel(name="m", base_url=server.url)
+        first, _, last = (model.complete([replace(HELLO, logprob=True)])[0] for _ in range(3))
+    assert (first.kind, last.logprob) == ("unsupported", 0)
+
+
+def test_a_conversation_is_sent_in_its_order_and_a_plain_one_keeps_its_released_key():
+    picture = Picture.of(Image.new("RGB", (8, 8)))
+    ordered = Turn("user", blocks=[Block("Before:"), Block(image=picture), Block("Now?")], extra={"name": "ann"})
+    first, second = asked((200, completion("hi")), request=Request((Turn("user", "", (picture,)), ordered)))[1].bodies[
+        0
+    ]["messages"]
+    assert [[part["type"] for part in one["content"]] for one in (first, second)] == [
+        ["image_url"],
+        ["text", "image_url", "text"],
+    ]
+    plain = Turn("user", ordered.text, ordered.images)
+    released = digest([[("user", "Before:\nNow?", [picture.digest])], 32, None, (), "", (), False])
+    assert (second["name"], Request((plain,)).key) == ("ann", released)
+    assert Request((replace(ordered, extra={}),)).key not in (released, Request((ordered,)).key)
 
 
 def test_a_users_own_client_is_used_with_its_address_and_key():
@@ -266,17 +289,6 @@ def test_each_form_of_azures_address_is_understood(path, version, used):
     resource = "https://r.openai.azure.com"
     client = HostedModel(name="mine", base_url=resource + path, api_version=version).client()  # which sends nothing
     assert str(client.base_url) == resource + used
-
-
-def test_without_pillow_a_plain_image_keeps_its_size_and_another_names_the_remedy(monkeypatch):
-    png, gif = as_png(Image.new("RGB", (64, 64))), io.BytesIO()
-    Image.new("RGB", (8, 8)).save(gif, "GIF")
-    unscaled = data_url(png, 64)
-    monkeypatch.setitem(sys.modules, "PIL", None)
-    with pytest.warns(UserWarning, match="full size"):
-        assert data_url(png, 32) == unscaled
-    with pytest.raises(RuntimeError, match="Install pillow"):
-        data_url(gif.getvalue(), 32)
 
 
 def test_the_generator_goes_on_without_response_format_and_counts_its_tokens(tmp_path):

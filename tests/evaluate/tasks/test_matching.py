@@ -3,7 +3,7 @@ import json
 import pytest
 
 from evaluate.data.dataset import DataSpec, load
-from evaluate.data.portable import data_url
+from evaluate.data.images import data_url
 from evaluate.models import HostedModel
 from evaluate.results import score_predictions, summarise
 from evaluate.tasks.matching import Matching

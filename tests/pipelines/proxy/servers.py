@@ -18,6 +18,7 @@ from optimize.strategies.empirical import Empirical
 from pipelines.config.compose import compose
 from pipelines.proxy import server
 from pipelines.proxy.app import Proxy, make_app
+from pipelines.proxy.chat import Chat, Sent
 from pipelines.serve import Settings, make_proxy
 from tests.scripted import Endpoint, completion, world_endpoint
 
@@ -86,6 +87,10 @@ def running(proxy):
     assert not thread.is_alive()
 
 
+def chat_of(body):
+    return Chat(Sent("POST", "chat/completions", "", {}, json.dumps(body).encode()))
+
+
 def text_of(chunks):
     return "".join(choice.delta.content or "" for chunk in chunks for choice in chunk.choices)
 
@@ -101,7 +106,7 @@ class Streaming(Endpoint):
 
     def __init__(self, respond=WORLD):
         super().__init__(respond)
-        self.sent, self._handlers = [], threading.local()
+        self.sent, self.headers, self._handlers = [], [], threading.local()
         self.RequestHandlerClass = type("Handler", (self.RequestHandlerClass,), {"do_POST": _post})
 
     def wait_for_hang_up(self):
@@ -115,6 +120,7 @@ def _post(handler):
     sent = handler.rfile.read(int(handler.headers["Content-Length"]))
     body = json.loads(sent)
     endpoint.sent.append(sent)
+    endpoint.headers.append({name.lower(): value for name, value in handler.headers.items()})
     endpoint.bodies.append(body)
     endpoint.paths.append(handler.path)
     endpoint.keys.append(handler.headers["api-key"] or handler.headers["Authorization"])
@@ -139,7 +145,7 @@ def _post(handler):
 
 def _events(whole, body):
     choice = whole["choices"][0]
-    yield from map(chunk, f" {choice['message']['content']}")
+    yield from map(chunk, choice["message"]["content"])
     yield chunk(finish=choice["finish_reason"])
     if (body.get("stream_options") or {}).get("include_usage"):
         yield {"id": "up", "choices": [], "usage": whole["usage"]}

@@ -1,7 +1,6 @@
 """What the endpoint is sent, and what the application gets back."""
 
 import json
-import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -11,15 +10,11 @@ import openai
 import pytest
 from PIL import Image, ImageFile
 
-from evaluate.data.images import Picture
-from evaluate.models import ModelInfo
-from evaluate.tasks.question import Question
 from optimize.strategies.direct import Direct, Plain
 from optimize.strategies.empirical import Empirical
 from optimize.strategies.parts.few_shot import Example, FewShotRewriter
 from optimize.strategies.parts.vagueness import VaguenessGate
 from optimize.strategies.reasoning import ChainOfThought
-from pipelines.proxy.stepping import Stepper
 from tests.commands import hosted, read
 from tests.pipelines.proxy.servers import (
     PROMPT,
@@ -33,7 +28,7 @@ from tests.pipelines.proxy.servers import (
     text_of,
     user,
 )
-from tests.scripted import EVERYTHING, completion, guarded, texts_of
+from tests.scripted import completion, guarded, texts_of
 
 EXAMPLES = tuple(Example(instruction=f"thingy {n}, hue", clear=f"What colour is item {n}?") for n in range(3))
 REWRITERS = (FewShotRewriter(examples=EXAMPLES[:2]), FewShotRewriter(examples=EXAMPLES, nearest=2))
@@ -52,14 +47,8 @@ class Afterwards(Plain):
 
     async def answer(self, question, dialogue):
         text = await super().answer(question, dialogue)
-        if self.does == "checks":
-            await dialogue.text("check", self.prompt.request(question, "Sure?"))
         if self.does == "raises":
             raise ValueError(question.instruction)
-        if self.does == "searches" and re.search("sorry", text):
-            return "I cannot tell."
-        if self.does == "compares" and text == "sorry":
-            return "I cannot tell."
         return text.upper() if self.does == "shouts" else text
 
 
@@ -90,11 +79,11 @@ def test_it_sends_the_very_requests_that_evaluate_sends(command, serve, upstream
         [{"role": "user", "content": "thingy 7, hue"}, user("", photo(5))],
     ]
     logged = [
-        [{"role": "developer", "content": system}, *turns] if system else turns
+        [{"role": "system", "content": system}, *turns] if system else turns
         for system, turns in zip(systems, conversations, strict=True)
     ]
     Path("log.jsonl").write_text("\n".join(json.dumps({"messages": one, "answers": "x"}) for one in logged))
-    proxy = serve(strategy)
+    proxy = serve(strategy, "student.image_size=1024")
     answers = [proxy.create({"model": "m", "messages": one}).choices[0].message.content for one in logged]
     sent = taken(upstream)
     command("evaluate", "experience=e.json", "data.path=log.jsonl", *hosted(upstream, "student"))
@@ -103,7 +92,7 @@ def test_it_sends_the_very_requests_that_evaluate_sends(command, serve, upstream
 
 
 def test_the_applications_parameters_reach_the_answering_calls_alone(serve, upstream):
-    own = {"max_completion_tokens": 300, "temperature": 0.7, "stop": ["."], "user": "u1", "logprobs": False}
+    own = {"max_completion_tokens": 300, "temperature": 0.7, "stop": ["."], "logprobs": False}
     body = asking(**own, seed=None)
     body["messages"][0]["content"][1]["image_url"]["detail"] = "low"
     reply = serve(VOTING).create(body, extra_headers=STEPS)
@@ -119,19 +108,13 @@ def test_the_applications_parameters_reach_the_answering_calls_alone(serve, upst
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_what_the_experience_cannot_add_to_passes_byte_for_byte(serve, upstream, stream):
-    Image.new("RGB", (8, 8)).save("private.png")
-    with_photo, tool = user("thingy", photo()), {"type": "function", "function": {"name": "f"}}
-    audio = {"role": "user", "content": [*with_photo["content"], {"type": "input_audio", "input_audio": {}}]}
-    addresses = [f"{upstream.url}/a.png", Path("private.png").absolute().as_uri(), "private.png"]
+    with_photo = user("thingy", photo())
     bodies = [
         {"messages": [user("no photo")]},
-        {"messages": [with_photo], "tools": [tool]},
-        {"messages": [with_photo], "n": 2},
         {"messages": [with_photo, {"role": "assistant", "content": "It is"}]},
-        {"messages": [with_photo, {"role": "tool", "content": "4"}, user("so?")]},
+        {"messages": [with_photo, {"role": "tool", "content": "4"}]},
         {"messages": [user("", photo())]},
-        {"messages": [audio]},
-        *({"messages": [user("thingy", url)]} for url in [*addresses, "data:;base64,!", data_url(b"no image")]),
+        {"messages": [{"role": "king", "content": 7}, with_photo]},
     ]
     answered = (
         'data: {"choices":  []}\r\n\r\n: ping\n\ndata: [DONE]' if stream else json.dumps(completion(" a"), indent=1)
@@ -161,10 +144,10 @@ def test_the_last_call_is_streamed_as_it_comes_with_the_usage_of_all(serve, upst
 
     upstream.respond = lambda body: (200, events()) if body.get("stream") else WORLD(body)
     chunks = serve().create(asking(stream=True, stream_options={"include_usage": True}), extra_headers=STEPS)
-    assert text_of([next(chunks)]) == "Deep\u2028"
+    assert text_of([next(chunks)]) == " Deep\u2028"
     seen.set()
     _, last, counted = chunks
-    assert [step["text"] for step in last.visual_o1["steps"]] == ["What colour is item 3?", "Deep\u2028 red"]
+    assert [step["text"] for step in last.visual_o1["steps"]] == ["What colour is item 3?", " Deep\u2028 red"]
     assert (counted.usage.prompt_tokens, counted.usage.total_tokens) == (14, 18)
     assert "max_tokens" not in upstream.bodies[1]
 
@@ -178,20 +161,9 @@ def test_a_chosen_answer_is_streamed_once_it_is_known(serve, upstream):
         assert stream.get_final_completion().usage.total_tokens == 36
 
 
-@pytest.mark.parametrize(
-    ("strategy", "is_last"),
-    [
-        (DIRECT, True),
-        (GATED, True),
-        (Afterwards(prompt=PROMPT, does="nothing"), True),
-        (VOTING, False),
-        (REWRITING, False),
-        *((Afterwards(prompt=PROMPT, does=does), False) for does in ("checks", "searches", "compares", "shouts")),
-    ],
-)
-def test_only_a_reply_that_the_strategy_hands_on_unread_is_streamed(strategy, is_last):
-    question = Question("What colour is item 1?", (Picture(b"photo"),))
-    assert Stepper(strategy, question, ModelInfo({"name": "m"}, EVERYTHING)).next_reply_is_answer() == is_last
+def test_only_a_reply_that_the_strategy_hands_on_unread_is_streamed():
+    strategies = [DIRECT, GATED, REWRITING, VOTING, Afterwards(prompt=PROMPT, does="shouts")]
+    assert [one.answers_once for one in strategies] == [True, True, True, False, False]
 
 
 def limited(body):
@@ -247,6 +219,7 @@ def test_a_strategy_that_raises_or_a_broken_photo_falls_back_and_is_billed(serve
     reply = proxy.create(asking("SECRET"), extra_headers=STEPS)
     assert (reply.choices[0].message.content, reply.usage.total_tokens) == ("red", 18)
     assert [step["name"] for step in reply.visual_o1["steps"]] == ["answer", "original"]
+    proxy = serve(REWRITING, "student.image_size=1024")
     half = asking(url=photo(1, (2000, 2000), "JPEG")[:4003])
     assert (proxy.post(half).headers["x-visual-o1"], upstream.bodies[2:]) == ("fallback", [half])
     assert "ValueError" in caplog.text

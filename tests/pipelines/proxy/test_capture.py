@@ -1,6 +1,5 @@
 """The traffic as rows."""
 
-import json
 import os
 import stat
 from pathlib import Path
@@ -9,11 +8,11 @@ import pytest
 
 from evaluate.data.dataset import DataSpec, load
 from evaluate.errors import UserError
+from evaluate.tasks.question import Question
 from evaluate.tasks.vqa import Vqa
 from pipelines.proxy.capture import Capture
-from pipelines.proxy.chat import Chat
 from tests.commands import hosted, wait_until
-from tests.pipelines.proxy.servers import REWRITING, always, asking, photo, proxy_of, running, save, user
+from tests.pipelines.proxy.servers import REWRITING, always, asking, chat_of, photo, proxy_of, running, save, user
 
 FOLLOW_UP = [
     {"role": "system", "content": "Sé breve."},
@@ -24,11 +23,11 @@ FOLLOW_UP = [
 
 
 def question(messages):
-    return Chat.read(json.dumps({"messages": messages}).encode(), {}).question()
+    return Question.at_end_of((chat := chat_of({"messages": messages})).decoded(chat.turns))
 
 
 def add(capture):
-    chat = Chat.read(json.dumps({"messages": FOLLOW_UP}).encode(), {})
+    chat = chat_of({"messages": FOLLOW_UP})
     capture.add(chat, chat.question(), "red", "applied")
 
 
@@ -37,7 +36,8 @@ def samples(file):
 
 
 def seen(one):
-    turns = [(turn.role, turn.text, [image.digest for image in turn.images]) for turn in one.history]
+    question = getattr(one, "question", one)
+    turns = [turn.content_key() for turn in (*one.history, *question.turns(one.instruction))]
     return one.instruction, [image.digest for image in one.images], turns
 
 

@@ -23,12 +23,6 @@ def test_the_confidence_is_in_a_header_and_no_unsure_answer_is_streamed(serve, u
     assert text_of(proxy.create(asking(stream=True))) == text
 
 
-def test_under_a_response_format_the_reply_is_a_refusal(serve, upstream):
-    upstream.respond = always('{"colour": "red"}', probability=0.2)
-    message = serve(DECLINING).create(asking(response_format={"type": "json_object"})).choices[0].message
-    assert (message.content, message.refusal) == (None, "Which one?")
-
-
 @pytest.mark.parametrize("failure", [(400, {"error": "no"}), (500, {"error": "no"}), (200, completion("unsure"))])
 def test_no_failed_step_lets_an_unchecked_answer_through(serve, upstream, failure):
     upstream.respond = lambda body: failure if body.get("logprobs") else (200, completion("unsure"))

@@ -1,6 +1,5 @@
 """A student in the proxy's own process."""
 
-import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -8,11 +7,12 @@ from pathlib import Path
 
 from PIL import Image
 
+from evaluate.models.cache import Batcher
 from evaluate.models.protocol import Request, Turn
 from optimize.experience import Experience
 from pipelines.proxy.access import Access
 from pipelines.proxy.app import Proxy
-from pipelines.proxy.in_process import InProcess
+from pipelines.proxy.student import InProcess
 from tests.commands import wait_until
 from tests.pipelines.proxy.servers import REWRITING, asking, data_url, photo, proxy_of, running, save, text_of, user
 from tests.scripted import world_student
@@ -47,7 +47,7 @@ def test_waiting_requests_are_one_batch_and_one_that_raises_fails_alone(caplog):
         wait_until(lambda: model.batches, 30)
         replies += [clients.submit(proxy.post, asking(f"thingy {number}")) for number in range(1, 8)]
         poisoned = clients.submit(proxy.post, asking("poison"))
-        wait_until(lambda: len(proxy.proxy.student._waiting) == 8, 30)
+        wait_until(lambda: len(proxy.proxy.student._batcher._queue) == 8, 30)
         model.go_on.set()
         texts = [one.result().json()["choices"][0]["message"]["content"] for one in replies]
         assert (texts, poisoned.result().status_code) == ([f"colour{number}" for number in range(8)], 503)
@@ -57,17 +57,14 @@ def test_waiting_requests_are_one_batch_and_one_that_raises_fails_alone(caplog):
 
 def test_a_call_that_is_withdrawn_is_never_computed():
     model = Held()
+    batcher = Batcher(model.complete, model.info(), 0)
+    batcher.submit([Request((Turn("user", "first"),))])
+    wait_until(lambda: model.batches, 30)
+    withdrawn, kept = batcher.submit([Request((Turn("user", text),)) for text in "ab"])
+    withdrawn.cancel()
     model.go_on.set()
-
-    async def two_calls():
-        student = InProcess(model, 9)
-        calls = [asyncio.create_task(student._in_next_batch(Request((Turn("user", text),)))) for text in "ab"]
-        await asyncio.sleep(0)
-        calls[0].cancel()
-        await calls[1]
-
-    asyncio.run(two_calls())
-    assert [[request.turns[0].text for request in batch] for batch in model.batches] == [["b"]]
+    kept.result(30)
+    assert [[request.turns[0].text for request in batch] for batch in model.batches] == [["first"], ["b"]]
 
 
 def test_it_applies_the_parameters_that_it_can_and_refuses_what_it_cannot_do(workplace, upstream):
@@ -84,14 +81,17 @@ def test_it_applies_the_parameters_that_it_can_and_refuses_what_it_cannot_do(wor
             *((asking(url=url), "never opens") for url in addresses),
             (asking(url=data_url(b"no image")), "unreadable"),
             (asking(url=photo(1, (500, 500), "JPEG")[:1003]), "unreadable"),
-            ({"messages": [user("hue", *[huge] * 5)]}, "pixels together"),
-            (asking(tools=[{"type": "function"}]), "tools"),
+            ({"messages": [user("hue", *(huge + "=" * n for n in range(5)))]}, "pixels together"),
+            (asking(tools=[{"type": "function"}], tool_choice="required"), "tool_choice"),
             (asking(response_format={"type": "json_object"}), "response_format"),
             ({"messages": [{"role": "system", "content": "hi"}]}, "no user turn"),
         ]:
             response = proxy.post(body)
             assert (response.status_code, words in response.json()["error"]["message"]) == (400, True)
-    assert len(model.requests) == 3
+        assert proxy.create(asking(tools=[{"type": "function"}], max_tokens=-1)).choices[0].message.content == "colour3"
+        content = [{"type": "input_image", "image_url": photo()}, {"type": "input_text", "text": "thingy 4"}]
+        response = proxy.client().responses.create(model="m", input=[{"role": "user", "content": content}])
+    assert (response.output_text, model.requests[-1].images[0].size) == ("colour4", (8, 8))
 
 
 def test_a_transformers_model_answers_as_it_does_in_python(workplace, tiny_model):
