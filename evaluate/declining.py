@@ -19,8 +19,7 @@ _PICTURE = r"(?:the|this) (?:image|photo|picture)"
 _WHOLE_ANSWERS = "unknown|unclear|unsure|not sure|no idea|not visible|not shown|undetermined|indeterminate"
 _OPENINGS = (
     r"(?:(?:the |this |that )?(?:question|answer) is |it is |it's |this is )?unanswerable",
-    rf"(?:i ?)?{_CANNOT} {_KNOW}",
-    rf"i ?{_CANNOT} (?:see|read)",
+    rf"(?:(?:i ?)?{_CANNOT} {_KNOW}|i ?{_CANNOT} (?:see|read))(?! (?:any|an?|anyone|anything \w+(?<!clearly))\b)",
     r"(?:i )?(?:don't|do not) (?:know|have enough information)",
     r"(?:i am|i'm) (?:not sure|unsure|not certain)",
     rf"(?:it is |it's )?(?:not possible|impossible|hard|difficult) to {_KNOW}",

@@ -42,9 +42,9 @@ def check_form(task: Task, rows: Sequence[Sample], outcomes: Outcomes, stays: bo
         )
     wrapped = sum(_holds(reply, reference) for reply, reference in pairs if reference)
     is_exact = by_own_metric(task).metric == "accuracy"
-    if stays and is_exact and 2 * wrapped >= FORM_ROWS and not any(_is(*pair) for pair in pairs):
+    if stays and is_exact and 2 * wrapped >= FORM_ROWS and not any(outcomes[row.id].score("accuracy") for row in rows):
         raise UserError(
-            f"The replies hold the references among other words, {example}, and accuracy needs an exact match. "
+            f"The replies hold the references among other words, {example}, and accuracy finds no answer in them. "
             "Use metric=token_f1 or metric=judge, or allow shorter answers with prompt.short_frames=true."
         )
 

@@ -83,6 +83,9 @@ class Turn:
         blocks = (block if block.image is None else replace(block, image=change(block.image)) for block in self.blocks)
         return replace(self, blocks=tuple(blocks))
 
+    def without_images(self) -> "Turn":
+        return Turn(self.role, self.text) if self.images else self
+
     def content_key(self) -> Any:
         """What a hash takes of it. Stored caches have the short form, for images followed by a text."""
         if self == Turn(self.role, self.text, self.images):
@@ -144,10 +147,10 @@ def _block(part: Any, picture_of: Callable[[Any], Any]) -> Block:
     image = next((part[key] for key in _IMAGE_KEYS if part.get(key)), None)
     settings = {"detail": part["detail"]} if part.get("detail") else {}
     match image:
-        case {"url": url}:
-            image, settings = url, settings | _others(image, ("url", "type"))
-        case {"type": "base64", "data": str(data)}:
-            image = f"data:{image.get('media_type', '')};base64,{data}"
+        case {"url": url, **rest}:
+            image, settings = url, settings | _others(rest, ("type",))
+        case {"type": "base64", "data": str(data), **rest}:
+            image = f"data:{rest.get('media_type', '')};base64,{data}"
     extra = _others(part, ("type", "detail", "index", *_IMAGE_KEYS)) | ({"image_url": settings} if settings else {})
     return Block(image=picture_of(image), extra=extra)
 

@@ -197,7 +197,7 @@ class Experience(Frozen, json_schema_extra=_with_lessons):
 
         The folder of a run stands for what its verdict advises.
         """
-        if (path := Path(file)).is_dir():
+        if (path := Path(file).expanduser()).is_dir():
             return cls.advised(path, str(path), str(path / FILES["selected"]))
         content = _content_of(path)
         version = content.get("format") if isinstance(content, dict) else None
@@ -247,7 +247,7 @@ class Experience(Frozen, json_schema_extra=_with_lessons):
 
     def save(self, file: str | os.PathLike[str]) -> None:
         """As JSON, or under a name that ends in .yaml, in a form for a person to edit."""
-        write_atomically(Path(file), self.as_file(Path(file)))
+        write_atomically(Path(file).expanduser(), self.as_file(Path(file)))
 
     def as_file(self, file: Path) -> str:
         experience = self._without_scores() if self._is_edited() else self

@@ -1,12 +1,11 @@
 """The `finetune` command."""
 
-import functools
 import logging
 import math
 import os
 import time
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from pydantic import Field
@@ -78,7 +77,7 @@ def finetune(config: Config) -> None:
     with Tracker(settings.mlflow, folder, tags, config.described()) as tracker:
         with cluster(settings.ray.address):
             tracker.wait()
-            demonstrations, tallies = _lessons(settings, task, student, prompt, rows, count)
+            demonstrations, tallies = _demonstrations(settings, task, student, prompt, rows, count)
             write_atomically(
                 folder.path / "samples.jsonl", json_lines(demonstration.as_row() for demonstration in demonstrations)
             )
@@ -112,7 +111,7 @@ def finetune(config: Config) -> None:
     show_facts("Done", facts)
 
 
-def _lessons(
+def _demonstrations(
     settings: Settings, task: Task, student: LocalModel, prompt: Prompt, rows: list[Sample], count: int
 ) -> tuple[list[Demonstration], dict[str, Tally]]:
     if settings.augmentation == "none":
@@ -135,7 +134,7 @@ def _train(
     tracker: Tracker,
 ) -> Progress:
     """Each stretch of steps is a Ray task, and the driver saves what it returns."""
-    from pipelines.cluster.remote import call, fetch, most_gpus, nodes, on_node
+    from pipelines.cluster.remote import call, fetch, hub_variables, most_gpus, nodes, on_node
 
     lora, file = settings.lora, folder.path / "checkpoint.zip"
     spec = student.model_copy(update={"replicas": 1, "cache_dir": None})
@@ -144,12 +143,12 @@ def _train(
         logging.getLogger("pipelines").warning("Training runs on the CPU: the cluster has no GPU.")
     options: dict[str, Any] = {"num_gpus": where.gpus}
     options |= {"scheduling_strategy": on_node(where.node)} if where.node else {}
-    threads = os.environ.get("OMP_NUM_THREADS") or str(where.threads)
+    variables = hub_variables() | {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(where.threads)}
     done = checkpoint.load(file)
     resumed = len(done.losses)
     with showing_progress(lambda: Count(len(done.losses), resumed), steps, "steps", "Training"):
         while (first := len(done.losses)) < steps:
-            embedded = functools.cache(Picture.embedded)
+            embedded = cache(Picture.embedded)
             batches = []
             for step in range(first, min(steps, first + lora.save_every)):
                 batch = [
@@ -159,19 +158,19 @@ def _train(
                 requests = [prompt.request(one.question()) for one in batch]
                 batches.append([(r.with_images(embedded), x.answer) for r, x in zip(requests, batch, strict=True)])
             job = partial(train, spec, lora, settings.seed, steps, done, batches)
-            done = fetch(call.options(**options).remote(partial(_with_threads, threads, job)))
+            done = fetch(call.options(**options).remote(partial(_in_worker, variables, job)))
             checkpoint.save(done, file)
             tracker.log_curve("loss", done.losses)
     tracker.log_curve("loss", done.losses)
     return done
 
 
-def _with_threads(threads: str, job: Callable[[], Progress]) -> Progress:
+def _in_worker(variables: dict[str, str], job: Callable[[], Progress]) -> Progress:
     """Ray gives a task one thread."""
-    os.environ["OMP_NUM_THREADS"] = threads
+    os.environ.update(variables)
     import torch
 
-    torch.set_num_threads(int(threads))
+    torch.set_num_threads(int(variables["OMP_NUM_THREADS"]))
     return job()
 
 

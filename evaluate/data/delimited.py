@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from evaluate.data.grids import TITLE_LINES, Cells, grid_records, header_names, is_header, no_header
-from evaluate.data.records import MAX_ROW, TOO_LONG, Record, refuse
+from evaluate.data.records import MAX_ROW, TOO_LONG, Record, is_too_long, refuse
 from evaluate.data.text import decoded_lines, read_bytes
 
 _GUARDED = re.compile(r"'*[=+\-@\t\r]")
@@ -18,8 +18,8 @@ _GUARDED = re.compile(r"'*[=+\-@\t\r]")
 
 def delimited_records(file: Path, known: Collection[str], encoding: str | None) -> list[Record]:
     lines = list(decoded_lines(file, read_bytes(file), encoding))
-    refuse(file, [f"line {number}: {TOO_LONG}" for number, line in enumerate(lines, 1) if len(line) > MAX_ROW])
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW))
+    refuse(file, [f"line {number}: {TOO_LONG}" for number, line in enumerate(lines, 1) if is_too_long(line)])
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW, *map(len, lines)))
     start, delimiter, header = _header(file, lines, known)
     reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True, strict=True)
     rows: list[tuple[int, Cells]] = []

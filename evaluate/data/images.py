@@ -54,7 +54,7 @@ class Picture:
         if isinstance(image, Picture):
             return image if image.digest and image.size != (0, 0) else image.checked()
         if isinstance(image, str | os.PathLike):
-            return cls(Path(image)).checked()
+            return cls(Path(os.path.expanduser(image))).checked()
         if isinstance(image, bytes | bytearray | memoryview):
             return cls(bytes(image)).checked()
         if hasattr(image, "read"):

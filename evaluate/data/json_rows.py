@@ -9,15 +9,13 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from evaluate.data.records import MAX_ROW, TOO_LONG, Record, column_name, item_records, listed, to_record
+from evaluate.data.records import TOO_LONG, Record, column_name, is_too_long, item_records, listed, to_record
 from evaluate.data.text import decoded_lines, parsed_json, read_bytes
 from evaluate.errors import UserError
 
 log = logging.getLogger(__name__)
 _CAPTURED = re.compile(rb'\{"id": "[0-9a-f]{32}", "instruction": ')
 """How a row of the proxy's capture begins."""
-_EMBEDDED = re.compile(r'"data:[^",]{0,100},[^"]*"|"data": ?"[A-Za-z0-9+/=]*"')
-"""Images, which have a limit of their own."""
 
 
 def json_records(file: Path, known: Collection[str], encoding: str | None) -> list[Record]:
@@ -62,7 +60,7 @@ def _opens_a_document(file: Path, lines: list[str]) -> bool:
 
 def _line(number: int, line: str) -> Record:
     place = f"line {number}"
-    if len(line) > MAX_ROW and len(_EMBEDDED.sub("", line)) > MAX_ROW:
+    if is_too_long(line):
         return Record(place, {}, TOO_LONG)
     try:
         return to_record(place, _as_row(json.loads(line)))
@@ -87,7 +85,11 @@ def _document(file: Path, content: Any, known: Collection[str], place: str = "it
     content = _as_row(content)
     if isinstance(content, list):
         return item_records(map(_as_row, content))
-    if not isinstance(content, dict) or any(isinstance(content.get(name), str) for name in {*known} - {"id"}):
+    if (
+        not isinstance(content, dict)
+        or {"data", "annotations"} <= content.keys()
+        or any(isinstance(content.get(name), str) for name in {*known} - {"id"})
+    ):
         return [to_record(place, content)]
     lists = {name: value for name, value in content.items() if isinstance(value, list) and value and is_row(value[0])}
     lists = {name: rows for name, rows in lists.items() if "role" not in rows[0] or "content" not in rows[0]}

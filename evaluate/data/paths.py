@@ -15,6 +15,7 @@ from evaluate.data.images import MAX_FILE_BYTES, Picture
 from evaluate.files import digest, write_atomically
 
 _UNPACKED, _FETCHED, _SCALED = "unpacked", "fetched", "scaled"
+_BARE_IMAGE = re.compile(r"(/9j/|iVBORw0KGgo|R0lGOD|UklGR)[A-Za-z0-9+/]{40}")
 _LONGEST_PATH = 1000
 _ENDINGS = {b"\xff\xd8": ".jpg", b"\x89PNG": ".png", b"GIF8": ".gif", b"RIFF": ".webp"}
 
@@ -59,7 +60,9 @@ class ImageFolder:
         return tuple(pictures)
 
     def picture(self, name: str) -> Picture:
-        """From a path, a data: URL, or a web address, whose file is not there until `checked`."""
+        """From a path, a data: URL, bare base64, or a web address, whose file is not there until `checked`."""
+        if _BARE_IMAGE.match(name):
+            name = f"data:;base64,{name}"
         if name[:5].lower() == "data:":
             data = _decoded(name)
             ending = next((ending for start, ending in _ENDINGS.items() if data.startswith(start)), "")
@@ -106,7 +109,7 @@ class ImageFolder:
             spellings += [name + ending for ending in (".png", ".jpg", ".jpeg", ".webp")]
         if len(spellings) > 1:
             name = next((one for one in spellings if os.path.isfile(self.folder / one)), name)
-        path = self.folder / name
+        path = self.folder / (os.path.expanduser(name) if name.startswith("~/") else name)
         if not self._allow_outside and not os.path.realpath(path).startswith(self._roots):
             raise ValueError(
                 f"{name} leads outside the image folder {self.folder}. Set data.images to a folder that holds it, or "

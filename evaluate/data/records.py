@@ -15,6 +15,7 @@ IN_MEMORY = Path("<rows>")
 MAX_ROW = 5_000_000
 """Characters in a row of a text file."""
 TOO_LONG = f"the row has over {MAX_ROW:,} characters. Keep images in files of their own."
+_EMBEDDED = re.compile(r"(base64,|/9j/|iVBORw0KGgo|R0lGOD|UklGR)[\w+/=%\\-]+")
 _KINDS_SHOWN = 50
 _LISTED_APART = 3
 _PARTICULARS = re.compile(r"""(?<!\w)'.*?'(?!\w)|".*?"|\S*[\d/\\]\S*|The row has: .*""")
@@ -57,6 +58,11 @@ class Reading(dict[str, str]):
     cache_dir: Path | None = None
     """Where a Parquet file's images go as it is read, so that it need not fit in memory."""
     in_memory: Sequence[Record] = ()
+
+
+def is_too_long(line: str) -> bool:
+    """Images do not count, since they have a limit of their own."""
+    return len(line) > MAX_ROW and len(_EMBEDDED.sub("", line)) > MAX_ROW
 
 
 def to_record(place: str, value: Any) -> Record:

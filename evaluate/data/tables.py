@@ -8,6 +8,7 @@ from typing import Any
 from evaluate.data.cells import cell_value, flag_of
 from evaluate.data.delimited import csv_text, delimited_records
 from evaluate.data.json_rows import json_records
+from evaluate.data.layouts import in_our_layout
 from evaluate.data.parquet import ALL_SHARDS, are_one_data_set, parquet_records, shard_records, shards
 from evaluate.data.paths import unpacked
 from evaluate.data.records import (
@@ -43,7 +44,7 @@ __all__ = [
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".xlsx", ".parquet")
 _METADATA = ("dataset_info.json", "dataset_infos.json")
-_CHAT_COLUMNS = ("messages", "custom_id")
+_CHAT_COLUMNS = ("messages", "conversations", "custom_id")
 
 
 def data_file(path: Path, preferred: Sequence[Path] = ()) -> Path:
@@ -71,7 +72,7 @@ def read_records(file: Path, known: Collection[str], columns: Columns | None = N
     reading = columns if isinstance(columns, Reading) else Reading()
     theirs = {column_name(ours): column_name(name) for ours, name in (columns or {}).items()}
     records, present = [], dict[str, None]()
-    for record in _records(file, [*theirs.values(), *known, *_CHAT_COLUMNS], reading):
+    for record in in_our_layout(_records(file, [*theirs.values(), *known, *_CHAT_COLUMNS], reading)):
         present |= dict.fromkeys(record.fields)
         holders = {name: _holder(record.fields, name) for name in theirs.values()}
         present |= {name: None for name, (holder, key) in holders.items() if key in holder}

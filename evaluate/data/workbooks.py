@@ -113,7 +113,7 @@ def _value(cell: Any) -> Any:
     try:
         if code < BUILTIN_FORMATS_MAX_SIZE and code not in BUILTIN_FORMATS:
             raise ValueError(f"number {code}, which depends on the country")
-        return shown(cell.value, cell.number_format, cell.parent.parent.epoch)
+        return shown(cell.value, cell.number_format)
     except ValueError as error:
         return BadCell(f"cell {cell.coordinate} has a format that cannot be read ({error}). Format it as text.")
 

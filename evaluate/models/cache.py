@@ -90,7 +90,7 @@ class CachedModel:
         found = self._store.get(self._prefix + request.key)
         if found is None or (self.refresh and found.run != self._store.run):
             return None
-        return found if isinstance(found.result, Reply) or found.result.final else None
+        return found if (found.result.is_finite if isinstance(found.result, Reply) else found.result.final) else None
 
     def complete(self, requests: Sequence[Request]) -> list[Result]:
         results: dict[str, Result] = {}
@@ -112,6 +112,9 @@ class CachedModel:
         for key, future in awaited.items():
             results[key] = future.result() if key in missing else replace(future.result(), cached=True)
         return [results[request.key] for request in requests]
+
+    def forget(self, request_keys: Sequence[str]) -> None:
+        self._store.forget([self._prefix + key for key in request_keys])
 
     def afresh(self, requests: Sequence[Request]) -> list[Result]:
         """The model's results of this moment. The store is neither read nor written."""

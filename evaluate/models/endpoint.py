@@ -166,15 +166,15 @@ class Endpoint(BaseModel):
         return self._rejected.union(objections)
 
     def is_settled(
-        self, request: Request, result: Result | None, objections: dict[str, str], own: Collection[str] = ()
+        self, request: Request, result: Result | None, objections: dict[str, str], fixed: Collection[str]
     ) -> bool:
-        """If not, `objections` has gained a parameter to try without. `own` are the caller's, which always stay.
+        """If not, `objections` has gained a parameter to try without. `fixed` are those that are settled.
 
         An objection is remembered only once leaving its parameter out has helped, since an error may name one idly.
         """
         if isinstance(result, Failure) and result.kind == "rejected":
-            optional = {*self._optional_parameters(request), *(self.extra_body or ())} - {*own}
-            if parameter := rejected_parameter(result, optional - self.left_out(objections)):
+            optional = {*self._optional_parameters(request), *(self.extra_body or ())}
+            if parameter := rejected_parameter(result, optional - {*fixed}):
                 objections[parameter] = result.message
             return parameter is None
         for parameter, message in objections.items():
@@ -187,8 +187,8 @@ class Endpoint(BaseModel):
         objections: dict[str, str] = {}
         with self._traffic.slots:
             while True:
-                result = self._attempt(request, self.left_out(objections))
-                if self.is_settled(request, result, objections):
+                result = self._attempt(request, without := self.left_out(objections))
+                if self.is_settled(request, result, objections, without):
                     return result
 
     def _say_once(self, subject: str, text: str) -> None:

@@ -3,7 +3,6 @@
 import logging
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 from PIL import Image
 
@@ -21,10 +20,8 @@ _PATIENCE, _TEACHER_PATIENCE, _FEWEST = 24, 12, 3
 
 def opening_request(with_image: bool) -> Request:
     """It holds nothing of the user's."""
-    turn = Turn("user", OPENING)
-    if with_image:
-        turn = replace(turn, images=(Picture.of(Image.new("RGB", (64, 64), "white")),))
-    return Request((turn,), max_tokens=16)
+    images = [Picture.of(Image.new("RGB", (64, 64), "white"))] if with_image else []
+    return Request((Turn("user", OPENING, images),), max_tokens=16)
 
 
 def is_probe(request: Request) -> bool:
@@ -59,11 +56,12 @@ class ReplyWatch:
     """Notices that a role has not given one usable reply. A single one, to any prompt, ends the watch.
 
     A wordy prompt may come before a terse one, so answers that are cut off stop the run only once they are a quarter
-    of the `planned_calls`. Unless `stops`, there is a warning at the end instead.
+    of the `planned_calls`. Unless `stops`, there is a warning at the end instead. Replies that stop a run go to
+    `forget`, so that they do not outlive the fix.
     """
 
-    def __init__(self, role: str, planned_calls: int | None, stops: bool) -> None:
-        self._role, self._planned, self._stops = role, planned_calls, stops
+    def __init__(self, role: str, planned_calls: int | None, stops: bool, forget: Callable[[list[str]], None]) -> None:
+        self._role, self._planned, self._stops, self._forget = role, planned_calls, stops, forget
         self._lock = threading.Lock()
         self._has_usable = False
         self._empty: dict[str, str] = {}
@@ -76,15 +74,19 @@ class ReplyWatch:
             for request, result in zip(requests, results, strict=True):
                 self._sort(request, result)
             if self._stops and not self._has_usable and self._is_enough():
-                raise UserError(self._cause())
+                self._stop()
 
     def finish(self) -> None:
         """At the end of the work, which may have been too short for `note` to judge."""
         if self._has_usable or len(self._empty) + len(self._cut_off) < _FEWEST:
             return
         if self._stops and self._planned is not None:
-            raise UserError(self._cause())
+            self._stop()
         log.warning("%s", self._cause())
+
+    def _stop(self) -> None:
+        self._forget([*self._empty, *self._cut_off])
+        raise UserError(self._cause())
 
     def _sort(self, request: Request, result: Result) -> None:
         if is_probe(request):

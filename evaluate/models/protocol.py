@@ -1,5 +1,6 @@
 """What every model takes and returns."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -68,6 +69,11 @@ class Reply:
     """What an endpoint's response says of the model behind it: its `model`, then its `system_fingerprint`."""
     field_logprobs: Mapping[str, float] = field(default_factory=dict, hash=False)
     """For a reply in JSON, the log-probability of each field's value by itself."""
+
+    @property
+    def is_finite(self) -> bool:
+        """False where the model's arithmetic has overflowed, so that the text is noise."""
+        return not any(map(math.isnan, (self.logprob or 0, *self.scores)))
 
 
 @dataclass(frozen=True, slots=True)

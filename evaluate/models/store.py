@@ -88,6 +88,9 @@ class ReplyStore:
 
         self._using(write)
 
+    def forget(self, keys: list[str]) -> None:
+        self._using(lambda db: db.executemany("DELETE FROM replies WHERE key = ?", [(key,) for key in keys]))
+
     def close(self) -> None:
         with self._lock:
             if self._db:

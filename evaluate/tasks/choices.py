@@ -13,6 +13,16 @@ def listed(options: Sequence[str]) -> str:
     return "Choices:\n" + "\n".join(f"{letter}. {option}" for letter, option in zip(LETTERS, options, strict=False))
 
 
+def options_in(instruction: str) -> list[str]:
+    """Those that a question lists on lines of their own, from A on."""
+    found = re.findall(r"(?m)^\(?([A-Z])[.):] +(.+)$", instruction)
+    return (
+        [text.strip() for _, text in found]
+        if "".join(letter for letter, _ in found) == LETTERS[: max(2, len(found))]
+        else []
+    )
+
+
 def chosen(reply: str, options: Sequence[str]) -> int | None:
     """The index of the one option that the reply names, or None if it names none or several."""
     verdicts = [reply[found.end() :].split("\n")[0] for found in _VERDICT.finditer(reply)]

@@ -59,8 +59,7 @@ class Question:
         return bool(self.last_turns) and self.images == _images(self.history, self.last_turns)
 
     def without_images(self) -> "Question":
-        history = tuple(replace(turn, images=()) if turn.images else turn for turn in self.history)
-        return replace(self, images=(), history=history)
+        return replace(self, images=(), history=tuple(turn.without_images() for turn in self.history))
 
     def with_view(self, text: str) -> str:
         return f"In view: {self.view}\n{text}" if self.view else text

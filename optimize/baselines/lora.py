@@ -111,12 +111,13 @@ class Trainer:
         self._inputs = BatchedGenerate(model, self._template).inputs
         prefix = next(name for name, module in model.named_modules() if module is decoder)
         linear = {name.rpartition(".")[2] for name, one in decoder.named_modules() if isinstance(one, torch.nn.Linear)}
-        targets = rf"{re.escape(prefix)}\..*\.({'|'.join(sorted(linear))})"
+        # Servers such as SGLang take names alone, and a vision tower has layers of the same names.
+        layers: dict[str, Any] = {"target_modules": sorted(linear), "exclude_modules": rf"(?!{re.escape(prefix)}\.).*"}
         self._images: tuple[str, ...] = ()
         if model.device.type == "cpu" and hasattr(model.base_model, "get_image_features"):
             self._remember_images(model.base_model)
         torch.manual_seed(seed)
-        config = LoraConfig(r=lora.rank, lora_alpha=lora.alpha, lora_dropout=lora.dropout, target_modules=targets)
+        config = LoraConfig(r=lora.rank, lora_alpha=lora.alpha, lora_dropout=lora.dropout, **layers)
         self.model = get_peft_model(model, config)
         # After peft, which would otherwise have gradients flow through the vision tower too.
         if lora.checkpointing or (lora.checkpointing is None and model.device.type == "cuda"):

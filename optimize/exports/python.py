@@ -90,7 +90,7 @@ def _as_parts(experience: Experience) -> Composed:
     if type(strategy) is Direct:
         strategy = Composed(prompt=strategy.prompt, parts=())
     strategy = strategy.composed if type(strategy) is Empirical else strategy
-    classes = [type(one) for one in strategy.parts] if type(strategy) is Composed else [type(strategy)]
+    classes: list[Any] = [type(one) for one in strategy.parts] if type(strategy) is Composed else [type(strategy)]
     unfit = [
         one.__name__
         for one in classes

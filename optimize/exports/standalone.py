@@ -42,7 +42,8 @@ class Model:
         options: dict[str, Any] = {"api_key": os.environ[variable] if variable else "no-key", "max_retries": 5}
         if (version := settings.get("api_version")) and base_url and not base_url.endswith("/v1"):
             client = client or openai.AzureOpenAI(azure_endpoint=base_url, api_version=version, **options)
-        self.name, self.client, self.settings = name, client or openai.OpenAI(base_url=base_url, **options), settings
+        self.client: Any = client or openai.OpenAI(base_url=base_url, **options)
+        self.name, self.settings = name, settings
         self.limit, self.room = "max_tokens", settings.get("reasoning_tokens", 0)
         own = {key: settings[key] for key in ("reasoning_effort", "repetition_penalty") if settings.get(key)}
         self.parameters = {"temperature": 0.0, **own, **(settings.get("extra_body") or {})}
@@ -102,7 +103,7 @@ class Request:
         self.models, self.student, self.instruction = models, models["student"], instruction
         self.history = [turn | {"content": self._scaled(turn["content"])} for turn in history]
         shown = [[part for part in turn["content"] or () if "image_url" in part] for turn in self.history]
-        latest = next((photos for photos in reversed(shown) if photos), [])
+        latest: list[Any] = next((photos for photos in reversed(shown) if photos), [])
         self.photos = [self.student.photo(image) for image in images if image is not None] or latest
         self.new_photos = [] if self.photos == latest else self.photos
         self.template, self.synthesis = PROMPT["template"], PARTS["synthesis"]

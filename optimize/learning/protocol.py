@@ -14,7 +14,6 @@ from evaluate.declining import Abstention
 from evaluate.errors import CapReached
 from evaluate.files import digest
 from evaluate.models.protocol import Model
-from evaluate.renamed import released_names
 from optimize.learning.cross_fitting import CrossFitted, Fitted
 from optimize.scoring import Evaluator
 from optimize.selection.leaderboard import Candidate, Leaderboard
@@ -113,7 +112,6 @@ def first_part(rows: Sequence[Sample], most: int) -> list[Sample]:
     return kept
 
 
-@released_names(recipe="params", bench="evaluator", board="leaderboard")
 @dataclass(frozen=True, slots=True)
 class Problem:
     """All that a method may learn from and call. It holds no test rows."""
@@ -178,7 +176,6 @@ class Problem:
         return candidates
 
 
-@released_names(board="leaderboard")
 @dataclass(frozen=True, slots=True)
 class Findings:
     leaderboard: Leaderboard

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from evaluate.data.sample import Sample
-from evaluate.renamed import released_names
 from evaluate.results import Outcomes, check_failures, compare, scored
 from evaluate.statistics import noise_between_equals, ratio
 from optimize.scoring import Evaluator
@@ -46,7 +45,6 @@ class Candidate:
         return self.stand_in or self.strategy
 
 
-@released_names(rank="net_score")
 @dataclass(frozen=True, slots=True)
 class Standing:
     rows: int
@@ -66,7 +64,6 @@ class Standing:
         return {name: value for name, value in values.items() if value is not None}
 
 
-@released_names(bench="evaluator")
 class Leaderboard:
     def __init__(
         self, evaluator: Evaluator, rows: Sequence[Sample], direct: Candidate, calls_left: Callable[[], int]

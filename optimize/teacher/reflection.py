@@ -248,7 +248,7 @@ class Teacher:
             return await call(self.model, request)
         except CallFailed as error:
             if error.failure.kind == "unsupported" and len(request.images) > 1:  # a server may take only one
-                blind = tuple(replace(turn, images=()) for turn in request.turns)
+                blind = tuple(turn.without_images() for turn in request.turns)
                 return await self.draft(replace(request, turns=blind))
             if error.failure.kind in ("refused", "malformed", "context", "capped"):
                 return f"the call failed ({error})"

@@ -55,8 +55,13 @@ class Gateway:
         self._at_work: list[str] = []
         """The role of each call that is under way."""
         self._watches = {
-            role: ReplyWatch(role, None if number else setup.planned_calls, stops=role not in setup.known_weights)
-            for number, role in enumerate(setup.served_as)
+            role: ReplyWatch(
+                role,
+                None if number else setup.planned_calls,
+                role not in setup.known_weights,
+                self.cached[first].forget,
+            )
+            for number, (role, first) in enumerate(setup.served_as.items())
         }
         return {role: meter.info() for role, meter in self._meters.items()}
 

@@ -60,6 +60,13 @@ class Outbox:
         return [(record.levelno, record.getMessage()) for record in records]
 
 
+def hub_variables() -> dict[str, str]:
+    """For a worker that loads weights. On another node it has neither the driver's environment nor its login."""
+    from huggingface_hub import get_token
+
+    return {"HF_TOKEN": token} if (token := get_token()) else {}
+
+
 def nodes() -> list[Node]:
     alive = sorted((node["NodeID"], node["Resources"]) for node in ray.nodes() if node["Alive"])
     return [Node(name, int(has.get("CPU", 0)), int(has.get("GPU", 0))) for name, has in alive]

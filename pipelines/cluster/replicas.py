@@ -8,7 +8,7 @@ import threading
 import zlib
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ from evaluate.models import LocalModel
 from evaluate.models.protocol import Model, ModelInfo, Request, Result, under_way
 from pipelines.cluster.pickling import Pickled
 from pipelines.cluster.placement import Place
-from pipelines.cluster.remote import Outbox, WorkerDied, fetch, most_gpus, nodes, on_node, this_node
+from pipelines.cluster.remote import Outbox, WorkerDied, fetch, hub_variables, most_gpus, nodes, on_node, this_node
 from pipelines.cluster.start import usable_cores
 
 log = logging.getLogger("pipelines")
@@ -38,6 +38,7 @@ class _Driver:
     threads: str | None
     visible_gpus: str | None
     adapter_files: dict[str, bytes]
+    hub: dict[str, str] = field(repr=False)
 
 
 class Replica:
@@ -46,6 +47,7 @@ class Replica:
     def open(self, pickled: Pickled[Model], place: Place, driver: _Driver, keeps_index: bool) -> ModelInfo:
         """Sets the variables first, since unpickling may import torch."""
         os.environ["OMP_NUM_THREADS"] = driver.threads or str(min(place.threads, usable_cores()))
+        os.environ.update(driver.hub)
         if place.gpu_index is not None:
             visible = driver.visible_gpus.split(",") if driver.visible_gpus else range(place.gpu_index + 1)
             shown = visible if keeps_index else [visible[place.gpu_index]]
@@ -87,7 +89,9 @@ class Replicas:
         elif model.adapter:
             files = {file.name: file.read_bytes() for file in model.adapter.glob("adapter_*")}
         threads, visible = os.environ.get("OMP_NUM_THREADS"), os.environ.get("CUDA_VISIBLE_DEVICES")
-        self._driver = _Driver(this_node(), os.getcwd(), threads, visible, files)
+        self._driver = _Driver(
+            this_node(), os.getcwd(), threads, visible, files, hub_variables() if isinstance(model, LocalModel) else {}
+        )
         self._actors: dict[int, Any] = {}
         self._opening = [self._start(number, place) for number, place in enumerate(places)]
         self._info: ModelInfo | None = None

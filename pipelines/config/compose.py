@@ -23,7 +23,7 @@ from evaluate.errors import UserError, explained
 S = TypeVar("S", bound=BaseModel)
 
 _LITERAL = re.compile(
-    r"instruction|image|experience|adapter|predictions|baseline|start|capture|host|key_env|abstain\.reply|run|to|output_dir|cache_dir|mlflow\.\w+|ray\.address"
+    r"instruction|image|experience|adapter|predictions|baseline|start|lessons|capture|host|key_env|abstain\.reply|run|to|output_dir|cache_dir|mlflow\.\w+|ray\.address"
     r"|task\.(rubric|regions|tag_file|connectivity|views)|data\.(path|images|ambiguous|sheet|encoding|columns\.\w+)"
     r"|prompt\.(system|template)|(\w+|task\.generator)\.(name|revision|base_url|api_version|api_key_env)"
 )
@@ -34,7 +34,7 @@ _OPTIONAL_MODELS = {
     **dict.fromkeys(("optimize", "ask", "serve", "export"), ("disambiguator",)),
 }
 """By command. Until one is chosen, it is missing from the composed values."""
-_OPEN = r"data\.columns\.|arms\.|task\.segmenter\.|\w+(\.generator)?\.extra_body\."
+_OPEN = r"data\.columns\.|arms\.|task\.segmenter\.|\w+(\.generator)?\.extra_body\b"
 """Below these, the keys are the user's own."""
 _COMPOSING = threading.RLock()
 
@@ -115,13 +115,20 @@ def _assign(command: str, values: dict[str, Any], key: str, value: Any) -> None:
     may_be_new = re.match(_OPEN, key) or key in _OPTIONAL_MODELS.get(command, ())
     if not isinstance(section, dict) or (last not in section and not may_be_new):
         raise _unknown_key(key, values)
-    section[last] = value
+    section[last] = value if key in ("instruction", "abstain.reply") else _from_home(value)
+
+
+def _from_home(value: Any) -> Any:
+    """No shell expands ~ in Python, and not every shell does after an equals sign."""
+    if isinstance(value, list):
+        return list(map(_from_home, value))
+    return os.path.expanduser(value) if isinstance(value, str) and value.startswith("~/") else value
 
 
 def listed(value: Any) -> list[Any]:
     """One path or object, or [several,of,them]."""
     if isinstance(value, str) and value.startswith("[") and value.endswith("]") and not os.path.exists(value):
-        return [one.strip().strip("'\"") for one in value[1:-1].split(",") if one.strip()]
+        return [_from_home(one.strip().strip("'\"")) for one in value[1:-1].split(",") if one.strip()]
     if isinstance(value, list):
         return value
     return [] if value is None else [value]

@@ -189,7 +189,7 @@ def _prepare(config: Config, start: Experience | None, in_memory: Iterable[Any] 
         )
     if not isinstance(method, Search) and settings.lessons:
         raise UserError("Only method=search takes lessons. Use that method, or leave lessons out.")
-    lessons = read_glossary(settings.lessons.expanduser()) if settings.lessons else ()
+    lessons = read_glossary(settings.lessons) if settings.lessons else ()
     task = with_abstention(task, terms)
     given_prompt = settings.prompt.read(task)
     named = named_strategies(config, settings.strategies, given_prompt)

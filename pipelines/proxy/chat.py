@@ -69,7 +69,7 @@ class Chat:
         self.sent, self.original, self.is_responses = sent, body, sent.path == RESPONSES
         self.body = responses.chat_request(body) if self.is_responses else body
         """As a request for a chat completion."""
-        messages = self.body.get("messages")
+        messages: Any = self.body.get("messages")
         if not (self.is_responses or (messages and isinstance(messages, list))):
             raise ApiError(400, "messages must be a list of messages.", "invalid_value", "messages")
         if bad := next((f"messages.{at}" for at, one in enumerate(messages) if not isinstance(one, dict)), None):

@@ -13,6 +13,7 @@ _ITS_OWN = (
     *("input", "instructions", "max_output_tokens", "text", "reasoning", "tools", "tool_choice", "max_tool_calls"),
     *("include", "truncation", "background", "context_management", "stream_options", *_KEPT_BY_THE_SERVICE),
 )
+_EMPTY: dict[str, Json] = {"message": {"content": []}, "function_call": {"arguments": ""}}
 _REASONS = {"length": "max_output_tokens", "content_filter": "content_filter"}
 _USAGE = {"prompt_tokens": "input_tokens", "completion_tokens": "output_tokens", "total_tokens": "total_tokens"}
 
@@ -81,7 +82,7 @@ def as_completion(response: Json) -> Json:
     """Whatever it holds besides messages and thoughts counts as a call of a tool."""
     items = [item for item in response["output"] if isinstance(item, dict)]
     parts = [part for item in items if item.get("type") == "message" for part in item.get("content") or ()]
-    message = {
+    message: Json = {
         "role": "assistant",
         "content": "".join(part.get("text") or "" for part in parts),
         "refusal": "".join(part.get("refusal") or "" for part in parts) or None,
@@ -105,7 +106,7 @@ def as_response(completion: Json, request: Json) -> Json:
     choice = completion["choices"][0]
     message, output = choice["message"], list[Json]()
     if message.get("refusal") or not message.get("tool_calls") or message.get("content"):
-        text = {"type": "output_text", "text": message.get("content") or "", "annotations": [], "logprobs": []}
+        text: Json = {"type": "output_text", "text": message.get("content") or "", "annotations": [], "logprobs": []}
         part = {"type": "refusal", "refusal": message["refusal"]} if message.get("refusal") else text
         output.append({"type": "message", "role": "assistant", "content": [part]})
     for call in message.get("tool_calls") or ():
@@ -137,11 +138,11 @@ def usage_of(counts: Json) -> Json:
 
 def events(response: Json) -> Iterator[Json]:
     """Those in which a response that is already whole would have been streamed."""
-    opening = response | {"status": "in_progress", "output": [], "usage": None}
+    opening: Json = response | {"status": "in_progress", "output": [], "usage": None}
     yield {"type": "response.created", "response": opening}
     yield {"type": "response.in_progress", "response": opening}
     for index, item in enumerate(response["output"]):
-        empty = {"message": {"content": []}, "function_call": {"arguments": ""}}.get(item.get("type"), {})
+        empty = _EMPTY.get(item.get("type"), {})
         place = {"item_id": item.get("id"), "output_index": index}
         yield {"type": "response.output_item.added", "output_index": index, "item": item | empty}
         if "arguments" in empty:

@@ -106,7 +106,7 @@ class Upstream:
             body = {name: value for name, value in (body | overrides).items() if value is not None}
             response = await self._post(chat, CHAT, body)
             call = response if isinstance(response, Stream) else self._read(request, response, without)
-            if self._model.is_settled(request, getattr(call, "result", None), objections, own=overrides):
+            if self._model.is_settled(request, getattr(call, "result", None), objections, {*without, *overrides}):
                 return call
 
     def _scaled(self, request: Request, without: frozenset[str], chat: Chat) -> dict[str, Any]:

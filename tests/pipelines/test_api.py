@@ -2,7 +2,6 @@
 
 import importlib
 import io
-import json
 import os
 import subprocess
 import sys
@@ -64,7 +63,7 @@ def test_text_reaches_its_key_as_it_is_and_a_dict_names_an_endpoint(keys):
     [
         ({"round": 2}, "Did you mean rounds"),
         ({"search": {"portible": True}}, "search.portable"),
-        ({"rounds": 0}, "rounds=0"),
+        ({"rounds": -1}, "rounds=-1"),
         ({"student": "gpt"}, "smolvlm_256m"),
         ({"student": 3}, "LocalModel"),
         ({"strategies": [3]}, "strategies holds 3"),
@@ -84,7 +83,7 @@ def test_the_callers_own_hydra_is_left_as_it_was(keys):
         assert hydra.compose("plain")["_target_"] == "counting.Plain"
 
 
-def test_a_strategy_of_the_users_own_is_learned_with_frozen_loaded_and_exported(keys, own, command):
+def test_a_strategy_of_the_users_own_is_learned_with_frozen_and_loaded(keys, own, command):
     rows = read(write_world(Path(), photos=24))
     right = {Path(row["image"]).read_bytes(): row["answers"][0] for row in rows}
 
@@ -96,18 +95,15 @@ def test_a_strategy_of_the_users_own_is_learned_with_frozen_loaded_and_exported(
     result = visual_o1.optimize(
         rows, teacher=world_student(), strategies=[own.LookFirst], seeds=1, output_dir="run", **keys
     )
-    assert result.experience.answer("3.png", "thingy", student).text == "colour3"
+    assert result.selected.answer("3.png", "thingy", student).text == "colour3"
     assert (read("run/experience.json")["format"], result.summary["selected"]) == (2, "LookFirst")
     assert own.LookFirst(prompt=result.frame.strategy.prompt).first in Path("run/report.html").read_text()
 
-    load = "import visual_o1; print(type(visual_o1.Experience.load('run').strategy).__name__)"
+    load = "import visual_o1; print(type(visual_o1.Experience.load('run/experience.json').strategy).__name__)"
     assert "Import that before" in python(load, ROOT / "examples/own_strategy").stderr
     assert python(f"import own_strategy; {load}", ROOT / "examples/own_strategy").stdout == "LookFirst\n"
-    command("export", "experience=run", "format=python", "to=frozen.py")
-    with Endpoint(lambda _: (200, completion("A cup."))) as server:
-        exported = [sys.executable, "-I", "frozen.py", "3.png", "thingy", "--base-url", server.url]
-        assert subprocess.run(exported, capture_output=True, text=True).stdout == "A cup.\n"
-    assert "The photo shows: A cup." in json.dumps(server.bodies[1])
+    with pytest.raises(SystemExit, match=r"LookFirst.*serve"):
+        command("export", "experience=run/experience.json", "format=python")
 
 
 def test_the_notebook_runs_and_leaves_the_process_as_it_was(tmp_path, store):
@@ -129,3 +125,16 @@ def test_the_notebook_runs_and_leaves_the_process_as_it_was(tmp_path, store):
         nbclient.execute(notebook, cwd=tmp_path, timeout=400)
     assert "your prompt" in learning.outputs[-1]["data"]["text/html"]
     assert notebook.cells[-1].outputs[-1]["text"].strip() in ("yes", "colour0")
+
+
+def test_nested_parameters_and_paths_from_the_home_folder(keys, monkeypatch, workplace):
+    monkeypatch.setenv("HOME", str(workplace))
+    with Endpoint(lambda _: (200, completion("red"))) as server:
+        keys["student"] = {"name": "m", "base_url": server.url, "extra_body": {"top_k": 1, "a": {"b": 2}}}
+        visual_o1.Experience.shipped().save("~/e.json")
+        visual_o1.evaluate("~/rows.jsonl", experience="~/e.json", data={"limit": 1}, output_dir="~/run", **keys)
+    assert (server.bodies[-1]["top_k"], server.bodies[-1]["a"], Path("run/summary.json").exists()) == (
+        1,
+        {"b": 2},
+        True,
+    )

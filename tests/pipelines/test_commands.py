@@ -32,7 +32,7 @@ def no_cluster(workplace, monkeypatch):
         (optimize, "data.path=bad.jsonl", "line 1: not valid JSON"),
         (optimize, "data.path=text.jsonl", "rows.jsonl is unreadable"),
         (optimize, "data.path=bare.jsonl", "answers is missing"),
-        (optimize, "rounds=0", "rounds=0"),
+        (optimize, "rounds=-1", "rounds=-1"),
         (optimize, "round=2", "Did you mean rounds"),
         (optimize, "+typo=1", "Unknown key typo"),
         (optimize, "+student.typo=1", "Unknown key student.typo"),

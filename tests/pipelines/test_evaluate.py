@@ -99,7 +99,9 @@ def test_screened_rows_can_be_corrected_in_a_spreadsheet_and_fed_back(command, c
     def respond(body):
         text = texts_of(body)[0]
         label = {"ambiguous": "item" not in text, "type": "Ellipsis", "reason": "@terse", "clear": "What is it?"}
-        said = "No idea." if "thingy 3" in text else f"```json\n{json.dumps(label)}\n```" if "JSON" in text else "Two."
+        said = (
+            "No idea." if "thingy no3" in text else f"```json\n{json.dumps(label)}\n```" if "JSON" in text else "Two."
+        )
         return 200, completion(said)
 
     with Endpoint(respond) as server:

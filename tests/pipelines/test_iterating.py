@@ -54,7 +54,7 @@ def test_what_start_learned_from_is_never_tested_and_it_is_the_one_to_beat(keys)
     tested = {digest(Path(f"{row['id'].partition('-')[0]}.png").read_bytes()) for row in rows}
     assert len(tested) == 15
     assert tested.isdisjoint(first.experience.source.learned_from)
-    assert set(first.experience.source.learned_from) < set(second.experience.source.learned_from)
+    assert set(first.experience.source.learned_from) < set(second.selected.source.learned_from)
     assert (first.summary["verdict"]["action"], second.summary["verdict"]["action"]) == ("deploy", "keep")
     assert second.summary["verdict"]["over"]["incumbent"]["difference"] == 0
     scores = first.experience.source.scores

@@ -97,7 +97,7 @@ def test_a_glossary_is_tested_without_a_teacher_and_the_ending_says_what_became_
     said = capsys.readouterr().out
     assert 'Your lesson is kept (no row could test it): "flange"' in said
     assert "Your lesson is left out (wrong" in said
-    assert [lesson.id for lesson in Experience.load("out").lessons] == ["coat", "flange"]
+    assert [lesson.id for lesson in Experience.load("out/experience.json").lessons] == ["coat", "flange"]
     assert summary["cost"]["teacher_calls"] == 0
 
 

@@ -36,7 +36,7 @@ def finished(uri, name, experiment, command="optimize"):
     with tracker_of(uri, name, experiment, command) as tracker:
         if command == "optimize":
             Experience.shipped().save(f"{name}/experience.json")
-        summary = {"cost": {"seconds": 1}, "name": name}
+        summary = {"cost": {"seconds": 1}, "name": name, "selected": "a", "verdict": {"action": "deploy"}}
         tracker.folder.write_results(summary, [{"id": "007"}])
         tracker.log_results(summary)
     return tracker.run_id

@@ -44,14 +44,19 @@ class _Writing:
         return True
 
 
+def token_bytes(model: Any) -> int:
+    """What one token's keys and values take."""
+    config = model.config.get_text_config()
+    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    return int((2 * config.num_hidden_layers * heads * size + config.hidden_size) * model.dtype.itemsize)
+
+
 class Decoder:
     def __init__(self, model: Any, memory_bytes: int) -> None:
         self._model, self._decoder = model, model.get_decoder()
         config = model.config.get_text_config()
-        heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-        size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        token_bytes = (2 * config.num_hidden_layers * heads * size + config.hidden_size) * model.dtype.itemsize
-        self.capacity = min(memory_bytes // token_bytes, 2**20)
+        self.capacity = min(memory_bytes // token_bytes(model), 2**20)
         on_cpu = model.device.type == "cpu"
         self.pass_tokens, self._block = (512, 16) if on_cpu else (8192, 128)
         self.guess_tokens = 8

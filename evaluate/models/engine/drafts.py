@@ -108,7 +108,7 @@ def advance(drafts: Sequence[Draft], logits: Tensor) -> None:
     tokens = logprobs.argmax(-1)
     for row, draft in enumerate(drafts):
         if draft.random is not None:
-            weights = (logprobs[row].cpu() / draft.request.temperature).softmax(-1)
+            weights = (logprobs[row].cpu().nan_to_num(neginf=-torch.inf) / draft.request.temperature).softmax(-1)
             tokens[row] = int(torch.multinomial(weights, 1, generator=draft.random))
     chosen = logprobs.gather(1, tokens[:, None])[:, 0]
     for draft, token, logprob in zip(drafts, tokens.tolist(), chosen.tolist(), strict=True):

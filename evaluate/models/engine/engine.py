@@ -17,9 +17,10 @@ from evaluate.models.engine.guard import check_fit
 from evaluate.models.engine.limits import RejectedInput, is_out_of_memory
 from evaluate.models.engine.runtime import release_threads
 from evaluate.models.engine.shared import SharedPrefixes
-from evaluate.models.protocol import Failure, Request, Result
+from evaluate.models.protocol import Failure, Reply, Request, Result
 
 log = logging.getLogger(__name__)
+_OVERFLOW = Failure("unsupported", "the model's logits are not finite; set its precision to bfloat16 or float32")
 
 
 class Engine:
@@ -97,6 +98,7 @@ class Engine:
             self._batch_size = len(batch) // 2
             log.warning("Out of memory. Going on with batches of %d.", self._batch_size)
             return None
+        results = [_OVERFLOW if isinstance(one, Reply) and not one.is_finite else one for one in results]
         # A generated token takes about as long as four tokens of a prompt.
         weights = [1 + result.usage.prompt_tokens + 4 * result.usage.completion_tokens for result in results]
         unit = (time.perf_counter() - began) / sum(weights)

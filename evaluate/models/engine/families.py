@@ -23,5 +23,5 @@ TWO_WAY_IMAGES = {"gemma3"}
 TILES_SINGLE_IMAGES = {"llava_onevision"}
 """An image is encoded in one way when it is alone in its prompt, and in another among several."""
 
-OVERFLOWS_FLOAT16 = {"gemma3", "gemma3_text"}
-"""Their activations pass the largest float16."""
+OVERFLOWS_FLOAT16 = {"gemma3", "gemma3_text", "qwen2_vl", "qwen2_5_vl", "qwen3_vl"}
+"""Their activations can pass the largest float16."""

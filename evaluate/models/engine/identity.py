@@ -49,6 +49,11 @@ def describe(model: LocalSettings) -> ModelInfo:
         identity |= {"thinking": True, "reasoning_tokens": model.reasoning_tokens}
     if device == "cpu":
         identity |= _arithmetic(precision)
+    parts = [config, config.get("text_config") or {}, config.get("vision_config") or {}]
+    if precision == "int8" and any(
+        part.get(key, 0) % 64 for part in parts for key in ("hidden_size", "intermediate_size")
+    ):
+        identity["padded"] = True  # older caches have these widths without a rotation
     if model.adapter:
         identity["adapter"] = digest([digest(file.read_bytes()) for file in sorted(model.adapter.glob("adapter_*"))])
     return ModelInfo(

@@ -93,8 +93,10 @@ def _quick_on_few_rows(matrix: Tensor) -> Product:
 
 
 def _rotated(rows: Tensor) -> Tensor:
+    """With zeros added where the width is no multiple of the block. They leave the product as it is."""
     size, rotate = _rotation()
-    return rows if rows.shape[1] % size else rotate(rows.reshape(-1, size)).view(rows.shape)
+    rows = torch.nn.functional.pad(rows, (0, -rows.shape[1] % size)) if rows.shape[1] % size else rows
+    return rotate(rows.reshape(-1, size)).view(rows.shape)
 
 
 def _balanced_and_rotated(weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -141,8 +143,7 @@ def _unsaturating(weight: Tensor) -> tuple[Tensor, Tensor]:
 
     So two neighbours may come to 128 at most. Rounding adds up to 1 to the 127.
     """
-    pairs = torch.nn.functional.pad(weight, (0, 1)) if weight.shape[1] % 2 else weight
-    scale = torch.maximum(_largest(weight), _largest(pairs[:, ::2] + pairs[:, 1::2])) / 127
+    scale = torch.maximum(_largest(weight), _largest(weight[:, ::2] + weight[:, 1::2])) / 127
     return weight.div_(scale).round_().to(torch.int8), scale[:, 0]
 
 

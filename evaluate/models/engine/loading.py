@@ -1,5 +1,6 @@
 """Loads a local model's weights and processor."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from huggingface_hub.utils import disable_progress_bars
 
 from evaluate.errors import UserError
 from evaluate.files import digest
+from evaluate.models.engine.decoder import token_bytes
 from evaluate.models.engine.devices import pick_device
 from evaluate.models.engine.engine import Engine
 from evaluate.models.engine.kernels import speed_up
@@ -17,6 +19,9 @@ from evaluate.models.engine.processors import load_processor, set_tiling
 from evaluate.models.engine.runtime import keep_freed_memory, start_vector_math
 from evaluate.models.engine.settings import LocalSettings
 from evaluate.models.protocol import ModelInfo
+
+_LEAST_TOKENS = 4096
+"""A rewriter's examples and a few images fit."""
 
 
 def load_weights(spec: LocalSettings, info: ModelInfo, dtype: torch.dtype | str) -> tuple[Any, Any]:
@@ -86,6 +91,8 @@ def load_engine(spec: LocalSettings, info: ModelInfo) -> Engine:
         speed_up(model, precision)
         keep_freed_memory()
     memory = 1.5 * 2**30
+    with suppress(AttributeError):  # an architecture without these sizes does not take the fast path
+        memory = max(memory, _LEAST_TOKENS * token_bytes(model))
     if spec.memory_gb:
         memory = spec.memory_gb * 2**30
     elif model.device.type == "cuda":

@@ -1,7 +1,8 @@
 """The settings of a local model."""
 
+import os
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
@@ -26,11 +27,16 @@ class LocalSettings(BaseModel):
     """With `thinking`, the most tokens that it may think for. Then it has to answer."""
     adapter: Path | None = None
     memory_gb: float | None = Field(None, gt=0)
-    """Room for keys and values. By default 1.5 GB, or half of what is free on a CUDA device."""
+    """Room for keys and values. By default 1.5 GB or 4,096 tokens, or half of what is free on a CUDA device."""
     replicas: int | None = Field(None, ge=1)
     """How many copies a run serves it with. By default one, or for the student one on each free GPU."""
     cache_dir: Path | None = None
     """Where encoded images are kept between runs."""
+
+    @field_validator("name", "adapter", "cache_dir", mode="before")
+    @classmethod
+    def _from_home(cls, path: Any) -> Any:
+        return os.path.expanduser(path) if isinstance(path, str | os.PathLike) else path
 
     @field_validator("adapter")
     @classmethod

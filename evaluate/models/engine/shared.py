@@ -39,6 +39,7 @@ class SharedPrefixes:
         self.images = ImageEncoder(model, template, feature_folder)
         self.prompter = Prompter(model, template, self.images)
         self.decoder = Decoder(model, memory_bytes)
+        self._feature_bytes = memory_bytes // 4
         self._prepared = 0
         self._work_before = Work()
 
@@ -62,26 +63,31 @@ class SharedPrefixes:
             self._prepared = 0
 
     def _complete(self, requests: Sequence[Request]) -> list[Result]:
+        """In parts, since a prompt holds its images' features until it has been computed."""
         results: dict[int, Result] = {}
-        rows = []
+        rows, held = [], dict[int, int]()
         for index, request in enumerate(requests):
             self._prepared += 1
             continued = [self.prompter(request, request.start + text) for text in request.continuations]
-            row = _Row(
-                index, request, self.prompter(request, request.start), continued, self._template.longest_reply(request)
-            )
-            longest = max((len(one.keys) for one in continued), default=len(row.prompt.keys) + row.longest_reply)
+            prompt = self.prompter(request, request.start)
+            row = _Row(index, request, prompt, continued, self._template.longest_reply(request))
+            longest = max((len(one.keys) for one in continued), default=len(prompt.keys) + row.longest_reply)
             if failure := context_overflow(self._model, longest) or self._too_large(row):
                 results[index] = failure
             else:
                 rows.append(row)
+                held |= {id(features): features.nbytes for one in (prompt, *continued) for _, features in one.features}
+            if sum(held.values()) > self._feature_bytes or index == len(requests) - 1:
+                results |= self._run_all(rows)
+                rows, held = [], {}
+        return [results[index] for index in range(len(requests))]
+
+    def _run_all(self, rows: list[_Row]) -> dict[int, Result]:
         try:
-            for batch in self._batches(rows):
-                results.update(self._run(batch))
+            return {index: result for batch in self._batches(rows) for index, result in self._run(batch).items()}
         except BaseException:
             self.decoder.forget()  # the tree may list slots that were never written
             raise
-        return [results[index] for index in range(len(requests))]
 
     def _too_large(self, row: _Row) -> Failure | None:
         if row.slots_after(None) <= self.decoder.capacity:

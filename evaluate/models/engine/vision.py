@@ -1,8 +1,11 @@
 """Encodes each image once: a bounded cache in memory, backed by files."""
 
 import logging
+import os
 from collections import OrderedDict
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +20,7 @@ from evaluate.models.engine import families
 from evaluate.models.engine.chat import ChatTemplate
 
 log = logging.getLogger(__name__)
+DISK_BYTES = 8 * 2**30
 _TEXT_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
 
 
@@ -38,7 +42,7 @@ class ImageEncoder:
     ) -> None:
         self._model, self._template, self._folder, self._limit = model, template, folder, memory_bytes
         self._recent: OrderedDict[str, EncodedImage] = OrderedDict()
-        self._bytes = 0
+        self._bytes = self._room_on_disk = 0
         self.encoded = 0
         # Gemma 3 sets an image between blank lines, which make one token with the white space beside them.
         around = getattr(template.processor, "full_image_sequence", "")
@@ -92,18 +96,33 @@ class ImageEncoder:
         return tensors
 
     def _write(self, name: str, tensors: dict[str, Tensor]) -> None:
-        if self._folder:
-            data = save(tensors)
-            write_atomically(self._folder / name, digest(data).encode() + data)
+        """Past the limit, the files that were used longest ago go, those of other models too."""
+        if not (self._folder and tensors["features"].isfinite().all()):
+            return
+        data = save(tensors)
+        write_atomically(self._folder / name, digest(data).encode() + data)
+        self._room_on_disk -= len(data)
+        if self._room_on_disk < 0:
+            with suppress(FileNotFoundError):  # another run is doing the same
+                files = sorted(
+                    ((file.stat(), file) for file in self._folder.parent.glob("*/*")), key=lambda one: -one[0].st_mtime
+                )
+                for (_, file), total in zip(files, accumulate(stat.st_size for stat, _ in files), strict=True):
+                    if total > 0.9 * DISK_BYTES:
+                        file.unlink()
+            self._room_on_disk = DISK_BYTES // 10
 
     def _read(self, name: str) -> dict[str, Tensor] | None:
-        if not self._folder or not (self._folder / name).exists():
+        if not self._folder:
             return None
-        stored = (self._folder / name).read_bytes()
         try:
+            stored = (self._folder / name).read_bytes()
+            os.utime(self._folder / name)
             if stored[:64] != digest(stored[64:]).encode():
                 raise SafetensorError("wrong checksum")
             return load(stored[64:])
+        except FileNotFoundError:
+            return None
         except SafetensorError as error:
             log.warning("Encoding an image again: its cache entry %s is damaged (%s).", self._folder / name, error)
             return None

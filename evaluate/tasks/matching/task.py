@@ -3,7 +3,6 @@
 import random
 import re
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -170,7 +169,7 @@ class Matching(Task):
 
     async def _matched(self, sample: Sample, captions: Sequence[str], swapped: bool, solver: Solver) -> Prediction:
         """A caption is clarified without the images, which would give the answer away."""
-        unseen = tuple(replace(turn, images=()) for turn in sample.history)
+        unseen = tuple(turn.without_images() for turn in sample.history)
         captions = await gather(solver.reword(Question(caption, (), history=unseen)) for caption in captions)
         order = _PAIRED[::-1] if swapped else _PAIRED
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from sacrebleu.metrics.bleu import BLEU
 
 from evaluate.declining import declines
+from evaluate.tasks.vqa.sentences import gives
 from evaluate.tasks.vqa.tokens import tokens
 
 _NUMBERS = {word: str(n) for n, word in enumerate("zero one two three four five six seven eight nine ten".split())}
@@ -27,6 +28,12 @@ _CONTRACTIONS = [
 ]
 _WORDS = _NUMBERS | {"none": "0"} | {word.replace("'", ""): word for word in _CONTRACTIONS}
 _ARTICLES = ("a", "an", "the")
+_ARTICLE = re.compile(r"(?<![\w'-])(?:(?i:an|the)\s+(?=\W*\w)|(?:a|^A)\s+(?!(?:and|or|is)\b)(?=\W*[^\W\d][\w-]))")
+"""An "A" before a mark, a number or another letter is a letter."""
+_LABELLED = re.compile(r"(?is)<answer>(.*?)</answer>|\\boxed\{(.*?)\}|\banswer\**\s*(?:is\b\s*:?|:)[\s*]*([^\n]+)")
+_TENS = {word: 10 * n for n, word in enumerate("twenty thirty forty fifty sixty seventy eighty ninety".split(), 2)}
+_TEENS = "eleven twelve thirteen fourteen fifteen sixteen seventeen eighteen nineteen".split()
+_LARGER_NUMBERS = _TENS | {word: n for n, word in enumerate(_TEENS, 11)}
 _BOOLEANS: dict[tuple[str, ...], tuple[str, ...]] = {("true",): ("yes",), ("false",): ("no",)}
 _VQA_REFERENCES = 10
 _PUNCTUATION = ';/[]"{}()=+\\_-><@`,?!'
@@ -52,12 +59,24 @@ def submitted(answer: str) -> str:
 
 @functools.lru_cache(maxsize=65536)
 def own_words(answer: str) -> tuple[str, ...]:
-    """For a user's own rows, in any language. An article goes only where a word follows it."""
-    found = tokens(answer)
-    words = tuple(
-        _WORDS.get(word, word) for word in [*(one for one in found[:-1] if one not in _ARTICLES), *found[-1:]]
-    )
-    return _BOOLEANS.get(words, words) or tuple(answer.split())
+    """For a user's own rows, in any language."""
+    words: list[str] = []
+    for word in tokens(_ARTICLE.sub("", answer)):
+        if words and words[-1] in _TENS and _NUMBERS.get(word, "0") not in ("0", "10"):
+            words[-1] = str(_TENS[words[-1]] + int(_NUMBERS[word]))
+        else:
+            words.append(word)
+    found = tuple(str(_LARGER_NUMBERS.get(word) or _WORDS.get(word, word)) for word in words)
+    return _BOOLEANS.get(found, found) or tuple(answer.split())
+
+
+def matches(reply: str, reference: str) -> bool:
+    """As it is, after a label such as "Answer:", or as what an English sentence states."""
+    answer = next((found[found.lastindex or 0] for found in reversed(list(_LABELLED.finditer(reply)))), reply)
+    if own_words(reference) in (own_words(reply), own_words(answer)):
+        return True
+    sentence = re.split(r"(?<=\w\w)[.!](?:\s|$)|\n", answer.strip())[0]
+    return "?" not in sentence and gives(own_words(re.sub(r"[,;](?!\d)", " and ", sentence)), own_words(reference))
 
 
 def _words(answer: str, references: Sequence[str]) -> tuple[tuple[str, ...], set[tuple[str, ...]]]:
@@ -72,9 +91,9 @@ def accuracy(answer: str, references: Sequence[str]) -> float:
     if not answer.strip():
         return 0.0
     if count < _VQA_REFERENCES:
-        return float(own_words(answer) in map(own_words, references))
-    matches = list(map(submitted, references)).count(submitted(answer))
-    return (matches * min(3, matches - 1) + (count - matches) * min(3, matches)) / (3 * count)
+        return float(any(matches(answer, reference) for reference in references))
+    same = list(map(submitted, references)).count(submitted(answer))
+    return (same * min(3, same - 1) + (count - same) * min(3, same)) / (3 * count)
 
 
 def bleu1(answer: str, references: Sequence[str]) -> float:

@@ -5,6 +5,7 @@ import statistics
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
+from string import ascii_uppercase
 from typing import Any, ClassVar, Literal
 
 from pydantic import Field, field_validator
@@ -13,10 +14,11 @@ from evaluate.data.rows import text_of
 from evaluate.data.sample import Sample
 from evaluate.data.tables import Columns, Table, read_text
 from evaluate.json_replies import answer_in, with_answer
+from evaluate.tasks.choices import chosen, options_in
 from evaluate.tasks.protocol import Helpers, Measure, Style, Task
 from evaluate.tasks.vqa import builtin, readers
 from evaluate.tasks.vqa.judge import DEFAULT_RUBRIC, judged
-from evaluate.tasks.vqa.metrics import accuracy, bleu1, is_refusal, normalise, submitted, token_f1
+from evaluate.tasks.vqa.metrics import accuracy, bleu1, is_refusal, normalise, own_words, submitted, token_f1
 from evaluate.tasks.vqa.tokens import word_count
 
 _METRICS = {"accuracy": accuracy, "bleu1": bleu1, "token_f1": token_f1}
@@ -182,6 +184,12 @@ class Vqa(Task):
         measures, prediction = {}, self.answer_in(prediction)
         if sample.target is not None:
             measures = {name: Measure(metric(prediction, sample.target)) for name, metric in _METRICS.items()}
+            options = options_in(sample.instruction)
+            if right := {_option(reference, options) for reference in sample.target} - {None}:
+                exact = _option(prediction, options)
+                measures["accuracy"] = Measure(
+                    float((chosen(prediction, options) if exact is None else exact) in right)
+                )
         if self.needs_judge:
             measures["judge"] = Measure(await judged(helpers["judge"], self.rubric, sample, prediction))
         if sample.target is None:
@@ -220,6 +228,12 @@ class Vqa(Task):
             {key: name, "answer": submitted(self.answer_in(answer or ""))}
             for name, answer in zip(names, predictions, strict=True)
         ]
+
+
+def _option(answer: str, options: Sequence[str]) -> int | None:
+    """The one whose letter or whose text the answer is."""
+    names = [*ascii_uppercase[: len(options)], *options]
+    return next((at % len(options) for at, name in enumerate(names) if own_words(name) == own_words(answer)), None)
 
 
 def _median_words(samples: Sequence[Sample]) -> float:

@@ -12,14 +12,16 @@ _SILENT = regex.compile(
     r"[\p{Cf}\p{Variation_Selector}\u0640\u064b-\u0652\u0670\u05b0-\u05bd\u05c1\u05c2]|(?<=i)\u0307"
 )
 """Invisible marks, the optional vowels of Arabic and Hebrew, and the dot that a capital Turkish I leaves."""
-_SAME = str.maketrans("\u2019\u02bc\u2212\u2010\u2013\u2044\u066a\u066b\u066c", "''---/%.,")
+_SAME = str.maketrans(
+    "\u201c\u201d\u2018\u2032\u2019\u02bc\u2212\u2010\u2013\u2044\u066a\u066b\u066c", "\"\"''''---/%.,"
+)
 _TOKEN = regex.compile(
     rf"""
     (?P<bound>[<>\u2264\u2265]\ ?)?
     (?P<sign>(?<!{_INSIDE}|[-%\u00b0])[-+])?
     (?P<currency>\p{{Sc}}\ ?)?
     (?P<number>(?:(?<!{_INSIDE}|\.)\.)?[0-9]+(?:[.,:/^][0-9]+)*)
-    (?P<unit>\ ?(?:[%\u00b0]|\p{{Sc}}(?![0-9]))|\+(?![0-9]))?
+    (?P<unit>\ ?(?:[%\u00b0]|\p{{Sc}}(?![0-9]))|\+(?![0-9])|["'](?!\p{{L}}))?
     | {_LETTER}{{1,2}}(?:\++|[-\#])(?!{_INSIDE}|-)    # B+, AB-, C++, F#
     | {_LETTER}(?:{_INSIDE}|['.](?={_LETTER}))*
     | [\p{{L}}\p{{N}}]\p{{M}}*                         # a character of a script without spaces
@@ -35,6 +37,9 @@ def tokens(text: str) -> list[str]:
     text = regex.sub(r"(?<=\d)(?=\p{Decomposition_Type=Fraction})", " ", text)  # one and a half is not 11/2
     text = regex.sub(r"(?<=\d)(?=[\u00b2\u00b3\u00b9\u2070-\u2079])", "^", text)  # nor is ten squared 102
     text = _SILENT.sub("", unicodedata.normalize("NFKC", text).casefold()).translate(_SAME)
+    text = regex.sub(
+        r"""(?<!\w)(["'])(.*?)\1(?!\w)""", r" \2 ", text.replace("''", '"')
+    )  # what is left is feet or inches
     text = regex.sub(r"\d", lambda digit: str(unicodedata.digit(digit[0], digit[0])), text)
     found: list[str] = []
     for token in _TOKEN.finditer(text):
@@ -51,6 +56,8 @@ def _numbers(token: regex.Match[str]) -> list[str]:
         number = number.replace(",", ".")
     if number.startswith("."):
         number = f"0{number}"
+    if regex.fullmatch(r"[0-9]+\.[0-9]+", number) and not regex.fullmatch(r"[1-9][0-9]{0,2}\.[0-9]{3}", number):
+        number = number.rstrip("0").rstrip(".")  # but in some countries 1.000 is a thousand
     return f"{bound}{sign.strip('+')}{number}{currency}{unit}".split(",")
 
 

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import replace
 
 from pydantic import Field
 
@@ -68,7 +67,7 @@ class FewShotRewriter(Rewriter):
             turns += [Turn("user", example.earlier + asked), Turn("assistant", example.clear)]
         asked = question.with_view(fill(self.template, instruction=question.instruction, noun=base.noun))
         turns.append(Turn("user", quoted_turns(question.history) + asked))
-        turns[0] = replace(turns[0], text=f"{self.experience}\n{turns[0].text}".lstrip())
+        turns[0] = Turn("user", f"{self.experience}\n{turns[0].text}".lstrip())
         # What more requests share goes first, to be computed once: fixed examples, or else the image.
         with_image = 0 if self.nearest else -1
         turns[with_image] = Turn("user", blocks=(*question.image_blocks, *turns[with_image].blocks))

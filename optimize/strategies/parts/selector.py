@@ -13,6 +13,7 @@ from pydantic import Field
 
 from evaluate.answers import Decision
 from evaluate.models.lockstep import gather
+from evaluate.tasks.vqa.sentences import COLOURS
 from optimize.strategies.parts.protocol import Attempt, Chooser, folds
 from optimize.strategies.parts.voting import alike
 from optimize.strategies.prompt import Prompt
@@ -21,9 +22,6 @@ from optimize.words import words
 if TYPE_CHECKING:
     from evaluate.data.sample import Sample
 
-_COLOURS = frozenset(
-    "beige black blue brown gold gray green grey orange pink purple red silver tan white yellow".split()
-)
 _NUMBERS = frozenset("zero one two three four five six seven eight nine ten".split())
 _MIN_OF_EACH = 4
 _MAX_WEIGHTS = 1000
@@ -37,7 +35,7 @@ def kind_of(answer: str) -> str:
         return "yes or no"
     if len(said) == 1 and (said[0].isdigit() or said[0] in _NUMBERS):
         return "number"
-    return "colour" if said and set(said) - {"and"} <= _COLOURS else "other"
+    return "colour" if said and set(said) - {"and"} <= COLOURS else "other"
 
 
 class Selector(Chooser):

@@ -214,3 +214,10 @@ def test_a_benchmarks_file_without_train_rows_keeps_its_test_rows():
 def test_metrics_lie_between_0_and_1_and_ignore_the_order_of_references(answer, references):
     for metric in (accuracy, bleu1, token_f1):
         assert 0 <= metric(answer, references) == metric(answer, references[::-1]) <= 1
+
+
+@pytest.mark.parametrize(("kind", "white"), [(np.int32, 255), (np.int32, 65535), (np.float32, 1), (np.float32, 255)])
+def test_greys_in_32_bits_keep_their_brightness(kind, white):
+    file = io.BytesIO()
+    Image.fromarray((np.array([[0.2, 0.8]]) * white).astype(kind)).save(file, "TIFF")
+    assert np.array(Picture.of(file.getvalue()).open())[0, :, 0] == pytest.approx([51, 204], abs=2)

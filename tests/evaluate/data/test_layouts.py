@@ -1,5 +1,6 @@
 """Encodings, lists, columns, and data sets as they are distributed."""
 
+import base64
 import json
 
 import numpy as np
@@ -180,3 +181,30 @@ def test_r2r_has_two_ways_to_ten_test_groups(read, tmp_path):
 
     unseen = "R2R_val_unseen.json"
     assert (groups(unseen), groups("."), groups(unseen, columns={"group": "path_id"})) == (3, 11, 11)
+
+
+def test_vlmevalkits_table(read, tmp_path):
+    image = base64.b64encode((tmp_path / "a.png").read_bytes()).decode()
+    lines = [
+        "index image hint question A B C answer",
+        f"0 {image} Look. shade? red green blue A",
+        "1 0  lid? yes no  B",
+    ]
+    first, second = read("rows.tsv", "\n".join(lines).replace(" ", "\t"))
+    assert (first.instruction, first.target) == ("Hint: Look.\nshade?\nChoices:\nA. red\nB. green\nC. blue", ("A",))
+    assert (second.instruction, second.images) == ("lid?\nChoices:\nA. yes\nB. no", first.images)
+
+
+def test_label_studios_exports(read):
+    def annotation(value, **more):
+        return {"result": [{"from_name": "label", "value": value}], **more}
+
+    annotations = [
+        annotation({"text": ["red"]}),
+        annotation({"choices": ["pink"]}),
+        annotation({"text": ["x"]}, was_cancelled=True),
+    ]
+    task = {"id": 4, "data": {"image": "/data/local-files/?d=a.png", "question": "q"}, "annotations": annotations}
+    table = 'id,annotation_id,image,question,answer\n4,1,a.png,q,"{""text"": [""red""]}"\n4,2,a.png,q,pink\n'
+    for name, content in (("rows.json", json.dumps([task])), ("rows.csv", table)):
+        assert [(row.id, row.instruction, row.target) for row in read(name, content)] == [("4", "q", ("red", "pink"))]

@@ -9,6 +9,7 @@ from PIL import Image
 from evaluate.data.images import Picture
 from evaluate.models import Failure, LocalModel, Request, Turn
 from evaluate.models.engine import decoder as decoder_module
+from evaluate.models.engine import vision
 from evaluate.models.engine.engine import Engine
 from evaluate.models.engine.fallback import BatchedGenerate
 from evaluate.models.engine.guesses import guesses
@@ -262,3 +263,22 @@ def test_an_adapter_changes_the_replies_and_the_identity(tmp_path):
     base, adapted = (LocalModel(name=str(tmp_path / "base"), adapter=one) for one in (None, tmp_path / "adapter"))
     assert base.info().identity != adapted.info().identity
     assert base.complete([ask("hello")])[0].logprob != adapted.complete([ask("hello")])[0].logprob
+
+
+def test_logits_that_are_not_finite_are_a_failure():
+    engine = engine_for("idefics3")
+    engine.model.get_output_embeddings().weight.data[5] = torch.inf
+    requests = [ask("x", A), ask("x", temperature=1), ask("x", continuations=("a", "b"))]
+    assert ["precision" in result.message for result in engine.complete(requests)] == [True] * 3
+
+
+def test_the_features_of_a_batch_and_those_on_disk_are_bounded(tmp_path, monkeypatch):
+    engine, held = engine_for("idefics3", feature_folder=tmp_path / "model"), []
+    requests = [ask("x", picture(seed), max_tokens=2) for seed in range(12)]
+    size = engine.path.images(A).features.nbytes
+    monkeypatch.setattr(vision, "DISK_BYTES", 5 * size)
+    engine.path.images._room_on_disk, engine.path._feature_bytes, run = 0, 2 * size, engine.path._run
+    monkeypatch.setattr(engine.path, "_run", lambda batch: (held.append(len(batch)), run(batch))[1])
+    expected = [reply.text for reply in engine_for("idefics3").complete(requests)]
+    assert ([reply.text for reply in engine.complete(requests)], max(held)) == (expected, 3)
+    assert 0 < sum(file.stat().st_size for file in tmp_path.glob("*/*")) <= 5 * size

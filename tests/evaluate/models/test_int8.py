@@ -19,16 +19,19 @@ def product(request, monkeypatch):
     return lambda weight, bias=None: Int8Product(weight, bias, many_rows)
 
 
-def test_outlying_channels_leave_the_product_close(product):
-    x, weight, bias = torch.randn(20, 256), torch.randn(48, 256), torch.randn(48)
+@pytest.mark.parametrize("width", [256, 3420, 4304])
+def test_outlying_channels_leave_the_product_close(product, width):
+    x, weight, bias = torch.randn(20, width), torch.randn(48, width), torch.randn(48)
     x[:, 3] *= 100
     weight[:, 3] /= 100
+    x[:, -1] *= 50
     exact = x @ weight.T + bias
     assert (product(weight, bias)(x) - exact).norm() < 0.03 * exact.norm()
 
 
-def test_the_largest_values_do_not_saturate(product):
-    x, weight = torch.ones(4, 50), torch.ones(16, 50)  # 50 channels are not rotated
+def test_the_largest_values_do_not_saturate(product, monkeypatch):
+    monkeypatch.setattr(int8, "_rotated", lambda rows: rows)
+    x, weight = torch.ones(4, 50), torch.ones(16, 50)
     assert product(weight)(x) == pytest.approx(torch.full((4, 16), 50.0), rel=0.02)
 
 

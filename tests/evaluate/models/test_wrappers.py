@@ -82,7 +82,7 @@ def test_calls_that_wait_for_a_busy_model_are_joined_and_each_gets_its_own_repli
         pool.submit(cached.complete, [ask("first")])
         wait_until(lambda: batches)
         replies = pool.map(cached.complete, [[ask(f"{n}a"), ask(f"{n}b")] for n in range(5)])
-        wait_until(lambda: len(cached._queue) == 10)
+        wait_until(lambda: len(cached._batcher._queue) == 10)
         all_wait.set()
     assert [[reply.text for reply in pair] for pair in replies] == [[f"{n}a", f"{n}b"] for n in range(5)]
     assert batches == [1, 10]

@@ -36,6 +36,12 @@ SAME = [
     ("लाल।", "लाल"),
     ("True", "yes"),
     ("?", "?"),
+    ("5.0", "5"),
+    ("eleven", "11"),
+    ("Twenty-one", "21"),
+    ('"5"', "5"),
+    ("5\u2033", '5"'),
+    ("A t-shirt", "t-shirt"),
 ]
 DIFFERENT = [
     ("5", "-5"),
@@ -52,6 +58,9 @@ DIFFERENT = [
     ("दिल", "दाल"),
     ("+", "-"),
     ("", "?"),
+    ('5"', "5'"),
+    ("1.000", "1"),
+    ("10", "1.0"),
 ]
 
 
@@ -59,6 +68,40 @@ DIFFERENT = [
 def test_only_what_changes_a_meaning_counts(metric):
     assert [pair for pair in SAME if metric(pair[0], [pair[1]]) != 1] == []
     assert [pair for pair in DIFFERENT if metric(pair[0], [pair[1]]) != 0] == []
+
+
+STATED = [
+    *(("Answer: B", "B"), ("The answer is **red**.", "red"), ("<answer>4</answer>", "4"), ("2 dogs", "2")),
+    *(("The mug is red.", "red"), ("It is a red mug. It stands on a white table.", "red"), ("Yes, it is.", "yes")),
+    *(
+        ("The mug on the white table is red.", "red"),
+        ("There are two dogs in the photo.", "2"),
+        ("No, it isn't.", "no"),
+    ),
+    *(("The man is holding a tennis racket.", "tennis racket"), ("The table is made of wood.", "wood")),
+    *(("A dog is on the sofa.", "dog"), ("The mug is red and has a handle.", "red"), ("He is surfing.", "surfing")),
+]
+NOT_STATED = [
+    *(("C", "A, C"), ("1", "A-1"), ("red or blue", "red"), ("not red", "red"), ("red, blue, green", "red")),
+    *(("The mug is not red.", "red"), ("It is red or blue.", "blue"), ("It is red and blue.", "red")),
+    *(("It is red, blue.", "blue"), ("The mug on the white table is red.", "white"), ("It is dark red.", "red")),
+    *(("It is a hot dog.", "dog"), ("It is a dog bed.", "dog"), ("It is a cat, a dog.", "dog"), ("Is it red?", "red")),
+    *(("The cat is bigger than the dog.", "dog"), ("The cat is next to the dog.", "dog"), ("It might be red.", "red")),
+    *(("There are 2 cats and 3 dogs.", "2"), ("No idea.", "no"), ("Yes or no", "yes"), ("Yes, no", "yes")),
+    *(("2 dozens", "2"), ("It isn't red.", "red"), ("There is no dog.", "dog"), ("Answer: B or C", "B")),
+]
+
+
+def test_a_sentence_scores_for_what_it_states_and_for_nothing_that_it_only_mentions():
+    assert [pair for pair in STATED if accuracy(pair[0], [pair[1]]) != 1] == []
+    assert [pair for pair in NOT_STATED if accuracy(pair[0], [pair[1]]) != 0] == []
+
+
+@pytest.mark.parametrize("reference", ["B", "dark green"])
+def test_multiple_choice_is_scored_by_the_option_that_is_chosen(reference):
+    sample = replace(row(reference), instruction="Which shade?\nChoices:\nA. green\nB. dark green\nC. blue")
+    replies = {"B": 1, "(b)": 1, "B. dark green": 1, "It is dark green.": 1, "green": 0, "A": 0, "A or B": 0}
+    assert {one: run(Vqa().measure(sample, one, {}))["accuracy"][0] for one in replies} == replies
 
 
 def test_text_without_spaces_earns_part_of_a_point():

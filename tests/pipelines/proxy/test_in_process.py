@@ -100,7 +100,7 @@ def test_a_transformers_model_answers_as_it_does_in_python(workplace, tiny_model
     body = asking("hue?", data_url(Path("red.png").read_bytes()), max_tokens=24)
     with running(proxy_of(save(REWRITING), *keys)) as proxy:
         reply, chunks = proxy.create(body), list(proxy.create(body, stream=True))
-        expected = Experience.load("e.json").answer("red.png", "hue?", proxy.proxy.student.model)
+        expected = Experience.load("e.json").answer(None, body["messages"][0]["content"], proxy.proxy.student.model)
         too_long = proxy.post(asking(max_tokens=10**6)).json()["error"]
     assert reply.choices[0].message.content == text_of(chunks) == expected.steps[-1].text != ""
     assert reply.usage.completion_tokens == sum(step.usage.completion_tokens for step in expected.steps)
