@@ -29,8 +29,8 @@ from benchmarks.served import rates_beside
 from evaluate.data.dataset import DataSpec, load
 from evaluate.data.sample import Sample
 from evaluate.models import LocalModel, Reply, Request
-from evaluate.models.engine.devices import pick_device, pick_float
 from evaluate.models.engine.engine import Engine
+from evaluate.models.engine.identity import pick_device, pick_float
 from evaluate.models.engine.loading import load_weights
 from evaluate.tasks.protocol import Question
 from evaluate.tasks.vqa import Vqa

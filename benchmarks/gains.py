@@ -27,13 +27,13 @@ from evaluate.models.engine.shared import SharedPrefixes
 from evaluate.models.meter import MeteredModel
 from evaluate.results import Outcomes, compare, kinds, score_predictions, scored, summarise
 from evaluate.statistics import estimate
-from evaluate.tasks.abstaining import ANSWERED, WRONG, with_abstention
 from evaluate.tasks.protocol import Task
+from evaluate.tasks.rescoring import ANSWERED, WRONG, with_abstention
 from evaluate.tasks.vqa import Vqa
-from optimize.learning.agreement import labelled_by_agreement, with_corrected_requests
 from optimize.learning.freezing import learning_summary
 from optimize.learning.lessons import Learner
 from optimize.learning.protocol import Hyperparameters, Problem, SearchLimits
+from optimize.learning.rows import labelled_by_agreement, with_corrected_requests
 from optimize.learning.search import Search
 from optimize.scoring import Evaluator
 from optimize.selection.wording import in_points

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 
 from evaluate.models.engine.engine import Engine
-from evaluate.models.engine.int8 import int8_kernel
-from evaluate.models.engine.products import PackedProduct
+from evaluate.models.engine.int8 import PackedProduct, int8_kernel
 from evaluate.models.engine.shared import SharedPrefixes
 
 

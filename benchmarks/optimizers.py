@@ -25,7 +25,7 @@ from evaluate.models.meter import MeteredModel
 from evaluate.results import Outcomes, compare, kinds, summarise
 from evaluate.tasks.question import Question
 from evaluate.tasks.vqa import Vqa
-from optimize.baselines.lora import Lora, Progress, train
+from optimize.baselines.lora import Lora, TrainingState, train
 from optimize.learning.paper import Paper
 from optimize.learning.protocol import Hyperparameters, Problem
 from optimize.learning.search import Search
@@ -62,7 +62,10 @@ class Comparison:
 
     def learn(self, method: Callable[[Problem], Plain], teacher: Model, params: Hyperparameters) -> Learned:
         student, teacher = MeteredModel(self.student, self.budget), MeteredModel(teacher)
-        evaluator, rows = Evaluator(TASK, student, spread=in_threads), (self.splits["train"], self.splits["validation"])
+        evaluator, rows = (
+            Evaluator(TASK, student, executor=in_threads),
+            (self.splits["train"], self.splits["validation"]),
+        )
         strategy = method(Problem(params, evaluator, teacher, *rows, lambda: int(student.calls_left())))
         return Learned(strategy, self.student, f"{student.tally().calls} and {teacher.tally().calls} teacher calls")
 
@@ -96,7 +99,7 @@ class Comparison:
             steps = [
                 demonstrations[first : first + lora.per_step] for first in range(0, len(demonstrations), lora.per_step)
             ]
-            done = train(self.local, lora, 0, len(steps), Progress(), steps)
+            done = train(self.local, lora, 0, len(steps), TrainingState(), steps)
             say(f"LoRA took {done.seconds:.0f} s, and its losses were {[round(loss, 2) for loss in done.losses]}")
             for name, content in done.files.items():
                 write_atomically(folder / name, content)

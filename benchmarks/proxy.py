@@ -31,7 +31,7 @@ from fastapi import FastAPI, Request, Response
 from PIL import Image
 
 from benchmarks.served import serving
-from pipelines.proxy import server
+from pipelines.proxy import app
 from pipelines.proxy.student import new_completion
 from pipelines.report.terminal import show_facts, show_table
 
@@ -62,7 +62,7 @@ def endpoint(listener: socket.socket) -> None:
         chunk = {"choices": [{"index": 0, "delta": {"content": text}, "finish_reason": "stop"}]}
         return Response(f"data: {json.dumps(chunk)}\n\ndata: [DONE]\n\n", media_type="text/event-stream")
 
-    server.run(app, listener)
+    app.run(app, listener)
 
 
 class Photos:
@@ -89,10 +89,10 @@ class Photos:
 @contextmanager
 def servers() -> Iterator[tuple[str, str, psutil.Process]]:
     """The endpoint's address, the proxy's, and the proxy's process."""
-    listener = server.listen("127.0.0.1", 0)
+    listener = app.listen("127.0.0.1", 0)
     upstream = multiprocessing.Process(target=endpoint, args=[listener], daemon=True)
     upstream.start()
-    direct = server.base_url(listener)
+    direct = app.base_url(listener)
     keys = [f"experience={EXPERIENCE}", "student=vllm", "student.name=m", f"student.base_url={direct}"]
     try:
         with serving(*keys) as (proxied, pid):

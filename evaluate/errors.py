@@ -1,9 +1,6 @@
 """The errors that a command shows as one message, without a traceback."""
 
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from pydantic import ValidationError
+from pydantic import ValidationError
 
 
 class UserError(Exception):
@@ -11,10 +8,13 @@ class UserError(Exception):
 
 
 class CapReached(UserError):
-    """The next calls would pass a limit on calls, tokens or money."""
+    """The next calls would pass a limit on calls, tokens or money. Its argument is that limit's key."""
+
+    def __str__(self) -> str:
+        return f"{self.args[0]} is used up. Raise it to go on."
 
 
-def explained(error: "ValidationError", section: str = "") -> str:
+def explained(error: ValidationError, section: str = "") -> str:
     """One line for each bad key. Values are left out where they may be secrets."""
     lines = []
     for problem in error.errors():

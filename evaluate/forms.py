@@ -7,8 +7,8 @@ from evaluate.data.sample import Sample
 from evaluate.errors import UserError
 from evaluate.json_replies import fields_of, json_object
 from evaluate.results import Outcomes
-from evaluate.tasks.abstaining import by_own_metric
 from evaluate.tasks.protocol import Task
+from evaluate.tasks.rescoring import by_own_metric
 from evaluate.tasks.vqa.metrics import own_words
 
 FORM_ROWS = 6

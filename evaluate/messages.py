@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from evaluate.data.cells import quoted
 from evaluate.data.images import Picture
+from evaluate.data.records import quoted
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 _TEXT_PARTS = ("text", "input_text", "output_text")
@@ -148,7 +148,7 @@ def _block(part: Any, picture_of: Callable[[Any], Any]) -> Block:
     settings = {"detail": part["detail"]} if part.get("detail") else {}
     match image:
         case {"url": url, **rest}:
-            image, settings = url, settings | _others(rest, ("type",))
+            image, settings = url, settings | _others({str(key): one for key, one in rest.items()}, ("type",))
         case {"type": "base64", "data": str(data), **rest}:
             image = f"data:{rest.get('media_type', '')};base64,{data}"
     extra = _others(part, ("type", "detail", "index", *_IMAGE_KEYS)) | ({"image_url": settings} if settings else {})

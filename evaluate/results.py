@@ -1,18 +1,62 @@
-"""What happened on each row, and the scores that follow from it."""
+"""What happened on each row, the scores that follow from it, and how entries compare."""
 
+import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
-from evaluate.answers import Decision, Step, status_of
 from evaluate.data.sample import Sample
-from evaluate.errors import UserError
+from evaluate.errors import CapReached, UserError
 from evaluate.models.lockstep import CallFailed, gather, run
-from evaluate.models.protocol import Failure
-from evaluate.statistics import Estimate, difference, estimate, ratio
-from evaluate.tasks.abstaining import credit_of
+from evaluate.models.protocol import Failure, Request, Tariff, Usage
+from evaluate.statistics import Estimate, difference, estimate, holm, ratio
 from evaluate.tasks.protocol import Helpers, Measure, Task
+from evaluate.tasks.rescoring import ANSWERED, credit_of
+
+Status = Literal["answered", "declined", "empty", "cut off"]
+_COSTS = ("calls", "tokens", "seconds")
+_MOST_ROWS = 200
+_MATCH = 0.5
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """One call to a model."""
+
+    name: str
+    text: str
+    cut_off: bool = False
+    logprob: float | None = None
+    usage: Usage = field(default_factory=Usage)
+    role: str = "student"
+    """Of the model that took the call."""
+    request: Request | None = field(default=None, compare=False, repr=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Decision:
+    """An answer, or the reason that there is none."""
+
+    text: str
+    status: Status = "answered"
+    probability: float | None = None
+    """Of the text, where the model gives log-probabilities."""
+    confidence: float | None = None
+    """The calibrated chance that the student's answer is right, from an experience that has learned to decline."""
+    guess: str = ""
+    """Where the status is "declined", the text is the user's reply, and this is the answer that was held back."""
+    by_field: Mapping[str, float] = field(default_factory=dict, hash=False)
+    """For a text in JSON, the probability of each field's value by itself."""
+
+
+def status_of(prediction: Any, steps: Sequence[Step], decision: Decision | None) -> Status:
+    """A strategy that returns plain text records no decision, so its last step has to tell."""
+    if decision and decision.text == prediction:
+        return decision.status
+    if prediction != "":
+        return "answered"
+    return "cut off" if steps and steps[-1].cut_off else "empty"
 
 
 @dataclass(frozen=True, slots=True)
@@ -178,3 +222,68 @@ def score_baselines(task: Task, samples: Sequence[Sample], helpers: Helpers) -> 
         for name, predictions in task.baselines(rows, helpers).items():
             found.setdefault(name, {}).update(score_predictions(task, rows, predictions, helpers))
     return found
+
+
+def comparison(
+    outcomes: dict[str, Outcomes], samples: Sequence[Sample], metric: str, models: Helpers | None = None
+) -> dict[str, Any]:
+    """The `comparison` of summary.json. Costs are for a row, and count a cached reply at what it first took."""
+    tariffs = {role: model.info().tariff for role, model in (models or {}).items()}
+    table = {name: _costs(found, tariffs) for name, found in outcomes.items()}
+    if "direct" not in outcomes:
+        return table
+    tested = []
+    for name, entry in table.items():
+        entry["relative"] = {cost: entry[cost] / base if (base := table["direct"][cost]) else None for cost in _COSTS}
+        if name == "direct":
+            continue
+        for kind, rows in kinds(samples).items():
+            if lead := compare(outcomes[name], outcomes["direct"], rows, metric):
+                entry[kind] = described(lead) | {"p": None, "p_corrected": None}
+                if lead.interval:
+                    entry[kind]["p"] = lead.p_value
+                    tested.append(entry[kind])
+    for one, corrected in zip(tested, holm([one["p"] for one in tested]), strict=True):
+        one["p_corrected"] = corrected
+    return table
+
+
+def _costs(outcomes: Outcomes, tariffs: dict[str, Tariff]) -> dict[str, Any]:
+    steps = [step for outcome in outcomes.values() for step in outcome.steps]
+    usages = [step.usage for step in steps]
+    return {
+        "parse_failures": sum(outcome.unparsed for outcome in outcomes.values()),
+        "calls": len(usages) / len(outcomes),
+        "tokens": sum(usage.prompt_tokens + usage.completion_tokens for usage in usages) / len(outcomes),
+        "money": sum(tariffs.get(step.role, Tariff()).money(step.usage) for step in steps) / len(outcomes),
+        "seconds": sum(usage.seconds for usage in usages) / len(outcomes),
+    }
+
+
+def judge_agreement(task: Task, samples: Sequence[Sample], outcomes: Outcomes, helpers: Helpers) -> dict[str, Any]:
+    """For summary.json. By the labels, an answer is right if it matches a reference or shares half its words.
+
+    Where some rows are judged by the rubric alone, these are judged again without their references, as those were.
+    """
+    rows = [row for row in scored(samples, outcomes) if {"judge", "token_f1"} <= outcomes[row.id].measures.keys()]
+    rows = [row for row in rows if outcomes[row.id].measures.get(ANSWERED) != Measure(0.0)]  # no answer was judged
+    rows, judged = rows[:_MOST_ROWS], outcomes
+    if rows and any(sample.target is None for sample in samples):
+        predictions = [outcomes[row.id].prediction for row in rows]
+        try:
+            judged = score_predictions(task, [replace(row, target=None) for row in rows], predictions, helpers)
+        except CapReached as error:
+            logging.getLogger(__name__).warning("The judge is not checked against your labels: %s", error)
+            return {}
+    if not (rows := scored(rows, judged)):
+        return {}
+    from sklearn.metrics import accuracy_score, cohen_kappa_score
+
+    by_judge = [judged[row.id].measures["judge"].value >= _MATCH for row in rows]
+    by_label = [
+        max(outcomes[row.id].measures[name].value for name in ("accuracy", "token_f1")) >= _MATCH for row in rows
+    ]
+    kappa = float(cohen_kappa_score(by_judge, by_label)) if len({*by_judge, *by_label}) > 1 else None
+    return {
+        "judge_agreement": {"rows": len(rows), "agreement": float(accuracy_score(by_label, by_judge)), "kappa": kappa}
+    }

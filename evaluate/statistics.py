@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from evaluate.tasks.protocol import Measure
 
 MIN_GROUPS = 10
-_HAIR = 1e-9
+_TOLERANCE = 1e-9
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Estimate:
     error: float
     """The standard error, from the spread that was seen. No interval or test rests on it."""
     groups: int
-    pulls: tuple[float, ...] = field(default=(), repr=False)
+    influences: tuple[float, ...] = field(default=(), repr=False)
     """How far each group draws the value up or down. They sum to 0."""
     shares: tuple[float, ...] = field(default=(), repr=False)
     """Each group's share of the weight. They sum to 1."""
@@ -76,7 +76,7 @@ class Estimate:
             return 0.0
         side, limit = (1.0, self.limits[0]) if self.value > truth else (-1.0, self.limits[1])
         shares = np.array(self.shares)
-        excess = side * (np.array(self.pulls) + (self.value - truth) * shares)
+        excess = side * (np.array(self.influences) + (self.value - truth) * shares)
         # The group that was not drawn scores the limit, and is as large as the group of a typical row.
         unseen_shortfall = side * (truth - limit) * float(shares @ shares)
         if unseen_shortfall <= 0:
@@ -102,7 +102,7 @@ class Estimate:
         def beyond(truth: float) -> float:
             return abs(self.z_score(truth)) - quantile
 
-        farthest = limit + _HAIR * (self.value - limit)
+        farthest = limit + _TOLERANCE * (self.value - limit)
         if abs(self.value - limit) < 1e-6 or beyond(farthest) <= 0:
             return limit
         return float(brentq(beyond, self.value, farthest, xtol=1e-12))
@@ -119,10 +119,10 @@ def _tilt(excess: NDArray[np.float64], unseen_shortfall: float) -> float:
     def mean_excess(tilt: float) -> float:
         return float(np.sum(excess / (1 + tilt * excess)))
 
-    steepest = (1 - _HAIR) / max(unseen_shortfall, -float(excess.min()))
+    steepest = (1 - _TOLERANCE) / max(unseen_shortfall, -float(excess.min()))
     if mean_excess(steepest) >= 0:
         return steepest
-    if mean_excess(0.0) <= 0:  # rounding, within a hair of the value
+    if mean_excess(0.0) <= 0:  # rounding, very near the value
         return 0.0
     return float(brentq(mean_excess, 0.0, steepest))
 
@@ -133,16 +133,16 @@ def ratio(measures: Sequence[Measure]) -> float:
 
 
 def estimate(measures: Sequence[Measure], groups: Sequence[str]) -> Estimate:
-    pulls, shares = _influence(measures)
-    return _clustered(ratio(measures), pulls, shares, groups, _range(measures))
+    influences, shares = _influence(measures)
+    return _clustered(ratio(measures), influences, shares, groups, _range(measures))
 
 
 def difference(first: Sequence[Measure], second: Sequence[Measure], groups: Sequence[str]) -> Estimate:
     """The first score less the second, paired row by row."""
-    (first_pulls, first_shares), (second_pulls, second_shares) = _influence(first), _influence(second)
+    (first_influences, first_shares), (second_influences, second_shares) = _influence(first), _influence(second)
     least, most = _range([*first, *second])
-    pulls, shares = first_pulls - second_pulls, (first_shares + second_shares) / 2
-    return _clustered(ratio(first) - ratio(second), pulls, shares, groups, (least - most, most - least))
+    influences, shares = first_influences - second_influences, (first_shares + second_shares) / 2
+    return _clustered(ratio(first) - ratio(second), influences, shares, groups, (least - most, most - least))
 
 
 def _range(measures: Sequence[Measure]) -> tuple[float, float]:
@@ -152,7 +152,7 @@ def _range(measures: Sequence[Measure]) -> tuple[float, float]:
 
 
 def _influence(measures: Sequence[Measure]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-    """Each row's pull on the ratio, to first order, and its share of the weight."""
+    """Each row's influence on the ratio, to first order, and its share of the weight."""
     values = np.array([measure.value for measure in measures], dtype=float)
     weights = np.array([measure.weight for measure in measures], dtype=float)
     total = weights.sum() or 1.0
@@ -161,21 +161,23 @@ def _influence(measures: Sequence[Measure]) -> tuple[NDArray[np.float64], NDArra
 
 def _clustered(
     value: float,
-    row_pulls: NDArray[np.float64],
+    row_influences: NDArray[np.float64],
     row_shares: NDArray[np.float64],
     groups: Sequence[str],
     limits: tuple[float, float],
 ) -> Estimate:
     numbers = np.unique(groups, return_inverse=True)[1]
-    pulls, shares = np.bincount(numbers, row_pulls), np.bincount(numbers, row_shares)
-    count = len(pulls)
-    error = math.sqrt(count / (count - 1) * float(pulls @ pulls)) if count > 1 else 0.0
-    return Estimate(round(value, 12), round(error, 12), count, tuple(pulls.tolist()), tuple(shares.tolist()), limits)
+    influences, shares = np.bincount(numbers, row_influences), np.bincount(numbers, row_shares)
+    count = len(influences)
+    error = math.sqrt(count / (count - 1) * float(influences @ influences)) if count > 1 else 0.0
+    return Estimate(
+        round(value, 12), round(error, 12), count, tuple(influences.tolist()), tuple(shares.tolist()), limits
+    )
 
 
 def changes_by_group(lead: Estimate) -> NDArray[np.float64]:
     """Each group's part of a difference. They sum to it."""
-    changes: NDArray[np.float64] = np.array(lead.pulls) + lead.value * np.array(lead.shares)
+    changes: NDArray[np.float64] = np.array(lead.influences) + lead.value * np.array(lead.shares)
     return changes
 
 
@@ -188,7 +190,7 @@ def noise_between_equals(lead: Estimate) -> float:
 def chance_of_a_drop(lead: Estimate) -> float:
     """How often two equal models would differ by as much, in this direction: McNemar's test over groups."""
     noise = noise_between_equals(lead)
-    return NormalDist().cdf(lead.value / noise) if noise > _HAIR else 1.0
+    return NormalDist().cdf(lead.value / noise) if noise > _TOLERANCE else 1.0
 
 
 def t_test(differences: Sequence[float]) -> float | None:

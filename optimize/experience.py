@@ -20,28 +20,24 @@ from pydantic import (
     model_validator,
 )
 
-from evaluate.answers import Status, Step, status_of
 from evaluate.data.images import ImageInput, Picture
 from evaluate.data.sample import Sample
-from evaluate.data.tables import read_json
 from evaluate.errors import UserError, explained
-from evaluate.files import digest, json_text, write_atomically
+from evaluate.files import digest, json_text, read_json, write_atomically
 from evaluate.messages import Turn, latest_images, read_turns
 from evaluate.models import Failure, LocalModel, Model, ModelInfo
 from evaluate.models.lockstep import CallFailed, gather, run
+from evaluate.results import Status, Step, status_of
 from evaluate.tasks import BUILTIN, builtin_task
 from evaluate.tasks.protocol import Helpers, Task
 from evaluate.tasks.question import Question
 from optimize.advice import FILES, NAMES, advised_entry
-from optimize.exports.editable import as_yaml, read_yaml
 from optimize.strategies.composed import Composed, lessons_in
-from optimize.strategies.direct import Direct, Plain
-from optimize.strategies.formats import SCHEMA, lessons_first, strategy_of, write_strategy
+from optimize.strategies.direct import Direct, Plain, StrategySolver
+from optimize.strategies.formats import SCHEMA, as_yaml, lessons_first, read_yaml, strategy_of, write_strategy
 from optimize.strategies.parts.few_shot import SecondModelRewriter
 from optimize.strategies.parts.lessons import Lesson, Lessons
-from optimize.strategies.prompt import Frozen, Prompt
-from optimize.strategies.protocol import DISAMBIGUATOR, SECOND_MODEL, Dialogue, require_abilities
-from optimize.strategies.solver import StrategySolver
+from optimize.strategies.protocol import DISAMBIGUATOR, SECOND_MODEL, Dialogue, Frozen, Prompt, require_abilities
 
 log = logging.getLogger(__name__)
 FORMAT = 3

@@ -1,11 +1,9 @@
 """Runs strategies on rows."""
 
 import logging
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import Protocol, TypeVar
+from typing import Any
 
 from evaluate.data.sample import Sample, by_group
 from evaluate.errors import CapReached, UserError
@@ -14,32 +12,29 @@ from evaluate.models.lockstep import CallFailed, gather, run
 from evaluate.models.protocol import Model
 from evaluate.results import Outcome, Outcomes, check_failures, measured
 from evaluate.tasks.protocol import Helpers, Task
+from optimize.strategies.direct import StrategySolver
 from optimize.strategies.protocol import DISAMBIGUATOR, SECOND_MODEL, Dialogue, Strategy
-from optimize.strategies.solver import StrategySolver
 
 log = logging.getLogger(__name__)
-T = TypeVar("T")
 _SHARD_ROWS = 96
 
 
-class Spread(Protocol):
-    """Calls each of the functions, which can be pickled, and returns their results in order."""
-
-    def __call__(self, jobs: Sequence[Callable[[], T]]) -> list[T]: ...
+Executor = Callable[[Sequence[Callable[[], Any]]], list[Any]]
+"""Calls each of the functions, which can be pickled, and returns their results in order."""
 
 
-def in_turn(jobs: Sequence[Callable[[], T]]) -> list[T]:
+def in_turn(jobs: Sequence[Callable[[], Any]]) -> list[Any]:
     return [job() for job in jobs]
 
 
 @dataclass(frozen=True, slots=True)
 class Evaluator:
-    """A task, the models that work on it, and where the work runs."""
+    """A task, the models that work on it, and where the teacher's rounds run."""
 
     task: Task
     student: Model
     helpers: Helpers = field(default_factory=dict)
-    spread: Spread = in_turn
+    executor: Executor = in_turn
     max_failed_share: float = 0.1
 
     def most_calls(self, strategies: Sequence[Strategy]) -> int:
@@ -69,17 +64,15 @@ class Evaluator:
         """Each on rows of its own. The work is cut by image, so that all requests about one travel together."""
         samples = {sample.id: sample for _, rows in entries for sample in rows}.values()
         ordered = sorted(samples, key=lambda sample: [image.digest for image in sample.images])
-        shard_of = {sample.id: number // _SHARD_ROWS for number, sample in enumerate(ordered)}
-        shards = [
-            [(strategy, [row for row in rows if shard_of[row.id] == shard]) for strategy, rows in entries]
-            for shard in range(math.ceil(len(ordered) / _SHARD_ROWS))
-        ]
-        found = self.spread([partial(self._score, shard) for shard in shards])
-        return [{name: o for shard in found for name, o in shard[i].items()} for i in range(len(entries))]
-
-    def _score(self, entries: Sequence[tuple[Strategy, Sequence[Sample]]]) -> list[Outcomes]:
-        outcomes = iter(run(gather(self.attempt(strategy, row) for strategy, rows in entries for row in rows)))
-        return [{row.id: next(outcomes) for row in rows} for _, rows in entries]
+        size = max(_SHARD_ROWS, 8 * (info := self.student.info()).concurrency, info.batch_size)
+        found: list[Outcomes] = [{} for _ in entries]
+        for first in range(0, len(ordered), size):
+            shard = {row.id for row in ordered[first : first + size]}
+            due = [(at, row) for at, (_, rows) in enumerate(entries) for row in rows if row.id in shard]
+            outcomes = run(gather(self.attempt(entries[at][0], row) for at, row in due))
+            for (at, row), outcome in zip(due, outcomes, strict=True):
+                found[at][row.id] = outcome
+        return found
 
 
 def score_within(

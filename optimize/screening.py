@@ -11,7 +11,7 @@ from evaluate.models.lockstep import CallFailed, call, gather, run
 from evaluate.models.protocol import Failure, Model, Request, Turn
 from evaluate.tasks.choices import affirmed
 from evaluate.tasks.protocol import Question, Task
-from optimize.learning.examples import starter
+from optimize.learning.proposals import starter
 from optimize.prompts import fill, prompt
 from optimize.strategies.direct import Prompt
 from optimize.strategies.parts.few_shot import Example, FewShotRewriter

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from pipelines.config.compose import Config
-    from pipelines.jobs.result import Result
+    from pipelines.report.ending import Result
 
 Rows = str | os.PathLike[str] | Iterable[Any] | None
 
@@ -42,7 +42,7 @@ def evaluate(rows: Rows = None, **keys: Any) -> "Result":
 
 
 def _configured(command: str, rows: Rows, keys: dict[str, Any]) -> "tuple[Config, Iterable[Any] | None]":
-    from pipelines.config.arguments import from_arguments
+    from pipelines.config.compose import from_arguments
 
     if isinstance(rows, str | os.PathLike):
         return from_arguments(command, keys | {"data.path": rows}), None

@@ -30,7 +30,7 @@ from pipelines.report.terminal import say
 log = logging.getLogger("pipelines")
 
 
-class Settings(Section):
+class AskSettings(Section):
     experience: str | None
     image: str | None
     instruction: str = Field(pattern=r"\S")
@@ -50,7 +50,7 @@ def ask(config: Config) -> None:
     visual-o1 ask task=ris image=photo.jpg instruction="the pup" to=mask.png
     visual-o1 ask task=matching image=[a.jpg,b.jpg] instruction="pup on top | kitty on top"
     """
-    settings = config.checked(Settings)
+    settings = config.checked(AskSettings)
     if settings.to and settings.to.suffix.lower() not in (".png", ".jpg", ".jpeg"):
         raise UserError(f"to={settings.to} is no picture's name. End it in .png or .jpg.")
     file = settings.experience

@@ -1,6 +1,11 @@
 """The `export` command."""
 
+import inspect
 import logging
+import shutil
+import tempfile
+from importlib import import_module
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,11 +21,14 @@ from optimize.exports.python import as_python
 from pipelines.config.command import command
 from pipelines.config.compose import Config, build
 from pipelines.config.settings import MlflowSettings, Section, disambiguator_for, student_for
+from pipelines.report.overview import KINDS
 from pipelines.report.terminal import say
 from pipelines.tracking.client import explaining
-from pipelines.tracking.mlflow_model import save_model
 from pipelines.tracking.registry import load_experience
 
+_NEEDED = ("mlflow", "numpy", "openai", "pillow", "pillow-heif", "pydantic", "pyyaml", "regex", "sacrebleu")
+_FOR_WEIGHTS = ("accelerate", "torch", "transformers")
+_FOR_TASK = {"ris": ("pycocotools", "scipy", *_FOR_WEIGHTS), "vln": ("networkx",)}
 log = logging.getLogger("pipelines")
 _NAMES = {
     "json": "experience.json",
@@ -31,7 +39,55 @@ _NAMES = {
 }
 
 
-class Settings(Section):
+def save_model(
+    experience: Experience,
+    student: HostedModel | LocalModel,
+    folder: Path,
+    disambiguator: HostedModel | LocalModel | None = None,
+) -> None:
+    """Call this inside `explaining`. It replaces an earlier model in that folder, and nothing else."""
+    from mlflow.models import ModelSignature
+    from mlflow.pyfunc import save_model as save
+    from mlflow.types import ColSpec, Schema
+
+    if folder.exists() and not (folder.is_dir() and ((folder / "MLmodel").is_file() or not any(folder.iterdir()))):
+        raise UserError(f"to={folder} exists and is no MLflow model. Choose a new folder.")
+    needed = {*_NEEDED, *_FOR_TASK.get(experience.task, ())}
+    models = {role: one for role, one in (("student", student), ("disambiguator", disambiguator)) if one}
+    if any(isinstance(model, LocalModel) for model in models.values()):
+        needed.update(_FOR_WEIGHTS)
+    settings = {role: model.model_dump(mode="json", exclude={"cache_dir"}) for role, model in models.items()}
+    code = [str(Path(__file__).parents[1] / package) for package in ("evaluate", "optimize")]
+    own_modules = [name for name in experience.modules() if not name.startswith("optimize.")]
+    for package in {name.partition(".")[0] for name in own_modules}:
+        file = Path(inspect.getfile(import_module(package)))
+        code.append(str(file.parent if file.name == "__init__.py" else file))
+    folder.absolute().parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.absolute().parent) as scratch:
+        experience.save(file := Path(scratch, "experience.json"))
+        save(
+            Path(scratch, "model"),
+            python_model=str(Path(__file__).parent / "tracking" / "pyfunc.py"),
+            artifacts={"experience": str(file)},
+            model_config={**settings, "modules": own_modules},
+            code_paths=code,
+            signature=ModelSignature(
+                Schema(
+                    [
+                        ColSpec("string", "image", required=False),
+                        ColSpec("string", "instruction"),
+                        ColSpec("string", "history", required=False),
+                    ]
+                )
+            ),
+            pip_requirements=[f"{name}=={version(name).partition('+')[0]}" for name in sorted(needed)],
+        )
+        if folder.exists():
+            shutil.move(folder, Path(scratch, "earlier"))
+        Path(scratch, "model").rename(folder)
+
+
+class ExportSettings(Section):
     run: str = Field(pattern=r"^[\w-]+$")
     experience: str | None
     task: str | None = Field(pattern=r"^[\w-]+$")
@@ -52,7 +108,7 @@ def export(config: Config) -> None:
     visual-o1 export run=champion format=python to=deploy/experience.py
     visual-o1 export experience=experience.json format=mlflow to=model
     """
-    settings = config.checked(Settings)
+    settings = config.checked(ExportSettings)
     experience = load_experience(settings.experience or settings.run, settings.mlflow, settings.task)
     path = settings.to or Path(_NAMES[settings.format])
     path = path / _NAMES[settings.format] if path.is_dir() and settings.format != "mlflow" else path
@@ -98,7 +154,7 @@ def _write_prompt(experience: Experience, path: Path) -> None:
     found = experience.pasteable()
 
     def in_points(scores: dict[str, float]) -> str:
-        return " and ".join(f"{100 * score:.1f} on {kind} rows" for kind, score in scores.items())
+        return " and ".join(f"{100 * score:.1f} on {KINDS[kind]} rows" for kind, score in scores.items())
 
     _write(path, found.prompt.template + "\n")
     if not found.is_whole:

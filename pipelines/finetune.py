@@ -18,10 +18,10 @@ from evaluate.files import digest, json_lines, write_atomically
 from evaluate.models import LocalModel
 from evaluate.models.meter import Tally
 from evaluate.tasks.protocol import Task
-from optimize.baselines import augment, checkpoint
+from optimize.baselines import adapter, augment
 from optimize.baselines.adapter import CARD, AdapterCard
 from optimize.baselines.augment import Augmentation, Demonstration
-from optimize.baselines.lora import Lora, Progress, train
+from optimize.baselines.lora import Lora, TrainingState, train
 from optimize.strategies.direct import Prompt
 from pipelines.cluster.placement import place
 from pipelines.cluster.session import cost, evaluator_of, serving
@@ -30,13 +30,12 @@ from pipelines.config.command import command
 from pipelines.config.compose import Config
 from pipelines.config.settings import AnsweringSettings, make_model
 from pipelines.report.plan import Load, show_plan
-from pipelines.report.progress import Count, showing_progress
-from pipelines.report.terminal import show_facts
+from pipelines.report.terminal import Count, show_facts, showing_progress
 from pipelines.tracking.folder import RunFolder
 from pipelines.tracking.store import Tracker
 
 
-class Settings(AnsweringSettings):
+class FinetuneSettings(AnsweringSettings):
     augmentation: Augmentation
     samples: int = Field(ge=1)
     steps: int | None = Field(ge=1)
@@ -50,7 +49,7 @@ def finetune(config: Config) -> None:
     visual-o1 finetune data.path=rows.csv augmentation=ambiguous samples=10000 student=hf student.name=NAME
     """
     began = time.monotonic()
-    settings = config.checked(Settings)
+    settings = config.checked(FinetuneSettings)
     task, student = settings.make_task(), make_model("student", settings.student, settings.cache_dir)
     if not isinstance(student, LocalModel):
         raise UserError("finetune needs the student's weights. Choose a local one, such as student=hf.")
@@ -112,27 +111,27 @@ def finetune(config: Config) -> None:
 
 
 def _demonstrations(
-    settings: Settings, task: Task, student: LocalModel, prompt: Prompt, rows: list[Sample], count: int
+    settings: FinetuneSettings, task: Task, student: LocalModel, prompt: Prompt, rows: list[Sample], count: int
 ) -> tuple[list[Demonstration], dict[str, Tally]]:
     if settings.augmentation == "none":
         return augment.as_they_are(task, augment.drawn(rows, count, settings.seed)), {}
     if settings.augmentation == "noised":
         return augment.noised(task, augment.drawn(rows, count, settings.seed), settings.seed), {}
     clear = augment.drawn([row for row in rows if not row.ambiguous] or rows, count, settings.seed)
-    with serving(settings, {"student": student}, count * augment.CALLS[settings.augmentation]) as served:
-        evaluator, extra = evaluator_of(settings, task, served), settings.augmentation == "extra"
-        return augment.by_the_student(evaluator, prompt, clear, settings.seed, extra), served.tallies()
+    with serving(settings, {"student": student}, count * augment.CALLS[settings.augmentation]) as pool:
+        evaluator, extra = evaluator_of(settings, task, pool), settings.augmentation == "extra"
+        return augment.by_the_student(evaluator, prompt, clear, settings.seed, extra), pool.tallies()
 
 
 def _train(
-    settings: Settings,
+    settings: FinetuneSettings,
     student: LocalModel,
     prompt: Prompt,
     demonstrations: Sequence[Demonstration],
     steps: int,
     folder: RunFolder,
     tracker: Tracker,
-) -> Progress:
+) -> TrainingState:
     """Each stretch of steps is a Ray task, and the driver saves what it returns."""
     from pipelines.cluster.remote import call, fetch, hub_variables, most_gpus, nodes, on_node
 
@@ -144,9 +143,8 @@ def _train(
     options: dict[str, Any] = {"num_gpus": where.gpus}
     options |= {"scheduling_strategy": on_node(where.node)} if where.node else {}
     variables = hub_variables() | {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(where.threads)}
-    done = checkpoint.load(file)
-    resumed = len(done.losses)
-    with showing_progress(lambda: Count(len(done.losses), resumed), steps, "steps", "Training"):
+    done = adapter.load_checkpoint(file)
+    with showing_progress(lambda: Count(len(done.losses)), steps, "steps", "Training"):
         while (first := len(done.losses)) < steps:
             embedded = cache(Picture.embedded)
             batches = []
@@ -159,13 +157,13 @@ def _train(
                 batches.append([(r.with_images(embedded), x.answer) for r, x in zip(requests, batch, strict=True)])
             job = partial(train, spec, lora, settings.seed, steps, done, batches)
             done = fetch(call.options(**options).remote(partial(_in_worker, variables, job)))
-            checkpoint.save(done, file)
+            adapter.save_checkpoint(done, file)
             tracker.log_curve("loss", done.losses)
     tracker.log_curve("loss", done.losses)
     return done
 
 
-def _in_worker(variables: dict[str, str], job: Callable[[], Progress]) -> Progress:
+def _in_worker(variables: dict[str, str], job: Callable[[], TrainingState]) -> TrainingState:
     """Ray gives a task one thread."""
     os.environ.update(variables)
     import torch

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from evaluate.data.dataset import columns_hash, fingerprint, load
+from evaluate.data.delimited import csv_text
 from evaluate.data.images import Picture
 from evaluate.data.rows import to_row
 from evaluate.data.sample import Sample
-from evaluate.data.tables import csv_text
 from evaluate.errors import UserError
 from evaluate.files import json_lines, write_atomically
 from evaluate.models.protocol import Failure
@@ -26,16 +26,16 @@ from pipelines.cluster.session import cost, make_models, serving, without_privat
 from pipelines.config.command import command
 from pipelines.config.compose import Config, flattened
 from pipelines.config.settings import RunSettings
-from pipelines.report import tables
+from pipelines.report.figures import cost_sentence
 from pipelines.report.plan import Load, show_plan
-from pipelines.report.terminal import show_facts
+from pipelines.report.terminal import say, show_facts
 from pipelines.tracking.folder import RunFolder
 from pipelines.tracking.store import Tracker
 
 _ROWS_PER_TASK = 96
 
 
-class Settings(RunSettings):
+class ScreenSettings(RunSettings):
     teacher: dict[str, Any]
     draft_answers: bool
 
@@ -47,7 +47,7 @@ def screen(config: Config) -> None:
     visual-o1 screen data.path=questions.csv draft_answers=true
     """
     began = time.monotonic()
-    settings = config.checked(Settings)
+    settings = config.checked(ScreenSettings)
     task, models = settings.make_task(), make_models(settings, {}, teacher=settings.teacher)
     if settings.draft_answers and not task.answers_in_text:
         raise UserError(f"draft_answers needs written answers, which task={task.name} does not have. Leave it out.")
@@ -62,9 +62,9 @@ def screen(config: Config) -> None:
         return
 
     with Tracker(settings.mlflow, folder, {"command": "screen"}, dict(flattened(config.values))) as tracker:
-        with serving(settings, models, calls, folder.attempt) as served:
+        with serving(settings, models, calls, folder.attempt) as pool:
             tracker.log_data(data.samples)
-            teacher = served.models["teacher"]
+            teacher = pool.models["teacher"]
             drafting = None
             if settings.draft_answers:
                 style = task.style(rows, bool(data.system))
@@ -73,9 +73,9 @@ def screen(config: Config) -> None:
             screener = Screener(teacher, task, drafting)
             parts = [rows[first : first + _ROWS_PER_TASK] for first in range(0, len(rows), _ROWS_PER_TASK)]
             found = [
-                label for part in served.spread([partial(screener.labels, part) for part in parts]) for label in part
+                label for part in pool.executor([partial(screener.labels, part) for part in parts]) for label in part
             ]
-            tallies = served.tallies()
+            tallies = pool.tallies()
         failures = [one for one in found if isinstance(one, Failure)]
         check_failures(failures, len(rows), settings.max_failed_share)
         labels, model = dict(zip((row.id for row in rows), found, strict=True)), teacher.info().identity["name"]
@@ -106,7 +106,7 @@ def screen(config: Config) -> None:
         "next": f"correct the CSV, then: visual-o1 optimize {shlex.quote(f'data.path={folder.path}/screened.csv')}",
     }
     show_facts("Model-labelled", facts)
-    tables.show_cost(summary["cost"])
+    say(f"\n{cost_sentence(summary['cost'])}")
 
 
 def _refuse_if_corrected(folder: Path) -> None:

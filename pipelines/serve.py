@@ -14,7 +14,7 @@ from optimize.strategies.parts.lessons import WAYS
 from pipelines.config.command import command
 from pipelines.config.compose import Config, build
 from pipelines.config.settings import Folder, MlflowSettings, Section, disambiguator_for, student_for
-from pipelines.proxy import server
+from pipelines.proxy import app
 from pipelines.proxy.access import Access
 from pipelines.proxy.app import Proxy, make_app
 from pipelines.proxy.capture import Capture
@@ -33,7 +33,7 @@ class Limits(Section):
     reply_tokens: int = Field(ge=1)
 
 
-class Settings(Section):
+class ServeSettings(Section):
     experience: str | None
     student: dict[str, Any]
     disambiguator: Any = None
@@ -53,14 +53,14 @@ def serve(config: Config) -> None:
     visual-o1 serve experience=champion student=vllm student.name=my-model port=8100
     visual-o1 serve student=openai student.name=gpt-6.2-sol capture=traffic.jsonl
     """
-    settings = config.checked(Settings)
+    settings = config.checked(ServeSettings)
     proxy, model = make_proxy(settings, config)
-    with server.listen(settings.host, settings.port) as listener:
+    with app.listen(settings.host, settings.port) as listener:
         for one in (model, getattr(proxy.disambiguator, "model", None)):
             if isinstance(one, LocalModel):
                 one.engine()
         facts = {
-            "base_url": server.base_url(listener),
+            "base_url": app.base_url(listener),
             "student": model.label if isinstance(model, HostedModel) else proxy.student.info().identity["name"],
             "experience": settings.experience or "none, so every request passes through",
             "capture": str(settings.capture or "off"),
@@ -70,10 +70,10 @@ def serve(config: Config) -> None:
         show_facts("Serving", facts)
         if isinstance(proxy.strategy, Plain) and (lessons := lessons_in(proxy.strategy)):
             show_facts(f"Lessons, {WAYS[lessons.way]}", {lesson.id: lesson.text for lesson in lessons.lessons})
-        server.run(make_app(proxy), listener)
+        app.run(make_app(proxy), listener)
 
 
-def make_proxy(settings: Settings, config: Config) -> tuple[Proxy, Model]:
+def make_proxy(settings: ServeSettings, config: Config) -> tuple[Proxy, Model]:
     """Checks all that can be checked. Loads no weights and calls nothing."""
     access = Access.of(settings.host, settings.key_env, settings.pass_keys)
     experience = _experience(settings)
@@ -89,7 +89,7 @@ def make_proxy(settings: Settings, config: Config) -> tuple[Proxy, Model]:
     return Proxy(student, strategy, access, capture, body_bytes, settings.limits.requests, second), model
 
 
-def _experience(settings: Settings) -> Experience | None:
+def _experience(settings: ServeSettings) -> Experience | None:
     if settings.experience is None:
         return None
     experience = load_experience(settings.experience, settings.mlflow, _TASK)
@@ -101,7 +101,7 @@ def _experience(settings: Settings) -> Experience | None:
     return experience
 
 
-def _student(model: Model, settings: Settings, config: Config) -> Student:
+def _student(model: Model, settings: ServeSettings, config: Config) -> Student:
     """A subclass of `HostedModel` may send in a way of its own, so it is called as any other model is."""
     if type(model) is HostedModel:
         if "student.retries" in config.given:
@@ -116,7 +116,7 @@ def _student(model: Model, settings: Settings, config: Config) -> Student:
     return InProcess(model, settings.limits.reply_tokens)
 
 
-def _disambiguator(experience: Experience | None, settings: Settings) -> Student | None:
+def _disambiguator(experience: Experience | None, settings: ServeSettings) -> Student | None:
     """It always has a key of its own, since a client's key is meant for the student's service."""
     model = build("disambiguator", disambiguator_for(experience, settings.disambiguator))
     if model is None or experience is None:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from evaluate.models import store as reply_store
+from evaluate.models import cache as reply_store
 from tests.scripted import world_rows
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers share the cores
@@ -16,7 +16,6 @@ gc.set_threshold(100_000)  # torch and transformers make a million lasting objec
 
 SLOWEST = ("test_runs", "test_resume", "test_mlflow_ui", "test_cluster", "test_finetune", "test_families", "test_tasks")
 READ_MLFLOW = ("test_mlflow_ui", "test_tracking")
-DRAW_CHARTS = ("test_report", "test_abstaining", "test_disambiguator")
 
 
 def pytest_collection_modifyitems(items):
@@ -26,13 +25,11 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(autouse=True)
 def fewer_writes(request, monkeypatch):
-    """Traces, the standings after each lap, charts, and waiting for the disk take much of a short run's time."""
+    """Traces, the standings after each lap, and waiting for the disk take much of a short run's time."""
     monkeypatch.setattr(reply_store, "_TABLES", f"PRAGMA synchronous = OFF; {reply_store._TABLES}")
     if request.path.stem not in READ_MLFLOW:
-        monkeypatch.setattr("pipelines.tracking.traces.MOST", 1)
+        monkeypatch.setattr("pipelines.tracking.runs.MOST_TRACES", 1)
         monkeypatch.setattr("pipelines.tracking.candidates.CandidateRuns.update", lambda self, leaderboard: None)
-    if request.path.stem not in DRAW_CHARTS:
-        monkeypatch.setattr("pipelines.report.charts._address", lambda axes: "")
 
 
 @pytest.fixture(scope="session")
@@ -83,7 +80,7 @@ def without_ray(monkeypatch):
     """`serving` keeps the real gateway in this process, as it does for a model that cannot be pickled."""
     from pipelines.cluster import session
 
-    monkeypatch.setattr(session, "_served", lambda _, *arguments: session.Served(*arguments))
+    monkeypatch.setattr(session, "_open_pool", lambda _, *arguments: session.ModelPool.in_this_process(*arguments))
 
 
 @pytest.fixture

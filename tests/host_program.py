@@ -49,7 +49,7 @@ def serve(model, lock=None):
         def job(_held=lock):
             return os.getpid(), student.complete([request])[0]
 
-        ((job_pid, reply),) = served.spread([job])
+        ((job_pid, reply),) = served.executor([job])
         pid, niceness = map(int, reply.text.split())
         family = [psutil.Process(), *psutil.Process().children(recursive=True)]
         return {

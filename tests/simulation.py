@@ -17,10 +17,9 @@ from evaluate.data.sample import Sample
 from evaluate.models import Abilities, ModelInfo, Reply
 from evaluate.tasks.protocol import Measure
 from evaluate.tasks.vqa import Vqa
-from optimize.learning.protocol import Hyperparameters, Problem
+from optimize.learning.protocol import Hyperparameters, Problem, make_plan
 from optimize.learning.search import Search
 from optimize.scoring import Evaluator
-from optimize.selection.plan import make_plan
 from optimize.selection.verdict import judge_test
 from optimize.strategies.direct import Prompt
 from tests.scripted import world_student

@@ -8,8 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from evaluate.data.cells import cell_value, is_listing, quoted, text_of
-from evaluate.data.records import Record, column_name, listed
+from evaluate.data.records import Record, cell_value, column_name, is_listing, listed, quoted, text_of
 from evaluate.messages import Turn, read_turns, responses_messages
 from evaluate.tasks.question import Question
 

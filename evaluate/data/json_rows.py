@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from evaluate.data.records import TOO_LONG, Record, column_name, is_too_long, item_records, listed, to_record
-from evaluate.data.text import decoded_lines, parsed_json, read_bytes
 from evaluate.errors import UserError
+from evaluate.files import decoded_lines, parsed_json, read_bytes
 
 log = logging.getLogger(__name__)
 _CAPTURED = re.compile(rb'\{"id": "[0-9a-f]{32}", "instruction": ')

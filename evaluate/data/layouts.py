@@ -7,8 +7,7 @@ from string import ascii_lowercase
 from typing import Any
 from urllib.parse import unquote
 
-from evaluate.data.cells import cell_value
-from evaluate.data.records import Record, column_name
+from evaluate.data.records import Record, cell_value, column_name
 from evaluate.tasks.choices import listed
 
 

@@ -1,23 +1,64 @@
-"""Finds the image that a row names, and keeps it inside the image folder."""
+"""Finds the image that a row names: inside the image folder or, for a user who has allowed it, on the web."""
 
 import base64
+import http.client
 import os
 import re
+import string
+import time
 import unicodedata
 import urllib.parse
+import urllib.request
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from evaluate.data.cells import cell_value, is_listing, quoted, text_of
-from evaluate.data.downloads import fetch, without_secrets
 from evaluate.data.images import MAX_FILE_BYTES, Picture
+from evaluate.data.records import cell_value, is_listing, quoted, text_of
+from evaluate.errors import UserError
 from evaluate.files import digest, write_atomically
 
+_SILENT_SECONDS = 30
+_MOST_SECONDS = 300
 _UNPACKED, _FETCHED, _SCALED = "unpacked", "fetched", "scaled"
 _BARE_IMAGE = re.compile(r"(/9j/|iVBORw0KGgo|R0lGOD|UklGR)[A-Za-z0-9+/]{40}")
 _LONGEST_PATH = 1000
 _ENDINGS = {b"\xff\xd8": ".jpg", b"\x89PNG": ".png", b"GIF8": ".gif", b"RIFF": ".webp"}
+
+
+def without_secrets(url: str) -> str:
+    """For a message. A query often holds a signature."""
+    scheme, _, rest = url.partition("?")[0].partition("://")
+    return f"{scheme}://{rest.rpartition('@')[2]}"[:100]
+
+
+def fetch(url: str, file: Path) -> None:
+    """Writes the file, once it is known to be an image within the limits."""
+    try:
+        data = _download(url)
+        Picture(data).checked()
+    except (OSError, ValueError, http.client.HTTPException, UserError) as error:
+        cause = str(error).replace("image the embedded image", "it").partition(". ")[0][:100]
+        raise UserError(
+            f"image {without_secrets(url)} cannot be fetched ({cause}). Correct the address, or remove its rows."
+        ) from None
+    write_atomically(file, data)
+
+
+def _download(url: str) -> bytes:
+    data, deadline = bytearray(), time.monotonic() + _MOST_SECONDS
+    request = urllib.request.Request(
+        urllib.parse.quote(url, safe=string.punctuation), headers={"User-Agent": "visual-o1"}
+    )
+    with urllib.request.urlopen(request, timeout=_SILENT_SECONDS) as response:
+        announced = int(response.headers.get("Content-Length") or 0)
+        while max(announced, len(data)) <= MAX_FILE_BYTES:
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"it takes over {_MOST_SECONDS} s")
+            if not (chunk := response.read1(1 << 20)):
+                return bytes(data)
+            data += chunk
+    raise ValueError(f"it is over {MAX_FILE_BYTES:,} bytes")
 
 
 class ImageFolder:

@@ -6,12 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from evaluate.data.cells import BadCell, cell_value, flag_of, quoted
-from evaluate.data.cells import text_of as text_of
 from evaluate.data.chats import conversation_columns, next_image
 from evaluate.data.images import Picture
 from evaluate.data.paths import ImageFolder
-from evaluate.data.records import Record, listed
+from evaluate.data.records import BadCell, Record, cell_value, flag_of, listed, quoted, text_of
 from evaluate.data.sample import SPLIT_NAMES, Sample
 from evaluate.messages import Turn, latest_images, read_turns
 from evaluate.tasks.protocol import Task

@@ -15,8 +15,8 @@ from urllib.parse import urlsplit
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, field_validator, model_validator
 
 from evaluate.errors import UserError
+from evaluate.models.completions import rejected_parameter, without_key
 from evaluate.models.protocol import Failure, Request, Result
-from evaluate.models.service_errors import rejected_parameter, without_key
 
 log = logging.getLogger(__name__)
 OPENAI = "https://api.openai.com/v1"

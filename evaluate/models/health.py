@@ -39,7 +39,7 @@ def call_once(role: str, request: Request, ask: Callable[[Sequence[Request]], li
     return result
 
 
-def reach_for_free(role: str, endpoint: Endpoint) -> None:
+def list_models(role: str, endpoint: Endpoint) -> None:
     """For an endpoint whose every reply is dear. Listing its models shows a wrong address or key, and little else."""
     import openai
 

@@ -7,10 +7,9 @@ from typing import Any, ClassVar, Self
 
 from pydantic import Field, PrivateAttr
 
-from evaluate.models.completions import read_completion
+from evaluate.models.completions import NO_LOGPROBS, read_completion, read_error
 from evaluate.models.endpoint import OPENAI, Endpoint
 from evaluate.models.protocol import Abilities, Failure, ModelInfo, Reply, Request, Result, Tariff
-from evaluate.models.service_errors import NO_LOGPROBS, read_error
 
 REASONING_TOKENS = 4096
 REASONING_NAMES = r"(o\d|gpt-5)(?!.*chat)"
@@ -54,7 +53,7 @@ class HostedModel(Endpoint):
     @property
     def thinking(self) -> int:
         """The room for thoughts that follows from the settings alone."""
-        return self._room(without=frozenset())
+        return self._reasoning_limit(without=frozenset())
 
     def info(self) -> ModelInfo:
         """The identity never changes. The tariff grows if the first call shows that the model reasons."""
@@ -68,11 +67,13 @@ class HostedModel(Endpoint):
             Abilities(self.images, logprob=not self.thinking, start=not self.thinking),
             batch_size=1,
             concurrency=self.concurrency,
-            tariff=Tariff(*prices, image_tokens=self.image_tokens, reasoning_tokens=self._room(self._rejected)),
+            tariff=Tariff(
+                *prices, image_tokens=self.image_tokens, reasoning_tokens=self._reasoning_limit(self._rejected)
+            ),
             connection={"api_version": self.api_version} if self.api_version else {},
         )
 
-    def _room(self, without: frozenset[str]) -> int:
+    def _reasoning_limit(self, without: frozenset[str]) -> int:
         if self.reasoning_tokens is not None:
             return self.reasoning_tokens
         if self.reasoning_effort and "reasoning_effort" not in without:
@@ -88,7 +89,7 @@ class HostedModel(Endpoint):
 
     def _going_on_without(self, parameter: str) -> str:
         if parameter == "max_tokens":
-            return f"Going on with max_completion_tokens, and reasoning_tokens={self._room(self._rejected)}."
+            return f"Going on with max_completion_tokens, and reasoning_tokens={self._reasoning_limit(self._rejected)}."
         if parameter == "temperature":
             return "Going on without it, so its replies may vary from call to call."
         return super()._going_on_without(parameter)
@@ -140,7 +141,7 @@ class HostedModel(Endpoint):
     def read(self, status: int, body: str, request: Request, without: frozenset[str]) -> Result:
         if status != 200:
             return read_error(status, body, self.label)
-        result = read_completion(body, request, self.label, self._room(without))
+        result = read_completion(body, request, self.label, self._reasoning_limit(without))
         if not isinstance(result, Reply) or result.logprob is None:
             return result
         self._gives_logprobs |= result.logprob < 0
@@ -150,7 +151,7 @@ class HostedModel(Endpoint):
 
     def _parameters(self, request: Request, without: frozenset[str]) -> dict[str, Any]:
         """Without `stop`, on which some servers fail and which would end thoughts. The reply is cut here instead."""
-        room = self._room(without)
+        room = self._reasoning_limit(without)
         # Ollama ignores the newer name and Mistral rejects it, so it goes only where the older is not taken.
         needs_newer = "max_tokens" in without or (self.thinking and self.url == OPENAI)
         parameters: dict[str, Any] = {

@@ -1,8 +1,11 @@
-"""Poses choices under letters, and reads which one a reply means."""
+"""Poses choices and yes-or-no questions, and reads which answer a reply means."""
 
 import re
 from collections.abc import Sequence
 from string import ascii_uppercase as LETTERS
+
+from evaluate.models.lockstep import CallFailed, call
+from evaluate.models.protocol import Failure, Model, Request, Turn
 
 _ORDINALS = "first second third fourth fifth sixth seventh eighth ninth tenth".split()
 _FILLERS = frozenset("a an the is are that".split())
@@ -57,3 +60,14 @@ def affirmed(reply: str) -> bool | None:
     """Whether the reply opens with yes or with no."""
     found = re.match(r"\W*(?:answer\W*)?(yes|no)\b", reply.lower())
     return found[1] == "yes" if found else None
+
+
+async def holds(judge: Model, turn: Turn) -> bool:
+    """A judge that says neither fails the row, which is not the student's fault."""
+    if judge.info().abilities.continuations:
+        yes, no = (await call(judge, Request((turn,), continuations=("Yes", "No")))).scores
+        return yes > no
+    reply = await call(judge, Request((turn,), max_tokens=8))
+    if (verdict := affirmed(reply.text)) is None:
+        raise CallFailed(Failure("malformed", f"the judge said {reply.text!r} instead of yes or no"))
+    return verdict

@@ -1,19 +1,51 @@
-"""What a task may write, in the order in which a run uses it. `Task` inherits each default."""
+"""What a task may ask of a strategy, and what it may write, in the order in which a run uses it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
 
 from PIL.Image import Image
 
 from evaluate.data.images import Picture
 from evaluate.data.paths import ImageFolder
+from evaluate.data.records import Columns, Record, Table
 from evaluate.data.sample import Sample
-from evaluate.data.tables import Columns, Record, Table, data_file, read_records
+from evaluate.data.tables import data_file, read_records
 from evaluate.errors import UserError
 from evaluate.models.protocol import Model
-from evaluate.tasks.solver import Helpers, Solver
+from evaluate.tasks.question import Question
+
+Helpers = Mapping[str, Model]
+"""The models of a run other than the student, by role."""
+
+
+class Solver(Protocol):
+    """A strategy at work on one row. It sees what the task shows it, and so never a label."""
+
+    @property
+    def helpers(self) -> Helpers: ...
+
+    async def answer(self, question: Question) -> str:
+        """The student's answer, or "" when it gave none that can be used."""
+
+    async def clarify(self, question: Question) -> str:
+        """The instruction in clear words, for a task that carries it out by other means."""
+
+    async def reword(self, question: Question) -> str:
+        """The first half of `answer`: the rewrite, or the instruction if the strategy reasons instead."""
+
+    async def decide(self, question: Question) -> str:
+        """The second half of `answer`: any reasoning, and no rewriting."""
+
+    async def affirm(self, question: Question) -> float:
+        """How likely the student finds the answer yes, from 0 to 1, in one call."""
+
+    def framed(self, question: Question) -> str:
+        """The question in the strategy's frame, for a model other than the student."""
+
+    def note_unparsed(self) -> None:
+        """Count this row among those with a reply that could not be read."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,8 +65,8 @@ class Style:
     max_tokens: int
 
 
-class Reading:
-    """From files to checked rows. No model is loaded yet."""
+class TaskDefaults:
+    """Reading comes first, then planning, solving and reporting. Nothing before `solve` calls a model."""
 
     name: ClassVar[str]
     needs_image: ClassVar[bool] = True
@@ -74,10 +106,6 @@ class Reading:
 
     def check(self, sample: Sample) -> None:
         """Raises ValueError if the row does not fit its photos, which are known to be readable."""
-
-
-class Planning:
-    """What a run needs and costs. Nothing here calls a model."""
 
     frozen_keys: ClassVar[frozenset[str]] = frozenset()
     """The settings that an experience keeps, since it is only good under them."""
@@ -123,10 +151,6 @@ class Planning:
         """Reasons to doubt the scores on these rows."""
         return []
 
-
-class Solving:
-    """How a row is put to a strategy."""
-
     noun: ClassVar[str] = "question"
     """What prompts call an instruction."""
     examples: ClassVar[tuple[tuple[str, str], ...]] = ()
@@ -168,18 +192,10 @@ class Solving:
         """A prediction, as a JSON value. The solver must be shown no label."""
         return await solver.answer(sample.question)
 
-
-class Reporting:
-    """How results are compared, shown and written."""
-
     ceilings: ClassVar[frozenset[str]] = frozenset()
     """The baselines that know the target, and so are not there to be beaten."""
     legend: ClassVar[str] = ""
     """How to read the pictures of `illustrate`."""
-
-    if TYPE_CHECKING:
-
-        async def solve(self, sample: Sample, solver: Solver) -> Any: ...
 
     def tags(self, sample: Sample) -> Sequence[str]:
         """The names of the slices to report the row under."""

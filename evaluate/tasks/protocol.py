@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 from pydantic import BaseModel, ConfigDict
 
 from evaluate.data.sample import Sample
-from evaluate.tasks.optional import Planning, Reading, Reporting, Response, Solving, Style
+from evaluate.tasks.optional import Helpers, Response, Solver, Style, TaskDefaults
 from evaluate.tasks.question import Question
-from evaluate.tasks.solver import Helpers, Solver
 
 __all__ = ["Helpers", "Measure", "Question", "Response", "Solver", "Style", "Task"]
 
@@ -20,7 +19,7 @@ class Measure(NamedTuple):
     weight: float = 1.0
 
 
-class Task(BaseModel, Reading, Planning, Solving, Reporting):
+class Task(BaseModel, TaskDefaults):
     """A task sets `name`, `target_columns` and `metric`, and writes the four abstract methods here.
 
     All else has a default that suits one question about a photo. A task is frozen, and is pickled on its way to a

@@ -1,17 +1,22 @@
-"""What an adapter folder says about itself, in one file beside peft's own."""
+"""What training stores: the card beside peft's own files, and a checkpoint as one file, which a kill leaves whole."""
 
+import io
+import json
 import logging
+import zipfile
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import ValidationError
 
-from evaluate.data.tables import read_json
 from evaluate.errors import UserError, explained
+from evaluate.files import read_json, write_atomically
 from evaluate.models import LocalModel
+from optimize.baselines.lora import TrainingState
 from optimize.strategies.direct import Frozen, Prompt
 
 CARD = "visual_o1.json"
+FORMAT = 1
 
 
 class AdapterCard(Frozen):
@@ -39,3 +44,31 @@ class AdapterCard(Frozen):
 
     def own_student(self) -> LocalModel:
         return LocalModel(**self.student)
+
+
+def save_checkpoint(progress: TrainingState, file: Path) -> None:
+    buffer = io.BytesIO()
+    facts = {"format": FORMAT, "losses": progress.losses, "seconds": progress.seconds, "peak": progress.peak_bytes}
+    with zipfile.ZipFile(buffer, "w") as archive:
+        archive.writestr("progress.json", json.dumps(facts))
+        archive.writestr("state.safetensors", progress.tensors)
+        for name, content in progress.files.items():
+            archive.writestr(name, content)
+    write_atomically(file, buffer.getvalue())
+
+
+def load_checkpoint(file: Path) -> TrainingState:
+    """No progress where there is no file, or a damaged one."""
+    if not file.exists():
+        return TrainingState()
+    try:
+        with zipfile.ZipFile(file) as archive:
+            facts = json.loads(archive.read("progress.json"))
+            if facts["format"] != FORMAT:
+                raise UserError(f"{file} is from a later release. Upgrade Visual-O1, or choose another output_dir.")
+            files = {Path(name).name: archive.read(name) for name in archive.namelist() if name.startswith("adapter_")}
+            tensors = archive.read("state.safetensors")
+            return TrainingState(tuple(facts["losses"]), facts["seconds"], facts["peak"], tensors, files)
+    except (zipfile.BadZipFile, KeyError) as error:
+        logging.getLogger(__name__).warning("Training starts again: %s is damaged (%s).", file, error)
+        return TrainingState()

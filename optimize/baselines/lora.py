@@ -42,7 +42,7 @@ class Lora(Frozen):
 
 
 @dataclass(frozen=True, slots=True)
-class Progress:
+class TrainingState:
     losses: tuple[float, ...] = ()
     """One for each step so far."""
     seconds: float = 0.0
@@ -54,11 +54,13 @@ class Progress:
     """The adapter folder as peft writes it."""
 
 
-def train(student: LocalModel, lora: Lora, seed: int, total: int, before: Progress, steps: Sequence[Batch]) -> Progress:
+def train(
+    student: LocalModel, lora: Lora, seed: int, total: int, before: TrainingState, steps: Sequence[Batch]
+) -> TrainingState:
     """The same losses and weights, wherever the stretches were cut."""
     import torch
 
-    from evaluate.models.engine.limits import RejectedInput
+    from evaluate.models.engine.chat import RejectedInput
 
     trainer = _trainer(student.model_dump_json(), lora, seed)
     trainer.restore(before)
@@ -79,13 +81,13 @@ def train(student: LocalModel, lora: Lora, seed: int, total: int, before: Progre
     else:
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     seconds = before.seconds + time.monotonic() - began
-    return Progress(tuple(losses), seconds, max(peak, before.peak_bytes), trainer.tensors(), trainer.files())
+    return TrainingState(tuple(losses), seconds, max(peak, before.peak_bytes), trainer.tensors(), trainer.files())
 
 
 @functools.lru_cache(maxsize=1)
 def _trainer(student: str, lora: Lora, seed: int) -> "Trainer":
     """A worker keeps the model for the next stretch."""
-    from evaluate.models.engine.devices import pick_device, pick_float
+    from evaluate.models.engine.identity import pick_device, pick_float
     from evaluate.models.engine.loading import load_weights
 
     spec = LocalModel.model_validate_json(student)
@@ -183,7 +185,7 @@ class Trainer:
             named |= {f"{kind}/{name}": value for kind, value in self._optimiser.state.get(weight, {}).items()}
         return bytes(save({name: tensor.detach().cpu() for name, tensor in named.items()}))
 
-    def restore(self, progress: Progress) -> None:
+    def restore(self, progress: TrainingState) -> None:
         from safetensors.torch import load
 
         self._optimiser.state.clear()

@@ -38,7 +38,7 @@ _MODEL_KEYS = (
 def as_python(experience: Experience, file_name: str) -> str:
     """It has only those of our definitions that the experience needs, each as the package has it."""
     strategy, imports, definitions = _as_parts(experience), set[str](), dict[str, str]()
-    kind = "WithLessons" if part_in(strategy, Lessons) else "WithExamples" if _has_examples(strategy) else "Request"
+    kind = "WithLessons" if part_in(strategy, Lessons) else "WithExamples" if _has_examples(strategy) else "Query"
     for name in (kind, "main"):
         _collect(standalone.__name__, name, imports, definitions)
     file_name = re.sub(r"[^\w.-]", "_", file_name)
@@ -47,7 +47,7 @@ def as_python(experience: Experience, file_name: str) -> str:
     head = [
         "\n".join(sorted(lines, key=lambda line: (line[0] == "f", line))) for lines in (standard, imports - standard)
     ]
-    code = "\n\n".join(definitions.values()).replace("return Request(", f"return {kind}(")
+    code = "\n\n".join(definitions.values()).replace("return Query(", f"return {kind}(")
     code = code.replace('"Lesson"', "Any")
     ending = 'if __name__ == "__main__":\n    main()\n'
     return "\n\n".join([f'"""{introduction}"""', *head, _data(experience, strategy), code, ending])

@@ -21,7 +21,7 @@ import openai
 from PIL import Image, ImageOps
 
 from evaluate.data.images import as_address, without_metadata
-from evaluate.models.thoughts import without_thoughts
+from evaluate.models.completions import without_thoughts
 from optimize.prompts import fill
 from optimize.strategies.parts.few_shot import similarity
 from optimize.strategies.parts.lessons import by_rule, matching, notes
@@ -34,7 +34,7 @@ PARTS: dict[str, Any] = {}
 MODELS: dict[str, Any] = {}
 
 
-class Model:
+class ChatModel:
     def __init__(self, name: str, base_url: str | None = None, client: Any = None, **settings: Any) -> None:
         if not (client or base_url):
             raise ValueError(f"Give base_url: the address of a server for {name}.")
@@ -96,10 +96,10 @@ def _on_white(photo: Image.Image) -> Image.Image:
     return Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright).convert("RGB")
 
 
-class Request:
+class Query:
     """One request on its way to the model: in the frame, after a rewrite if the experience has one."""
 
-    def __init__(self, models: dict[str, Model], images: list[Any], instruction: str, history: Any) -> None:
+    def __init__(self, models: dict[str, ChatModel], images: list[Any], instruction: str, history: Any) -> None:
         self.models, self.student, self.instruction = models, models["student"], instruction
         self.history = [turn | {"content": self._scaled(turn["content"])} for turn in history]
         shown = [[part for part in turn["content"] or () if "image_url" in part] for turn in self.history]
@@ -145,7 +145,7 @@ class Request:
         return content
 
 
-class WithLessons(Request):
+class WithLessons(Query):
     def wording(self) -> str:
         """Also puts the lessons that the model is to read before the frame."""
         part, lessons = PARTS["lessons"], [SimpleNamespace(**one) for one in LESSONS]
@@ -166,7 +166,7 @@ class WithLessons(Request):
         return f"{clear} ({' '.join(self.told)})" if self.told else clear
 
 
-class WithExamples(Request):
+class WithExamples(Query):
     """It rewrites a request that looks vague, and may weigh the answers to several wordings."""
 
     @property
@@ -225,7 +225,7 @@ class Experience:
         """By default, the models in MODELS. `settings` may hold `client`, `api_key_env`, and keys like those."""
         given = {"disambiguator": settings.pop("disambiguator", None) or {}}
         given["student"] = {key: one for key, one in ({"name": model, "base_url": base_url} | settings).items() if one}
-        self.models = {role: Model(**own | given[role]) for role, own in MODELS.items()}
+        self.models = {role: ChatModel(**own | given[role]) for role, own in MODELS.items()}
 
     def answer(self, image: Any, instruction: str, history: Any = ()) -> str:
         """`image` is a path, bytes or a Pillow image, or a list of them. `history` holds OpenAI's messages."""
@@ -235,8 +235,8 @@ class Experience:
         """The instruction in clear words, for a segmenter, an agent or a generator of your own."""
         return self._request(image, instruction, history).clarify()
 
-    def _request(self, image: Any, instruction: str, history: Any) -> Request:
-        return Request(self.models, image if isinstance(image, list) else [image], instruction, history or ())
+    def _request(self, image: Any, instruction: str, history: Any) -> Query:
+        return Query(self.models, image if isinstance(image, list) else [image], instruction, history or ())
 
 
 def main() -> None:

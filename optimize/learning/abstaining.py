@@ -1,35 +1,147 @@
-"""The search's last step: the winner learns when not to answer."""
+"""The search's last step: the winner learns when not to answer.
 
+Trying every threshold and taking the lowest that passes would find one by luck. So the thresholds are tested in a
+fixed order, from strict to lax, and the first failure ends the run of tests: fixed-sequence testing, which makes a
+false claim no more often than one test does. A strict threshold may fail for its few rows alone, so there are several
+runs, which start at different coverages and share the 5%.
+"""
+
+import math
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from itertools import takewhile
+from typing import NamedTuple
 
 from evaluate.data.sample import Sample
 from evaluate.declining import Abstention
 from evaluate.json_replies import stated_confidence
 from evaluate.models.lockstep import gather, run
 from evaluate.results import Outcomes, measured, scored
-from evaluate.tasks.abstaining import by_own_metric
-from optimize.learning.calibration import Answered, Calibrated
-from optimize.learning.cross_fitting import CrossFitted, Fitted
-from optimize.learning.protocol import Problem
+from evaluate.statistics import MIN_GROUPS, Estimate, estimate
+from evaluate.tasks.protocol import Measure
+from evaluate.tasks.rescoring import by_own_metric
+from optimize.learning.protocol import CrossFitted, Fitted, Problem
 from optimize.selection.leaderboard import Candidate, Leaderboard
-from optimize.strategies.composed import Composed
+from optimize.strategies.composed import Composed, part_in
 from optimize.strategies.direct import Direct, Plain
 from optimize.strategies.empirical import Empirical
-from optimize.strategies.parts.declining import Decliner
+from optimize.strategies.parts.declining import Decliner, Features
+from optimize.strategies.parts.protocol import folds, logistic_weights
 
+_CHANCE = 0.05
+_STARTS = (0.1, 0.3, 0.7)
+"""Shares of the answers."""
+_STEPS = 50
+_MAX_WEIGHTS = 1000
 SECOND_OPINIONS = 2
 """How many more frames a student without log-probabilities is asked in."""
 _OPENERS = ("Look closely at the image.", "Take a second look before you reply.")
 """They make more frames of one, where the user's settings allow no others."""
 
 
-def decliner_in(strategy: Plain | None) -> Decliner | None:
-    return next(iter(strategy.parts_of(Decliner)), None) if isinstance(strategy, Composed) else None
+class Rated(NamedTuple):
+    """An answer, with a confidence from a model that has not seen its group."""
+
+    confidence: float
+    score: float
+    group: str
+
+
+def error_above(answers: Sequence[Rated], threshold: float) -> Estimate:
+    """Among the answers with at least this confidence. Rows of one group count as one piece of evidence."""
+    given = [answer for answer in answers if answer.confidence >= threshold]
+    return estimate([Measure(1 - answer.score) for answer in given], [answer.group for answer in given])
+
+
+def threshold_at(answers: Sequence[Rated], share: float) -> float:
+    """The one that lets this share of the answers through, or more where confidences tie. For all of them, it is 0."""
+    confidences = sorted((answer.confidence for answer in answers), reverse=True)
+    threshold = confidences[max(1, math.ceil(share * len(confidences))) - 1]
+    return threshold if threshold > confidences[-1] else 0.0
+
+
+def lowest_safe_threshold(answers: Sequence[Rated], max_error: float) -> float | None:
+    """None where the limit is out of reach on these answers."""
+    if not answers:
+        return None
+    safe = []
+    for start in _STARTS:
+        for step in range(round(start * _STEPS), _STEPS + 1):
+            threshold = threshold_at(answers, step / _STEPS)
+            if not _is_under(error_above(answers, threshold), max_error, _CHANCE / len(_STARTS)):
+                break
+            safe.append(threshold)
+    return min(safe, default=None)
+
+
+def _is_under(error: Estimate, limit: float, chance: float) -> bool:
+    """A one-sided test at that level."""
+    if error.groups < MIN_GROUPS or error.value >= limit:
+        return False
+    least, most = error.limits
+    two_sided = replace(error, value=error.value - limit, limits=(least - limit, most - limit)).p_value
+    return two_sided is not None and two_sided / 2 < chance
+
+
+@dataclass(frozen=True, slots=True)
+class Answered:
+    """A row that the student answered."""
+
+    row: Sample
+    features: Features
+    score: float
+    score_of_declining: float
+    """By the task's own metric: above 0 only where the question has no answer."""
+
+
+@dataclass(frozen=True, slots=True)
+class Calibrated:
+    """A decliner, and for each group a version that has not seen it."""
+
+    whole: Decliner
+    without: dict[str, Decliner]
+
+    @classmethod
+    def on(cls, blank: Decliner, answers: Sequence[Answered]) -> "Calibrated":
+        without: dict[str, Decliner] = {}
+        for _, held_out in folds([answer.row for answer in answers]):
+            groups = {row.group for row in held_out}
+            fitted = _fit(blank, [answer for answer in answers if answer.row.group not in groups])
+            without |= dict.fromkeys(groups, fitted)
+        return cls(_fit(blank, answers), without)
+
+    def part(self, **update: object) -> Fitted:
+        """With these fields changed, in every version."""
+        return Fitted(self.whole, self.without).updated(**update)
+
+    def safe_threshold(self, answers: Sequence[Answered], max_error: float) -> float | None:
+        rated = []
+        for answer in answers:
+            confidence = self.without[answer.row.group].confidence(answer.features)
+            rated.append(Rated(confidence, answer.score, answer.row.group))
+        return lowest_safe_threshold(rated, max_error)
+
+
+def _fit(blank: Decliner, answers: Sequence[Answered]) -> Decliner:
+    """The weights hold the instructions' words, so private rows are left out."""
+    answers = [answer for answer in answers if not answer.row.private]
+    update = {"right": _logistic([(one.features, one.score, 1 - one.score) for one in answers])}
+    if any(one.score_of_declining for one in answers):
+        wrong = [(one, 1 - one.score) for one in answers]
+        update["unanswerable"] = _logistic(
+            [(one.features, w * one.score_of_declining, w * (1 - one.score_of_declining)) for one, w in wrong]
+        )
+    return blank.model_copy(update=update)
+
+
+def _logistic(cases: Sequence[tuple[Features, float, float]]) -> dict[str, float]:
+    """Each case has a weight for "yes" and one for "no", since a score may lie between 0 and 1."""
+    features, yes, no = zip(*cases, ({"#bias": 3.0}, 0.5, 0.5), strict=True)  # so that all may be right, or wrong
+    return logistic_weights(features * 2, [True] * len(yes) + [False] * len(no), _MAX_WEIGHTS, yes + no)[True]
 
 
 def without_decliner(strategy: Plain | None) -> Plain | None:
-    if not (isinstance(strategy, Composed) and decliner_in(strategy)):
+    if not (isinstance(strategy, Composed) and part_in(strategy, Decliner)):
         return strategy
     parts = tuple(part for part in strategy.parts if not isinstance(part, Decliner))
     return strategy.model_copy(update={"parts": parts}) if parts else Direct(prompt=strategy.prompt)

@@ -76,14 +76,13 @@ def marked_reflections(findings: Findings) -> list[Reflection]:
     """The teacher's rounds, each saying whether the selected candidate holds what it wrote, or builds on it."""
     strategy = findings.selected.strategy
     accepted = [one for one in findings.reflections if one.status == "accepted"]
-    held = [one for one in accepted if not one.round and one.after == strategy.prompt.template]
     lessons = (lessons_in(strategy) or Lessons()).lessons
     texts = {lesson.text for lesson in lessons}
-    held += [one for one in accepted if one.sample_ids and not texts.isdisjoint(one.after.split("\n"))]
+    held = [one for one in accepted if one.sample_ids and not texts.isdisjoint(one.after.split("\n"))]
     held += [one for one in accepted if texts and one.after == notes(lessons)]
-    wrote_it = [one for one in accepted if one.round and one.after == advice_in(strategy)]
+    wrote_it = [one for one in accepted if one.after == advice_in(strategy)]
     if last := next((one for one in wrote_it if findings.selected.seed in (None, one.chain)), None):
-        held += [one for one in accepted if one.chain == last.chain and 0 < one.round <= last.round]
+        held += [one for one in accepted if one.chain == last.chain and one.round <= last.round]
     return [replace(one, in_experience=one in held) for one in findings.reflections]
 
 

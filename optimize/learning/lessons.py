@@ -10,12 +10,10 @@ from evaluate.data.corrections import CORRECTION, corrected_words
 from evaluate.data.sample import Sample
 from evaluate.models.lockstep import gather, run
 from optimize.learning.protocol import Hyperparameters, Problem
-from optimize.lessons.evidence import RIGHT
 from optimize.lessons.glossary import meaning_of
-from optimize.lessons.patterns import Vocabulary
-from optimize.lessons.trials import Trials
+from optimize.lessons.patterns import Vocabulary, generalised, names_its_own_thing, replacing
+from optimize.lessons.trials import RIGHT, Trials
 from optimize.lessons.verdicts import Tested, decide, guard_plain_requests
-from optimize.lessons.wordings import generalised, names_its_own_thing, replacing
 from optimize.selection.leaderboard import Leaderboard
 from optimize.strategies.composed import lessons_in
 from optimize.strategies.parts.few_shot import is_follow_up
@@ -34,11 +32,11 @@ _LABEL_SHARE = 0.1
 
 
 def most_teacher_calls(params: Hyperparameters, rows: int) -> int:
-    """For so many training rows, of which a round sees each at most once: the rounds, the frames and a summary."""
+    """For so many training rows, of which a round sees each at most once: the rounds and a summary."""
     if not params.reflects:
         return 0
     rounds, attempts = min(rows, MOST_PATTERNS * params.rounds), params.teaching.attempts
-    free = attempts * (rounds + params.rounds + 1)
+    free = attempts * (rounds + 1)
     guided = min(rows, MOST_RESTATED) + 3 * min(rows, rounds * MOST_SHOWN) + MOST_SHOWN * len(params.lessons)
     return {"free": free, "guided": guided}.get(params.teaching.form, max(free, guided + attempts * MOST_PATTERNS))
 
@@ -80,7 +78,7 @@ class Learner:
         self._test()
         for number in range(1, self._rounds + 1):
             patterns = self._patterns(vocabulary, number)
-            found = self._problem.evaluator.spread(
+            found = self._problem.evaluator.executor(
                 [partial(reflect, self._teacher, one, self._is_guided) for one in patterns]
             )
             for pattern, edits in zip(patterns, found, strict=True):
@@ -138,7 +136,8 @@ class Learner:
             self.trials.add(lesson, "file")
         if not self._rounds:
             return
-        groups = {cue: rows for cue, rows in vocabulary.patterns(self._stand_alone(self._wrong)).items() if cue}
+        open_rows = [row for row in self._stand_alone(self._wrong) if not self._start.settles(row.instruction)]
+        groups = {cue: rows for cue, rows in vocabulary.patterns(open_rows).items() if cue}
         for cue, rows in list(groups.items())[:MOST_PATTERNS]:
             for row in rows:
                 source: Source = "correction" if CORRECTION in row.extra else "teacher"
@@ -174,21 +173,17 @@ class Learner:
             ]
             own_system = next((turn.text for turn in found[0].history if turn.role == "system"), "")
             pattern = Pattern(
-                cue,
-                tuple(map(self._case, found)),
-                tuple(row.group for row in found),
-                (self._params.seed, number, chain),
+                cue=cue,
+                cases=tuple(map(self._case, found)),
+                photos=tuple(row.group for row in found),
+                seed=(self._params.seed, number, chain),
+                system=own_system or self._params.prompt.system,
+                lessons=tuple((one.lesson, one.status) for one in lessons),
+                filler=self.trials.context.filler,
+                labels=self._labels,
+                source="correction" if all(CORRECTION in row.extra for row in found) else "teacher",
             )
-            patterns.append(
-                replace(
-                    pattern,
-                    system=own_system or self._params.prompt.system,
-                    lessons=tuple((one.lesson, one.status) for one in lessons),
-                    filler=self.trials.context.filler,
-                    labels=self._labels,
-                    source="correction" if all(CORRECTION in row.extra for row in found) else "teacher",
-                )
-            )
+            patterns.append(pattern)
         return patterns
 
     def _merge(self, pattern: Pattern, edits: Edits, number: int) -> None:

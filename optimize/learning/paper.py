@@ -4,18 +4,23 @@ import itertools
 import random
 import statistics
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
+
+from pydantic import Field
 
 from evaluate.data.sample import Sample, target_rows
 from evaluate.errors import UserError
 from evaluate.models.lockstep import CallFailed, call, run
 from evaluate.models.protocol import Model
-from evaluate.results import kinds
-from evaluate.statistics import t_test
-from optimize.learning.protocol import Findings, Hyperparameters, Needs, Problem, first_part, until_capped
+from evaluate.results import Outcome, Outcomes, kinds, scored
+from evaluate.statistics import ratio, t_test
+from evaluate.tasks.protocol import Measure
+from optimize.learning.protocol import Ablation, Findings, Hyperparameters, Needs, Problem, first_part, until_capped
 from optimize.selection.leaderboard import MIN_ROWS, Candidate, Leaderboard
-from optimize.strategies.empirical import FIRST_EXPERIENCE, Empirical, advice_in
+from optimize.strategies.empirical import Empirical, advice_in
+from optimize.strategies.parts.empirical import FIRST_EXPERIENCE
 from optimize.teacher.reflection import Case, Reflection, Teacher
 
 _MOST_ROWS = 400
@@ -58,7 +63,7 @@ def run_chains(problem: Problem, first: Empirical) -> list[Candidate]:
         return samples[:1] * rounds if params.ablation.one_sample else samples
 
     seeds, teacher = range(params.seed, params.seed + params.seeds), params.teacher(problem.teacher)
-    chains = problem.evaluator.spread([partial(chain, first, student, teacher, drawn(seed), seed) for seed in seeds])
+    chains = problem.evaluator.executor([partial(chain, first, student, teacher, drawn(seed), seed) for seed in seeds])
     candidates = []
     for one in itertools.chain(*chains):
         strategy = first.model_copy(update={"experience": one.after})
@@ -73,7 +78,8 @@ class Paper:
         rounds = params.seeds * params.rounds
         per_row = 1 + len(params.frames) + 2 * (1 + rounds)
         rows = len(first_part(validation, _MOST_ROWS))
-        return Needs(rounds + per_row * rows, params.teaching.most_calls(rounds), per_request=2)
+        calls = rounds + per_row * rows
+        return Needs(calls, params.teaching.most_calls(rounds), per_request=2, likely=calls, likely_teacher=rounds)
 
     def learn(self, problem: Problem) -> Findings:
         leaderboard = problem.leaderboard(problem.validation, _MOST_ROWS)
@@ -82,15 +88,14 @@ class Paper:
 
         def steps() -> None:
             frames = [leaderboard.direct, *problem.frames()]
-            for_rounds = 2 * (1 + problem.params.seeds * problem.params.rounds) * len(leaderboard.rows)
-            problem.enter("Choosing the frame", leaderboard, len(frames) * len(leaderboard.rows) + for_rounds)
+            problem.on_stage("Choosing the frame")
             rows = leaderboard.score(frames, leaderboard.rows)
             leaderboard.framed = leaderboard.best(frames)
             prompt = leaderboard.framed.strategy.prompt
             first = problem.params.empirical(prompt, advice_in(problem.start) or FIRST_EXPERIENCE)
-            problem.enter("The teacher's rounds", leaderboard, for_rounds)
+            problem.on_stage("The teacher's rounds")
             rounds.extend(run_chains(problem, first))
-            problem.enter("Scoring the rounds", leaderboard, for_rounds)
+            problem.on_stage("Scoring the rounds")
             learned = [Candidate("round 0", "learned", first, round=0), *rounds, *problem.own_candidates(prompt)]
             if problem.start:
                 leaderboard.incumbent = Candidate("incumbent", "incumbent", problem.start)
@@ -131,3 +136,39 @@ def seed_figures(scores: Sequence[float], others: dict[str, float]) -> dict[str,
     for name, base in others.items():
         figures |= {name: base, f"p_against_{name}": t_test([score - base for score in scores])}
     return figures
+
+
+class Arm(Ablation):
+    """One row of a table of the paper's."""
+
+    rounds: int = Field(3, ge=1)
+
+
+def last_experiences(problem: Problem, arm: Arm) -> list[Empirical]:
+    """One for each seed. An arm has the run's ablations, and its own on top."""
+    ablation = problem.params.ablation.model_copy(update=arm.model_dump(exclude={"rounds"}, exclude_unset=True))
+    params = problem.params.model_copy(update={"rounds": arm.rounds, "ablation": ablation})
+    first = params.empirical(params.prompt)
+    last = {one.seed: one.strategy for one in run_chains(replace(problem, params=params), first)}
+    return [strategy for strategy in last.values() if isinstance(strategy, Empirical)] or [first]
+
+
+def averaged(seeds: Sequence[Outcomes]) -> Outcomes:
+    """Each row's mean over the seeds, with the first seed's prediction. A row that failed for one has failed."""
+
+    def mean(outcomes: list[Outcome]) -> Outcome:
+        if failed := next((outcome for outcome in outcomes if outcome.failure), None):
+            return failed
+        shared = [name for name in outcomes[0].measures if all(name in one.measures for one in outcomes)]
+        columns = {name: zip(*(one.measures[name] for one in outcomes), strict=True) for name in shared}
+        return replace(outcomes[0], measures={k: Measure(*map(statistics.fmean, v)) for k, v in columns.items()})
+
+    return {name: mean([outcomes[name] for outcomes in seeds]) for name in seeds[0]}
+
+
+def arm_figures(seeds: Sequence[Outcomes], direct: Outcomes, samples: Sequence[Sample], metric: str) -> dict[str, Any]:
+    table = {}
+    for kind, rows in kinds(scored(samples, direct, *seeds)).items():
+        base, *scores = (ratio([outcomes[row.id].measures[metric] for row in rows]) for outcomes in (direct, *seeds))
+        table[kind] = seed_figures(scores, {"direct": base})
+    return table

@@ -1,7 +1,6 @@
-"""What a method is given, and what it finds."""
+"""What a method is given, how many calls it may make, and what it finds."""
 
 import math
-import statistics
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,21 +8,72 @@ from typing import Any, Literal, Protocol
 
 from pydantic import Field
 
-from evaluate.data.sample import Sample, by_group
+from evaluate.data.sample import SPLITS, Sample, by_group, target_rows
 from evaluate.declining import Abstention
-from evaluate.errors import CapReached
+from evaluate.errors import CapReached, UserError
 from evaluate.files import digest
 from evaluate.models.protocol import Model
-from optimize.learning.cross_fitting import CrossFitted, Fitted
+from evaluate.tasks.protocol import Task
+from evaluate.tasks.question import Question
 from optimize.scoring import Evaluator
-from optimize.selection.leaderboard import Candidate, Leaderboard
+from optimize.selection.leaderboard import MIN_ROWS, Candidate, Leaderboard
 from optimize.strategies.composed import Composed
 from optimize.strategies.direct import Direct, Frozen, Plain, Prompt
 from optimize.strategies.empirical import Empirical
 from optimize.strategies.parts.empirical import FIRST_EXPERIENCE
 from optimize.strategies.parts.lessons import Lesson
-from optimize.teacher.guided import GuidedForm
-from optimize.teacher.reflection import FreeForm, Reflection, Teacher, UpToCap
+from optimize.strategies.parts.protocol import Part
+from optimize.strategies.protocol import Dialogue, Strategy
+from optimize.teacher.reflection import FreeForm, GuidedForm, Reflection, Teacher, UpToCap
+
+
+@dataclass(frozen=True, slots=True)
+class Fitted:
+    """A part, and for each group that it learned from, a version that has not seen that group."""
+
+    whole: Part
+    without: Mapping[str, Part]
+
+    @classmethod
+    def on(cls, part: Part, rows: Sequence[Sample]) -> "Fitted":
+        return cls(*part.cross_fit(rows))
+
+    def updated(self, **fields: object) -> "Fitted":
+        """With these fields changed, in every version."""
+        without = {group: part.model_copy(update=fields) for group, part in self.without.items()}
+        return Fitted(self.whole.model_copy(update=fields), without)
+
+
+class CrossFitted(Plain):
+    """Answers each row as the strategy would, had it never seen that row's group."""
+
+    strategy: Composed
+    without: tuple[Mapping[str, Part], ...]
+    """For each of its parts."""
+
+    @classmethod
+    def of(cls, outline: Composed, parts: Sequence[Fitted]) -> "CrossFitted":
+        strategy = outline.model_copy(update={"parts": tuple(part.whole for part in parts)})
+        without = tuple(part.without for part in parts)
+        return cls.model_construct(prompt=strategy.prompt, strategy=strategy, without=without)
+
+    @property
+    def needs(self) -> frozenset[str]:
+        return self.strategy.needs
+
+    @property
+    def max_calls(self) -> int:
+        return self.strategy.max_calls
+
+    async def clarify(self, question: Question, dialogue: Dialogue) -> str:
+        return await self._for(dialogue.group).clarify(question, dialogue)
+
+    async def answer(self, question: Question, dialogue: Dialogue) -> str:
+        return await self._for(dialogue.group).answer(question, dialogue)
+
+    def _for(self, group: str) -> Composed:
+        parts = (without.get(group, part) for part, without in zip(self.strategy.parts, self.without, strict=True))
+        return self.strategy.model_copy(update={"parts": tuple(parts)})
 
 
 class Teaching(Frozen):
@@ -91,15 +141,6 @@ class Hyperparameters(Frozen):
         return strategy.model_copy(update={"synthesis": None}) if self.ablation.no_synthesis else strategy
 
 
-@dataclass(frozen=True, slots=True)
-class Stage:
-    name: str
-    likely_calls: float
-    """For this stage and the rest of learning."""
-    calls_per_answer: float
-    """What the plain prompt has taken for a row."""
-
-
 def first_part(rows: Sequence[Sample], most: int) -> list[Sample]:
     """About `most` rows, vague and clear in their shares. A rare kind gets more than its share."""
     totals = Counter(row.ambiguous for row in rows)
@@ -130,14 +171,9 @@ class Problem:
     strategies: Mapping[str, Plain] = field(default_factory=dict)
     """The user's own, to compete with what is learned."""
     on_scored: Callable[[Leaderboard], None] | None = None
-    on_stage: Callable[[Stage], None] | None = None
-
-    def enter(self, stage: str, leaderboard: Leaderboard, likely_answers: float, rewrites: float = 0) -> None:
-        """For the progress line. The rest of learning is likely to take so many plain answers, and so many rewrites."""
-        steps = [len(outcome.steps) for outcome in leaderboard.outcomes[leaderboard.direct].values()]
-        per_answer = statistics.fmean(steps) if steps else 1.0
-        if self.on_stage:
-            self.on_stage(Stage(stage, min(per_answer * likely_answers + rewrites, self.calls_left()), per_answer))
+    on_stage: Callable[[str], None] = lambda stage: None
+    known: frozenset[str] = frozenset()
+    """The ids of the rows that `start` has learned from."""
 
     def leaderboard(self, rows: Sequence[Sample], most: int | None = None) -> Leaderboard:
         """The rows go in whole groups and a seeded order, so that any first part of them is a fair sample.
@@ -156,11 +192,9 @@ class Problem:
         reference = self.evaluator.task.reference(row)
         return bool(reference) and (self.params.abstention or Abstention()).is_declining(reference)
 
-    def framing(self, name: str, template: str) -> Candidate:
-        return Candidate(name, "frame", Direct(prompt=self.params.prompt.model_copy(update={"template": template})))
-
     def frames(self) -> list[Candidate]:
-        return [self.framing(f"frame {number}", frame) for number, frame in enumerate(self.params.frames, 1)]
+        prompts = (self.params.prompt.model_copy(update={"template": frame}) for frame in self.params.frames)
+        return [Candidate(f"frame {number}", "frame", Direct(prompt=one)) for number, one in enumerate(prompts, 1)]
 
     def own_candidates(self, prompt: Prompt) -> list[Candidate]:
         """The user's strategies in this frame. Their parts are fitted on the training rows, and cross-fitted."""
@@ -204,6 +238,9 @@ class Needs:
     teacher: int
     per_request: int
     """By the winner, on each test row."""
+    likely: int
+    """How many student calls it mostly makes."""
+    likely_teacher: int
     pasteable: bool = False
     """Whether `Findings.pasteable` may have to be tested beside it."""
 
@@ -216,3 +253,66 @@ class Method(Protocol):
 
     def learn(self, problem: Problem) -> Findings:
         """Keeps within `problem.calls_left`, and returns the best so far when that runs out."""
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    splits: dict[str, list[Sample]]
+    learning_calls: int
+    test_calls: int
+    """Set aside first, so that no budget leaves a winner untested."""
+    needs: Needs
+    likely_calls: int
+    """Of the student, to learn and to test."""
+    is_capped: bool
+    """Whether the user's budget has lowered `learning_calls`."""
+
+    @property
+    def student_calls(self) -> int:
+        return self.learning_calls + self.test_calls
+
+
+def make_plan(
+    method: Method,
+    params: Hyperparameters,
+    task: Task,
+    samples: Sequence[Sample],
+    budget: int | None,
+    rivals: Sequence[Strategy] = (),
+    start: Strategy | None = None,
+    labelling_calls: int = 0,
+) -> Plan:
+    """`rivals` are the user's own strategies, and `start` is the incumbent. Labels are made before all else."""
+    splits = {name: [sample for sample in samples if sample.split == name] for name in SPLITS}
+    targets = target_rows(samples)
+    for name in SPLITS:
+        if not any(row.split == name for row in targets):
+            raise UserError(
+                f"The {name} split has no {'vague rows' if targets[0].ambiguous else 'rows'}. Learning needs them "
+                "on at least 3 photos or groups, and a verdict on about 40. Add rows, raise data.limit, "
+                "or use data.split=all."
+            )
+    if params.rounds > (available := sum(row.split == "train" and not row.private for row in targets)):
+        raise UserError(
+            f"rounds={params.rounds} needs as many training rows for the teacher, and there are {available}. "
+            f"Add rows, or set rounds={max(1, available)}."
+        )
+    needs = method.needs(params, splits["train"], splits["validation"])
+    plain = task.most_calls(1)
+    learned = needs.per_request if task.asks_once else min(2, needs.per_request)
+    winner = task.most_calls(max([learned, *(rival.max_calls for rival in rivals)]))
+    incumbent = task.most_calls(start.max_calls) if start else 0
+    test_calls = len(splits["test"]) * (plain * (1 + bool(params.frames) + needs.pasteable) + winner + incumbent)
+    least = test_calls + labelling_calls + plain * (1 + len(params.frames)) * min(MIN_ROWS, len(splits["validation"]))
+    if budget is not None and budget < least:
+        raise UserError(
+            f"budget.student_calls={budget} is too small: testing takes up to {test_calls} calls, and choosing a "
+            f"frame {least - test_calls}. Give at least {least}, or lower data.limit."
+        )
+    given = incumbent + sum(task.most_calls(rival.max_calls) for rival in rivals)
+    wanted = labelling_calls + plain * needs.student + given * (len(splits["train"]) + len(splits["validation"]))
+    learning_calls = min(wanted, (budget or math.inf) - test_calls)
+    likely = min(learning_calls, labelling_calls + plain * needs.likely) + min(
+        test_calls, 3 * plain * len(splits["test"])
+    )
+    return Plan(splits, int(learning_calls), test_calls, needs, int(likely), learning_calls < wanted)

@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from evaluate.data.sample import Sample
 from evaluate.models.lockstep import run
 from evaluate.results import scored
 from optimize.learning.protocol import Problem
 from optimize.lessons.verdicts import Tested
-from optimize.selection.leaderboard import Candidate, Leaderboard
+from optimize.selection.leaderboard import PER_CALL, Candidate, Leaderboard
+from optimize.selection.racing import laps
 from optimize.strategies.composed import Composed, lessons_in
 from optimize.strategies.direct import Plain
 from optimize.strategies.parts.lessons import WAYS, Lesson, Lessons, notes
@@ -19,7 +21,6 @@ from optimize.teacher.reflection import FreeForm, Reflection
 _HEAT_ROWS = 12
 _CLEARLY = 1.5
 """The standard deviations by which a way must trail on the first rows to be dropped there."""
-_PER_CALL = 0.005
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,22 +34,22 @@ class Ways:
 def race_ways(problem: Problem, leaderboard: Leaderboard, part: Lessons, most_calls: int) -> Ways:
     """A way wins over a preferred one only by more than luck."""
     frame, has_cues = leaderboard.framed, any(lesson.when for lesson in part.lessons)
-    usable = {
-        "matching": has_cues,
-        "rule": any(one.has_rule for one in part.lessons),
-        "call": has_cues and most_calls > 1,
-    }
+    has_rules = any(one.has_rule for one in part.lessons)
+    usable = {"matching": has_cues, "rule": has_rules, "call": has_cues and most_calls > 1}
     ways = [_candidate(frame, part.model_copy(update={"way": way})) for way in WAYS if usable.get(way, True)]
     rows = scored(leaderboard.rows, leaderboard.outcomes[frame])
     heat = [row for row in rows if leaderboard.is_target(row) and part.matching(row.instruction)]
-    alive, done = ways, 0
-    while len(alive) > 1 and done < min(len(heat), 4 * _HEAT_ROWS):
-        done = max(_HEAT_ROWS, 2 * done)
-        leaderboard.score(alive, heat[:done])
-        leader = leaderboard.best(alive, _PER_CALL)
-        behind = {one: leaderboard.margin(leader, one, heat, _PER_CALL) for one in alive}
-        alive = [one for one in alive if not behind[one].exceeds(_CLEARLY) and one not in leaderboard.broken]
-    leaderboard.add([one for one in ways if one not in alive], "behind on the first rows that lessons apply to")
+
+    def close_behind(alive: list[Candidate], so_far: Sequence[Sample]) -> list[Candidate]:
+        leader = leaderboard.best(alive, PER_CALL)
+        return [one for one in alive if not leaderboard.margin(leader, one, so_far, PER_CALL).exceeds(_CLEARLY)]
+
+    alive, _ = laps(leaderboard, ways, heat[: 4 * _HEAT_ROWS], close_behind, first=_HEAT_ROWS)
+    # Only one that is ahead of all that are preferred to it is worth the other rows.
+    alive = [
+        one for at, one in enumerate(alive) if all(leaderboard.margin(one, o, heat).exceeds(0) for o in alive[:at])
+    ]
+    leaderboard.add([one for one in ways if one not in alive], "no better than a simpler way")
     in_prompt, reflections = ways[0], list[Reflection]()
     may_be_pasted = in_prompt in alive or leaderboard.margin(in_prompt, frame, heat).exceeds(_CLEARLY)
     leaderboard.score(list(dict.fromkeys([*alive, *[in_prompt] * may_be_pasted])), rows)
@@ -57,7 +58,7 @@ def race_ways(problem: Problem, leaderboard: Leaderboard, part: Lessons, most_ca
     alive = [one for one in alive if one not in leaderboard.broken]
     best = next(iter(alive), None)
     for one in alive[1:]:
-        if best and leaderboard.leads_beyond_luck(one, best, _PER_CALL):
+        if best and leaderboard.leads_beyond_luck(one, best, PER_CALL):
             best = one
     if best and leaderboard.leads_beyond_luck(frame, best):
         leaderboard.add([best], "behind the frame")

@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
-from evaluate.data.tables import read_text
 from evaluate.errors import UserError
+from evaluate.files import read_text
 from optimize.strategies.parts.lessons import Lesson
 from optimize.words import is_question, words
 

@@ -4,13 +4,16 @@ A request in shorthand has a cue, which says what is asked, and maybe a thing an
 keeps the thing and drops the others. Of those, the cue is the one that can stand alone and whose requests ask alike.
 """
 
+import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
+from difflib import SequenceMatcher
 from itertools import combinations
 from statistics import fmean
 
 from evaluate.data.sample import Sample
-from optimize.words import QUESTION_WORDS, has_phrase, words
+from optimize.strategies.parts.lessons import Lesson, Source, rest_of
+from optimize.words import QUESTION_WORDS, around, content_words, has_phrase, opens_a_question, without_edges, words
 
 _COMPARED = 30
 """How alike a word's requests are is taken from so many of them."""
@@ -108,14 +111,51 @@ def same_word(one: str, other: str) -> bool:
 def plain_markers(shorthand: Sequence[str], plain: Sequence[str], known: Collection[str] = ()) -> set[str]:
     """The words that shorthand requests all but never have: question words, the `known` markers, and those that are
     more common in plain requests than chance explains."""
-    from scipy.stats import binom
+    from scipy.special import bdtrc
 
     counts = Counter(word for text in plain for word in set(words(text)))
     share = len(plain) / max(1, len(plain) + len(shorthand))
     found = set()
     for word in {*QUESTION_WORDS, *known, *(word for word, count in counts.items() if count > 2)}:
         others = sum(has_phrase(text, word) for text in shorthand)
-        is_common = binom.sf(counts[word] - 1, counts[word] + others, share) < 0.001
+        is_common = bdtrc(counts[word] - 1, counts[word] + others, share) < 0.001
         if others <= _RARE_IN_SHORTHAND * len(shorthand) and (word in QUESTION_WORDS or word in known or is_common):
             found.add(word)
     return found
+
+
+def generalised(request: str, wording: str, cue: str, filler: Collection[str], source: Source) -> Lesson | None:
+    """None where the wording still has the cue, or lacks some of what the request is about."""
+    wording = " ".join(wording.replace("{", "(").replace("}", ")").split())
+    if not words(wording) or has_phrase(wording, cue):
+        return None
+    said, (before, after) = words(wording), map(words, around(request, cue))
+    middle = said[len(before) : len(said) - len(after)]
+    if middle and before and len(before + after) > 1 and said == before + middle + after:
+        return replacing(cue, " ".join(middle), source)
+    rest = words(rest_of(request, cue, filler))
+    shared = SequenceMatcher(None, rest, said, autojunk=False).find_longest_match()
+    thing = " ".join(said[shared.b : shared.b + shared.size])
+    if not content_words(thing):
+        return None if content_words(" ".join(rest)) else rewording(cue, wording[0].upper() + wording[1:], source)
+    template = "{rest}".join(around(wording, thing)).replace(" an {rest}", " a {rest}")
+    if content_words(" ".join(rest)) & set(words(template)) or words(template) == ["rest"]:
+        return None
+    return rewording(cue, template[0].upper() + template[1:], source)
+
+
+def names_its_own_thing(lesson: Lesson) -> bool:
+    """As "What color is the car?" does for a request that names none. Written without a photo, that is made up."""
+    return bool(re.fullmatch(r"(\S+ ){3,}the \w+\?", lesson.wording))
+
+
+def rewording(cue: str, wording: str, source: Source) -> Lesson:
+    wording += "?" * (opens_a_question(wording) and wording[-1] not in "?.!")
+    typed = f"{cue} X" if "{rest}" in wording else cue
+    text = f'"{typed}" means "{wording.replace("{rest}", "X")}"'
+    return Lesson(text=text, when=(cue,), wording=wording, source=source)
+
+
+def replacing(cue: str, meaning: str, source: Source) -> Lesson:
+    meaning = without_edges(meaning, ())
+    return Lesson(text=f'"{cue}" means "{meaning}".', when=(cue,), replacement=meaning, source=source)

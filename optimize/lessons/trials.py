@@ -1,18 +1,32 @@
-"""Scores each proposed lesson by itself, on other photos than it was written from."""
+"""Scores each proposed lesson by itself, on other photos than it was written from, and against luck.
 
+Any wording that gets a yes or a no out of the student is right on some rows. So a fix counts by how seldom its answer
+is the right one elsewhere in the data.
+"""
+
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+import numpy as np
+
 from evaluate.data.sample import Sample
-from evaluate.results import Outcomes, check_failures, scored
-from optimize.lessons.evidence import Effect, Judge, net
+from evaluate.results import Outcome, Outcomes, check_failures, scored
+from evaluate.tasks.protocol import Task
+from evaluate.tasks.vqa.metrics import own_words
 from optimize.scoring import Evaluator
 from optimize.strategies.composed import Composed
-from optimize.strategies.parts.lessons import Lesson, Lessons, Way
-from optimize.strategies.prompt import Prompt
+from optimize.strategies.parts.lessons import Counts, Lesson, Lessons, Way
+from optimize.strategies.protocol import Prompt
 from optimize.words import content_words
 
+RIGHT = 0.5
+_CHANGE = 0.3
+"""A smaller change of a row's score is neither a fix nor a break."""
+_UNKNOWN_CHANCE = 0.25
+"""That an answer is right by luck, under a metric that does more than compare it with the references."""
+_FALSE_DISCOVERIES = 0.05
 Origin = Literal["file", "start", "learned"]
 _LAPS = ((6, 3), (18, 1))
 """The wordings for one cue share so many rows, after which so many of them go on."""
@@ -21,6 +35,86 @@ _MOST_ROWS = 96
 """For one lesson."""
 _NEW_WORDINGS = 6
 """The most that race for one cue at a time."""
+
+
+@dataclass(frozen=True, slots=True)
+class Effect:
+    """On one row."""
+
+    row: Sample
+    before: float
+    after: float
+    answer: str
+    luck: tuple[float, float]
+    """The chances of a fix and of a break, were the row's references another row's."""
+
+    @property
+    def change(self) -> int:
+        return (self.after - self.before >= _CHANGE) - (self.before - self.after >= _CHANGE)
+
+
+class AnswerFrequencies:
+    def __init__(self, task: Task, rows: Sequence[Sample]) -> None:
+        """`rows` show how common each answer is."""
+        self._task, self._rows = task, len(rows)
+        self._is_exact = task.answers_in_text and task.metric == "accuracy"
+        answers = (set(map(own_words, row.target or ())) for row in rows if self._is_exact)
+        self._common = Counter(answer for found in answers for answer in found)
+
+    def effects(self, rows: Sequence[Sample], before: Outcomes, after: Outcomes) -> list[Effect]:
+        found = []
+        for row in scored(rows, before, after):
+            old, new = before[row.id], after[row.id]
+            luck = (0.0, 0.0) if old.prediction == new.prediction else (self.chance(new), self.chance(old))
+            was, now = (one.score(self._task.metric) or 0.0 for one in (old, new))
+            found.append(Effect(row, was, now, str(new.prediction), luck))
+        return found
+
+    def chance(self, outcome: Outcome) -> float:
+        """That this answer is right for a row drawn at random."""
+        if not self._is_exact:
+            return _UNKNOWN_CHANCE
+        return (self._common[own_words(self._task.answer_in(outcome.prediction))] + 0.5) / (self._rows + 1)
+
+
+def counts(effects: Sequence[Effect]) -> Counts:
+    changes = [effect.change for effect in effects]
+    return Counts(applied=len(changes), fixed=changes.count(1), broke=changes.count(-1))
+
+
+def net(effects: Sequence[Effect]) -> int:
+    return sum(effect.change for effect in effects)
+
+
+def by_luck(effects: Sequence[Effect]) -> float:
+    """The chance of so many more fixes than breaks, were the references shuffled."""
+    effects = _distinct(effects)
+    chances = np.ones(1)
+    for effect in effects:
+        fix, harm = np.array(effect.luck) / max(1.0, sum(effect.luck))
+        chances = np.convolve(chances, [harm, 1 - fix - harm, fix])
+    return float(np.clip(chances[len(effects) + net(effects) :].sum(), 0, 1))
+
+
+def outweighs(effects: Sequence[Effect]) -> bool:
+    """Whether it fixes two photos or more, and over twice what it breaks, or more than a sign test explains."""
+    from scipy.special import bdtrc
+
+    found = counts(_distinct(effects))
+    if len({one.row.group for one in effects if one.change > 0}) < 2 or net(effects) <= 0:
+        return False
+    return found.fixed > 2 * found.broke or bool(bdtrc(found.fixed - 1, found.fixed + found.broke, 0.5) <= 0.05)
+
+
+def luck_allowed(p_values: Sequence[float]) -> float:
+    """The largest p-value that counts as a finding among these, by Benjamini and Hochberg."""
+    passing = [p for rank, p in enumerate(sorted(p_values), 1) if p <= _FALSE_DISCOVERIES * rank / len(p_values)]
+    return _FALSE_DISCOVERIES * max(1, sum(p <= max(passing, default=-1) for p in p_values)) / max(1, len(p_values))
+
+
+def _distinct(effects: Sequence[Effect]) -> list[Effect]:
+    """Those whose answer changed. The same answer about the same photo counts once."""
+    return list({(effect.row.group, effect.answer): effect for effect in effects if any(effect.luck)}.values())
 
 
 @dataclass(eq=False)
@@ -43,17 +137,24 @@ class Trial:
 
 class Trials:
     def __init__(
-        self, evaluator: Evaluator, prompt: Prompt, rows: Sequence[Sample], plain: Outcomes, room: Callable[[], int]
+        self,
+        evaluator: Evaluator,
+        prompt: Prompt,
+        rows: Sequence[Sample],
+        plain: Outcomes,
+        calls_left: Callable[[], int],
     ) -> None:
-        """`plain` are the outcomes of `prompt` on the rows, and `room` is how many calls may still be made."""
-        self._evaluator, self._prompt, self._room, self._plain = evaluator, prompt, room, plain
+        """`plain` are the outcomes of `prompt` on the rows, and `calls_left` is how many calls may still be made."""
+        self._evaluator, self._prompt, self._calls_left, self._plain = evaluator, prompt, calls_left, plain
         self.rows = scored(rows, plain)
         self._any_vague = any(row.ambiguous for row in self.rows)
-        self.judge = Judge(evaluator.task, [row for row in self.rows if self.is_target(row)])
+        self.frequencies = AnswerFrequencies(evaluator.task, [row for row in self.rows if self.is_target(row)])
         self.all: list[Trial] = []
         self.context = Lessons()
         """What every trial adds its lesson to: the filler, the marks of a plain request, and what always applies."""
         self.base = dict(plain)
+        self.ran_short = False
+        self._matching: dict[object, list[Sample]] = {}
 
     def is_target(self, row: Sample) -> bool:
         return row.ambiguous or not self._any_vague
@@ -86,7 +187,9 @@ class Trials:
 
     def matching(self, trial: Trial) -> list[Sample]:
         part = self.context.model_copy(update={"lessons": (trial.lesson,)})
-        return [row for row in self.rows if part.matching(row.instruction)]
+        if (key := (trial.lesson.when, trial.lesson.shorthand_only, part.plain)) not in self._matching:
+            self._matching[key] = [row for row in self.rows if part.matching(row.instruction)]
+        return self._matching[key]
 
     def rows_for(self, trial: Trial) -> list[Sample]:
         return [row for row in self.matching(trial) if row.group not in trial.seen][:_MOST_ROWS]
@@ -94,7 +197,7 @@ class Trials:
     def effects(self, trial: Trial, rows: Sequence[Sample] | None = None) -> list[Effect]:
         """A lesson that always applies is set against the plain prompt, and any other against the context."""
         before = self.base if trial.lesson.when else self._plain
-        return self.judge.effects(self.rows_for(trial) if rows is None else rows, before, trial.outcomes)
+        return self.frequencies.effects(self.rows_for(trial) if rows is None else rows, before, trial.outcomes)
 
     def race(self, groups: Iterable[list[Trial]]) -> None:
         """Leaves one learned trial in each group, and scores it and the given ones on all their target rows."""
@@ -137,9 +240,10 @@ class Trials:
         cost = self._evaluator.task.most_calls(1)
         while True:
             open_rows = [[row for row in rows if row.id not in known] for _, known, rows in entries]
-            if not any(open_rows) or (share := self._room() // (cost * sum(map(bool, open_rows)))) < 1:
+            if not any(open_rows) or (share := self._calls_left() // (cost * sum(map(bool, open_rows)))) < 1:
+                self.ran_short |= any(open_rows)
                 return
-            if cost * sum(map(len, open_rows)) > self._room():
+            if cost * sum(map(len, open_rows)) > self._calls_left():
                 open_rows = [rows[:share] for rows in open_rows]
             found = self._evaluator.score_each([(one[0], rows) for one, rows in zip(entries, open_rows, strict=True)])
             for (_, known, _), outcomes in zip(entries, found, strict=True):
@@ -152,8 +256,4 @@ class Trials:
 
 
 def _is_same(one: Lesson, other: Lesson) -> bool:
-    return (one.id, one.text.casefold(), one.wording.casefold()) == (
-        other.id,
-        other.text.casefold(),
-        other.wording.casefold(),
-    )
+    return len({(lesson.id, lesson.text.casefold(), lesson.wording.casefold()) for lesson in (one, other)}) == 1

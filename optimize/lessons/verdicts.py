@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from optimize.lessons.evidence import RIGHT, Effect, by_luck, counts, luck_allowed, net, outweighs
 from optimize.lessons.patterns import plain_markers
-from optimize.lessons.trials import Origin, Trial, Trials
+from optimize.lessons.trials import RIGHT, Effect, Origin, Trial, Trials, by_luck, counts, luck_allowed, net, outweighs
 from optimize.strategies.parts.lessons import Lesson
 from optimize.words import around, has_phrase, words
 
@@ -89,7 +88,7 @@ def guard_plain_requests(trials: Trials, readable: set[str], known: Sequence[str
     rows = [row for row in trials.rows if row.id in readable]
     any_vague, own = any(row.ambiguous for row in rows), dict[Trial, list[str]]()
     for trial in (one for one in trials.all if one.lesson.when and not one.lost):
-        effects = trials.judge.effects(rows, trials.base, trial.outcomes)
+        effects = trials.frequencies.effects(rows, trials.base, trial.outcomes)
         found = [one.row for one in effects if one.row.ambiguous or (not any_vague and one.change > 0)]
         own[trial] = [row.instruction for row in found] if net(effects) > 0 or trial.origin != "learned" else []
     shorthand = sorted({text for texts in own.values() for text in texts})

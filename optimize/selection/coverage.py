@@ -9,10 +9,9 @@ from evaluate.declining import Abstention
 from evaluate.models.lockstep import gather, run
 from evaluate.results import Outcome, Outcomes, described, measured, scored
 from evaluate.statistics import Estimate, estimate
-from evaluate.tasks.abstaining import ANSWERED, WRONG
 from evaluate.tasks.protocol import Helpers, Task
-from optimize.selection.decision import Verdict
-from optimize.selection.evidence import lead_over
+from evaluate.tasks.rescoring import ANSWERED, WRONG
+from optimize.selection.verdict import Verdict, lead_over
 from optimize.selection.wording import in_points
 from optimize.strategies.parts.declining import Decliner
 

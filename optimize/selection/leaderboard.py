@@ -1,23 +1,29 @@
 """Candidates, their outcomes on held-out rows, and the gate."""
 
+import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import numpy as np
+
 from evaluate.data.sample import Sample
-from evaluate.results import Outcomes, check_failures, compare, scored
+from evaluate.results import Outcome, Outcomes, check_failures, compare, scored
 from evaluate.statistics import noise_between_equals, ratio
+from evaluate.tasks.protocol import Measure
 from optimize.scoring import Evaluator
-from optimize.selection.failures import own_failures_as_wrong, too_many
-from optimize.selection.margins import Margin, luck_of_the_best
 from optimize.strategies.direct import Plain
 from optimize.strategies.protocol import Strategy
 from optimize.teacher.reflection import Reflection
 
+_ROWS_FOR_A_SHARE = 100
+_SEVERAL_PHOTOS = 3
 MIN_ROWS = 12
 """When the budget leaves fewer rows than this to compare on, a win would be luck."""
-BY_CHANCE = "ahead, but by no more than chance would give"
+PER_CALL = 0.005
+"""What one more call for each request must gain. It settles near-ties in favour of the cheaper candidate."""
+_BY_CHANCE = "ahead, but by no more than chance would give"
 _BY_LUCK = 0.15
 """How often the gate may pass one given candidate that is no better than its rival."""
 _BEST_BY_LUCK = 0.3
@@ -27,6 +33,62 @@ _EXPECTED_BY_LUCK = 0.35
 _GENERAL_CREDIT = 0.5
 """What a frame's gain on the general rows counts for, beside one on the target rows. A loss there counts in full."""
 _ON_THE_FRAME = ("lessons", "learned")
+
+
+@dataclass(frozen=True, slots=True)
+class Margin:
+    value: float
+    noise: float
+    """The standard deviation that it would have between two equal candidates which disagree as often as these."""
+
+    def exceeds(self, deviations: float) -> bool:
+        return self.value > deviations * self.noise + 1e-9
+
+    def at_best(self, deviations: float, seen: float) -> "Margin":
+        """What it will be on all the rows, with that much luck on the rest. So far it is of the share `seen`."""
+        return Margin(self.value + deviations * self.noise * math.sqrt(1 - seen), self.noise * math.sqrt(seen))
+
+
+@functools.cache
+def dunnett_quantile(count: int, chance: float) -> float:
+    """By how many standard deviations the best of `count` equal candidates leads one more of them, with that chance.
+
+    This is Dunnett's quantile. The leads share their rival, so they are correlated by a half.
+    """
+    from scipy.optimize import brentq
+    from scipy.special import ndtr
+
+    rival, weights = np.polynomial.hermite_e.hermegauss(40)
+
+    def too_often(lead: float) -> float:
+        none_leads = float(weights @ ndtr(rival + math.sqrt(2) * lead) ** count / weights.sum())
+        return 1 - none_leads - chance
+
+    return float(brentq(too_often, -6, 10))
+
+
+def own_failures_as_wrong(outcomes: Outcomes, all_outcomes: Collection[Outcomes]) -> Outcomes:
+    """A wrong answer for each row that fails for good, although another candidate answers it."""
+    wrong = {}
+    for name, outcome in outcomes.items():
+        if not outcome.failure or outcome.failure.retryable:
+            continue
+        answers = (others[name].measures for others in all_outcomes if name in others)
+        if answer := next(filter(None, answers), None):
+            zeros = {metric: Measure(0.0, measure.weight) for metric, measure in answer.items()}
+            wrong[name] = Outcome(measures=zeros, steps=outcome.steps)
+    return wrong
+
+
+def too_many(failed_ids: Collection[str], rows_scored: int, rows: Sequence[Sample], max_share: float) -> bool:
+    """Whether the share of all the `rows` is passed, or bound to be.
+
+    Among the first rows, one refused photo is a large share that says little about the rest.
+    """
+    if len(failed_ids) > max_share * max(rows_scored, len(rows)):
+        return True
+    photos = {row.group for row in rows if row.id in failed_ids}
+    return len(photos) >= _SEVERAL_PHOTOS and len(failed_ids) > max_share * max(rows_scored, _ROWS_FOR_A_SHARE)
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,6 +146,8 @@ class Leaderboard:
         self.broken: set[Candidate] = set()
         self.spent: dict[Candidate, int] = {}
         """How many calls had been made when each candidate was last scored."""
+        self.ran_short = False
+        """Whether some rows went unscored for want of calls."""
         self._allowance = calls_left()
         self._any_ambiguous = any(row.ambiguous for row in rows)
 
@@ -121,6 +185,7 @@ class Leaderboard:
             self._check(candidates)
             if self.on_scored:
                 self.on_scored(self)
+        self.ran_short |= bool(strategies) and done < len(rows)
         return list(rows[:done])
 
     def _check(self, candidates: Sequence[Candidate]) -> None:
@@ -223,18 +288,18 @@ class Leaderboard:
                 break
             if all(self.margin(candidate, one, self.rows, per_call).exceeds(self.lead_to_pass()) for one in holders):
                 return candidate
-            self.add([candidate], BY_CHANCE)
+            self.add([candidate], _BY_CHANCE)
         return fallback
 
     def leads_beyond_luck(self, one: Candidate, holder: Candidate, per_call: float = 0.0) -> bool:
-        return self.margin(one, holder, self.rows, per_call).exceeds(luck_of_the_best(1, _BY_LUCK))
+        return self.margin(one, holder, self.rows, per_call).exceeds(dunnett_quantile(1, _BY_LUCK))
 
     def lead_to_pass(self) -> float:
         """The standard deviations by which a learned candidate must lead, after so many have been tried."""
         if self.expects_a_gain and not self.incumbent:
-            return luck_of_the_best(1, _EXPECTED_BY_LUCK)
+            return dunnett_quantile(1, _EXPECTED_BY_LUCK)
         tried = sum(one.kind == "learned" and bool(outcomes) for one, outcomes in self.outcomes.items())
-        return max(luck_of_the_best(1, _BY_LUCK), luck_of_the_best(max(1, tried), _BEST_BY_LUCK))
+        return max(dunnett_quantile(1, _BY_LUCK), dunnett_quantile(max(1, tried), _BEST_BY_LUCK))
 
     def _has_a_standing(self, candidate: Candidate) -> bool:
         enough_rows = len(self.outcomes.get(candidate, ())) >= min(MIN_ROWS, len(self.rows))

@@ -1,21 +1,265 @@
 """What the test rows say about the selected candidate, and what to do about it."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import replace
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 from evaluate.data.sample import Sample, target_rows
 from evaluate.errors import UserError
-from evaluate.results import Outcomes
-from evaluate.statistics import MIN_GROUPS
-from optimize.selection import wording
-from optimize.selection.decision import Action, Gain, Verdict, Withheld
-from optimize.selection.evidence import Evidence, Safety, safety_of, weigh
-from optimize.selection.wording import in_points
+from evaluate.results import Outcomes, described, scored
+from evaluate.statistics import MIN_GROUPS, Estimate, difference
+from evaluate.tasks.protocol import Measure
 
-__all__ = ["Action", "Gain", "Verdict", "in_points", "judge_test", "slice_rows"]
+Safety = Literal["safe", "harmed", "undetermined"]
+Obstacle = Literal["harmed", "fails", "no better than a baseline", "no gain", "unproven", "incumbent stands"]
 
+_WITH_A_MODEL = ("direct", "framed", "incumbent")
+_LARGE_GAIN = 0.05
+_MOST_FAILED = 0.1
+Gain = Literal["proven", "frame only", "unproven", "none"]
+Action = Literal["deploy", "deploy frame", "keep", "withheld"]
+Flaw = Literal["baseline cut off", "baseline failed", "too few photos"]
+
+GRAVE = ("harmed", "fails", "no better than a baseline", "error limit")
+"""The reasons not to deploy that more photos would not remove."""
+_MOST_MORE_PHOTOS = 2000
+"""No more than this is suggested, unless the user already has more."""
 MAX_BROKEN_SHARE = 0.1
 """Of the rows, how many the user's own prompt may leave unanswered and still be a fair baseline."""
+
+
+def lead_over(ours: Outcomes, theirs: Outcomes, samples: Sequence[Sample], metric: str) -> Estimate | None:
+    """The paired difference on the rows that the rival answers, or None without any.
+
+    A row on which ours fails counts as wrong. One on which the rival fails is left out, so no lead rests on a failure.
+    """
+    rows, our_measures, their_measures = [], [], []
+    for row in scored(samples, theirs):
+        our = ours.get(row.id)
+        if our is None or not (our.measures or our.failure):
+            continue
+        their_measure = theirs[row.id].measures[metric]
+        rows.append(row)
+        our_measures.append(our.measures[metric] if our.measures else Measure(0.0, their_measure.weight))
+        their_measures.append(their_measure)
+    if not rows:
+        return None
+    return difference(our_measures, their_measures, [row.group for row in rows])
+
+
+def own_failures(ours: Outcomes, theirs: Outcomes, samples: Sequence[Sample]) -> list[Sample]:
+    """The rows on which ours fails although the rival answers."""
+    return [row for row in scored(samples, theirs) if row.id in ours and ours[row.id].failure]
+
+
+def safety_of(lead: Estimate | None, tolerance: float) -> Safety:
+    if lead is None:
+        return "undetermined"
+    if lead.is_above(-tolerance):
+        return "safe"
+    return "harmed" if lead.is_below(0.0) else "undetermined"
+
+
+@dataclass(frozen=True, slots=True)
+class Evidence:
+    over: dict[str, Estimate]
+    """Its lead on the target rows over "direct", and over "framed", "incumbent" and each baseline that there is."""
+    slices: dict[str, Estimate | None]
+    """Its lead over direct on the general rows and on each named slice."""
+    safety: dict[str, Safety]
+    """For each of those."""
+    worse_than_incumbent: dict[str, Estimate]
+    """Those of the same slices on which it is shown to lose to the incumbent."""
+    failures: int
+    """The rows that direct answers and it does not."""
+    tolerance: float
+    fails_often: bool = False
+    """Whether those are so many that no gain on the others makes up for them."""
+
+    def beats(self, rival: str) -> bool:
+        """Whether the lead is proven. There is nothing to prove against a rival that the run does not have."""
+        return rival not in self.over or self.over[rival].is_above(0.0)
+
+    @property
+    def baselines(self) -> dict[str, Estimate]:
+        """Its leads over what takes no model."""
+        return {name: lead for name, lead in self.over.items() if name not in _WITH_A_MODEL}
+
+    @property
+    def harmed(self) -> list[str]:
+        against_direct = [name for name, safety in self.safety.items() if safety == "harmed"]
+        return list(dict.fromkeys([*against_direct, *self.worse_than_incumbent]))
+
+    @property
+    def obstacle(self) -> Obstacle | None:
+        """The gravest reason not to deploy it in place of what the user has."""
+        if self.harmed:
+            return "harmed"
+        if self.fails_often:
+            return "fails"
+        if any(lead.value <= 0 for lead in self.baselines.values()):
+            return "no better than a baseline"
+        if not self.beats("incumbent"):
+            return "incumbent stands"
+        if self.over["direct"].value <= 0:
+            return "no gain"
+        return None if self.beats("direct") else "unproven"
+
+    @property
+    def wins_on_general_rows(self) -> bool:
+        """Whether it holds its own on the target rows, and a large gain on the general rows is proven."""
+        general = self.slices["general"]
+        holds_its_own = self.obstacle in ("no gain", "unproven") and self.over["direct"].value >= -self.tolerance
+        return holds_its_own and general is not None and general.is_above(_LARGE_GAIN)
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "general": self.safety["general"],
+            "over": {name: described(lead) for name, lead in self.over.items()},
+            "slices": {
+                name: {"verdict": self.safety[name], **(described(lead) if lead else {})}
+                for name, lead in self.slices.items()
+            },
+            "own_failures": self.failures,
+        }
+
+
+def weigh(
+    ours: Outcomes,
+    rivals: Mapping[str, Outcomes],
+    targets: Sequence[Sample],
+    watched: Mapping[str, Sequence[Sample]],
+    metric: str,
+    tolerance: float,
+) -> Evidence:
+    """`rivals` holds "direct". `watched` holds "general", and names the rows that must not get worse."""
+    over = {name: lead_over(ours, rival, targets, metric) or Estimate(0.0, 0.0, 0) for name, rival in rivals.items()}
+    slices = {name: lead_over(ours, rivals["direct"], rows, metric) for name, rows in watched.items()}
+    worse_than_incumbent = {}
+    if "incumbent" in rivals:
+        for name, rows in watched.items():
+            lead = lead_over(ours, rivals["incumbent"], rows, metric)
+            if lead and safety_of(lead, tolerance) == "harmed":
+                worse_than_incumbent[name] = lead
+    rows = list({row.id: row for row in (*targets, *watched["general"])}.values())
+    failed = len(own_failures(ours, rivals["direct"], rows))
+    safety = {name: safety_of(lead, tolerance) for name, lead in slices.items()}
+    return Evidence(over, slices, safety, worse_than_incumbent, failed, tolerance, failed > _MOST_FAILED * len(rows))
+
+
+@dataclass(frozen=True, slots=True)
+class Withheld:
+    flaw: Flaw
+    sentence: str
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    gain: Gain
+    selected: Evidence
+    frame: Evidence | None
+    """The answer frame's own, where there is one that differs from the user's prompt."""
+    photos: float
+    """How many groups the user needed for so many to be judged."""
+    subject: str = "the experience"
+    vague: bool = True
+    """Whether the target rows are the vague ones. Where none is vague, they are all the rows."""
+    only_a_frame: bool = False
+    """Whether the selected candidate does just what the frame does."""
+    withheld: Withheld | None = None
+    caveats: tuple[str, ...] = ()
+    doubt: str = ""
+    """Why a gain is unproven although its interval lies above 0. Nothing is deployed under a doubt."""
+    unmet_limit: str = ""
+    """Why the user's limit on the error is not met. Nothing is deployed then."""
+    frame_may_stand_in: bool = True
+    """False where a limit on the error takes declining, which the frame alone does not do."""
+    incumbent_does_harm: bool = False
+    """Against the user's prompt. A run may start from a candidate that no verdict has passed."""
+    cap: str = ""
+    """The key of the cap that ended learning early, if one did."""
+
+    @property
+    def keeps(self) -> Literal["incumbent", "direct"]:
+        """What the user is to run if nothing is deployed."""
+        return "incumbent" if "incumbent" in self.over and not self.incumbent_does_harm else "direct"
+
+    @property
+    def action(self) -> Action:
+        """The advice, the report's colour and the alias `champion` follow from this alone."""
+        if self.withheld:
+            return "withheld"
+        if self.doubt or self.unmet_limit:
+            return "keep"
+        deployable = self.selected.obstacle is None
+        if deployable and self.gain == "proven":
+            return "deploy"
+        frame = self.frame if self.frame_may_stand_in else None
+        if frame and (frame.obstacle is None or frame.wins_on_general_rows):
+            return "deploy frame"
+        # It is proven better than what the user has, and the cheaper frame cannot take its place.
+        return "deploy" if deployable else "keep"
+
+    @property
+    def reason(self) -> Flaw | Obstacle | Literal["error limit"] | None:
+        """Why nothing is deployed."""
+        if self.withheld:
+            return self.withheld.flaw
+        if self.unmet_limit:
+            return "error limit"
+        if self.action != "keep":
+            return None
+        return self.selected.obstacle or "unproven"
+
+    @property
+    def champion(self) -> bool:
+        """Whether the alias moves: to the selected candidate on "deploy", and to the frame on "deploy frame"."""
+        return self.action in ("deploy", "deploy frame")
+
+    @property
+    def over(self) -> dict[str, Estimate]:
+        return self.selected.over
+
+    @property
+    def slices(self) -> dict[str, Estimate | None]:
+        return self.selected.slices
+
+    def safety(self, name: str) -> Safety:
+        return self.selected.safety[name]
+
+    @property
+    def in_question(self) -> Evidence:
+        """That of the contender which the advice is about."""
+        return self.frame if self.frame and self.action == "deploy frame" else self.selected
+
+    def more_for_gains(self) -> dict[str, int]:
+        """By rival: about how many more photos would prove the first lead that is still open, unless absurdly many."""
+        if self.withheld or self.doubt or self.reason in GRAVE:
+            return {}
+        rival = next((name for name in ("incumbent", "direct", "framed") if not self.selected.beats(name)), None)
+        if rival and (count := self._more_photos(self.over[rival], 0.0)):
+            return {rival: count}
+        return {}
+
+    def more_for_safety(self) -> dict[str, int]:
+        """By slice, for what is deployed: about how many more photos would rule out a loss."""
+        evidence = self.in_question
+        if not self.champion:
+            return {}
+        return {
+            name: count
+            for name, lead in evidence.slices.items()
+            if lead
+            and evidence.safety[name] == "undetermined"
+            and (count := self._more_photos(lead, -evidence.tolerance))
+        }
+
+    def _more_photos(self, lead: Estimate, bound: float) -> int | None:
+        if (needed := lead.groups_to_clear(bound)) is None:
+            return None
+        more = 10 * math.ceil(self.photos * (needed - lead.groups) / lead.groups / 10)
+        return more if more <= max(_MOST_MORE_PHOTOS, self.photos) else None
 
 
 def slice_rows(samples: Sequence[Sample], names: Sequence[str]) -> dict[str, list[Sample]]:
@@ -58,7 +302,8 @@ def judge_test(
     seen = set(seen_groups)
     rows = [row for row in test if seen.isdisjoint([row.group, *(image.digest for image in row.images)])]
     if len(rows) < len(test):
-        caveats = [*caveats, wording.seen_before(len(test) - len(rows), len(test))]
+        shown = f"{len(test) - len(rows)} of {len(test)} test rows show a photo that was also used for learning."
+        caveats = [*caveats, f"{shown} The verdict leaves them out."]
     target_ids = {row.id for row in target_rows(test)}
 
     def judged_on(rows: Sequence[Sample]) -> Verdict:
@@ -70,15 +315,21 @@ def judge_test(
     if broken := _broken_baseline(direct, rows) or _broken_baseline(direct, targets):
         return _without_claims(verdict, broken)
     if (groups := verdict.over["direct"].groups) < MIN_GROUPS:
-        return _without_claims(verdict, Withheld("too few photos", wording.too_few(groups, test_share)))
-    finished = [row for row in rows if not direct[row.id].cut_off]
-    if cut_off := len(rows) - len(finished):
+        tested = f"The rows to improve were tested on {groups} photo{'s' * (groups != 1)}"
+        in_all = f", which is about {math.ceil(MIN_GROUPS / test_share)} before the data is split" * (test_share < 1)
+        why = f"too little data. {tested}, and it takes at least {MIN_GROUPS}{in_all}."
+        return _without_claims(verdict, Withheld("too few photos", why))
+    finished, more = [row for row in rows if not direct[row.id].cut_off], []
+    if len(finished) < len(rows):
+        some = f"{len(rows) - len(finished)} of {len(rows)} rows"
         if verdict.champion and not judged_on(finished).champion:
-            return _without_claims(verdict, Withheld("baseline cut off", wording.rests_on_cut_off(cut_off, len(rows))))
-        verdict = replace(verdict, caveats=(*verdict.caveats, wording.cut_off(cut_off, len(rows))))
+            why = f"the gain rests on the {some} where your prompt's answer was cut off at prompt.max_tokens."
+            return _without_claims(verdict, Withheld("baseline cut off", why))
+        more.append(f"Your prompt's answer ran past prompt.max_tokens on {some}, and scores 0 there.")
     if failed := sum(direct[row.id].failure is not None for row in rows):
-        verdict = replace(verdict, caveats=(*verdict.caveats, wording.left_out_for_failures(failed, len(rows))))
-    return verdict
+        some = f"{failed} of {len(rows)} rows"
+        more.append(f"Your prompt's call failed on {some}, which are left out of the comparison with it.")
+    return replace(verdict, caveats=(*verdict.caveats, *more))
 
 
 def _judge(
@@ -121,8 +372,10 @@ def _broken_baseline(direct: Outcomes, rows: Sequence[Sample]) -> Withheld | Non
     if cut_off + len(failures) <= MAX_BROKEN_SHARE * len(rows):
         return None
     if cut_off >= len(failures):
-        return Withheld("baseline cut off", wording.mostly_cut_off(cut_off, len(rows)))
-    return Withheld("baseline failed", wording.mostly_failed(failures, len(rows)))
+        why = f"was cut off at prompt.max_tokens on {cut_off} of {len(rows)} rows, so it had no fair chance."
+        return Withheld("baseline cut off", f"your prompt's answer {why}")
+    why = f"failed on {len(failures)} of {len(rows)} rows ({failures[0].kind}: {failures[0].message})."
+    return Withheld("baseline failed", f"your prompt's call {why}")
 
 
 def _without_claims(verdict: Verdict, withheld: Withheld) -> Verdict:

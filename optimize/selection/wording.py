@@ -1,15 +1,10 @@
 """The verdict in words that need no manual."""
 
-import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import Any
 
-from evaluate.models.protocol import Failure
-from evaluate.statistics import MIN_GROUPS, Estimate
-from optimize.selection.evidence import Evidence
-
-if TYPE_CHECKING:
-    from optimize.selection.decision import Verdict
+from evaluate.statistics import Estimate
+from optimize.selection.verdict import Evidence, Verdict
 
 _FRAME = "the answer frame"
 _RIVALS = {
@@ -36,7 +31,30 @@ def in_points(found: Estimate) -> str:
     return f"{100 * found.value:+.1f} points, 95% interval {100 * low:+.1f} to {100 * high:+.1f}"
 
 
-def advice(verdict: "Verdict") -> str:
+def as_json(verdict: Verdict) -> dict[str, Any]:
+    """For summary.json. The first of its sentences can stand alone, as a headline."""
+    said, gains = sentences(verdict), {f"gain over {rival}": n for rival, n in verdict.more_for_gains().items()}
+    return {
+        **{name: getattr(verdict, name) for name in ("action", "reason", "keeps", "gain", "champion", "cap")},
+        **verdict.selected.as_json(),
+        "frame": verdict.frame.as_json() if verdict.frame else None,
+        "caveats": list(verdict.caveats),
+        "more_images": gains | {f"{name} rows": count for name, count in verdict.more_for_safety().items()},
+        "text": " ".join(said),
+        "sentences": said,
+        "advice": advice(verdict),
+    }
+
+
+def advice(verdict: Verdict) -> str:
+    return _advice(verdict) + (f" {_stopped_at(verdict.cap)}" if verdict.cap else "")
+
+
+def _stopped_at(cap: str) -> str:
+    return f"Learning ended early, at {cap}. Raise it and run the same command, which goes on from the replies so far."
+
+
+def _advice(verdict: Verdict) -> str:
     if verdict.withheld:
         return f"Change nothing yet. {_REMEDIES[verdict.withheld.flaw]}"
     if verdict.champion:
@@ -48,7 +66,7 @@ def advice(verdict: "Verdict") -> str:
         if unsure := [name for name, safety in evidence.safety.items() if safety == "undetermined"]:
             return f"{deploy} A loss on the {_listed(unsure)} rows is neither shown nor ruled out, so watch them."
         return deploy
-    keep = f"Keep the incumbent, {_RIVALS['incumbent']}" if verdict.keeps == "incumbent" else "Keep your prompt"
+    keep = f"Keep {_RIVALS['incumbent']}" if verdict.keeps == "incumbent" else "Keep your prompt"
     if verdict.incumbent_does_harm:
         keep += f", not {_RIVALS['incumbent']}, which does worse"
     if verdict.reason == "error limit":
@@ -62,6 +80,8 @@ def advice(verdict: "Verdict") -> str:
     if verdict.reason == "no better than a baseline":
         causes = "Either the rows' answers are too alike, or the student is too weak for them."
         return f"Do not deploy it: a baseline that takes no model does as well. {causes} {keep}."
+    if verdict.cap:
+        return f"{keep} for now."
     if verdict.reason == "incumbent stands":
         return f"{keep}: nothing is proven better."
     if verdict.reason == "no gain":
@@ -71,7 +91,7 @@ def advice(verdict: "Verdict") -> str:
     return f"{keep}: any gain is too small to prove on a data set of a practical size."
 
 
-def sentences(verdict: "Verdict") -> list[str]:
+def sentences(verdict: Verdict) -> list[str]:
     if verdict.withheld:
         return [f"No verdict: {verdict.withheld.sentence}", *verdict.caveats]
     evidence = verdict.in_question
@@ -91,7 +111,7 @@ def sentences(verdict: "Verdict") -> list[str]:
         if not lead.is_above(0.0):
             verb = "is" if lead.value <= 0 else "may be"
             said.append(f"{_capital(name)} {verb} no better than {_rival(baseline)} ({in_points(lead)}).")
-    said += verdict.caveats
+    said += [*verdict.caveats, *([_stopped_at(verdict.cap)] if verdict.cap else [])]
     for rival, count in verdict.more_for_gains().items():
         said.append(f"If the lead over {_rival(rival)} holds, about {count:,} more photos would prove it.")
     for slice_name, count in verdict.more_for_safety().items():
@@ -99,7 +119,7 @@ def sentences(verdict: "Verdict") -> list[str]:
     return said
 
 
-def _gains(verdict: "Verdict", evidence: Evidence, name: str) -> list[str]:
+def _gains(verdict: Verdict, evidence: Evidence, name: str) -> list[str]:
     """The lead that decides comes first."""
     said = [_lead(verdict, name, "direct", evidence)]
     general = evidence.slices["general"]
@@ -125,7 +145,7 @@ def _gains(verdict: "Verdict", evidence: Evidence, name: str) -> list[str]:
     return said
 
 
-def _lead(verdict: "Verdict", name: str, rival: str, evidence: Evidence) -> str:
+def _lead(verdict: Verdict, name: str, rival: str, evidence: Evidence) -> str:
     lead = evidence.over[rival]
     if lead.is_above(0.0) and not verdict.doubt:
         claim = f"is proven better than {_rival(rival)}"
@@ -139,7 +159,7 @@ def _lead(verdict: "Verdict", name: str, rival: str, evidence: Evidence) -> str:
     return f"{subject} {claim} ({in_points(lead)})."
 
 
-def _why_not_the_frame(verdict: "Verdict", frame: Evidence) -> str:
+def _why_not_the_frame(verdict: Verdict, frame: Evidence) -> str:
     if not verdict.frame_may_stand_in:
         return "The answer frame alone is not shown to keep to your limit on the error."
     if frame.obstacle == "fails":
@@ -169,46 +189,6 @@ def _safety(evidence: Evidence) -> list[str]:
     for name, lead in evidence.worse_than_incumbent.items():
         said.append(f"On the {name} rows it is worse than {_RIVALS['incumbent']} ({in_points(lead)}).")
     return said
-
-
-def too_few(groups: int, test_share: float) -> str:
-    least = f"it takes at least {MIN_GROUPS}"
-    if test_share < 1:
-        least += f", which is about {math.ceil(MIN_GROUPS / test_share)} before the data is split"
-    return f"too little data. The rows to improve were tested on {counted(groups, 'photo')}, and {least}."
-
-
-def cut_off(count: int, rows: int) -> str:
-    return f"Your prompt's answer ran past prompt.max_tokens on {count} of {rows} rows, and scores 0 there."
-
-
-def mostly_cut_off(count: int, rows: int) -> str:
-    return f"your prompt's answer was cut off at prompt.max_tokens on {count} of {rows} rows, so it had no fair chance."
-
-
-def rests_on_cut_off(count: int, rows: int) -> str:
-    return f"the gain rests on the {count} of {rows} rows where your prompt's answer was cut off at prompt.max_tokens."
-
-
-def mostly_failed(failures: Sequence[Failure], rows: int) -> str:
-    return f"your prompt's call failed on {len(failures)} of {rows} rows ({failures[0].kind}: {failures[0].message})."
-
-
-def left_out_for_failures(count: int, rows: int) -> str:
-    return f"Your prompt's call failed on {count} of {rows} rows, which are left out of the comparison with it."
-
-
-def by_agreement(count: int, rows: int) -> str:
-    return (
-        f"{count} of {rows} test rows have no reference, and are scored by agreement with the student's own answer "
-        "to the request as the user corrected or accepted it. That measures whether it understands at once, not "
-        "whether it is right."
-    )
-
-
-def seen_before(count: int, rows: int, are_scored: bool = True) -> str:
-    left_out = "The verdict leaves them out." if are_scored else "The scores and the verdict leave them out."
-    return f"{count} of {rows} test rows show a photo that was also used for learning. {left_out}"
 
 
 def _rival(name: str) -> str:

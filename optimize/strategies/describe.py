@@ -6,8 +6,7 @@ from evaluate.tasks.choices import chosen
 from evaluate.tasks.question import Question
 from optimize.prompts import prompt
 from optimize.strategies.protocol import DECIDER, DISAMBIGUATOR, Dialogue
-from optimize.strategies.reasoning import Reasoning, Thought
-from optimize.strategies.replies import final_answer, inert, last_sentence
+from optimize.strategies.reasoning import Reasoning, Thought, final_answer, inert, last_sentence
 
 
 def _decision(thought: Thought, question: Question, dialogue: Dialogue) -> str:

@@ -1,10 +1,14 @@
 """The base of all strategies that can be frozen, and the plain prompt, which every other strategy ends in."""
 
+import math
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar, Literal
 
+from evaluate.models.protocol import Request
+from evaluate.tasks.choices import affirmed
+from evaluate.tasks.protocol import Helpers
 from evaluate.tasks.question import Question
-from optimize.strategies.prompt import Frozen, Prompt
-from optimize.strategies.protocol import Dialogue
+from optimize.strategies.protocol import Dialogue, Frozen, Prompt, Strategy
 
 __all__ = ["Direct", "Frozen", "Plain", "Prompt"]
 
@@ -54,3 +58,42 @@ class Direct(Plain):
     @property
     def max_calls(self) -> int:
         return 1
+
+
+@dataclass(frozen=True, slots=True)
+class StrategySolver:
+    strategy: Strategy
+    dialogue: Dialogue
+
+    @property
+    def helpers(self) -> Helpers:
+        return self.dialogue.helpers
+
+    async def answer(self, question: Question) -> str:
+        return await self.strategy.answer(question, self.dialogue)
+
+    async def clarify(self, question: Question) -> str:
+        return await self.strategy.clarify(question, self.dialogue)
+
+    async def reword(self, question: Question) -> str:
+        return await self.clarify(question) if self.strategy.rewrites else question.instruction
+
+    async def decide(self, question: Question) -> str:
+        strategy = Direct(prompt=self.strategy.prompt) if self.strategy.rewrites else self.strategy
+        return await strategy.answer(question, self.dialogue)
+
+    async def affirm(self, question: Question) -> float:
+        request = self.strategy.prompt.request(question)
+        if self.dialogue.student.info().abilities.continuations:
+            yes, no = (await self.dialogue.ask("weigh", Request(request.turns, continuations=("Yes", "No")))).scores
+            return (1 + math.tanh((yes - no) / 2)) / 2
+        said = affirmed((await self.dialogue.ask("weigh", request)).text)
+        if said is None:
+            self.note_unparsed()
+        return float(bool(said))
+
+    def framed(self, question: Question) -> str:
+        return self.strategy.prompt.framed(question)
+
+    def note_unparsed(self) -> None:
+        self.dialogue.unparsed = True

@@ -13,8 +13,6 @@ from optimize.strategies.direct import Plain
 from optimize.strategies.parts.empirical import FIRST_EXPERIENCE, REWRITE, SYNTHESIS, ExperienceRewriter, Synthesis
 from optimize.strategies.protocol import DISAMBIGUATOR, Dialogue
 
-__all__ = ["FIRST_EXPERIENCE", "Empirical", "Joint", "advice_in"]
-
 
 class _Rewriting(Plain):
     experience: str = FIRST_EXPERIENCE

@@ -1,12 +1,17 @@
-"""A strategy as experience.json holds it. Format 1 knows three by their `name`; later ones hold any, by its class."""
+"""An experience as its files hold it, in JSON or in YAML that a person can edit.
 
+Format 1 knows three strategies by their `name`. Later ones hold any, by its class.
+"""
+
+from pathlib import Path
 from typing import Any, Literal, cast
 
+import yaml
 from pydantic import BaseModel, Field, ValidationError
 
 from evaluate.errors import UserError
-from optimize.strategies.classes import from_stored, stored
-from optimize.strategies.composed import Composed, lessons_in
+from evaluate.files import read_text
+from optimize.strategies.composed import Composed, from_stored, lessons_in, stored
 from optimize.strategies.direct import Direct, Plain
 from optimize.strategies.empirical import Empirical
 from optimize.strategies.parts.confidence import ConfidenceGate
@@ -15,7 +20,7 @@ from optimize.strategies.parts.lessons import Lessons
 from optimize.strategies.parts.protocol import Part
 from optimize.strategies.parts.vagueness import VaguenessGate
 from optimize.strategies.parts.voting import Likelihood, Vote
-from optimize.strategies.prompt import Frozen, Prompt
+from optimize.strategies.protocol import Frozen, Prompt
 
 _CHOOSERS: dict[str, list[Part]] = {
     "rewrite": [],
@@ -23,6 +28,14 @@ _CHOOSERS: dict[str, list[Part]] = {
     "confidence": [Vote(by="confidence")],
     "likelihood": [Likelihood()],
 }
+_HEADER = """\
+# A Visual-O1 experience. Edit the lessons, the prompts or the examples, and score it beside the original:
+#     visual-o1 evaluate experience=[experience.json,THIS_FILE] data.path=rows.csv
+# {instruction} stands for the user's words, and {instruction?} ends them in a question mark.
+# A lesson applies to a request with a word of its `when`, or always. Under `way: rule`, its `wording` or `replacement`
+# rewrites that request, and its `text` is sent only if it has neither. Under any other way, the `text` is sent.
+"""
+_LONG = 20
 
 
 class Guarded(Frozen):
@@ -115,3 +128,30 @@ def strategy_of(content: dict[str, Any]) -> Plain:
     return composed.model_copy(
         update={"parts": (part, *(one for one in composed.parts if not isinstance(one, Lessons)))}
     )
+
+
+class _Readable(yaml.SafeDumper):
+    def represent_data(self, data: Any) -> Any:
+        """Prompts stand as they are sent, and the classifier's weights take few lines."""
+        if isinstance(data, str) and ("\n" in data or "{" in data):
+            return self.represent_scalar("tag:yaml.org,2002:str", data, style="|")
+        node = super().represent_data(data)
+        if isinstance(node, yaml.MappingNode) and len(data) > _LONG:
+            node.flow_style = True
+        if isinstance(node, yaml.SequenceNode) and all(isinstance(one, str) and len(one) < _LONG for one in data):
+            node.flow_style = True
+        return node
+
+
+def as_yaml(content: dict[str, Any]) -> str:
+    return _HEADER + yaml.dump(content, Dumper=_Readable, sort_keys=False, allow_unicode=True, width=120)
+
+
+def read_yaml(file: Path) -> Any:
+    try:
+        return yaml.safe_load(read_text(file))
+    except yaml.YAMLError as error:
+        cause = " ".join(str(error).replace('in "<unicode string>",', "in").split())
+        raise UserError(
+            f"{file} is not valid YAML ({cause:.300}). Mind the indentation, and quote a text with ': '."
+        ) from None

@@ -6,8 +6,7 @@ from evaluate.models.protocol import Turn
 from evaluate.tasks.question import Question
 from optimize.prompts import fill, prompt
 from optimize.strategies.protocol import DISAMBIGUATOR, Dialogue
-from optimize.strategies.reasoning import Reasoning, Thought
-from optimize.strategies.replies import final_answer, last_sentence, reward, tagged
+from optimize.strategies.reasoning import Reasoning, Thought, final_answer, last_sentence, reward, tagged
 from optimize.words import words
 
 _SURE = 0.95

@@ -1,19 +1,19 @@
-"""What a strategy provides, and its line to the models."""
+"""What a strategy provides, how it asks for an answer, and its line to the models."""
 
 import math
 import re
 from dataclasses import replace
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
-from evaluate.answers import Decision, Step
+from pydantic import BaseModel, ConfigDict, Field
+
 from evaluate.errors import UserError
 from evaluate.models.lockstep import call
-from evaluate.models.protocol import Model, ModelInfo, Reply, Request
+from evaluate.models.protocol import Model, ModelInfo, Reply, Request, Turn
+from evaluate.results import Decision, Step
+from evaluate.tasks.protocol import Helpers
 from evaluate.tasks.question import Question
-from optimize.strategies.prompt import Prompt
-
-if TYPE_CHECKING:
-    from evaluate.tasks.protocol import Helpers
+from optimize.prompts import fill
 
 DISAMBIGUATOR, DECIDER = "disambiguator", "decider"
 """Roles that the student plays itself unless another model is given for them."""
@@ -21,10 +21,46 @@ SECOND_MODEL = "second model"
 """The role of an experience's own disambiguator, which only the parts that were learned with it call."""
 
 
+class Frozen(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class Prompt(Frozen):
+    """How the student is asked for an answer. Decoding is always greedy."""
+
+    system: str = ""
+    template: str
+    """The answer frame, with `{instruction}`."""
+    max_tokens: int = Field(24, ge=1)
+    noun: str = "question"
+    """What the other prompts call an instruction."""
+
+    def turns(self, *turns: Turn) -> tuple[Turn, ...]:
+        """After the system text. A conversation that has one of its own keeps that instead."""
+        if not self.system or any(turn.role == "system" for turn in turns):
+            return turns
+        return Turn("system", self.system), *turns
+
+    def chat(self, question: Question, text: str) -> tuple[Turn, ...]:
+        """The conversation so far, and then this text with the question's images."""
+        return self.turns(*question.history, *question.turns(text))
+
+    def framed(self, question: Question, wording: str | None = None) -> str:
+        return fill(self.template, instruction=question.posed(wording))
+
+    def request(self, question: Question, wording: str | None = None, logprob: bool = False) -> Request:
+        return Request(self.chat(question, self.framed(question, wording)), self.max_tokens, logprob=logprob)
+
+    def sections(self) -> dict[str, str]:
+        if self.system:
+            return {"system": self.system, "answer": self.template}
+        return {"answer": self.template}
+
+
 class Dialogue:
     """Makes one row's calls and keeps their record. A failed call raises `CallFailed`, which ends the row."""
 
-    def __init__(self, student: Model, helpers: "Helpers | None" = None, group: str = "") -> None:
+    def __init__(self, student: Model, helpers: Helpers | None = None, group: str = "") -> None:
         self.student, self.helpers, self.group = student, helpers or {}, group
         self.steps: list[Step] = []
         self.unparsed = False
@@ -43,7 +79,7 @@ class Dialogue:
         # Where every reply has one, it is the same call as that of a strategy without the need.
         logprob = request.logprob and not model.info().always_logprob
         reply = await call(model, replace(request, logprob=logprob, step=step))
-        self.steps.append(Step(step, reply.text, reply.finish == "length", reply.logprob, reply.usage, role))
+        self.steps.append(Step(step, reply.text, reply.finish == "length", reply.logprob, reply.usage, role, request))
         return reply
 
     async def decide(self, step: str, request: Request, role: str = "student") -> Decision:

@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 from evaluate.data.images import Picture
 from evaluate.models.lockstep import gather
 from evaluate.models.protocol import Request, Turn
-from optimize.lessons.wordings import generalised, names_its_own_thing
+from optimize.lessons.patterns import generalised, names_its_own_thing
 from optimize.strategies.parts.lessons import Lesson, rest_of
 from optimize.teacher.edits import Edits, Pattern, objection
 from optimize.teacher.reflection import Case, Teacher

@@ -1,4 +1,8 @@
-"""The teacher: reflects on what the student did, summarises, and is checked."""
+"""The teacher: reflects on what the student did, summarises, and is checked.
+
+The code names what went wrong in the student's rewrite, and opens a rule about that. The teacher, who sees the image
+and the case, writes the rest of the rule.
+"""
 
 import json
 import re
@@ -14,11 +18,29 @@ from evaluate.models.lockstep import CallFailed, call, gather
 from evaluate.models.protocol import Failure, Model, ModelInfo, Reply, Request, Result, Turn
 from evaluate.results import Outcome
 from evaluate.tasks.protocol import Task
-from optimize.prompts import fill, placeholders, prompt
-from optimize.teacher.checks import asks_for_brevity, objection, quotes, token_count
+from optimize.prompts import fill, prompt
+from optimize.strategies.parts.empirical import FIRST_EXPERIENCE
+from optimize.teacher.checks import objection, token_count
+from optimize.words import content_words, is_question, words
 
 SUMMARISE_AFTER_ROUND = 3
 _REASON = re.compile(r"\A\W*reason\W*?:\**\s*([^\n]*)\n+", re.IGNORECASE)
+_FAULTS = {
+    "answered": (
+        "It answered or described instead of rewriting.",
+        ["Do not answer. Instead, rewrite the request", "Reply only with a {noun} that"],
+    ),
+    "repeated": (
+        "It only repeated the request, which is still vague.",
+        ["Rewrite the request so that", "Replace vague words with"],
+    ),
+    "drifted": ("It changed what the request asks.", ["When you rewrite a request, keep", "The new {noun} must"]),
+    "unspecific": (
+        "Its {noun} could be more exact.",
+        ["Make the {noun} more specific by", "Use the image to name"],
+    ),
+}
+_SENTENCE_END = (".", "\n")
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,7 +89,6 @@ class Reflection:
 
     chain: int
     round: int
-    """0 for a frame."""
     sample_id: str
     rewrite: str
     before: str
@@ -196,32 +217,6 @@ class Teacher:
             before_summary=summary and after,
         )
 
-    async def improve_frame(self, template: str, case: Case, seed: list[int], keep: bool) -> Reflection:
-        """A new answer frame, in place of one that got the case wrong. With `keep`, it may only add to it."""
-        case = self.visible(case)
-        rejected: list[tuple[str, str]] = []
-
-        def unfit(text: str) -> str | None:
-            if not placeholders(template) <= placeholders(text):
-                return "drops {instruction}"
-            if keep and template not in text:
-                return "does not keep the user's template"
-            if self.keep_style and asks_for_brevity(text) > asks_for_brevity(template):
-                return "asks for a shorter answer than the user's"
-            if token_count(text) > token_count(template) + self.max_tokens:
-                return "too long"
-            if quotes(text, [case.instruction, case.reference], template):
-                return "quotes the sample"
-            return "unchanged" if text == template else None
-
-        turn = Turn("user", fill(prompt("frame"), case=case.report(), template=template), case.images)
-        after, why = await self.ask(
-            Ask(Request((turn,), 200 + token_count(template)), unwrapped), unfit, seed, rejected
-        )
-        logged = Reflection(seed[0], 0, case.sample_id, "", template, template, "rejected", tuple(rejected))
-        logged = replace(logged, instruction=case.instruction, why=why)
-        return replace(logged, after=after, status="accepted") if after else logged
-
     def visible(self, case: Case) -> Case:
         return case if self.sees and self.model.info().abilities.images else replace(case, images=())
 
@@ -259,3 +254,32 @@ class Teacher:
 
 def _unlikeliness(reply: Reply | str) -> float:
     return 0.0 if isinstance(reply, str) else -(reply.logprob or 0) / max(1, reply.usage.completion_tokens)
+
+
+def diagnose(case: Case) -> str:
+    if words(case.rewrite) == words(case.instruction):
+        return "repeated"
+    if case.noun == "question" and not is_question(case.rewrite):
+        return "answered"
+    original = content_words(case.instruction)
+    return "drifted" if 2 * len(original & content_words(case.rewrite)) < len(original) else "unspecific"
+
+
+class GuidedForm:
+    drafts = 3
+
+    def reflection(self, experience: str, case: Case) -> Ask:
+        """The new rule joins the others. Once a fault has had all its openings, it replaces its first rule."""
+        fault, openings = _FAULTS[diagnose(case)]
+        fault, *openings = (fill(text, noun=case.noun) for text in (fault, *openings))
+        opening = next((opening for opening in openings if opening not in experience), openings[0])
+        kept = re.sub(rf"{re.escape(opening)}[^.]*\.", "", "" if experience == FIRST_EXPERIENCE else experience)
+        text = fill(prompt("guided_rule"), case=case.report(), fault=fault, noun=case.noun)
+        request = Request((Turn("user", text, case.images),), 24, stop=_SENTENCE_END, start=opening)
+        return Ask(request, lambda rest: " ".join(f"{kept} {opening}{rest}.".split()), fault)
+
+    def summary(self, experience: str, max_tokens: int) -> Ask:
+        opening = "Rewrite the request"
+        turn = Turn("user", fill(prompt("guided_summary"), experience=experience))
+        request = Request((turn,), min(max_tokens, token_count(experience)), stop=_SENTENCE_END, start=opening)
+        return Ask(request, lambda rest: f"{opening}{rest}.")

@@ -5,25 +5,22 @@ tasks -> gateway (caps, cache, endpoints) -> replicas (a local model)
 
 import logging
 import os
-from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
-from typing import Any, cast
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import ray
 
 from evaluate.models import LocalModel
 from evaluate.models.endpoint import Endpoint
-from evaluate.models.meter import Tally
-from evaluate.models.protocol import Model, ModelInfo, Request, Result
-from pipelines.cluster.gateway import Gateway, Served, Setup
-from pipelines.cluster.pickling import NotPortable, Pickled
+from evaluate.models.protocol import Model, ModelInfo
+from pipelines.cluster.gateway import Gateway, ModelPool, Setup
 from pipelines.cluster.placement import place
-from pipelines.cluster.remote import Outbox, TasksOrHere, fetch, most_gpus, nodes, on_node, this_node
+from pipelines.cluster.remote import Outbox, fetch, in_tasks, most_gpus, nodes, on_node, this_node
 from pipelines.cluster.replicas import Replicas
-from pipelines.cluster.start import is_embedded
+from pipelines.cluster.start import NotPortable, Pickled, is_embedded
 from pipelines.report.plan import where_it_runs
-from pipelines.report.progress import Count
 
 log = logging.getLogger("pipelines")
 
@@ -45,51 +42,23 @@ class GatewayActor(Gateway):
         return self._outbox.take()
 
 
-@dataclass(frozen=True, slots=True)
-class RemoteModel:
-    """One role's model, for the driver and for tasks."""
-
-    gateway: Any
-    role: str
-    known: ModelInfo
-
-    def info(self) -> ModelInfo:
-        return self.known
-
-    def complete(self, requests: Sequence[Request]) -> list[Result]:
-        return list(fetch(self.gateway.complete.remote(self.role, list(requests))))
-
-
-class ServedOnRay(Served):
+def pool_on_ray(
+    models: dict[str, Model], pickled: dict[str, Pickled[Model]], setup: Setup, undo: ExitStack
+) -> ModelPool:
     """`undo` ends every actor that this starts. Raises `NotPortable` for models that cannot run there."""
+    if ray.util.client.ray.is_connected():
+        raise NotPortable("A ray:// session has none of this machine's files")
+    keys = {m.key_variable: m.key() for m in models.values() if isinstance(m, Endpoint) and m.key_variable}
+    options = {"num_cpus": 0, "max_concurrency": 16, "scheduling_strategy": on_node(this_node())}
+    actor: Any = ray.remote(GatewayActor).options(**options).remote(keys, os.getcwd())
+    undo.callback(ray.kill, actor)
+    local = {role: model for role, model in models.items() if not isinstance(model, Endpoint)}
+    infos = _call_actor(actor, "open_pickled", pickled | _started(local, pickled, undo), setup)
+    return ModelPool(partial(_call_actor, actor), infos, in_tasks)
 
-    def __init__(self, models: dict[str, Model], pickled: dict[str, Pickled[Model]], setup: Setup, undo: ExitStack):
-        if ray.util.client.ray.is_connected():
-            raise NotPortable("A ray:// session has none of this machine's files")
-        keys = {m.key_variable: m.key() for m in models.values() if isinstance(m, Endpoint) and m.key_variable}
-        options = {"num_cpus": 0, "max_concurrency": 16, "scheduling_strategy": on_node(this_node())}
-        self._actor: Any = ray.remote(GatewayActor).options(**options).remote(keys, os.getcwd())
-        undo.callback(ray.kill, self._actor)
-        local = {role: model for role, model in models.items() if not isinstance(model, Endpoint)}
-        held = pickled | _started(local, pickled, undo)
-        infos = self._call("open_pickled", held, setup)
-        self.models = {role: RemoteModel(self._actor, role, info) for role, info in infos.items()}
-        self.spread = TasksOrHere()
 
-    def _call(self, method: str, *arguments: Any) -> Any:
-        return fetch(getattr(self._actor, method).remote(*arguments))
-
-    def tallies(self) -> dict[str, Tally]:
-        self._show_messages()
-        return dict(self._call("tallies"))
-
-    def count(self) -> Count:
-        self._show_messages()
-        return cast(Count, self._call("count"))
-
-    def _show_messages(self) -> None:
-        for level, message in self._call("messages"):
-            log.log(level, "%s", message)
+def _call_actor(actor: Any, method: str, *arguments: Any) -> Any:
+    return fetch(getattr(actor, method).remote(*arguments))
 
 
 def _started(models: dict[str, Model], pickled: dict[str, Pickled[Model]], undo: ExitStack) -> dict[str, Replicas]:

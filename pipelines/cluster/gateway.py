@@ -1,24 +1,23 @@
 """The gateway that every call of a run passes, and the run's handle on it. Neither needs Ray."""
 
-import math
-from collections.abc import Iterator, Sequence
+import logging
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from evaluate.errors import CapReached
 from evaluate.models import HostedModel
 from evaluate.models.cache import CachedModel, ReplyStore
 from evaluate.models.endpoint import Endpoint
-from evaluate.models.health import ReplyWatch, call_once, opening_request, reach_for_free
-from evaluate.models.meter import MeteredModel, Tally
+from evaluate.models.health import ReplyWatch, call_once, list_models, opening_request
+from evaluate.models.meter import MeteredModel, SpendingCap, Tally
 from evaluate.models.protocol import Model, ModelInfo, Request, Result, under_way
-from evaluate.models.spending import SpendingCap
-from optimize.scoring import Spread, in_turn
+from optimize.scoring import Executor, in_turn
 from pipelines.config.settings import Budget
-from pipelines.report.progress import Count, Progress
+from pipelines.report.terminal import Count, Progress
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,17 +51,13 @@ class Gateway:
             for role, first in setup.served_as.items()
         }
         self._models, self._served_as, self._setup = models, setup.served_as, setup
+        self._reached = ""
         self._at_work: list[str] = []
         """The role of each call that is under way."""
-        self._watches = {
-            role: ReplyWatch(
-                role,
-                None if number else setup.planned_calls,
-                role not in setup.known_weights,
-                self.cached[first].forget,
-            )
-            for number, (role, first) in enumerate(setup.served_as.items())
-        }
+        self._watches: dict[str, ReplyWatch] = {}
+        for role, first in setup.served_as.items():
+            planned = None if self._watches else setup.planned_calls
+            self._watches[role] = ReplyWatch(role, planned, role not in setup.known_weights, self.cached[first].forget)
         return {role: meter.info() for role, meter in self._meters.items()}
 
     def ask_afresh(self, is_on: bool) -> None:
@@ -83,7 +78,7 @@ class Gateway:
                 with suppress(CapReached):  # the work will say which cap is too low
                     call_once(role, request, partial(meter.check, self.cached[role].afresh))
             elif isinstance(model, Endpoint) and meter.cap != 0:
-                reach_for_free(role, model)
+                list_models(role, model)
         for meter in self._meters.values():
             meter.read_tariff()
 
@@ -91,6 +86,9 @@ class Gateway:
         self._at_work.append(role)
         try:
             results = self._meters[role].complete(requests)
+        except CapReached as error:
+            self._reached = error.args[0]
+            raise
         finally:
             self._at_work.remove(role)
         self._watches[role].note(requests, results)
@@ -101,14 +99,25 @@ class Gateway:
         for watch in self._watches.values():
             watch.finish()
 
-    def limit_student(self, calls: int | None, kept: int) -> None:
+    def limit_student(self, calls: int | None, kept: int = 0) -> None:
+        """`kept` calls' worth of tokens and money is held back."""
         self._meters["student"].cap = calls
         if self._spending:
             self._spending.reserved_calls = kept
 
-    def calls_left(self) -> float:
-        affordable = self._spending.calls_left() if self._spending else math.inf
-        return min(next(iter(self._meters.values())).calls_left(), affordable)
+    def calls_left(self) -> dict[str, float]:
+        """For the first model, under each cap's key."""
+        role, meter = next(iter(self._meters.items()))
+        return {f"budget.{role}_calls": meter.calls_left()} | (self._spending.calls_left() if self._spending else {})
+
+    def tightest_cap(self, ran_short: bool) -> str:
+        """The key of the cap that has turned a call away, or with `ran_short`, that leaves the fewest."""
+        left = self.calls_left()
+        return self._reached or min(left, key=left.__getitem__) * ran_short
+
+    def messages(self) -> list[tuple[int, str]]:
+        """What it has logged in another process than the driver's, with the levels."""
+        return []
 
     def tallies(self) -> dict[str, Tally]:
         return {role: meter.tally() for role, meter in self._meters.items()}
@@ -119,8 +128,8 @@ class Gateway:
         cached, at_work = meter.tally().cached, self._at_work.copy()
         done = cached + self._computed(role)
         if at_work and all(self._served_as[one] != role for one in at_work):
-            return Count(done, cached, at_work[0], self._computed(self._served_as[at_work[0]]))
-        return Count(done, cached)
+            return Count(done, at_work[0], self._computed(self._served_as[at_work[0]]))
+        return Count(done)
 
     def _computed(self, role: str) -> float:
         return self.cached[role].computed + under_way(self._models[role])
@@ -132,8 +141,10 @@ class Gateway:
 
 
 @dataclass(frozen=True, slots=True)
-class _RoleModel:
-    gateway: Gateway
+class RoleModel:
+    """One role's model, for the driver and for tasks."""
+
+    call: Callable[..., Any]
     role: str
     known: ModelInfo
 
@@ -141,52 +152,40 @@ class _RoleModel:
         return self.known
 
     def complete(self, requests: Sequence[Request]) -> list[Result]:
-        return self.gateway.complete(self.role, requests)
+        return list(self.call("complete", self.role, list(requests)))
 
 
-class Served:
-    """A run's models by role, behind a gateway in this process, which `undo` closes."""
+class ModelPool:
+    """A run's models by role. `call` takes the name of one of the gateway's methods, and its arguments."""
 
-    models: dict[str, Model]
-    spread: Spread
-    """Runs jobs that use `models`."""
     progress: Progress
 
-    def __init__(self, models: dict[str, Model], setup: Setup, undo: ExitStack) -> None:
-        self._gateway = Gateway()
-        infos = self._gateway.open(models, setup)
-        undo.callback(self._gateway.close)
-        self.models = {role: _RoleModel(self._gateway, role, info) for role, info in infos.items()}
-        self.spread = in_turn
+    def __init__(self, call: Callable[..., Any], infos: dict[str, ModelInfo], executor: Executor = in_turn) -> None:
+        self.call, self.executor = call, executor
+        self.models: dict[str, Model] = {role: RoleModel(call, role, info) for role, info in infos.items()}
 
-    def _call(self, method: str, *arguments: Any) -> Any:
-        return getattr(self._gateway, method)(*arguments)
-
-    @contextmanager
-    def checked(self) -> Iterator[None]:
-        """Around the work: the endpoints answer before it, and the replies were of some use after it."""
-        self._call("call_endpoints")
-        yield
-        self._call("check_replies")
+    @classmethod
+    def in_this_process(cls, models: dict[str, Model], setup: Setup, undo: ExitStack) -> "ModelPool":
+        infos = (gateway := Gateway()).open(models, setup)
+        undo.callback(gateway.close)
+        return cls(lambda method, *arguments: getattr(gateway, method)(*arguments), infos)
 
     @contextmanager
     def afresh(self) -> Iterator[None]:
         """Around the rows behind a verdict or a gate: only pinned weights answer from an earlier run's replies."""
-        self._call("ask_afresh", True)
+        self.call("ask_afresh", True)
         yield
-        self._call("ask_afresh", False)
+        self.call("ask_afresh", False)
 
     def tallies(self) -> dict[str, Tally]:
         """The calls so far."""
-        return self._gateway.tallies()
+        return dict(self.call("tallies"))
 
     def count(self) -> Count:
-        return self._gateway.count()
+        for level, message in self.call("messages"):
+            logging.getLogger("pipelines").log(level, "%s", message)
+        return cast(Count, self.call("count"))
 
     def calls_left(self) -> float:
         """For the first model, under all caps."""
-        return float(self._call("calls_left"))
-
-    def limit_student(self, calls: int | None, kept: int = 0) -> None:
-        """`kept` calls' worth of tokens and money is held back."""
-        self._call("limit_student", calls, kept)
+        return float(min(self.call("calls_left").values()))

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Sequence
 from logging.handlers import QueueHandler
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import Any
 
 import ray
 from ray.exceptions import ActorUnschedulableError, OutOfMemoryError, RayActorError, RayTaskError, WorkerCrashedError
@@ -13,11 +13,10 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from evaluate.errors import UserError
 from optimize.scoring import in_turn
-from pipelines.cluster.pickling import NotPortable, Pickled
 from pipelines.cluster.placement import Node
+from pipelines.cluster.start import NotPortable, Pickled
 
 log = logging.getLogger("pipelines")
-T = TypeVar("T")
 _TASKS_AT_ONCE = 4
 """Tasks only wait on models, and each costs a process."""
 
@@ -91,32 +90,18 @@ def call(job: Callable[[], Any] | Pickled[Callable[[], Any]]) -> Any:
     return job.load()() if isinstance(job, Pickled) else job()
 
 
-def in_tasks(jobs: Sequence[Callable[[], T]]) -> list[T]:
-    """A `Spread`: each job is a Ray task on the driver's node, which has the files. May raise `NotPortable`."""
-    references: list[Any] = []
-    running: list[Any] = []
-    for job in jobs:
-        pickled = Pickled(job, "The task, its metric or a strategy")
-        if len(running) == _TASKS_AT_ONCE:
-            done, running = ray.wait(running)
-            fetch(done[0])  # an error starts no more of them
-        references.append(call.options(scheduling_strategy=on_node(this_node())).remote(pickled))
-        running.append(references[-1])
-    ray.wait(references, num_returns=len(references))  # none is left running behind an error
-    return [fetch(reference) for reference in references]
-
-
-class TasksOrHere:
-    """A `Spread` that uses Ray tasks until a job cannot reach a worker, and this process from then on."""
-
-    def __init__(self) -> None:
-        self._portable = True
-
-    def __call__(self, jobs: Sequence[Callable[[], T]]) -> list[T]:
-        if self._portable:
-            try:
-                return in_tasks(jobs)
-            except NotPortable as error:
-                log.warning("%s, so the rows are worked through in this process.", error)
-                self._portable = False
+def in_tasks(jobs: Sequence[Callable[[], Any]]) -> list[Any]:
+    """An `Executor`: each job is a Ray task on the driver's node, which has the files."""
+    references, running = list[Any](), list[Any]()
+    try:
+        for job in [Pickled(job, "The task or a row") for job in jobs]:
+            if len(running) == _TASKS_AT_ONCE:
+                done, running = ray.wait(running)
+                fetch(done[0])  # an error starts no more of them
+            references.append(call.options(scheduling_strategy=on_node(this_node())).remote(job))
+            running.append(references[-1])
+        ray.wait(references, num_returns=len(references))  # none is left running behind an error
+        return [fetch(reference) for reference in references]
+    except NotPortable as error:
+        log.warning("%s, so the rounds run in this process.", error)
         return in_turn(jobs)

@@ -18,10 +18,9 @@ from evaluate.data.images import Picture
 from evaluate.errors import UserError
 from evaluate.models import LocalModel
 from evaluate.models.protocol import Model, ModelInfo, Request, Result, under_way
-from pipelines.cluster.pickling import Pickled
 from pipelines.cluster.placement import Place
 from pipelines.cluster.remote import Outbox, WorkerDied, fetch, hub_variables, most_gpus, nodes, on_node, this_node
-from pipelines.cluster.start import usable_cores
+from pipelines.cluster.start import Pickled, usable_cores
 
 log = logging.getLogger("pipelines")
 _NOTICE_SECONDS, _START_SECONDS = 30, 600

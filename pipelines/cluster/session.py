@@ -11,13 +11,11 @@ from evaluate.models import LocalModel, Model
 from evaluate.models.endpoint import Endpoint
 from evaluate.models.meter import Tally
 from evaluate.tasks.protocol import Task
-from evaluate.tasks.ris.models import Proposer
 from optimize.scoring import Evaluator
-from pipelines.cluster.gateway import Served, Setup
-from pipelines.cluster.pickling import NotPortable, Pickled
-from pipelines.cluster.start import cluster
+from pipelines.cluster.gateway import ModelPool, Setup
+from pipelines.cluster.start import NotPortable, Pickled, cluster
 from pipelines.config.settings import RunSettings, make_model
-from pipelines.report.progress import showing_progress
+from pipelines.report.terminal import showing_progress
 
 log = logging.getLogger("pipelines")
 
@@ -46,7 +44,7 @@ def without_private(samples: Sequence[Sample], models: dict[str, Model]) -> list
 
 
 @contextmanager
-def serving(settings: RunSettings, models: dict[str, Model], calls: int, run: str = "") -> Iterator[Served]:
+def serving(settings: RunSettings, models: dict[str, Model], calls: int, run: str = "") -> Iterator[ModelPool]:
     """The models behind the cache and the caps: on Ray, or in this process if one of them cannot be pickled.
 
     `calls` is the most that the first model will get, and `run` marks the replies in the cache. Any thread may call
@@ -54,27 +52,31 @@ def serving(settings: RunSettings, models: dict[str, Model], calls: int, run: st
     """
     served_as = {role: next(n for n, one in models.items() if _same(one, model)) for role, model in models.items()}
     distinct = {role: models[role] for role in served_as.values()}
-    known_weights = frozenset(role for role, model in models.items() if isinstance(model, LocalModel | Proposer))
+    known_weights = frozenset(
+        role for role, model in models.items() if isinstance(model, LocalModel) or role == "proposer"
+    )
     setup = Setup(served_as, settings.cache_dir, settings.budget, settings.refresh, run, calls, known_weights)
     with ExitStack() as undo:
-        served = _served(settings, distinct, setup, undo)
-        with showing_progress(served.count, calls, "calls", "Answering") as served.progress, served.checked():
-            yield served
+        pool = _open_pool(settings, distinct, setup, undo)
+        with showing_progress(pool.count, calls, "calls", "Answering") as pool.progress:
+            pool.call("call_endpoints")
+            yield pool
+            pool.call("check_replies")
 
 
-def _served(settings: RunSettings, models: dict[str, Model], setup: Setup, undo: ExitStack) -> Served:
+def _open_pool(settings: RunSettings, models: dict[str, Model], setup: Setup, undo: ExitStack) -> ModelPool:
     try:
         pickled = {role: Pickled(model, f"The {role}") for role, model in models.items()}
         with ExitStack() as attempt:
             attempt.enter_context(cluster(settings.ray.address))
-            from pipelines.cluster.actors import ServedOnRay
+            from pipelines.cluster.actors import pool_on_ray
 
-            served = ServedOnRay(models, pickled, setup, attempt)
+            pool = pool_on_ray(models, pickled, setup, attempt)
             undo.enter_context(attempt.pop_all())
-            return served
+            return pool
     except NotPortable as error:
         log.warning("%s, so the models run in this process, without Ray.", error)
-    return Served(models, setup, undo)
+    return ModelPool.in_this_process(models, setup, undo)
 
 
 def _same(one: Model, other: Model) -> bool:
@@ -89,8 +91,8 @@ def _same(one: Model, other: Model) -> bool:
         return False
 
 
-def evaluator_of(settings: RunSettings, task: Task, served: Served, student: str = "student") -> Evaluator:
-    return Evaluator(task, served.models[student], served.models, served.spread, settings.max_failed_share)
+def evaluator_of(settings: RunSettings, task: Task, pool: ModelPool, student: str = "student") -> Evaluator:
+    return Evaluator(task, pool.models[student], pool.models, pool.executor, settings.max_failed_share)
 
 
 def cost(tallies: dict[str, Tally], seconds: float) -> dict[str, Any]:

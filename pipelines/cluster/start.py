@@ -5,6 +5,7 @@ import importlib
 import logging
 import os
 import secrets
+import shlex
 import signal
 import site
 import socket
@@ -15,13 +16,15 @@ import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
+from unittest.mock import patch
 
 from evaluate.errors import UserError
 
 _ONE_AT_A_TIME = threading.RLock()
 """A process has one Ray session, and its processes end with the thread that started it. So threads take turns."""
 _embedded = threading.Event()
+T = TypeVar("T")
 
 
 def import_ray() -> Any:
@@ -145,6 +148,9 @@ def _private_home(folder: Path, undo: ExitStack) -> dict[str, str]:
         "HF_HOME": os.path.expanduser(os.environ.get("HF_HOME") or str(Path(cache, "huggingface"))),
         "XDG_CACHE_HOME": cache,
         "RAY_worker_niceness": os.environ.get("RAY_worker_niceness", "0"),  # noqa: SIM112 - added to the driver's
+        "RAY_enable_pipe_based_agent_to_parent_health_check": "1",
+        "RAY_enable_metrics_collection": "0",
+        "RAY_worker_register_timeout_seconds": "600",
         "PYTHONUSERBASE": site.getuserbase(),
         "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path),
     }
@@ -154,15 +160,16 @@ def _embed(folder: str) -> None:
     import ray
 
     try:
-        ray.init(
-            address="local",
-            num_cpus=max(1, min(usable_cores(), ray._private.utils.get_num_cpus())),
-            include_dashboard=False,
-            object_store_memory=512 * 2**20,
-            configure_logging=False,
-            log_to_driver=False,
-            _temp_dir=folder,
-        )
+        with _only_what_a_run_needs():
+            ray.init(
+                address="local",
+                num_cpus=max(1, min(usable_cores(), ray._private.utils.get_num_cpus())),
+                include_dashboard=False,
+                object_store_memory=512 * 2**20,
+                configure_logging=False,
+                log_to_driver=False,
+                _temp_dir=folder,
+            )
     except BaseException as error:  # Ray's time-out is a plain Exception
         _end_half_started(folder)
         if not isinstance(error, Exception):
@@ -171,6 +178,35 @@ def _embed(folder: str) -> None:
             f"Ray did not start ({_first_line(error)}). The machine may be short of cores, memory or room in "
             f"{Path(folder).parent}. Free some, and run the same command again."
         ) from None
+
+
+@contextmanager
+def _only_what_a_run_needs() -> Iterator[None]:
+    """No autoscaler, dashboard, log monitor or agents. They take most of Ray's start, which has no setting for them.
+
+    On a busy core, the node gives up waiting for its agents after a fixed time.
+    """
+    from ray._private import node, services
+
+    _raylet: Any = importlib.import_module("ray._raylet")
+
+    def with_idle_agents(command: list[str], *arguments: Any, **options: Any) -> Any:
+        flags = dict(one.partition("=")[::2] for one in command)
+        if "--dashboard_agent_command" in flags:  # the node waits for each agent's port, and -1 says that it has none
+            for name in ("METRICS_AGENT", "METRICS_EXPORT", "DASHBOARD_AGENT_LISTEN", "RUNTIME_ENV_AGENT"):
+                _raylet.persist_port(
+                    flags["--session_dir"], flags["--node_id"], getattr(_raylet, f"{name}_PORT_NAME"), -1
+                )
+        idle = shlex.join(
+            [sys.executable, "-S", "-c", "open(0).read()"]
+        )  # it ends with the node, which holds its input
+        command = [f"{one.partition('=')[0]}={idle}" if "_agent_command=" in one else one for one in command]
+        return start_process(command, *arguments, **options)
+
+    start_process = services.start_ray_process
+    skipped = dict.fromkeys(("start_monitor", "start_api_server", "start_log_monitor"), lambda *_, **__: None)
+    with patch.multiple(node.Node, **skipped), patch.object(services, "start_ray_process", with_idle_agents):
+        yield
 
 
 def _end_half_started(folder: str) -> None:
@@ -210,3 +246,25 @@ def _join(address: str) -> None:
 
 def _first_line(error: Exception) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[0][:300].rstrip(".")
+
+
+class NotPortable(Exception):
+    """Something cannot reach Ray's workers, so it has to run in this process. The message says what, and why."""
+
+
+class Pickled(Generic[T]):
+    """Classes and functions from a script or a notebook travel whole. The value itself is left untouched."""
+
+    def __init__(self, value: T, name: str) -> None:
+        self._name = name
+        try:
+            self._content = import_ray().cloudpickle.dumps(value)
+        except Exception as error:  # a user's __getstate__ may raise anything
+            raise NotPortable(f"{name} cannot be pickled ({error})") from error
+
+    def load(self) -> T:
+        try:
+            value: T = import_ray().cloudpickle.loads(self._content)
+        except Exception as error:
+            raise NotPortable(f"{self._name} cannot be unpickled on a worker ({error})") from error
+        return value

@@ -10,12 +10,12 @@ from typing import Any
 from pydantic import BaseModel, Field
 
 from evaluate.data.sample import Sample
-from evaluate.data.tables import read_text
 from evaluate.errors import UserError
+from evaluate.files import read_text
 from optimize.baselines.adapter import AdapterCard
 from optimize.experience import SUFFIXES, Experience
-from optimize.learning.arms import Arm
-from optimize.learning.continuing import hashes_of
+from optimize.learning.paper import Arm
+from optimize.learning.rows import hashes_of
 from optimize.strategies.direct import Direct, Prompt
 from optimize.strategies.empirical import advice_in
 from optimize.strategies.protocol import Strategy
@@ -75,6 +75,8 @@ class Sources:
     text: str | None
     """For the empirical strategies: the user's own, or that of the first experience."""
     adapters: dict[str, tuple[Path, AdapterCard]]
+    references: dict[str, Any]
+    """What each experience was given as."""
 
     @classmethod
     def read(cls, settings: EvaluateSettings, config: Config) -> "Sources":
@@ -90,7 +92,12 @@ class Sources:
         if len(set(names)) < len(names):
             names = [f"adapter {number}" for number in range(1, len(cards) + 1)]
         text = next(iter(texts), None) or (advice_in(found[0].strategy) if found else None)
-        return cls(experiences, text or None, dict(zip(names, cards, strict=True)))
+        return cls(
+            experiences,
+            text or None,
+            dict(zip(names, cards, strict=True)),
+            dict(zip(experiences, references, strict=True)),
+        )
 
     @property
     def first(self) -> Experience | None:

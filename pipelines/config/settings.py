@@ -1,7 +1,7 @@
 """The keys that several commands share, checked, and the objects that they stand for."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Self, cast
@@ -10,21 +10,25 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validat
 
 from evaluate.data.dataset import DataSpec
 from evaluate.data.sample import Sample
-from evaluate.data.tables import read_text
+from evaluate.declining import UNANSWERABLE, Abstention
 from evaluate.errors import UserError
+from evaluate.files import read_text
 from evaluate.models import LocalModel, Model
-from evaluate.tasks.function_metric import with_metric
 from evaluate.tasks.protocol import Task
+from evaluate.tasks.rescoring import with_metric
 from optimize.experience import Experience
 from optimize.learning.protocol import Ablation, Hyperparameters, Teaching
 from optimize.prompts import placeholders
+from optimize.strategies.composed import part_in
 from optimize.strategies.direct import Prompt
+from optimize.strategies.parts.declining import Decliner
 from pipelines.config.compose import Config, build
 from pipelines.tracking.folder import builtin_version
 
 log = logging.getLogger("pipelines")
 Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
 _OWN_PROMPT_TOKENS = 256
+_EVEN_COST = 1.0
 
 
 class Section(BaseModel):
@@ -122,7 +126,7 @@ class AnsweringSettings(RunSettings):
     prompt: PromptFiles
 
 
-class Gate(Section):
+class GateSettings(Section):
     tolerance: float = Field(ge=0, le=1)
     slices: list[str]
 
@@ -137,7 +141,7 @@ class ScoringSettings(AnsweringSettings):
     seeds: int = Field(ge=1)
     reflection: Teaching
     ablation: Ablation
-    gate: Gate
+    gate: GateSettings
     report: ReportSettings
 
     def params(
@@ -197,3 +201,45 @@ def with_task_of(experience: Experience, config: Config) -> Config:
         return config
     kept = {key: v for key, v in experience.task_settings.items() if key in task and f"task.{key}" not in config.given}
     return replace(config, values=config.values | {"task": task | kept})
+
+
+class AbstainSettings(Section):
+    reply: str | None = Field(None, pattern=r"\S")
+    wrong_cost: float | None = Field(None, ge=0, allow_inf_nan=False)
+    max_error: float | None = Field(None, gt=0, lt=1)
+
+    @model_validator(mode="after")
+    def _one_goal(self) -> Self:
+        Abstention.require_one_goal(self.wrong_cost, self.max_error)
+        return self
+
+    @property
+    def is_given(self) -> bool:
+        return bool(self.model_dump(exclude_none=True))
+
+    def terms(self, task: Task, experience: Experience | None) -> Abstention | None:
+        """None where declining is off. What the keys leave open comes from the experience, if that declines."""
+        terms, field = self._terms(task, experience), getattr(task, "answer_field", None)
+        return terms and terms.model_copy(update={"answer_field": field})
+
+    def _terms(self, task: Task, experience: Experience | None) -> Abstention | None:
+        inherited = part_in(experience.strategy, Decliner) if experience else None
+        if not (self.is_given or inherited or getattr(task, "unanswerable", False)):
+            return None
+        reply = self.reply or (inherited.terms.reply if inherited else UNANSWERABLE)
+        if self.wrong_cost is not None or self.max_error is not None:
+            return Abstention(reply=reply, wrong_cost=self.wrong_cost, max_error=self.max_error)
+        if inherited:
+            return inherited.terms.model_copy(update={"reply": reply})
+        if getattr(task, "unanswerable", False):
+            return Abstention(reply=reply)
+        return Abstention(reply=reply, wrong_cost=_EVEN_COST)
+
+
+def terms_for_scoring(task: Task, experiences: Mapping[str, Experience]) -> Abstention | None:
+    """Experiences that decline are scored on the terms that they learned under, and so is all that they are beside."""
+    declining = {name: part.terms for name, one in experiences.items() if (part := part_in(one.strategy, Decliner))}
+    if len(set(declining.values())) > 1:
+        each = "; ".join(f"{name} says {terms.in_words()}" for name, terms in declining.items())
+        raise UserError(f"The experiences decline on different terms, so no one score suits them ({each}). Give one.")
+    return next(iter(declining.values()), None) or AbstainSettings().terms(task, None)

@@ -7,12 +7,13 @@ from typing import Any
 
 from evaluate.data.dataset import Dataset, fingerprint
 from evaluate.data.sample import Sample
-from evaluate.data.tables import read_json, read_records
+from evaluate.data.tables import read_records
 from evaluate.errors import UserError
-from evaluate.pairing import Pairing
+from evaluate.files import read_json
+from evaluate.predictions import Pairing
 from evaluate.results import Outcome, Outcomes
-from evaluate.tasks.abstaining import credit_of
 from evaluate.tasks.protocol import Measure, Task
+from evaluate.tasks.rescoring import credit_of
 from optimize.advice import advised_entry
 from optimize.selection.regression import check_regression
 from pipelines.config.settings import MlflowSettings

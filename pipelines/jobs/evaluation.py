@@ -3,56 +3,144 @@
 import logging
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from evaluate.agreement import judge_agreement
-from evaluate.comparison import comparison
 from evaluate.data.dataset import Dataset, Photos, columns_hash, fingerprint, load, require_targets, scorable
 from evaluate.data.sample import Sample, target_rows
 from evaluate.data.splits import held_out, with_training_rows
 from evaluate.declining import Abstention
-from evaluate.errors import UserError
+from evaluate.errors import CapReached, UserError
 from evaluate.files import digest
 from evaluate.forms import FORM_ROWS, check_form, compares_words
 from evaluate.models import LocalModel, Model
 from evaluate.models.protocol import Failure, Turn
 from evaluate.predictions import read_predictions
-from evaluate.results import Outcome, check_failures, score_baselines, score_predictions, scoreboard
-from evaluate.tasks.abstaining import with_abstention
+from evaluate.results import (
+    Outcome,
+    Outcomes,
+    check_failures,
+    compare,
+    comparison,
+    described,
+    judge_agreement,
+    kinds,
+    score_baselines,
+    score_predictions,
+    scoreboard,
+)
 from evaluate.tasks.protocol import Helpers, Task
-from optimize.learning.abstaining import decliner_in
-from optimize.learning.arms import averaged, last_experiences, over_seeds
+from evaluate.tasks.rescoring import with_abstention
+from optimize.advice import FILES
+from optimize.learning.paper import arm_figures, averaged, last_experiences
 from optimize.learning.protocol import Hyperparameters, Problem
 from optimize.scoring import score_within
 from optimize.selection.coverage import Coverage
-from optimize.selection.verdict import slice_rows
+from optimize.selection.verdict import judge_test, slice_rows
+from optimize.selection.wording import as_json, in_points
+from optimize.strategies.composed import part_in
 from optimize.strategies.direct import Direct, Plain
 from optimize.strategies.formats import write_strategy
-from optimize.strategies.protocol import DISAMBIGUATOR, Strategy, require_abilities
-from pipelines.cluster.gateway import Served
+from optimize.strategies.parts.declining import Decliner
+from optimize.strategies.protocol import DISAMBIGUATOR, SECOND_MODEL, Strategy, require_abilities
+from pipelines.cluster.gateway import ModelPool
 from pipelines.cluster.session import cost, evaluator_of, make_models, serving, without_private
-from pipelines.config.abstain import terms_for_scoring
 from pipelines.config.compose import Config, listed
 from pipelines.config.entries import EvaluateSettings, Sources, entry_names, strategies_of
-from pipelines.config.settings import student_for, with_task_of
+from pipelines.config.settings import student_for, terms_for_scoring, with_task_of
 from pipelines.jobs.baseline import Baseline
-from pipelines.jobs.comparing import Scored, verdict_on
-from pipelines.jobs.result import Result
+from pipelines.report.ending import Result
+from pipelines.report.overview import KINDS, deployment
 from pipelines.report.page import Report
 from pipelines.report.plan import Load, show_plan
 from pipelines.tracking.folder import RunFolder
 from pipelines.tracking.outputs import publish
 from pipelines.tracking.store import Tracker
 
+_ALPHA = 0.05
 log = logging.getLogger("pipelines")
 
 
 @dataclass(frozen=True, slots=True)
-class _Job:
+class Scored:
+    rows: list[Sample]
+    outcomes: dict[str, Outcomes] = field(default_factory=dict)
+    frames: dict[str, Outcomes] = field(default_factory=dict)
+    """Each experience's frame alone, for the verdict."""
+    seeds: dict[str, Any] = field(default_factory=dict)
+
+    def rivals(self) -> list[str]:
+        """The entries that the verdict may be about: the experiences, or else all but direct."""
+        others = [name for name in self.outcomes if name != "direct"]
+        return [name for name in others if name.startswith("experience")] or others or ["direct"]
+
+    def subject(self, metric: str) -> str:
+        """Of several, the one that leads direct the most, and without direct, the first."""
+
+        def lead(name: str) -> float:
+            found = compare(self.outcomes[name], self.outcomes["direct"], target_rows(self.rows), metric)
+            return found.value if found else 0.0
+
+        return max(self.rivals(), key=lead) if "direct" in self.outcomes else self.rivals()[0]
+
+    def judged(self, subject: str) -> dict[str, Outcomes]:
+        """The subject, the user's prompt and the subject's frame, under the verdict's names for them."""
+        found = {"selected": self.outcomes[subject], "direct": self.outcomes.get("direct")}
+        return {name: one for name, one in (found | {"framed": self.frames.get(subject)}).items() if one is not None}
+
+    def differences(self, metric: str) -> list[dict[str, Any]]:
+        """Each further experience, or file of predictions, against the first, row by row."""
+        found = []
+        for kind in ("experience", "predictions"):
+            names = [name for name in self.outcomes if name.startswith(kind)]
+            for name in names[1:]:
+                pair = self.outcomes[name], self.outcomes[names[0]]
+                leads = {k: lead for k, rows in kinds(self.rows).items() if (lead := compare(*pair, rows, metric))}
+                text = "; ".join(f"on {KINDS[rows]} rows {in_points(lead)}" for rows, lead in leads.items())
+                entry = {"entry": name, "against": names[0], "text": f"{name}, against {names[0]}: {text}."}
+                found.append(entry | {rows: described(lead) for rows, lead in leads.items()})
+        return found
+
+
+def verdict_on(
+    subject: str,
+    scored: Scored,
+    task: Task,
+    summary: dict[str, Any],
+    baselines: dict[str, Outcomes],
+    slices: dict[str, list[Sample]],
+    tolerance: float,
+    caveats: Sequence[str],
+    learned_from: set[str],
+    coverage: Coverage | None = None,
+) -> dict[str, Any]:
+    """For summary.json, or nothing without direct. The best of several is proven only by its corrected p-value."""
+    if subject == "direct" or not summary["results"].get("direct"):
+        return {}
+    outcomes = scored.judged(subject)
+    outcomes |= {name: found for name, found in baselines.items() if name not in task.ceilings}
+    verdict = judge_test(
+        *(outcomes, scored.rows, slices, task.metric, tolerance),
+        caveats=caveats,
+        seen_groups=learned_from,
+        test_share=1,
+        subject="the experience" if subject == "experience" else subject,
+    )
+    if coverage:
+        verdict = coverage.applied_to(verdict)
+    kind = "ambiguous" if any(row.ambiguous for row in scored.rows) else "general"
+    corrected = summary["comparison"][subject].get(kind, {}).get("p_corrected") or 0
+    if len(scored.rivals()) > 1 and verdict.champion and corrected > _ALPHA:
+        doubt = f"It is the best of {len(scored.rivals())} entries, and corrected for that, p is {corrected:.2f}."
+        verdict = replace(verdict, gain="unproven", doubt=doubt)
+    return {"verdict": as_json(verdict) | {"subject": subject}}
+
+
+@dataclass(frozen=True, slots=True)
+class _Evaluation:
     """All that is settled before a model loads."""
 
     settings: EvaluateSettings
@@ -100,21 +188,26 @@ def run_evaluation(config: Config, rows: Iterable[Any] | None = None) -> Result:
     described = replace(config, values=config.values | {"student": student}).described()
     with Tracker(settings.mlflow, folder, tags, described) as tracker:
         with ExitStack() as stack:
-            served = (
-                stack.enter_context(serving(settings, job.models, job.calls, folder.attempt)) if job.models else None
-            )
-            if served:  # any run may be the baseline of a later one
-                stack.enter_context(served.afresh())
+            pool = stack.enter_context(serving(settings, job.models, job.calls, folder.attempt)) if job.models else None
+            if pool:  # any run may be the baseline of a later one
+                stack.enter_context(pool.afresh())
             tracker.log_data(job.rows + job.train)  # so a bad store is found before any work is paid for
-            scored = _score(job, served) if served and job.strategies else Scored(job.rows)
-            summary = _summary(job, scored, served.models if served else {})
-            tallies = served.tallies() if served else {}
+            scored = _score(job, pool) if pool and job.strategies else Scored(job.rows)
+            cap = pool.call("tightest_cap", True) if pool and len(scored.rows) < len(job.rows) else ""
+            summary = _summary(job, scored, pool.models if pool else {}, cap)
+            tallies = pool.tallies() if pool else {}
         summary |= {"cost": cost(tallies, time.monotonic() - began), "run_id": tracker.run_id}
         summary["synthetic"] = rows is None and not settings.data.path
         subject = scored.subject(task.metric)
         report = Report(summary, task, scored.rows, scored.outcomes, subject, settings.report.photos)
         if experience := sources.experiences.get(subject):
-            report = replace(report, framed=scored.frames.get(subject), sections=experience.strategy.sections())
+            report = replace(report, framed=scored.frames.get(subject), experience=experience)
+            file = sources.references[subject]
+            if summary.get("verdict", {}).get("action") == "deploy frame":
+                experience = experience.model_copy(update={"strategy": Direct(prompt=experience.strategy.prompt)})
+                file = folder.path / FILES["framed"]
+                experience.save(file)
+            summary["deployment"] = deployment(job.params.prompt, experience, file, job.models)
         publish(report, folder, tracker)
         if len(scored.rows) == len(job.rows):  # else the same command goes on, with a higher cap
             folder.finish()
@@ -129,7 +222,7 @@ def _student(config: Config, sources: Sources) -> Any:
     return config.values["student"]
 
 
-def _prepare(config: Config, student: Any, sources: Sources, in_memory: Iterable[Any] | None) -> _Job:
+def _prepare(config: Config, student: Any, sources: Sources, in_memory: Iterable[Any] | None) -> _Evaluation:
     settings = config.checked(EvaluateSettings)
     task = settings.make_task()
     for name, experience in sources.experiences.items():
@@ -167,7 +260,7 @@ def _prepare(config: Config, student: Any, sources: Sources, in_memory: Iterable
         "sources_hash": digest(data.system),
         "adapter_runs": [card.run_id for _, card in sources.adapters.values()],
     }
-    return _Job(
+    return _Evaluation(
         *(settings, task, sources, params, strategies_of(config, settings, params.prompt, sources), given, models),
         *(len(data.samples), rows, train, slice_rows(rows, settings.gate.slices)),
         baseline=Baseline.read(settings.baseline, settings.mlflow, task, data, rows) if settings.baseline else None,
@@ -221,11 +314,11 @@ def _rows(settings: EvaluateSettings, task: Task, data: Dataset, sources: Source
     return rows if settings.keep_seen else sources.unseen(rows), train
 
 
-def _show_plan(job: _Job, folder: RunFolder) -> None:
+def _show_plan(job: _Evaluation, folder: RunFolder) -> None:
     settings = job.settings
     rounds = settings.seeds * sum(arm.rounds for arm in settings.arms.values())
     loads = {
-        "others": Load(job.calls, job.rows, 64),
+        "others": Load(job.calls, job.rows, 64, (len(job.rows) * len(job.strategies) + job.calls) // 2),
         "teacher": Load(settings.reflection.most_calls(rounds), job.train, 300),
     }
     if job.task.needs_judge:  # each entry, the constant answer, and the check against the labels
@@ -237,27 +330,27 @@ def _show_plan(job: _Job, folder: RunFolder) -> None:
         show_plan(settings, job.task, facts, job.models, loads)
 
 
-def _score(job: _Job, served: Served) -> Scored:
+def _score(job: _Evaluation, pool: ModelPool) -> Scored:
     settings, sources = job.settings, job.sources
-    evaluators = {role: evaluator_of(settings, job.task, served, role) for role in served.models}
+    evaluators = {role: evaluator_of(settings, job.task, pool, role) for role in pool.models}
     entries: dict[tuple[str, str], Any] = {}
     for name, strategy in job.strategies.items():
         evaluator = evaluators[name if name in sources.adapters else "student"]
         require_abilities(name, strategy.needs, evaluator.student.info())
         if (experience := sources.experiences.get(name)) and experience.disambiguator:
-            second = served.models.get(DISAMBIGUATOR) or served.models[f"{DISAMBIGUATOR} of {name}"]
+            second = pool.models.get(DISAMBIGUATOR) or pool.models[f"{DISAMBIGUATOR} of {name}"]
             experience.check_disambiguator(second.info())
             evaluator = evaluator.with_second_model(second)
-        elif DISAMBIGUATOR in served.models and (settings.arms or not isinstance(strategy, Direct)):
-            require_abilities(name, frozenset({"images"}), served.models[DISAMBIGUATOR].info(), DISAMBIGUATOR)
+        elif DISAMBIGUATOR in pool.models and (settings.arms or not isinstance(strategy, Direct)):
+            require_abilities(name, frozenset({"images"}), pool.models[DISAMBIGUATOR].info(), DISAMBIGUATOR)
         entries[name, "entry"] = evaluator, strategy
     for name, experience in sources.experiences.items():
-        experience.check_student(served.models["student"].info())
+        experience.check_student(pool.models["student"].info())
         if "direct" in job.strategies:
             entries[name, "frame"] = evaluators["student"], Direct(prompt=experience.strategy.prompt)
     for name, arm in settings.arms.items():
-        learner = replace(evaluators["student"], student=served.models.get(DISAMBIGUATOR, served.models["student"]))
-        problem = Problem(job.params, learner, served.models["teacher"], job.train, [], lambda: sys.maxsize)
+        learner = replace(evaluators["student"], student=pool.models.get(DISAMBIGUATOR, pool.models["student"]))
+        problem = Problem(job.params, learner, pool.models["teacher"], job.train, [], lambda: sys.maxsize)
         for number, strategy in enumerate(last_experiences(problem, arm)):
             entries[name, f"seed {number}"] = evaluators["student"], strategy
 
@@ -265,17 +358,12 @@ def _score(job: _Job, served: Served) -> Scored:
     capped = settings.budget.student_calls or settings.budget.tokens or settings.budget.money
     if compares_words(job.task):
         evaluator, strategy = next(iter(entries.values()))
-        first = (
-            first[: int(min(FORM_ROWS, served.calls_left() // (8 * evaluator.most_calls([strategy]))))]
-            if capped
-            else first
-        )
+        room = pool.calls_left() / (8 * evaluator.most_calls([strategy])) if capped else FORM_ROWS
+        first = first[: int(min(FORM_ROWS, room))]
         check_form(job.task, first, evaluator.score([strategy], first)[0])
 
-    # A strategy mostly ends about halfway between one call and its most.
-    served.progress.enter("Answering", (len(job.rows) * len(entries) + job.calls) / 2)
     judged = bool(job.baseline) or ("direct" in job.strategies and len(entries) > 1)
-    found, rows = score_within(list(entries.values()), job.rows, served.calls_left if capped else None, judged)
+    found, rows = score_within(list(entries.values()), job.rows, pool.calls_left if capped else None, judged)
     if not job.baseline and not any(outcome.failure is None for one in found for outcome in one.values()):
         check_failures([o.failure for o in found[0].values() if o.failure], len(rows), settings.max_failed_share)
     by_key, scored = dict(zip(entries, found, strict=True)), Scored(rows)
@@ -284,11 +372,11 @@ def _score(job: _Job, served: Served) -> Scored:
     for arm_name in settings.arms:
         seeds = [one for (name, part), one in by_key.items() if name == arm_name and part.startswith("seed")]
         scored.outcomes[arm_name] = averaged(seeds)
-        scored.seeds[arm_name] = over_seeds(seeds, scored.outcomes["direct"], rows, job.task.metric)
+        scored.seeds[arm_name] = arm_figures(seeds, scored.outcomes["direct"], rows, job.task.metric)
     return scored
 
 
-def _summary(job: _Job, scored: Scored, models: Helpers) -> dict[str, Any]:
+def _summary(job: _Evaluation, scored: Scored, models: Helpers, cap: str) -> dict[str, Any]:
     """It first scores the predictions from files, into `scored`."""
     task, rows, tolerance = job.task, scored.rows, job.settings.gate.tolerance
     missing = Outcome(failure=Failure("unavailable", "the file has no prediction for this row"))
@@ -297,22 +385,24 @@ def _summary(job: _Job, scored: Scored, models: Helpers) -> dict[str, Any]:
         found = score_predictions(task, have, [predictions[row.id] for row in have], models)
         scored.outcomes[name] = {row.id: missing for row in rows} | found
     baselines, subject = score_baselines(task, rows, models), scored.subject(task.metric)
+    tariffed = {**models, SECOND_MODEL: models[DISAMBIGUATOR]} if DISAMBIGUATOR in models else models
     summary = {
         **scoreboard(task, rows, scored.outcomes, baselines),
         **judge_agreement(task, rows, scored.outcomes[subject], models),
         "models": {role: model.info().identity["name"] for role, model in models.items()},
-        "comparison": comparison(scored.outcomes, rows, task.metric),
+        "comparison": comparison(scored.outcomes, rows, task.metric, tariffed),
         "differences": scored.differences(task.metric),
         "left_out": job.read - len(rows),
     }
     if scored.seeds:
         summary["seeds"] = scored.seeds
-    caveats = (
-        [f"A cap left room for only {len(rows)} of the {len(job.rows)} rows."] if len(rows) < len(job.rows) else []
-    )
+    caveats = [f"The cap {cap} left room for only {len(rows)} of the {len(job.rows)} rows."] if cap else []
+    summary |= {"stopped": str(CapReached(cap))} if cap else {}
     coverage, experience = None, job.sources.experiences.get(subject)
     if job.terms and experience and summary["results"][subject]:
-        coverage = Coverage.of(job.terms, decliner_in(experience.strategy), scored.judged(subject), rows, task, models)
+        coverage = Coverage.of(
+            job.terms, part_in(experience.strategy, Decliner), scored.judged(subject), rows, task, models
+        )
         summary["abstention"] = coverage.as_json()
     summary |= verdict_on(
         subject, scored, task, summary, baselines, job.slices, tolerance, caveats, job.sources.learned_from, coverage

@@ -1,7 +1,6 @@
 """An `optimize` run: read and check, plan, learn, test once, freeze, and record."""
 
 import logging
-import statistics
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, replace
@@ -10,46 +9,50 @@ from typing import Any
 
 from pydantic import Field
 
-from evaluate.agreement import judge_agreement
-from evaluate.comparison import comparison
 from evaluate.data.corrections import CORRECTION
 from evaluate.data.dataset import columns_hash, fingerprint, load, scorable
 from evaluate.data.sample import Sample, target_rows
 from evaluate.data.splits import held_out, with_training_rows
-from evaluate.errors import UserError
+from evaluate.errors import CapReached, UserError
 from evaluate.files import digest, json_lines, set_aside, write_atomically
 from evaluate.forms import FORM_ROWS, check_form, compares_words
 from evaluate.models import Model
-from evaluate.results import Outcomes, score_baselines, scoreboard, summarise
+from evaluate.results import Outcomes, comparison, judge_agreement, score_baselines, scoreboard, summarise
 from evaluate.statistics import MIN_GROUPS
-from evaluate.tasks.abstaining import with_abstention
 from evaluate.tasks.protocol import Task
+from evaluate.tasks.rescoring import with_abstention
 from optimize.advice import FILES, advised_entry
 from optimize.experience import Experience, as_one_prompt, is_edited
-from optimize.learning.abstaining import decliner_in
-from optimize.learning.agreement import labelled_by_agreement, labelling_calls, with_corrected_requests
-from optimize.learning.continuing import hashes_of, with_unseen_test
 from optimize.learning.freezing import Freezer, learning_summary, marked_reflections
-from optimize.learning.protocol import Findings, Hyperparameters, Method, Problem, SearchLimits, Stage
+from optimize.learning.lessons import MOST_SHOWN
+from optimize.learning.protocol import Findings, Hyperparameters, Method, Plan, Problem, SearchLimits, make_plan
+from optimize.learning.rows import (
+    hashes_of,
+    labelled_by_agreement,
+    labelling_calls,
+    with_corrected_requests,
+    with_unseen_test,
+)
 from optimize.learning.search import Search
 from optimize.lessons.glossary import read_glossary
 from optimize.scoring import Evaluator, score_within
 from optimize.selection import wording
 from optimize.selection.coverage import Coverage
 from optimize.selection.leaderboard import Leaderboard
-from optimize.selection.plan import Plan, make_plan
 from optimize.selection.racing import FIRST_ROWS
 from optimize.selection.verdict import judge_test, slice_rows
+from optimize.strategies.composed import part_in
 from optimize.strategies.direct import Direct, Plain
+from optimize.strategies.parts.declining import Decliner
 from optimize.strategies.protocol import DISAMBIGUATOR, Strategy, require_abilities
-from pipelines.cluster.gateway import Served
+from optimize.teacher.checks import token_count
+from pipelines.cluster.gateway import ModelPool
 from pipelines.cluster.session import cost, evaluator_of, make_models, serving, without_private
-from pipelines.config.abstain import AbstainSettings
 from pipelines.config.compose import Config, build
 from pipelines.config.entries import experience_of, named_strategies
-from pipelines.config.settings import ScoringSettings, disambiguator_for, student_for, with_task_of
-from pipelines.jobs.result import Result
-from pipelines.report.ending import show_optimization
+from pipelines.config.settings import AbstainSettings, ScoringSettings, disambiguator_for, student_for, with_task_of
+from pipelines.report.ending import Result, show_optimization
+from pipelines.report.overview import deployment
 from pipelines.report.page import Report
 from pipelines.report.plan import Load, show_plan
 from pipelines.tracking.candidates import CandidateRuns
@@ -59,11 +62,11 @@ from pipelines.tracking.outputs import publish
 from pipelines.tracking.store import Tracker
 
 log = logging.getLogger("pipelines")
-_LIKELY_TEST_ANSWERS = 3
-"""For a test row, until the winner is known: the prompt's, the frame's, and about one call more."""
+_ADDED_TOKENS, _TEACHER_TOKENS = 30, 700
+"""What lessons and examples add to the student's usual prompt, and the teacher's instructions."""
 
 
-class Settings(ScoringSettings):
+class OptimizeSettings(ScoringSettings):
     method: Any
     start: Any
     strategies: list[Any]
@@ -75,10 +78,10 @@ class Settings(ScoringSettings):
 
 
 @dataclass(frozen=True, slots=True)
-class _Job:
+class _Optimization:
     """All that is settled before a model loads."""
 
-    settings: Settings
+    settings: OptimizeSettings
     task: Task
     method: Method
     params: Hyperparameters
@@ -108,7 +111,7 @@ class _Job:
 def run_optimization(config: Config, rows: Iterable[Any] | None = None, ending: bool = False) -> Result:
     """`rows` take the place of data.path. With `ending`, the terminal is told the verdict and what to do next."""
     began = time.monotonic()
-    settings = config.checked(Settings)
+    settings = config.checked(OptimizeSettings)
     start = experience_of(settings.start, settings, config, selected=True) if settings.start else None
     if start:
         config = with_task_of(start, config)
@@ -122,21 +125,22 @@ def run_optimization(config: Config, rows: Iterable[Any] | None = None, ending: 
     tags = {"command": "optimize", "task": task.name, "data_hash": job.hashes["data_hash"]}
     with Tracker(settings.mlflow, folder, tags, config.described() | job.hashes) as tracker:
         candidate_runs = CandidateRuns(tracker)
-        with serving(settings, job.models, job.plan.student_calls, folder.attempt) as served:
+        with serving(settings, job.models, job.plan.student_calls, folder.attempt) as pool:
             tracker.log_data(job.rows)  # so a bad store is found before any work is paid for
-            evaluator = evaluator_of(settings, task, served)
-            if second := served.models.get(DISAMBIGUATOR):
+            evaluator = evaluator_of(settings, task, pool)
+            if second := pool.models.get(DISAMBIGUATOR):
                 evaluator = evaluator.with_second_model(second)
-            job = _checked_and_labelled(job, evaluator, served)
-            findings = _learn(job, evaluator, served, candidate_runs.update)
-            with served.afresh():  # a judge scores the baselines too
-                outcomes, test = _test(job, evaluator, served, findings)
+            job = _checked_and_labelled(job, evaluator, pool)
+            findings = _learn(job, evaluator, pool, candidate_runs.update)
+            cap = _cap(job, pool, findings.leaderboard.ran_short)
+            with pool.afresh():  # a judge scores the baselines too
+                outcomes, test = _test(job, evaluator, pool, findings)
                 pasteable = _pasteable(task, findings, outcomes.pop("pasteable"), test)
-                summary = learning_summary(findings) | _summary(job, evaluator, findings, outcomes, test)
+                summary = learning_summary(findings) | _summary(job, pool, evaluator, findings, outcomes, test, cap)
             summary["pasteable"] = pasteable
-            summary["models"] = {role: model.info().identity["name"] for role, model in served.models.items()}
+            summary["models"] = {role: model.info().identity["name"] for role, model in pool.models.items()}
             student, second_info = evaluator.student.info(), second.info() if second else None
-            tallies = served.tallies()
+            tallies = pool.tallies()
         summary |= {"cost": cost(tallies, time.monotonic() - began), "run_id": tracker.run_id}
         summary["synthetic"] = rows is None and not settings.data.path
 
@@ -144,9 +148,13 @@ def run_optimization(config: Config, rows: Iterable[Any] | None = None, ending: 
         experience, frame = freeze(findings.selected), freeze(findings.leaderboard.framed)
         reflections = marked_reflections(findings)
         advised = _save(folder.path, summary, experience, frame, start)
+        file = folder.path / FILES.get(advised_entry(summary), FILES["selected"])
+        summary["deployment"] = deployment(job.params.prompt, advised, file, job.models)
         write_atomically(folder.path / "reflections.jsonl", json_lines(map(asdict, reflections)))
         report = Report(summary, task, test, outcomes, "selected", settings.report.photos, framed=outcomes["framed"])
-        publish(replace(report, reflections=reflections, sections=experience.strategy.sections()), folder, tracker)
+        learned = [row for row in job.rows if row.split != "test"]
+        report = replace(report, reflections=reflections, experience=experience, learned_from=learned)
+        publish(report, folder, tracker)
         candidate_runs.finish(findings, freeze, summary)
         alias = register(tracker, summary, experience, frame, start)
         if len(test) == len(job.plan.splits["test"]):  # else the same command goes on, with a higher cap
@@ -174,8 +182,8 @@ def _save(
     return others.get(entry) or selected.own_prompt(summary)
 
 
-def _prepare(config: Config, start: Experience | None, in_memory: Iterable[Any] | None) -> _Job:
-    settings = config.checked(Settings)
+def _prepare(config: Config, start: Experience | None, in_memory: Iterable[Any] | None) -> _Optimization:
+    settings = config.checked(OptimizeSettings)
     task, method = settings.make_task(), build("method", settings.method)
     if start and start.task != task.name:
         raise UserError(f"start was learned for another task. Use task={start.task}.")
@@ -232,14 +240,14 @@ def _prepare(config: Config, start: Experience | None, in_memory: Iterable[Any] 
     hashes["sources_hash"] = digest([data.system, start and start.content_hash(), given])
     slices = slice_rows(scored, settings.gate.slices)
     about = (settings, task, method, params, models, start, strategies)
-    return _Job(*about, rows, plan, slices, hashes, by_agreement, len(leaked))
+    return _Optimization(*about, rows, plan, slices, hashes, by_agreement, len(leaked))
 
 
-def _show_plan(job: _Job, folder: RunFolder) -> None:
+def _show_plan(job: _Optimization, folder: RunFolder) -> None:
     plan, facts = job.plan, {}
     for name, rows in plan.splits.items():
         vague, groups = sum(row.ambiguous for row in rows), len({row.group for row in rows})
-        facts[name] = f"{len(rows)} rows, {vague} ambiguous, in {groups} groups"
+        facts[name] = f"{len(rows)} rows, {vague} vague, in {groups} groups"
     facts["test"] += f"; {plan.test_calls:,} student calls are kept for them"
     if corrected := sum(CORRECTION in row.extra for row in job.rows):
         facts["corrections"] = f"{corrected} requests that a user corrected are rows of their own"
@@ -252,13 +260,16 @@ def _show_plan(job: _Job, folder: RunFolder) -> None:
     if terms := job.params.abstention:
         facts["declining"] = terms.in_words()
     taught = [row for row in target_rows(plan.splits["train"]) if not row.private]
-    teacher_calls = min(n for n in (plan.teacher_calls, job.settings.budget.teacher_calls) if n is not None)
-    loads = {"teacher": Load(teacher_calls, taught, 300), "others": Load(plan.student_calls, job.rows)}
+    teacher_calls = min(n for n in (plan.needs.teacher, job.settings.budget.teacher_calls) if n is not None)
+    text = token_count(job.params.prompt.system + job.params.prompt.template) + _ADDED_TOKENS
+    loads = {"others": Load(plan.student_calls, job.rows, likely=plan.likely_calls, text_tokens=text)}
+    shown = MOST_SHOWN if isinstance(job.method, Search) else 1
+    loads["teacher"] = Load(teacher_calls, taught, 600, plan.needs.likely_teacher, text + _TEACHER_TOKENS, shown)
     if DISAMBIGUATOR in job.models:  # it rewrites a row once, and the first few with two sets of examples
         rows = [row for split in plan.splits.values() for row in split]
         loads[DISAMBIGUATOR] = Load(sum(len(job.task.wordings(row)) for row in rows + rows[:FIRST_ROWS]), rows)
     if job.task.needs_judge:
-        loads["judge"] = Load(plan.student_calls, job.rows, 8)
+        loads["judge"] = Load(plan.student_calls, job.rows, 8, plan.likely_calls // 2)
     show_plan(job.settings, job.task, facts | {"output": str(folder.path)}, job.models, loads)
     if (groups := len({row.group for row in target_rows(plan.splits["test"])})) < MIN_GROUPS:
         log.warning(
@@ -266,30 +277,30 @@ def _show_plan(job: _Job, folder: RunFolder) -> None:
         )
 
 
-def _checked_and_labelled(job: _Job, evaluator: Evaluator, served: Served) -> _Job:
+def _checked_and_labelled(job: _Optimization, evaluator: Evaluator, pool: ModelPool) -> _Optimization:
     """Checks the models and the form of the first replies. Then the rows to score by agreement get references."""
-    teacher, direct, student = served.models["teacher"], Direct(prompt=job.params.prompt), evaluator.student.info()
+    teacher, direct, student = pool.models["teacher"], Direct(prompt=job.params.prompt), evaluator.student.info()
     for name, strategy in {f"task={job.task.name}": direct, **job.strategies}.items():
         require_abilities(name, strategy.needs, student)
     if job.start:
         job.start.check_student(student)
         if job.start.disambiguator:
-            job.start.check_disambiguator(served.models[DISAMBIGUATOR].info())
+            job.start.check_disambiguator(pool.models[DISAMBIGUATOR].info())
     if job.params.teaching.form == "guided" and not teacher.info().abilities.start:
         raise UserError("reflection.form=guided needs a teacher whose reply can be started. Use form=free.")
-    served.limit_student(job.plan.learning_calls, kept=job.plan.test_calls)
+    pool.call("limit_student", job.plan.learning_calls, job.plan.test_calls)
     validation = job.plan.splits["validation"]
     if job.capped:  # one row tells what a call costs
         evaluator.score([direct], validation[:1])
     if compares_words(job.task):
-        first = [row for row in validation if not row.private][: int(min(FORM_ROWS, served.calls_left() // 8))]
+        first = [row for row in validation if not row.private][: int(min(FORM_ROWS, pool.calls_left() // 8))]
         check_form(job.task, first, evaluator.score([direct], first)[0], job.params.keep_style)
     if not job.by_agreement:
         return job
     unlabelled = [row for row in job.rows if row.id in job.by_agreement]
-    served.progress.enter("Answering the corrected requests", job.plan.student_calls / 2)
+    pool.progress.stage = "Answering the corrected requests"
     labelled = labelled_by_agreement(evaluator, job.params, [row for row in unlabelled if row.split != "test"])
-    with served.afresh():
+    with pool.afresh():
         labelled += labelled_by_agreement(evaluator, job.params, [row for row in unlabelled if row.split == "test"])
     new = {row.id: row for row in labelled}
     if len(new) < len(unlabelled):
@@ -303,27 +314,26 @@ def _checked_and_labelled(job: _Job, evaluator: Evaluator, served: Served) -> _J
     return replace(job, rows=[new.get(row.id, row) for row in job.rows], plan=replace(job.plan, splits=splits))
 
 
-def _learn(job: _Job, evaluator: Evaluator, served: Served, on_scored: Callable[[Leaderboard], None]) -> Findings:
-    def on_stage(stage: Stage) -> None:
-        for_test = _LIKELY_TEST_ANSWERS * stage.calls_per_answer * len(job.plan.splits["test"])
-        served.progress.enter(stage.name, stage.likely_calls + for_test)
-
-    served.progress.enter("Learning", job.plan.student_calls)
+def _learn(
+    job: _Optimization, evaluator: Evaluator, pool: ModelPool, on_scored: Callable[[Leaderboard], None]
+) -> Findings:
+    inherited = set(job.start.source.learned_from if job.start else ())
     problem = Problem(
-        *(job.params, evaluator, served.models["teacher"], job.plan.splits["train"], job.plan.splits["validation"]),
-        calls_left=lambda: int(served.calls_left()),
+        *(job.params, evaluator, pool.models["teacher"], job.plan.splits["train"], job.plan.splits["validation"]),
+        calls_left=lambda: int(pool.calls_left()),
         # In a log, a request that nobody corrected may be vague all the same.
         unscored=[row for row in job.rows if row.split != "test" and not (job.task.can_score(row) or job.by_agreement)],
         start=job.start.strategy if job.start else None,
         strategies=job.strategies,
         on_scored=on_scored,
-        on_stage=on_stage,
+        on_stage=lambda stage: setattr(pool.progress, "stage", stage),
+        known=frozenset(row.id for row in job.rows if not inherited.isdisjoint(hashes_of(row))),
     )
     return job.method.learn(problem)
 
 
 def _test(
-    job: _Job, evaluator: Evaluator, served: Served, findings: Findings
+    job: _Optimization, evaluator: Evaluator, pool: ModelPool, findings: Findings
 ) -> tuple[dict[str, Outcomes], list[Sample]]:
     """The one look at the test rows: the outcomes, and the rows that the caps left room for."""
     leaderboard = findings.leaderboard
@@ -332,10 +342,10 @@ def _test(
         tested["incumbent"] = job.start.strategy
     tested["selected"] = findings.selected.strategy
     tested["pasteable"] = (findings.pasteable or leaderboard.framed).scored
-    served.limit_student(job.plan.student_calls)
-    served.progress.enter("Testing", _likely_calls(findings) * len(job.plan.splits["test"]))
+    pool.call("limit_student", job.plan.student_calls)
+    pool.progress.stage = "Testing"
     entries = [(evaluator, strategy) for strategy in tested.values()]
-    calls_left = served.calls_left if job.capped else None
+    calls_left = pool.calls_left if job.capped else None
     outcomes, rows = score_within(entries, job.plan.splits["test"], calls_left, judged=True)
     return dict(zip(tested, outcomes, strict=True)), rows
 
@@ -348,37 +358,49 @@ def _pasteable(task: Task, findings: Findings, outcomes: Outcomes, test: list[Sa
     return {"candidate": candidate.name, "prompt": prompt.model_dump(), "test": scores}
 
 
-def _likely_calls(findings: Findings) -> float:
-    """For a test row, by what selection saw. The winner's calls mostly include the frame's."""
-    leaderboard = findings.leaderboard
-    plain = leaderboard.direct.strategy.prompt == findings.selected.strategy.prompt
-    tested = [findings.selected] if plain else [leaderboard.direct, findings.selected]
-    steps = [[len(outcome.steps) for outcome in leaderboard.outcomes[one].values()] for one in tested]
-    return sum(statistics.fmean(counts or [1]) for counts in steps)
+def _cap(job: _Optimization, pool: ModelPool, ran_short: bool) -> str:
+    """The key of the user's cap that has cut the work short, or ""."""
+    key: str = pool.call("tightest_cap", ran_short)
+    return "" if key == "budget.student_calls" and not job.plan.is_capped else key
 
 
 def _summary(
-    job: _Job, evaluator: Evaluator, findings: Findings, outcomes: dict[str, Outcomes], test: list[Sample]
+    job: _Optimization,
+    pool: ModelPool,
+    evaluator: Evaluator,
+    findings: Findings,
+    outcomes: dict[str, Outcomes],
+    test: list[Sample],
+    cap: str,
 ) -> dict[str, Any]:
+    """`cap` is the one that ended learning."""
     task, planned = job.task, len(job.plan.splits["test"])
     baselines = score_baselines(task, test, evaluator.helpers)
     rivals = {name: found for name, found in baselines.items() if name not in task.ceilings}
-    caveats = [f"A cap left room for only {len(test)} of the {planned} test rows."] if len(test) < planned else []
+    caveats, more = [], dict[str, Any]({"stopped": str(CapReached(cap))} if cap else {})
+    if len(test) < planned:
+        more["stopped"] = str(CapReached(last_cap := _cap(job, pool, True)))
+        caveats.append(f"The cap {last_cap} left room for only {len(test)} of the {planned} test rows.")
     if agreed := sum(row.id in job.by_agreement for row in test):
-        caveats.append(wording.by_agreement(agreed, len(test)))
+        more["by_agreement"] = agreed
+        caveats.append(
+            f"{agreed} of {len(test)} test rows have no reference, and are scored by agreement with the student's own "
+            "answer to the request as the user corrected or accepted it. That measures whether it understands at once, "
+            "not whether it is right."
+        )
     if job.leaked:
-        caveats.append(wording.seen_before(job.leaked, planned + job.leaked, are_scored=False))
+        shown = f"{job.leaked} of {planned + job.leaked} test rows show a photo that was also used for learning."
+        caveats.append(f"{shown} The scores and the verdict leave them out.")
     verdict = judge_test(outcomes | rivals, test, job.slices, task.metric, job.settings.gate.tolerance, caveats=caveats)
-    declining = {}
     if terms := job.params.abstention:
-        decliner = decliner_in(findings.selected.strategy)
+        decliner = part_in(findings.selected.strategy, Decliner)
         coverage = Coverage.of(terms, decliner, outcomes, test, task, evaluator.helpers)
-        verdict, declining = coverage.applied_to(verdict), {"abstention": coverage.as_json()}
+        verdict, more["abstention"] = coverage.applied_to(verdict), coverage.as_json()
     return {
-        **declining,
+        **more,
         **scoreboard(task, test, outcomes, baselines),
         "unlabelled": sum(row.target is None for row in job.rows),
         **judge_agreement(task, test, outcomes["selected"], evaluator.helpers),
-        "verdict": verdict.as_json(),
-        "comparison": comparison(outcomes, test, task.metric),
+        "verdict": wording.as_json(replace(verdict, cap=cap)),
+        "comparison": comparison(outcomes, test, task.metric, evaluator.helpers),
     }

@@ -1,14 +1,17 @@
-"""Who may use the proxy, and whose key goes upstream."""
+"""Who may use the proxy, whose key goes upstream, and the proxy's own errors, as OpenAI's clients read them."""
 
 import hmac
 import ipaddress
 import os
+import traceback
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 from urllib.parse import urlsplit
 
+from fastapi.responses import JSONResponse
+
 from evaluate.errors import UserError
-from pipelines.proxy.errors import ApiError
 
 _CREDENTIALS = (
     "authorization",
@@ -24,6 +27,31 @@ _FOR_ONE_HOP = frozenset(
     upgrade host expect content-length content-encoding content-md5 accept-encoding date server set-cookie alt-svc
     x-visual-o1-steps""".split()
 )
+
+
+class ApiError(Exception):
+    """Ends one request. The message goes to its client alone, so it may quote the request."""
+
+    def __init__(self, status: int, message: str, code: str | None = None, parameter: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.code, self.parameter = status, code, parameter
+
+    def body(self) -> dict[str, Any]:
+        kind = "server_error" if self.status >= 500 else "invalid_request_error"
+        if self.status == 429:
+            kind = "rate_limit_error"
+        return {"error": {"message": str(self), "type": kind, "param": self.parameter, "code": self.code}}
+
+    def response(self) -> JSONResponse:
+        return JSONResponse(self.body(), self.status, {"Retry-After": "1"} if self.status == 429 else None)
+
+
+def without_message(error: BaseException) -> str:
+    """An exception for the log: its type and its place. Its message may quote what a user sent."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{type(error).__name__} at {place.filename}:{place.lineno}"
 
 
 def passed_on(headers: Mapping[str, str]) -> dict[str, str]:

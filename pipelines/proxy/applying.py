@@ -14,8 +14,8 @@ from optimize.strategies.composed import part_in
 from optimize.strategies.direct import Plain
 from optimize.strategies.parts.declining import Decliner
 from optimize.strategies.protocol import SECOND_MODEL, Dialogue
+from pipelines.proxy.access import ApiError, without_message
 from pipelines.proxy.chat import Chat
-from pipelines.proxy.errors import ApiError, without_message
 from pipelines.proxy.student import NO_LIMIT, Call, Stream, Student, Whole, new_completion
 
 log = logging.getLogger("pipelines")

@@ -10,9 +10,9 @@ from starlette.types import Send
 
 from evaluate.models.protocol import Failure
 from pipelines.proxy import responses
+from pipelines.proxy.access import ApiError
 from pipelines.proxy.applying import ANSWER, STATUS_HEADER, Handled
 from pipelines.proxy.chat import Chat
-from pipelines.proxy.errors import ApiError
 from pipelines.proxy.responses import Json
 from pipelines.proxy.student import Stream, Whole
 

@@ -14,8 +14,8 @@ from pydantic import BaseModel, Field, ValidationError
 from evaluate.models.cache import Batcher
 from evaluate.models.protocol import Failure, Model, ModelInfo, Request, Result
 from pipelines.proxy import responses
+from pipelines.proxy.access import ApiError, without_message
 from pipelines.proxy.chat import Chat, Sent, decoding
-from pipelines.proxy.errors import ApiError, without_message
 
 log = logging.getLogger("pipelines")
 Overrides = dict[str, Any]

@@ -20,12 +20,11 @@ from evaluate.errors import UserError
 from evaluate.files import digest
 from evaluate.messages import Turn
 from evaluate.models import HostedModel
+from evaluate.models.completions import without_key
 from evaluate.models.protocol import Failure, ModelInfo, Request, Result
-from evaluate.models.service_errors import without_key
 from pipelines.proxy import responses
-from pipelines.proxy.access import passed_on
+from pipelines.proxy.access import ApiError, passed_on
 from pipelines.proxy.chat import CHAT, RESPONSES, Chat, Sent, decoding
-from pipelines.proxy.errors import ApiError
 from pipelines.proxy.student import Call, Overrides, Stream, Whole
 
 _NO_SUCH_ROUTE = (404, 405, 501)

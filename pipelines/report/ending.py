@@ -1,91 +1,102 @@
-"""What the terminal shows last: the scores, the verdict and what to do next, on one screen."""
+"""How a run ends: what the terminal shows last, and the result of a Python call."""
 
-import os
 import shlex
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from optimize.experience import Experience
-from pipelines.report import figures, labels, notices, tables
-from pipelines.report.terminal import say, show_facts, show_table
-from pipelines.tracking.address import DEFAULT, absolute, without_password
+from pipelines.report import figures, overview
+from pipelines.report.overview import short
+from pipelines.report.page import summary_html
+from pipelines.report.terminal import printable, say, show_facts, show_table
+from pipelines.tracking.client import DEFAULT, absolute, without_password
 
 _STYLES = {"good": "bold blue", "bad": "bold red", "withheld": "bold yellow", "neutral": "bold"}
 
 
 def show_optimization(summary: dict[str, Any], folder: Path, uri: str, link: str, alias: str) -> None:
-    """`link` is the tracker's, and `alias` is what `register` said. The long parts come first, and may scroll away."""
-    action = summary["verdict"]["action"]
-    file = folder / ("frame.json" if action == "deploy frame" else "experience.json")
-    tables.show_seeds("Each seed's last experience, on the validation rows", summary.get("seeds", {}))
-    say("\nThe answer frame" if action == "deploy frame" else f"\nSelected: {summary['selected']}", "bold")
-    say(Experience.load(file).text(without="lessons"))
-    header, rows = figures.lesson_table(summary, frozen=True)
-    if rows and action != "deploy frame":
-        show_table("The lessons, each tested on other photos than it was written from", header, rows)
-    for sentence in notices.lessons(summary):
-        say(sentence)
-    header, rows = figures.second_model_table(summary)
-    if rows:
-        show_table(f"What the disambiguator buys, on {summary['disambiguator']['rows']} selection rows", header, rows)
-    tables.show_cost(summary["cost"])
-
-    _show_scores("Test scores", summary)
-    _show_verdict(summary["verdict"])
-    steps = {}
-    if action in ("deploy", "deploy frame"):
-        steps["deploy"] = f"{_short(file)} (other formats: {_python()} -m pipelines.export --help)"
-    steps["report"] = _short(folder / "report.html")
+    """`link` is the tracker's, and `alias` is what `register` said."""
+    if summary.get("seeds"):
+        show_table(figures.SEEDS_TITLE, *figures.seed_table(summary["seeds"]))
+    if (table := figures.second_model_table(summary))[1]:
+        show_table(f"What the disambiguator buys, on {summary['disambiguator']['rows']} selection rows", *table)
+    say(f"\nSelected: {overview.label(summary['selected'])}", "bold")
+    _show_result("Test scores", summary)
+    steps = {"report": short(folder / "report.html")}
     if uri.startswith(("http://", "https://")):
         steps["candidates"] = f"{without_password(uri).rstrip('/')}/{link}"
     else:
-        steps["mlflow ui"] = f"{_python()} -m pipelines.tracking.ui"
-        if absolute(uri) != absolute(DEFAULT):
-            steps["mlflow ui"] += f" --backend-store-uri {shlex.quote(without_password(absolute(uri)))}"
+        store = f" --backend-store-uri {shlex.quote(without_password(absolute(uri)))}" * (
+            absolute(uri) != absolute(DEFAULT)
+        )
+        steps["mlflow ui"] = f"{shlex.quote(short(Path(sys.executable)))} -m pipelines.tracking.ui{store}"
         steps["candidates"] = f"http://127.0.0.1:5000/{link}"
     show_facts("Next", steps | {"registry": alias})
 
 
 def show_evaluation(summary: dict[str, Any], folder: Path) -> None:
+    for title, table in figures.details(summary).items():
+        show_table(title, *table)
+    _show_result("Scores", summary)
+    show_facts("Next", {"report": short(folder / "report.html"), "each answer": short(folder / "predictions.jsonl")})
+
+
+def _show_result(title: str, summary: dict[str, Any]) -> None:
+    say(f"\n{figures.cost_sentence(summary['cost'])}")
     if any(summary["results"].values()):
-        tables.show_details(summary)
-        tables.show_cost(summary["cost"])
-        _show_scores("Scores", summary)
-    else:
-        tables.show_cost(summary["cost"])
-        say("\nNo row has a score, so there are predictions only.")
-        for warning in notices.warnings(summary):
-            say(warning, "yellow")
-    if "verdict" in summary:
-        _show_verdict(summary["verdict"])
-    if regression := summary.get("regression"):
-        headline, *details = notices.regression(summary)
-        say(f"\n{headline}", _STYLES["bad" if regression["regressed"] else "neutral"])
-        for sentence in details:
-            say(sentence)
-    show_facts("Next", {"report": _short(folder / "report.html"), "each answer": _short(folder / "predictions.jsonl")})
-
-
-def _show_scores(title: str, summary: dict[str, Any]) -> None:
-    show_table(f"{title}: {summary['metric']} out of 100, with 95% intervals", *figures.score_table(summary))
+        show_table(f"{title}: {summary['metric']} out of 100, with 95% intervals", *figures.score_table(summary))
     if any(scores["ci"] is None for entry in summary["results"].values() for scores in entry.values()):
         say("Too little data for intervals: they need 10 photos or groups.")
-    for remark in notices.remarks(summary):
-        say(remark)
-    for warning in notices.warnings(summary):
+    said = [*summary.get("verdict", {}).get("sentences", ()), *overview.regression(summary)]
+    for sentence in [
+        *said,
+        *overview.remarks(summary),
+        *overview.per_thousand(summary),
+        *overview.lesson_changes(summary),
+    ]:
+        say(sentence)
+    for warning in overview.warnings(summary):
         say(warning, "yellow")
+    if (table := figures.lesson_table(summary, frozen=True))[1]:
+        show_table("The lessons, each tested on other photos than it was written from", *table)
+    say("\nVerdict", _STYLES[overview.tone(summary)])
+    say(as_text(summary))
 
 
-def _show_verdict(verdict: dict[str, Any]) -> None:
-    say(f"\nVerdict: {verdict['advice']}", _STYLES[labels.tone(verdict)])
-    for sentence in verdict["sentences"]:
-        say(f"  {sentence}")
+def as_text(summary: dict[str, Any]) -> str:
+    """The report's first screen."""
+    lines = [f"{question} {answer}" for question, answer in overview.answers(summary).items()]
+    if found := overview.to_deploy(summary):
+        for title, key in (("Your prompt", "own_prompt"), ("The new prompt", "prompt"), ("To deploy it", "command")):
+            lines += [f"{title}:", *(f"    {line}" for line in found[key].splitlines())] if found[key] else []
+    return "\n".join(lines)
 
 
-def _short(path: Path) -> str:
-    return str(path).removeprefix(os.getcwd() + os.sep)
+@dataclass(frozen=True, slots=True, repr=False)
+class Result:
+    summary: dict[str, Any]
+    """As in summary.json. It is empty after a dry run."""
+    output_dir: Path
+    experience: Experience | None = None
+    """What the verdict of `optimize` advises: the learned experience, the frame, or what the user had."""
+    frame: Experience | None = None
+    """The best answer frame alone."""
+    selected: Experience | None = None
+    """The candidate that selection chose, whatever the verdict."""
 
+    def __repr__(self) -> str:
+        if not self.summary:
+            return "A dry run."
+        lines = [as_text(self.summary), "", *overview.regression(self.summary)[1:]]
+        for name, entry in self.summary.get("results", {}).items():
+            scores = (f"{100 * one['score']:.1f} on {overview.KINDS[kind]} rows" for kind, one in entry.items())
+            lines.append(f"{overview.label(name)}: {', '.join(scores)}")
+        lines += [f"Lesson: {one['text']}" for one in self.summary.get("lessons", []) if one["frozen"]]
+        for notices in (overview.lesson_changes, overview.per_thousand, overview.warnings):
+            lines += notices(self.summary)
+        return printable("\n".join([*lines, f"The files are in {self.output_dir}"]))
 
-def _python() -> str:
-    return shlex.quote(_short(Path(sys.executable)))
+    def _repr_html_(self) -> str | None:
+        return summary_html(self.summary) if self.summary else None

@@ -1,13 +1,16 @@
 """A summary's figures as text, for the page and the terminal. Scores are in points, from 0 to 100."""
 
+from collections.abc import Sequence
 from typing import Any
 
-from pipelines.report import labels, notices, ranking
+from pipelines.report.overview import KINDS, LESSON_STATUS, cut_off, label, no_frame_won
 
-Table = tuple[list[str], list[list[str]]]
+TextTable = tuple[list[str], list[list[str]]]
 """A header, and rows."""
 
 COMPARISON_TITLE = "Against your prompt, row by row; p is corrected for the number of comparisons (Holm)"
+SEEDS_TITLE = "Each seed's last experience; the t-tests cover variation over seeds only, not over rows"
+_CANDIDATE_KINDS = {"direct": "your prompt", "frame": "an answer frame", "incumbent": "the starting experience"}
 _IN_UNITS = ("error", "length")
 """Endings of the measures that are no share of anything."""
 
@@ -35,15 +38,15 @@ def lead(found: dict[str, Any] | None) -> str:
 def results(summary: dict[str, Any]) -> dict[str, Any]:
     """By their keys, without a "framed" that only repeats the user's prompt."""
     found = dict(summary["results"])
-    if notices.no_frame_won(summary):
+    if no_frame_won(summary):
         del found["framed"]
     return found
 
 
 def entries(summary: dict[str, Any]) -> dict[str, Any]:
     """The results and the baselines, by the names that people see."""
-    found = {labels.entry(name): entry for name, entry in results(summary).items()}
-    return found | {f"{labels.entry(name)} (no model)": entry for name, entry in summary["baselines"].items()}
+    found = {label(name): entry for name, entry in results(summary).items()}
+    return found | {f"{label(name)} (no model)": entry for name, entry in summary["baselines"].items()}
 
 
 def kinds(summary: dict[str, Any]) -> dict[str, int]:
@@ -52,14 +55,14 @@ def kinds(summary: dict[str, Any]) -> dict[str, int]:
     return {kind: max(n for other, n in found if other == kind) for kind, _ in sorted(found)}
 
 
-def score_table(summary: dict[str, Any]) -> Table:
+def score_table(summary: dict[str, Any]) -> TextTable:
     """The counts of cut-off answers and of failed rows have a column if there are any."""
     counts = {
-        "cut off": {labels.entry(name): notices.cut_off(entry) for name, entry in results(summary).items()},
-        "failed": {labels.entry(name): summary["failed"][name] for name in results(summary)},
+        "cut off": {label(name): cut_off(entry) for name, entry in results(summary).items()},
+        "failed": {label(name): summary["failed"][name] for name in results(summary)},
     }
     counts = {title: column for title, column in counts.items() if any(column.values())}
-    header = ["", *(f"{count} {kind} rows" for kind, count in kinds(summary).items()), "calls per row", *counts]
+    header = ["", *(f"{count} {KINDS[kind]} rows" for kind, count in kinds(summary).items()), "calls per row", *counts]
     rows = []
     for name, entry in entries(summary).items():
         calls = sum(scores["calls_per_row"] * scores["n"] for scores in entry.values())
@@ -70,14 +73,14 @@ def score_table(summary: dict[str, Any]) -> Table:
     return header, rows
 
 
-def comparison_table(summary: dict[str, Any]) -> Table:
+def comparison_table(summary: dict[str, Any]) -> TextTable:
     """No rows, unless there is the user's prompt and something else."""
     if "direct" not in summary["results"] or len(summary["results"]) < 2:
         return [], []
-    header = ["", *(text for kind in kinds(summary) for text in (kind, "difference", "p"))]
+    header = ["", *(text for kind in kinds(summary) for text in (KINDS[kind], "difference", "p"))]
     rows = []
     for name, entry in summary["comparison"].items():
-        cells = [labels.entry(name)]
+        cells = [label(name)]
         for kind in kinds(summary):
             p = entry.get(kind, {}).get("p_corrected")
             cells += [points(summary["results"][name].get(kind, {}).get("score")), lead(entry.get(kind)), _p_value(p)]
@@ -92,7 +95,7 @@ def _p_value(p: float | None) -> str:
     return "<0.001" if p < 0.001 else f"{p:.3f}"
 
 
-def metric_table(summary: dict[str, Any]) -> Table:
+def metric_table(summary: dict[str, Any]) -> TextTable:
     found = [(name, kind, one["metrics"]) for name, entry in entries(summary).items() for kind, one in entry.items()]
     names = list(dict.fromkeys(metric for *_, metrics in found for metric in metrics))
     if "answers_unanswerable" not in names and "refuses_answerable" in names:
@@ -101,55 +104,55 @@ def metric_table(summary: dict[str, Any]) -> Table:
     def cell(metric: str, value: float | None) -> str:
         return f"{value:.2f}" if value is not None and metric.endswith(_IN_UNITS) else points(value)
 
-    rows = [[name, kind, *(cell(one, metrics.get(one)) for one in names)] for name, kind, metrics in found]
+    rows = [[name, KINDS[kind], *(cell(one, metrics.get(one)) for one in names)] for name, kind, metrics in found]
     return ["", "rows", *(name.replace("_", " ") for name in names)], rows if len(names) > 1 else []
 
 
-def slice_table(summary: dict[str, Any], key: str) -> Table:
+def slice_table(summary: dict[str, Any], key: str) -> TextTable:
     """A row for each entry, and a column for each slice, or the other way round where slices are many."""
     columns: dict[str, dict[str, str]] = {}
     for name, entry in results(summary).items():
         for kind, scores in entry.items():
-            for label, one in scores.get(key, {}).items():
-                heading = f"{label}, {kind}" if key != "by_ambiguity" and len(entry) > 1 else label
-                columns.setdefault(heading, {"rows": str(one["n"])})[labels.entry(name)] = points(one["score"])
-    names = ["rows", *map(labels.entry, results(summary))]
+            for part, one in scores.get(key, {}).items():
+                heading = f"{part}, {KINDS[kind]}" if key != "by_ambiguity" and len(entry) > 1 else part
+                columns.setdefault(heading, {"rows": str(one["n"])})[label(name)] = points(one["score"])
+    names = ["rows", *map(label, results(summary))]
     if len(columns) > len(names):
-        return ["", *names], [[label, *(cells.get(name, "") for name in names)] for label, cells in columns.items()]
+        return ["", *names], [[part, *(cells.get(name, "") for name in names)] for part, cells in columns.items()]
     return ["", *columns], [[name, *(cells.get(name, "") for cells in columns.values())] for name in names if columns]
 
 
-def candidate_table(summary: dict[str, Any]) -> Table:
-    columns = ranking.columns("ambiguous" in kinds(summary))
+def candidate_table(summary: dict[str, Any]) -> TextTable:
+    columns = candidate_columns("ambiguous" in kinds(summary))
     rows = []
-    for one in ranking.in_order(summary["candidates"], summary["selected"]):
-        shown = {key: f"{ranking.rounded(key, one[key]):.1f}" for key in columns if key in one}
+    for one in in_order(summary["candidates"], summary["selected"]):
+        shown = {key: f"{rounded(key, one[key]):.1f}" for key in columns if key in one}
         shown["rows"] = str(one["rows"])
-        outcome = ranking.outcome(one["kind"], one["note"], one["name"] == summary["selected"])
-        rows.append([one["name"], *(shown.get(key, "") for key in columns), outcome])
+        outcome = candidate_outcome(one["kind"], one["note"], one["name"] == summary["selected"])
+        rows.append([label(one["name"]), *(shown.get(key, "") for key in columns), outcome])
     return ["", *columns.values(), "outcome"], rows
 
 
-def lesson_table(summary: dict[str, Any], frozen: bool) -> Table:
+def lesson_table(summary: dict[str, Any], frozen: bool) -> TextTable:
     """The frozen lessons, or the others. A change since the starting experience has a column if there is one."""
     lessons = [one for one in summary.get("lessons", []) if one["frozen"] == frozen]
     changes = any("change" in one for one in lessons)
     rows = [
-        [one["text"], one["source"], *map(str, one["evidence"].values()), labels.LESSON_STATUS[one["status"]]]
+        [one["text"], one["source"], *map(str, one["evidence"].values()), LESSON_STATUS[one["status"]]]
         + [one.get("change", "")] * changes
         for one in lessons
     ]
     return ["", "from", "applied to", "fixed", "broke", "finding", *["since the start"] * changes], rows
 
 
-def second_model_table(summary: dict[str, Any]) -> Table:
+def second_model_table(summary: dict[str, Any]) -> TextTable:
     """No rows without a disambiguator. The price has a column if it has one."""
     found = summary.get("disambiguator", {}).get("points", [])
     priced = any(point["money"] for point in found)
     header = ["", "score", "over the frame", "its calls per row", "its tokens per row", "added seconds"]
     rows = []
     for point in found:
-        cells = [labels.entry(point["name"]), points(point["score"]), lead(point["gain"]), f"{point['calls']:.2f}"]
+        cells = [label(point["name"]), points(point["score"]), lead(point["gain"]), f"{point['calls']:.2f}"]
         cells += [f"{point['tokens']:,.0f}", f"{point['seconds']:.2f}"]
         rows.append([*cells, f"{1000 * point['money']:,.3f}"] if priced else cells)
     return [*header, "price of 1,000 rows"] if priced else header, rows
@@ -163,10 +166,10 @@ def seeds(summary: dict[str, Any]) -> dict[str, Any]:
     return {f"{name}: {kind}": one for name, arm in found.items() for kind, one in arm.items()}
 
 
-def seed_table(seeds: dict[str, Any]) -> Table:
+def seed_table(seeds: dict[str, Any]) -> TextTable:
     rows = [
         [
-            kind,
+            kind.replace("ambiguous", "vague"),
             *(points(one[name]) for name in ("mean", "max", "min")),
             "" if one["variance"] is None else f"{1e4 * one['variance']:.2f}",
             *(_p_value(one.get(f"p_against_{name}")) for name in ("direct", "framed")),
@@ -176,13 +179,13 @@ def seed_table(seeds: dict[str, Any]) -> Table:
     return ["", "mean", "max", "min", "variance", "p against your prompt", "p against the frame"], rows
 
 
-def latency_table(summary: dict[str, Any]) -> Table:
+def latency_table(summary: dict[str, Any]) -> TextTable:
     header, rows = ["", "calls", "tokens", "seconds"], []
     if direct := summary["comparison"].get("direct"):
         header.append("added seconds")
     for name in results(summary):
         one = summary["comparison"][name]
-        cells = [labels.entry(name), f"{one['calls']:.1f}", f"{one['tokens']:,.0f}", f"{one['seconds']:.2f}"]
+        cells = [label(name), f"{one['calls']:.1f}", f"{one['tokens']:,.0f}", f"{one['seconds']:.2f}"]
         if direct:
             cells.append(f"{one['seconds'] - direct['seconds']:+.2f}")
         rows.append(cells)
@@ -200,3 +203,54 @@ def cost_sentence(cost: dict[str, Any]) -> str:
     if cost["money"]:
         parts.append(f"{cost['money']:,.4f} at your prices")
     return ", ".join([*parts, f"{cost['seconds']:.0f} s."])
+
+
+def in_order(candidates: Sequence[dict[str, Any]], selected: str | None) -> list[dict[str, Any]]:
+    """The winner, then those scored on as many rows, best first, then those scored on ever fewer.
+
+    A score from a few rows is not comparable with one from all, however high it is.
+    """
+    enough = max((one["rows"] for one in candidates if selected in (None, one["name"])), default=0)
+
+    def key(one: dict[str, Any]) -> tuple[bool, int, float]:
+        return one["name"] != selected, -min(one["rows"], enough), -one.get("rank", -1.0)
+
+    return sorted(candidates, key=key)
+
+
+def candidate_columns(any_ambiguous: bool) -> dict[str, str]:
+    """The heading of each figure."""
+    if not any_ambiguous:
+        return {"target": "score", "rows": "rows scored", "calls": "calls per row"}
+    scores = {"target": "vague score", "general": "general score"}
+    return {**scores, "rows": "rows scored", "calls": "calls per vague row"}
+
+
+def rounded(figure: str, value: float) -> float:
+    """Scores are in points."""
+    return round(100 * value if figure in ("target", "general", "rank") else value, 1)
+
+
+def candidate_outcome(kind: str, note: str, selected: bool) -> str:
+    """What it is, and what became of it."""
+    parts = ["★ selected" if selected else "", _CANDIDATE_KINDS.get(kind, ""), note]
+    return "; ".join(filter(None, parts))
+
+
+def selection_rows(summary: dict[str, Any]) -> str:
+    """What the candidates' scores are from."""
+    if "train" in summary["selection_rows"]:
+        return "train and validation rows, each scored without the examples from its own photo"
+    return "validation rows"
+
+
+def details(summary: dict[str, Any]) -> dict[str, TextTable]:
+    """The further tables that have any rows, by their titles."""
+    found = {
+        "All measures": metric_table(summary),
+        "By type of vagueness": slice_table(summary, "by_ambiguity"),
+        "By tag": slice_table(summary, "by_tag"),
+        COMPARISON_TITLE: comparison_table(summary),
+        SEEDS_TITLE: seed_table(seeds(summary)),
+    }
+    return {title: table for title, table in found.items() if table[1]}

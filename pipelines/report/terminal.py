@@ -2,14 +2,18 @@
 
 import logging
 import re
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
 
 from rich import box
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn
-from rich.table import Table
+from rich.table import Column, Table
+
+from evaluate.errors import UserError
 
 _IN_NOTEBOOK = Console().is_jupyter
 _PLAIN_EVERY_SECONDS = 15
@@ -18,18 +22,16 @@ _PACKAGES = ("evaluate", "optimize", "pipelines", "visual_o1")
 
 def _console(stderr: bool = False, width: int | None = None) -> Console:
     """A notebook gets plain text on one stream: it claims to be a terminal, and shows stderr as an error."""
-    if _IN_NOTEBOOK:
-        return Console(
-            markup=False, highlight=False, emoji=False, width=width, force_jupyter=False, force_terminal=False
-        )
-    return Console(markup=False, highlight=False, emoji=False, width=width, stderr=stderr)
+    plain: dict[str, Any] = {"force_jupyter": False, "force_terminal": False} if _IN_NOTEBOOK else {"stderr": stderr}
+    return Console(markup=False, highlight=False, emoji=False, width=width, **plain)
 
 
 _out, _err = _console(), _console(stderr=True)
 
 
 def printable(text: str) -> str:
-    """Control characters would drive the terminal."""
+    """With escapes for control characters, which would drive the terminal, and for what its encoding lacks."""
+    text = text.encode(_out.encoding, "backslashreplace").decode(_out.encoding)
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
 
 
@@ -38,7 +40,7 @@ def say(text: str = "", style: str | None = None) -> None:
 
 
 def show_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    table = Table(*header, box=box.SIMPLE_HEAD, show_edge=False)
+    table = Table(*(Column(printable(name), overflow="fold") for name in header), box=box.SIMPLE_HEAD, show_edge=False)
     for row in rows:
         table.add_row(*map(printable, row))
     say(f"\n{title}", "bold")
@@ -56,7 +58,7 @@ class _Handler(logging.Handler):
         text, style = printable(record.getMessage()), None
         if record.levelno >= logging.WARNING:
             text, style = f"warning: {text}", "yellow"
-        _NotebookLine.clear()
+        _write_over("")
         _err.print(text, style=style, soft_wrap=True)
 
 
@@ -75,44 +77,68 @@ def showing_logs() -> Iterator[None]:
             logger.setLevel(level)
 
 
-class _NotebookLine:
-    """A line that is written over, which a notebook shows with no widget installed."""
-
-    _width = 0
-
-    @classmethod
-    def show(cls, text: str) -> None:
-        print(f"\r{text:{cls._width}}\r", end="", flush=True)
-        cls._width = len(text)
-
-    @classmethod
-    def clear(cls) -> None:
-        if cls._width:
-            cls.show("")
-
-
 @contextmanager
-def status_line() -> Iterator[Callable[[str, float], None]]:
-    """Shows a text and a share: as a bar on a terminal, a line that moves in a notebook, and else now and then."""
-    columns = BarColumn(16), TextColumn("{task.description}", markup=False)
-    bar = Progress(*columns, console=_err, transient=True, refresh_per_second=1)
-    task, last_line = bar.add_task("", total=1), time.monotonic()
+def status_line() -> Iterator[Callable[[str], None]]:
+    """Shows a text: in a line that is written over on a terminal and in a notebook, and else now and then."""
+    last = time.monotonic()
 
-    def show(text: str, share: float) -> None:
-        nonlocal last_line
-        if _err.is_terminal:
-            bar.update(task, description=text, completed=share)
-        elif _IN_NOTEBOOK:
-            _NotebookLine.show(text)
-        elif time.monotonic() - last_line >= _PLAIN_EVERY_SECONDS:
+    def show(text: str) -> None:
+        nonlocal last
+        if _err.is_terminal or _IN_NOTEBOOK:
+            _write_over(text)
+        elif time.monotonic() - last >= _PLAIN_EVERY_SECONDS:
             _err.print(text, soft_wrap=True)
-            last_line = time.monotonic()
+            last = time.monotonic()
 
-    if _err.is_terminal:
-        bar.start()
     try:
         yield show
     finally:
-        _NotebookLine.clear()
-        if _err.is_terminal:
-            bar.stop()
+        _write_over("")
+
+
+def _write_over(text: str) -> None:
+    if _err.is_terminal or _IN_NOTEBOOK:
+        print(f"\r{text:{_err.width - 1}.{_err.width - 1}}\r", end="", file=_err.file, flush=True)
+
+
+@dataclass(frozen=True, slots=True)
+class Count:
+    done: float
+    """A request in the middle of its batch counts in part."""
+    waiting_for: str = ""
+    """The role of another model, while that one alone is at work."""
+    done_by_other: float = 0.0
+
+
+@dataclass(slots=True)
+class Progress:
+    most: int
+    unit: str
+    stage: str
+
+    def line(self, count: Count) -> str:
+        line = f"{self.stage}: {int(count.done):,} of at most {self.most:,} {self.unit}"
+        if count.waiting_for:
+            return f"{line}; waiting for the {count.waiting_for}, at its call {int(count.done_by_other) + 1:,}"
+        return line if count.done else f"{line}; waiting for the model to start"
+
+
+@contextmanager
+def showing_progress(count: Callable[[], Count], most: int, unit: str, stage: str) -> Iterator[Progress]:
+    """`count` is called every second, from another thread, and once more at the end."""
+    progress, finished = Progress(most, unit, stage), threading.Event()
+
+    def follow(show: Callable[[str], None]) -> None:
+        with suppress(UserError):  # a worker has died, which the run itself reports
+            while not finished.wait(1):
+                show(progress.line(count()))
+            count()
+
+    with status_line() as show:
+        follower = threading.Thread(target=follow, args=[show], daemon=True)
+        follower.start()
+        try:
+            yield progress
+        finally:
+            finished.set()
+            follower.join(5)

@@ -12,13 +12,14 @@ from evaluate.files import digest
 from optimize.experience import Experience
 from optimize.learning.protocol import Findings
 from optimize.selection.leaderboard import Candidate, Leaderboard
-from pipelines.report import labels, ranking
+from optimize.words import words
+from pipelines.report import figures
 from pipelines.tracking import runs, views
 from pipelines.tracking.runs import Entries
 from pipelines.tracking.store import Tracker
 
 log = logging.getLogger("pipelines")
-_FEW_LINES, _MOST_LINES = 4, 30
+_MOST_LINES = 40
 
 
 class CandidateRuns:
@@ -94,18 +95,18 @@ class CandidateRuns:
         private.add(leaderboard.rows, leaderboard.outcomes.values())
         candidates = {candidate.name: candidate for candidate in leaderboard.candidates}
         standings = {name: leaderboard.standing(candidate) for name, candidate in candidates.items()}
-        figures = [{"name": name, **one.scores()} for name, one in standings.items()]
-        columns = ranking.columns(any(row.ambiguous for row in leaderboard.rows))
+        scores = [{"name": name, **one.scores()} for name, one in standings.items()]
+        columns = figures.candidate_columns(any(row.ambiguous for row in leaderboard.rows))
         entries = {}
-        for place, one in enumerate(ranking.in_order(figures, selected.name if selected else None), 1):
+        for place, one in enumerate(figures.in_order(scores, selected.name if selected else None), 1):
             candidate, standing = candidates[one["name"]], standings[one["name"]]
             note = standing.note if self._tracker.run.is_local else private.hidden(standing.note)
             tags = {"kind": candidate.kind, "note": note, "run": self._tracker.folder.path.name}
             tags["selected"] = str(candidate is selected).lower()
-            tags[views.OUTCOME] = ranking.outcome(candidate.kind, note, candidate is selected)
+            tags[views.OUTCOME] = figures.candidate_outcome(candidate.kind, note, candidate is selected)
             tags["mlflow.runColor"] = "#0072b2" if candidate is selected else "#c5cad1"
             metrics = {views.PLACE: float(place)}
-            metrics |= {label: ranking.rounded(key, one[key]) for key, label in columns.items() if key in one}
+            metrics |= {label: figures.rounded(key, one[key]) for key, label in columns.items() if key in one}
             if selected:
                 metrics |= {f"val_{name}": value for name, value in standing.scores().items()}
             entries[candidate.name] = Entries(tags, _params(candidate), metrics, standing.rows)
@@ -114,23 +115,26 @@ class CandidateRuns:
 
 def _columns(leaderboard: Leaderboard) -> list[str]:
     """The scores and the outcome come first, since a small window has room for no more."""
-    *scores, rows, calls = ranking.columns(any(row.ambiguous for row in leaderboard.rows)).values()
+    *scores, rows, calls = figures.candidate_columns(any(row.ambiguous for row in leaderboard.rows)).values()
     return [*scores, views.OUTCOME, rows, calls, views.PLACE]
 
 
 def _params(candidate: Candidate) -> dict[str, str]:
     """One for each part of the prompts, so that the UI's comparison marks the parts that differ.
 
-    The UI runs a value's lines together, so a list, such as of examples, gets one for each line.
+    A list, such as of lessons, has one for each line. That is named by its own words, so an added line moves no other.
     """
     params = {}
     for title, text in candidate.strategy.sections().items():
-        key = f"prompt/{title.removesuffix(' 1')}"  # the first of several lines up with an only one
-        lines = text.split("\n", _MOST_LINES - 1)
-        if len(lines) <= _FEW_LINES:
+        key, lines = f"prompt/{title.removesuffix(' 1')}", text.split("\n", _MOST_LINES - 1)
+        if title in ("answer", "system") and len(lines) <= 4:
             params[key] = text
         else:
-            params |= {f"{key}/line {number:02}": line.strip() for number, line in enumerate(lines, 1)}
+            params |= {
+                f"{key}/{' '.join(words(line)[:3])[:24]} {digest(line.strip())[:4]}": line.strip()
+                for line in lines
+                if line.strip()
+            }
     params["strategy"] = getattr(candidate.strategy, "name", type(candidate.strategy).__name__)
     for name, number in (("seed", candidate.seed), ("round", candidate.round)):
         if number is not None:
@@ -139,7 +143,7 @@ def _params(candidate: Candidate) -> dict[str, str]:
 
 
 def _completed(entries: Entries, candidate: Candidate, experience: Experience, summary: dict[str, Any]) -> Entries:
-    tags, metrics = {**entries.tags, "scored on": labels.selection_rows(summary)}, dict(entries.metrics)
+    tags, metrics = {**entries.tags, "scored on": figures.selection_rows(summary)}, dict(entries.metrics)
     texts = {"experience.json": experience.model_dump_json(indent=1), "prompts.txt": experience.text(whole=True)}
     if reflection := candidate.reflection:
         tags |= {"reflection": reflection.status, "rejections": "; ".join(reflection.reasons)}

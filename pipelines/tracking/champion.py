@@ -1,14 +1,18 @@
 """Registers what a run has learned, and decides whether the alias `champion` moves to it."""
 
+import re
 from typing import Any
 
 from evaluate.errors import UserError
 from evaluate.files import digest
-from optimize.experience import Experience
+from optimize.experience import Experience, as_one_prompt
+from pipelines.report.overview import KINDS
 from pipelines.tracking import prompts, runs
 from pipelines.tracking.prompts import CHAMPION, Found
 from pipelines.tracking.registry import stored_experience
 from pipelines.tracking.store import Tracker
+
+_LENGTH = 100_000
 
 
 def register(
@@ -44,7 +48,11 @@ def register(
 
     message = verdict["text"] if tracker.run.is_local else tracker.private.hidden(verdict["text"])
     tags = {"run_id": tracker.run_id, "file": file, "verdict": verdict["action"], "student": _student(contender)}
-    version = prompts.Version(tracker.experiment, contender.task, contender.text(), message, tags)
+    tags |= {
+        f"test score on {KINDS[kind]} rows": f"{100 * score:.1f}"
+        for kind, score in contender.source.scores.get("test", {}).items()
+    }
+    version = prompts.Version(tracker.experiment, contender.task, _template(contender), message, tags)
     result = tracker.call(prompts.add_version, version, deploys and not objection, holder)
 
     what = "The answer frame is version" if contender is frame and contender is not selected else "This is version"
@@ -64,6 +72,25 @@ def register(
         objection = "a resumed run does not take it back."
     objection = objection or "another run has just taken it. To compare the two, run again with start=champion."
     return f"{stays}: {objection} To promote it by hand, add the alias in MLflow, under GenAI, Prompts."
+
+
+def _template(experience: Experience) -> str | list[dict[str, str]]:
+    """The prompt in the registry's syntax. An experience that is more than one prompt has its other parts first."""
+
+    def literal(text: str) -> str:  # the registry would read these marks in a user's text as its own
+        return re.sub(r"\{(?=[{%#])", "{\u200b", text)
+
+    if not (prompt := as_one_prompt(experience.strategy)):
+        return literal(f"This takes more than one prompt. visual-o1 serve applies it whole.\n\n{experience.text()}")[
+            :_LENGTH
+        ]
+    asked = '{% if instruction %}{{ instruction.rstrip("?.! ") }}?{% endif %}'
+    text = literal(prompt.template).replace("{instruction}", "{{instruction}}").replace("{instruction?}", asked)
+    return (
+        [{"role": "system", "content": literal(prompt.system)}, {"role": "user", "content": text}]
+        if prompt.system
+        else text
+    )
 
 
 def _objection(

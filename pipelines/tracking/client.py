@@ -1,7 +1,8 @@
-"""MLflow's client. All of this changes the process that it runs in, so a run leaves it to the worker."""
+"""A store's address, and MLflow's client, which changes its process and so is left to the worker."""
 
 import logging
 import os
+import re
 import uuid
 import warnings
 from collections.abc import Iterator
@@ -12,12 +13,31 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from evaluate.errors import UserError
-from pipelines.tracking.address import SQLITE, absolute, database, without_password
 
+SQLITE = "sqlite:///"
+DEFAULT = f"{SQLITE}artifacts/runs/mlflow.db"
+"""As in conf/store.yaml."""
 OFFLINE = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_MODEL_CATALOG_URI": ""}
 """Without these, MLflow calls its makers' servers."""
 LOCK_SECONDS = 60.0
 """How long to wait for another run. Creating a store, the longest that one holds the lock for, takes about 5 s."""
+
+
+def database(uri: str) -> Path | None:
+    """The file of a SQLite store, and None for any other."""
+    if not uri.startswith(SQLITE):
+        return None
+    return Path(uri.removeprefix(SQLITE).partition("?")[0]).absolute()
+
+
+def absolute(uri: str) -> str:
+    if not uri.startswith(SQLITE):
+        return uri
+    return f"{SQLITE}{Path(uri.removeprefix(SQLITE)).absolute()}"
+
+
+def without_password(text: str) -> str:
+    return re.sub(r"//[^/@\s]+@", "//", text)
 
 
 @contextmanager

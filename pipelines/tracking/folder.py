@@ -8,9 +8,8 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from evaluate.data.tables import read_json
 from evaluate.errors import UserError
-from evaluate.files import digest, json_lines, write_atomically, write_json
+from evaluate.files import digest, json_lines, read_json, write_atomically, write_json
 from pipelines.config.compose import Config
 
 FORMAT = 1

@@ -2,17 +2,20 @@
 
 import logging
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import chain, zip_longest
 from typing import Any
 
 from evaluate.data.sample import Sample
 from evaluate.files import write_atomically, write_json
-from evaluate.pairing import content_of
+from evaluate.messages import Turn
+from evaluate.predictions import content_of
 from evaluate.results import prediction_rows
-from pipelines.report import gallery, labels
+from pipelines.report import page
+from pipelines.report.overview import label
 from pipelines.report.page import Report, render
-from pipelines.tracking import runs, traces
+from pipelines.tracking import runs
 from pipelines.tracking.folder import RunFolder
 from pipelines.tracking.store import Tracker
 
@@ -30,7 +33,7 @@ def publish(report: Report, folder: RunFolder, tracker: Tracker) -> None:
         page = render(replace(report, summary=tracker.private.hidden(report.summary), reflections=reflections))
         tracker.call(runs.write, tracker.run_id, runs.Entries(texts={"report.html": page}))
     sample = _traces(report)
-    if sample and (lost := tracker.call(traces.write, tracker.run.experiment_id, tracker.run_id, sample)):
+    if sample and (lost := tracker.call(runs.write_traces, tracker.run.experiment_id, tracker.run_id, sample)):
         log.warning("MLflow did not take %d of the %d traces. predictions.jsonl has every step.", lost, len(sample))
 
 
@@ -68,34 +71,40 @@ def _table(report: Report) -> list[dict[str, Any]]:
     ]
 
 
-def _traces(report: Report) -> list[traces.Trace]:
+def _traces(report: Report) -> list[runs.Trace]:
     """Of the entry that the report is about: rows that it fixed, broke, left and failed on, in turn."""
     outcomes = report.outcomes[report.subject]
-    groups = gallery.sorted_by_change(report.rows, report.compared, report.task.metric)
+    groups = page.sorted_by_change(report.rows, report.compared, report.task.metric)
     labelled = [[(change, row) for row in rows if outcomes[row.id].steps] for change, rows in groups.items()]
     in_turn = [pair for pair in chain.from_iterable(zip_longest(*labelled)) if pair]
-    return [_trace(report, change, row) for change, row in in_turn[: traces.MOST]]
+    return [_trace(report, change, row) for change, row in in_turn[: runs.MOST_TRACES]]
 
 
-def _trace(report: Report, change: str, row: Sample) -> traces.Trace:
+def _trace(report: Report, change: str, row: Sample) -> runs.Trace:
     task, outcome = report.task, report.outcomes[report.subject][row.id]
-    content: list[dict[str, Any]] = [{"type": "text", "text": row.instruction}]
-    if report.photos:
-        photos = [gallery.address(image.preview()) for image in row.images if image.digest]
-        content += [{"type": "image_url", "image_url": {"url": photo}} for photo in photos]
-    messages: list[dict[str, Any]] = [{"role": turn.role, "content": turn.text} for turn in row.history]
-    messages.append({"role": "user", "content": content})
-    tags = {"row": row.id}
-    if len(report.compared) > 1:
-        tags["against your prompt"] = labels.CHANGES[change]
+
+    def sent(turns: Sequence[Turn]) -> dict[str, Any]:
+        """As OpenAI's chat completions take them, which the UI knows how to show. The photos are small copies."""
+        shown = turns if report.photos else [turn.without_images() for turn in turns]
+        return {"messages": [turn.message(lambda image: page.address(image.preview())) for turn in shown]}
+
+    tags = {"row": row.id} | ({"against your prompt": page.CHANGES[change]} if len(report.compared) > 1 else {})
     if (score := outcome.score(task.metric)) is not None:
         tags |= {"score": f"{100 * score:.0f}", "right answer": task.reference(row)[:250]}
-    calls = []
+    spans = []
+    lessons = report.experience.lessons if report.experience else ()
+    if applied := [one.text for one in lessons if one.id in outcome.lessons]:
+        reworded = {"reworded as": outcome.by_rule[0]} if outcome.by_rule else {}
+        spans.append(runs.Span("lessons", {"instruction": row.instruction}, {"applied": applied} | reworded))
     for step in outcome.steps:
-        outputs: dict[str, Any] = {"text": step.text}
-        if step.cut_off:
-            outputs["cut off"] = True
-        usage = step.usage
-        calls.append(traces.Call(step.name, outputs, usage.prompt_tokens, usage.completion_tokens, usage.seconds))
-    answer = gallery.problem(outcome) or task.in_words(row, outcome.prediction)
-    return traces.Trace(labels.entry(report.subject), messages, answer, tags, calls)
+        inputs = sent(step.request.turns) | {"max_tokens": step.request.max_tokens} if step.request else {}
+        outputs: dict[str, Any] = {"text": step.text} | ({"cut off": "true"} if step.cut_off else {})
+        spans.append(runs.Span(step.name, inputs, outputs, step.usage))
+    if (decision := outcome.decision) and decision.confidence is not None:
+        found = {"answer": decision.guess or decision.text, "confidence": decision.confidence}
+        spans.append(runs.Span("whether to decline", found, {"status": decision.status, "reply": decision.text}))
+        tags["status"] = decision.status
+    answer = page.problem(outcome) or task.in_words(row, outcome.prediction)
+    return runs.Trace(
+        label(report.subject), sent((*row.history, *row.question.turns(row.instruction))), answer, tags, spans
+    )

@@ -16,7 +16,6 @@ from pipelines.tracking.runs import download
 
 CHAMPION = "champion"
 _USUAL_EXPERIMENT = "visual-o1"
-_LENGTH = 100_000
 _MESSAGE_LENGTH = 5000
 _NOT_THERE = ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE", "NOT_FOUND")
 
@@ -36,7 +35,7 @@ class Found:
 class Version:
     experiment: str
     task: str
-    text: str
+    template: str | list[dict[str, str]]
     message: str
     tags: dict[str, str]
     """They hold `run_id`, and `file`, the artifact of that run with the whole experience."""
@@ -169,14 +168,16 @@ def add_version(uri: str, new: Version, promote: bool, holder: Found | None) -> 
     import mlflow
 
     client, name, run_id = connect(uri), prompt_name(new.task, new.experiment), new.tags["run_id"]
-    # The registry would read {{ and {% in a user's text as its own syntax. The file has the exact text.
-    template = re.sub(r"\{(?=[{%])", "{\u200b", new.text)[:_LENGTH]
     run = client.get_run(run_id)
     linked = run.data.tags.get("prompt", "")
     mlflow.set_experiment(experiment_id=run.info.experiment_id)  # whose list of prompts then has it
     with alone(uri):
+        if not client.get_prompt(name):  # or else it would keep its first version's message as its description
+            client.create_prompt(name, f"What Visual-O1 has learned in the experiment {new.experiment}.")
         version = _own_version(client, name, new, linked)
-        version = version or client.register_prompt(name, template, new.message[:_MESSAGE_LENGTH], dict(new.tags))
+        version = version or client.register_prompt(name, new.template, new.message[:_MESSAGE_LENGTH], dict(new.tags))
+        for key in client.get_prompt(name).tags.keys() & new.tags.keys():  # which would head every version's page
+            client.delete_prompt_tag(name, key)
         address = f"prompts:/{name}/{version.version}"
         if promote and address != linked and aliased(uri, new.experiment, new.task, CHAMPION) == holder:
             before = _version(client, name, CHAMPION)
@@ -191,8 +192,6 @@ def add_version(uri: str, new: Version, promote: bool, holder: Found | None) -> 
 
 def _own_version(client: Any, name: str, new: Version, linked: str) -> Any:
     """That of an earlier attempt at the run, which may have been killed before it could link it."""
-    if not client.get_prompt(name):
-        return None
     versions = list(client.search_prompt_versions(name))
     if linked:
         versions.append(_version(client, name, linked.rpartition("/")[2]))

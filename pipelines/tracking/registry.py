@@ -8,14 +8,13 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from evaluate.data.tables import read_json
 from evaluate.errors import UserError
-from evaluate.files import write_json
+from evaluate.files import read_json, write_json
 from optimize.advice import FILES
 from optimize.experience import Experience
 from pipelines.config.settings import MlflowSettings
 from pipelines.tracking import prompts, runs
-from pipelines.tracking.address import database
+from pipelines.tracking.client import database
 from pipelines.tracking.worker import Worker
 
 Reference = str | os.PathLike[str]

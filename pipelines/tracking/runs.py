@@ -1,4 +1,4 @@
-"""The worker's jobs on MLflow runs. Each takes the store's address first."""
+"""The worker's jobs on MLflow runs, their data sets and their traces. Each takes the store's address first."""
 
 import hashlib
 import json
@@ -10,14 +10,17 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from evaluate.data.sample import Sample
 from evaluate.errors import UserError
-from pipelines.tracking.address import database
-from pipelines.tracking.client import alone, connect, create_database
+from evaluate.files import digest
+from evaluate.models.protocol import Usage
+from pipelines.tracking.client import alone, connect, create_database, database
 
 _PARAM_LENGTH = 6000
 _TAG_LENGTH = 8000
 _OPENS_ON_RUNS = {"mlflow.experimentKind": "custom_model_development"}
 """Otherwise the UI opens on traces."""
+MOST_TRACES = 9
 
 
 @dataclass(frozen=True, slots=True)
@@ -172,3 +175,97 @@ def _metric(name: str, value: float, step: int) -> Any:
     from mlflow.entities import Metric
 
     return Metric(_key(name), value, int(time.time() * 1000), step)
+
+
+def listed_rows(rows: Sequence[Sample]) -> list[dict[str, Any]]:
+    """The rows that are not private. A photo is given by its name and its hash."""
+    return [
+        {
+            "id": row.id,
+            "split": row.split,
+            "instruction": row.instruction,
+            "ambiguous": row.ambiguous,
+            "images": [{"name": Path(image.name).name, "sha256": image.digest} for image in row.images],
+        }
+        for row in rows
+        if not row.private
+    ]
+
+
+def profiles(rows: Sequence[Sample]) -> dict[str, dict[str, int]]:
+    """The counts of each split."""
+    splits: dict[str, list[Sample]] = {}
+    for row in rows:
+        splits.setdefault(row.split or "all", []).append(row)
+    return {
+        name: {
+            "num_rows": len(members),
+            "ambiguous": sum(row.ambiguous for row in members),
+            "private": sum(row.private for row in members),
+            "groups": len({row.group for row in members}),
+        }
+        for name, members in splits.items()
+    }
+
+
+def write_datasets(uri: str, run_id: str, counts: dict[str, dict[str, int]]) -> None:
+    """The worker's job. Runs on the same rows get the same digests, by which the UI can filter."""
+    from mlflow.entities import Dataset, DatasetInput, InputTag
+
+    client = connect(uri)
+    run = client.get_run(run_id).data
+    path = run.params.get("data.path", "None")
+    name = "rows" if path == "None" else Path(path).name
+    inputs = []
+    for split, profile in counts.items():
+        version = digest([run.tags.get("data_hash", run_id), split])[:8]
+        dataset = Dataset(name, version, "local", json.dumps({"uri": path}), profile=json.dumps(profile))
+        inputs.append(DatasetInput(dataset, [InputTag("mlflow.data.context", split)]))
+    with alone(uri):
+        client.log_inputs(run_id, inputs)
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    name: str
+    inputs: dict[str, Any]
+    outputs: dict[str, Any]
+    usage: Usage | None = None
+    """None for a step that takes no call."""
+
+
+@dataclass(frozen=True, slots=True)
+class Trace:
+    name: str
+    inputs: dict[str, Any]
+    answer: str
+    tags: dict[str, str]
+    spans: list[Span]
+
+
+def write_traces(uri: str, experiment_id: str, run_id: str, traces: Sequence[Trace]) -> int:
+    """The worker's job. Returns how many did not arrive, since MLflow raises nothing for a trace that it loses."""
+    import mlflow
+
+    client = connect(uri)
+
+    def missing() -> list[Trace]:
+        logged = client.search_traces(locations=[experiment_id], run_id=run_id, include_spans=False)
+        rows = {one.info.tags.get("row") for one in logged}
+        return [trace for trace in traces if trace.tags["row"] not in rows]
+
+    for trace in missing():  # a resumed run has some
+        clock = time.time_ns() - int(1e9 * sum(one.usage.seconds for one in trace.spans if one.usage))
+        about = {"tags": trace.tags, "metadata": {"mlflow.sourceRun": run_id}, "experiment_id": experiment_id}
+        root = mlflow.start_span_no_context(trace.name, "CHAIN", inputs=trace.inputs, start_time_ns=clock, **about)
+        for one in trace.spans:
+            span = mlflow.start_span_no_context(
+                one.name, "LLM" if one.usage else "TOOL", root, one.inputs, start_time_ns=clock
+            )
+            if one.usage:
+                tokens = {"input_tokens": one.usage.prompt_tokens, "output_tokens": one.usage.completion_tokens}
+                span.set_attribute("mlflow.chat.tokenUsage", tokens | {"total_tokens": sum(tokens.values())})
+            clock += int(1e9 * one.usage.seconds) + 1000 if one.usage else 1000
+            span.end(one.outputs, end_time_ns=clock)
+        root.end({"messages": [{"role": "assistant", "content": trace.answer}]}, end_time_ns=clock)
+    return len(missing())

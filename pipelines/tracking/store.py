@@ -1,24 +1,82 @@
 """A command's run in the MLflow store. Only the driver writes to it."""
 
+import json
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any, TypeVar
 
+from evaluate.data.delimited import csv_text
 from evaluate.data.sample import Sample
 from evaluate.errors import UserError
 from evaluate.files import json_lines
-from pipelines.config.compose import flattened
+from evaluate.results import Outcome
+from optimize.advice import FILES
 from pipelines.config.settings import MlflowSettings
-from pipelines.tracking import client, datasets, runs, views
-from pipelines.tracking.address import absolute, without_password
+from pipelines.report import figures
+from pipelines.report.overview import KINDS, answers, deciding_lead, label
+from pipelines.tracking import client, runs, views
+from pipelines.tracking.client import absolute, without_password
 from pipelines.tracking.folder import OUTPUTS, RunFolder
-from pipelines.tracking.privacy import PrivateRows
 from pipelines.tracking.worker import Worker
 
+_WITHOUT_ROWS = (*FILES.values(), "adapter")
+"""Nothing is learned from a private row."""
 log = logging.getLogger("pipelines")
 T = TypeVar("T")
+
+
+class PrivateRows:
+    """What a run knows of them."""
+
+    def __init__(self) -> None:
+        self.ids: set[str] = set()
+        self._messages: set[str] = set()
+
+    def add(self, rows: Sequence[Sample], outcomes: Iterable[Mapping[str, Outcome]] = ()) -> None:
+        """A failure's message may quote the row or name its photo, and notes and verdicts quote such messages."""
+        self.ids |= {row.id for row in rows if row.private}
+        for found in outcomes:
+            failures = [found[key].failure for key in self.ids & found.keys()]
+            self._messages |= {failure.message for failure in failures if failure and failure.message}
+
+    def hidden(self, value: Any) -> Any:
+        """A text, or any JSON value, without those messages."""
+        if isinstance(value, dict):
+            return {key: self.hidden(one) for key, one in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.hidden(one) for one in value]
+        if isinstance(value, str):
+            for message in sorted(self._messages, key=len, reverse=True):
+                value = value.replace(message, "on a private row")
+        return value
+
+    def shareable(self, files: Sequence[Path]) -> tuple[list[Path], dict[str, str]]:
+        """Of a run's files: those that may go as they are, and by name the text to send for some of the others.
+
+        A file that is not known here, such as a submission, stays behind if the run has a private row.
+        """
+        whole: list[Path] = []
+        rewritten: dict[str, str] = {}
+        for file in files:
+            if file.name == "screened.jsonl":
+                lines = [line for line in _lines(file) if not line.get("private") and line["id"] not in self.ids]
+                rewritten |= {"screened.jsonl": json_lines(lines), "screened.csv": csv_text(lines)}
+            elif file.name == "screened.csv":
+                continue
+            elif not self.ids or file.name in _WITHOUT_ROWS:
+                whole.append(file)
+            elif file.name == "summary.json":
+                rewritten[file.name] = json.dumps(self.hidden(json.loads(file.read_bytes())), indent=1)
+            elif key := {"predictions.jsonl": "id", "reflections.jsonl": "sample_id"}.get(file.name):
+                rewritten[file.name] = json_lines(line for line in _lines(file) if line[key] not in self.ids)
+        return whole, rewritten
+
+
+def _lines(file: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in file.read_bytes().splitlines()]
 
 
 class Tracker:
@@ -86,8 +144,8 @@ class Tracker:
     def log_data(self, rows: Sequence[Sample]) -> None:
         """All of the run's rows, as its data set. Of the private ones, only the count is logged."""
         self.private.add(rows)
-        self.call(datasets.write, self.run_id, datasets.profiles(rows))
-        self.call(runs.write, self.run_id, runs.Entries(texts={"data.jsonl": json_lines(datasets.listed(rows))}))
+        self.call(runs.write_datasets, self.run_id, runs.profiles(rows))
+        self.call(runs.write, self.run_id, runs.Entries(texts={"data.jsonl": json_lines(runs.listed_rows(rows))}))
 
     def log_curve(self, name: str, values: Sequence[float]) -> None:
         """The steps from 1 on that the run does not have yet."""
@@ -103,8 +161,8 @@ class Tracker:
         if not self.run.is_local:
             files, texts = self.private.shareable(files)
             summary = self.private.hidden(summary)
-        figures = {**(metrics or {}), **_figures(summary)}
-        self.call(runs.write, self.run_id, runs.Entries(self._tags(summary), {}, figures, texts=texts, files=files))
+        metrics = {**(metrics or {}), **_figures(summary)}
+        self.call(runs.write, self.run_id, runs.Entries(self._tags(summary), {}, metrics, texts=texts, files=files))
         lessons = [
             {name: one[name] for name in ("id", "text", "frozen", "status", "source")} | one["evidence"]
             for one in summary.get("lessons", [])
@@ -115,21 +173,36 @@ class Tracker:
     def _tags(self, summary: dict[str, Any]) -> dict[str, str]:
         tags = dict(summary.get("models", {}))
         if verdict := summary.get("verdict"):
-            lines = [f"**{views.as_markdown(verdict['advice'])}**", views.as_markdown(verdict["text"])]
+            lines = [f"**{question}** {views.as_markdown(answer)}" for question, answer in answers(summary).items()]
             lines += [f"- {views.as_markdown(one['text'])}" for one in summary.get("lessons", []) if one["frozen"]]
             if "candidates" in summary:
                 lines.insert(0, f"[The candidates, best first]({self.link})")  # further down, the UI covers it
-            tags |= {"gain": verdict["gain"], "action": verdict["action"], "mlflow.note.content": "\n\n".join(lines)}
+            tags |= {"verdict": verdict["advice"]} | {
+                "gain": verdict["gain"],
+                "action": verdict["action"],
+                "mlflow.note.content": "\n\n".join(lines),
+            }
         return tags
 
 
 def _figures(summary: dict[str, Any]) -> dict[str, float]:
+    """Scores are in points."""
     metrics = {f"cost/{name}": value for name, value in summary["cost"].items()}
+    rows = "test" if "candidates" in summary else "scored"
     for name, entry in (summary.get("results", {}) | summary.get("baselines", {})).items():
-        metrics |= {f"{name}/{kind}": scores["score"] for kind, scores in entry.items()}
+        metrics |= {
+            f"{rows} score/{label(name)}/{KINDS[kind]}": round(100 * one["score"], 1) for kind, one in entry.items()
+        }
     for name, entry in summary.get("comparison", {}).items():
-        figures = dict(flattened(entry, f"comparison/{name}/"))
-        metrics |= {key: value for key, value in figures.items() if isinstance(value, int | float)}
+        metrics |= {f"1000 requests/{label(name)}/{key}": 1000 * entry[key] for key in ("calls", "tokens", "money")}
+    if "results" in summary:
+        metrics |= {f"{rows} rows/{KINDS[kind]}": count for kind, count in figures.kinds(summary).items()}
+    if "verdict" in summary:
+        for rival, lead in deciding_lead(summary["verdict"])[0]["over"].items():
+            named = zip(
+                ("points", "interval low", "interval high"), (lead["difference"], *(lead["ci"] or ())), strict=False
+            )
+            metrics |= {f"{rows} lead/over {label(rival)}/{name}": round(100 * value, 1) for name, value in named}
     if "lessons" in summary:
         frozen = [one for one in summary["lessons"] if one["frozen"]]
         metrics |= {"lessons/tried": len(summary["lessons"]), "lessons/frozen": len(frozen)}

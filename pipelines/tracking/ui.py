@@ -10,8 +10,7 @@ import webbrowser
 
 from evaluate.errors import UserError
 from pipelines.tracking import views
-from pipelines.tracking.address import DEFAULT, absolute, database
-from pipelines.tracking.client import explaining
+from pipelines.tracking.client import DEFAULT, absolute, database, explaining
 
 
 def main() -> None:

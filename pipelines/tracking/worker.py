@@ -20,8 +20,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, ClassVar, TypeVar
 
 from evaluate.errors import UserError
-from pipelines.tracking.address import absolute
-from pipelines.tracking.client import explaining
+from pipelines.tracking.client import absolute, explaining
 
 T = TypeVar("T")
 

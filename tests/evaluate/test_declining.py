@@ -7,8 +7,7 @@ from evaluate.declining import Abstention, declines
 from evaluate.errors import UserError
 from evaluate.models.lockstep import run
 from evaluate.tasks import builtin_task
-from evaluate.tasks.abstaining import with_abstention
-from evaluate.tasks.function_metric import with_metric
+from evaluate.tasks.rescoring import with_abstention, with_metric
 from evaluate.tasks.vqa import Vqa
 from tests.scripted import replying
 

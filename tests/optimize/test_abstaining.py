@@ -3,24 +3,22 @@ from dataclasses import replace
 
 import pytest
 
-from evaluate.answers import Decision, Step
 from evaluate.data.dataset import DataSpec, load
 from evaluate.declining import Abstention
 from evaluate.models import Abilities, Reply
 from evaluate.models.lockstep import CallFailed
-from evaluate.results import summarise
-from evaluate.tasks.abstaining import with_abstention
+from evaluate.results import Decision, Step, summarise
+from evaluate.tasks.rescoring import with_abstention
 from evaluate.tasks.vqa import Vqa
 from optimize.experience import Experience
-from optimize.learning.calibration import Answered, Calibrated
-from optimize.learning.error_limit import Rated, lowest_safe_threshold
+from optimize.learning.abstaining import Answered, Calibrated, Rated, lowest_safe_threshold
 from optimize.learning.protocol import Ablation, SearchLimits
 from optimize.learning.search import Search
 from optimize.scoring import Evaluator
 from optimize.strategies.composed import Composed
 from optimize.strategies.parts.declining import Decliner
 from optimize.strategies.parts.few_shot import FewShotRewriter
-from optimize.strategies.prompt import Prompt
+from optimize.strategies.protocol import Prompt
 from tests.scripted import problem_of, replying, world_student
 from tests.unsure import unsure_student, write_rows
 

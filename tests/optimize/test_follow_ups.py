@@ -13,7 +13,7 @@ from optimize.learning.search import Search
 from optimize.scoring import Evaluator
 from optimize.strategies.formats import read_strategy, write_strategy
 from optimize.strategies.parts.few_shot import Example, FewShotRewriter
-from optimize.strategies.prompt import Prompt
+from optimize.strategies.protocol import Prompt
 from tests.scripted import Scripted, problem_of, world_student
 
 PROMPT = Prompt(template="{instruction}")

@@ -11,8 +11,8 @@ from evaluate.models import LocalModel, Request, Turn
 from evaluate.models.engine.engine import Engine
 from evaluate.models.engine.loading import load_weights
 from evaluate.tasks.vqa import Vqa
-from optimize.baselines import augment, checkpoint, lora
-from optimize.baselines.lora import Lora, Progress, Trainer, train
+from optimize.baselines import adapter, augment, lora
+from optimize.baselines.lora import Lora, Trainer, TrainingState, train
 from optimize.scoring import Evaluator
 from optimize.strategies.direct import Prompt
 from tests.scripted import Scripted, replying
@@ -28,7 +28,7 @@ BATCH = [
 def test_the_real_model_learns_and_its_reloaded_adapter_gives_the_same_answers(tmp_path):
     spec = LocalModel(name="HuggingFaceTB/SmolVLM-256M-Instruct", precision="float32")
     settings, request = Lora(learning_rate=1e-3, accumulation=1), BATCH[0][0]
-    done = train(spec, settings, 0, 8, Progress(), [BATCH[:1]] * 8)
+    done = train(spec, settings, 0, 8, TrainingState(), [BATCH[:1]] * 8)
     trained = lora._trainer(spec.model_dump_json(), settings, 0).model.eval()
     for name, content in done.files.items():
         (tmp_path / name).write_bytes(content)
@@ -69,13 +69,13 @@ def test_batching_accumulation_and_checkpointing_train_alike():
 
 def test_a_checkpoint_resumes_to_the_same_weights_and_a_damaged_one_starts_again(tiny_model, tmp_path):
     job, file = (LocalModel(name=str(tiny_model)), Lora(), 0, 4), tmp_path / "checkpoint.zip"
-    whole = train(*job, Progress(), [BATCH] * 4)
-    checkpoint.save(train(*job, Progress(), [BATCH] * 2), file)
+    whole = train(*job, TrainingState(), [BATCH] * 4)
+    adapter.save_checkpoint(train(*job, TrainingState(), [BATCH] * 2), file)
     lora._trainer.cache_clear()
-    resumed = train(*job, checkpoint.load(file), [BATCH] * 2)
+    resumed = train(*job, adapter.load_checkpoint(file), [BATCH] * 2)
     assert (resumed.losses, resumed.tensors) == (whole.losses, whole.tensors)
     file.write_bytes(file.read_bytes()[:1000])
-    assert checkpoint.load(file) == Progress()
+    assert adapter.load_checkpoint(file) == TrainingState()
 
 
 def test_noise_changes_every_instruction_and_no_answer(rows):

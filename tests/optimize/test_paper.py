@@ -59,7 +59,7 @@ def test_a_gain_that_costs_as_much_on_general_rows_is_not_frozen(rows):
 
     findings = Paper().learn(problem_of(rows, Scripted(script)))
     best = findings.leaderboard.standing(findings.leaderboard.candidates[-1])
-    assert (best.target, best.general, best.rank) == (1, 0, 0)
+    assert (best.target, best.general, best.net_score) == (1, 0, 0)
     assert findings.selected.kind == "direct"
 
 

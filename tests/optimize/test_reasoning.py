@@ -12,8 +12,7 @@ from optimize.strategies.direct import Prompt
 from optimize.strategies.fudd import Fudd, named_objects
 from optimize.strategies.instantial import Instantial, InstantialTurns
 from optimize.strategies.protocol import Dialogue
-from optimize.strategies.reasoning import ChainOfThought
-from optimize.strategies.replies import final_answer, last_sentence, reward
+from optimize.strategies.reasoning import ChainOfThought, final_answer, last_sentence, reward
 from tests.scripted import Scripted, replying
 
 PLAIN = Prompt(template="{instruction}")

@@ -4,10 +4,9 @@ from evaluate.errors import UserError
 from evaluate.models import Abilities, Failure, Reply
 from evaluate.models.lockstep import run
 from optimize.learning.protocol import Teaching
-from optimize.strategies.empirical import FIRST_EXPERIENCE
+from optimize.strategies.parts.empirical import FIRST_EXPERIENCE
 from optimize.teacher.checks import objection
-from optimize.teacher.guided import diagnose
-from optimize.teacher.reflection import Case
+from optimize.teacher.reflection import Case, diagnose
 from tests.scripted import ADVICE, EVERYTHING, Scripted, replying
 
 CASE = Case("1", (), "the far one, what shade", "What colour is the farther mug?")

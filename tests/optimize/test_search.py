@@ -2,14 +2,12 @@ from dataclasses import replace
 
 import pytest
 
-from evaluate.data.dataset import DataSpec, load
 from evaluate.models import Abilities, HostedModel
 from evaluate.models.cache import CachedModel, ReplyStore
 from evaluate.results import summarise
-from evaluate.tasks.matching import Matching
 from evaluate.tasks.vqa import Vqa
-from optimize.learning.examples import example_changes
 from optimize.learning.paper import Paper
+from optimize.learning.proposals import example_changes
 from optimize.learning.protocol import SearchLimits
 from optimize.learning.search import Search
 from optimize.scoring import Evaluator
@@ -42,21 +40,9 @@ def test_vague_rows_are_put_right_and_clear_ones_cost_one_call(rows):
     assert scores["ambiguous"]["calls_per_row"] == 2, "of equally good candidates, the cheapest"
 
 
-def test_without_clear_labels_the_examples_are_rewrites_that_worked(tmp_path):
-    rows = world_rows(tmp_path, clear_labels=False)
-    world = world_student().script
-
-    def script(request):  # its rewrites of odd items lead nowhere
-        last = request.turns[-1].text
-        return "Is it nice?" if "Rewrite" in last and last.rstrip(", shade")[-1] in "13579" else world(request)
-
-    findings = Search().learn(problem_of(rows, Scripted(script, EVERYTHING)))
-    drawn = (
-        next(one for one in findings.leaderboard.candidates if one.name == "example set 0").strategy.parts[0].examples
-    )
-    assert len(drawn) == 8
-    assert all(example.clear.startswith("What colour is item") for example in drawn)
-    assert findings.selected.kind == "learned"
+def test_without_clear_labels_the_examples_are_the_general_ones(tmp_path):
+    findings = Search().learn(problem_of(world_rows(tmp_path, clear_labels=False), world_student()))
+    assert {pair for part in findings.selected.strategy.parts for pair in part.quoted} == set(Vqa.examples)
 
 
 def test_examples_come_from_train_and_no_row_meets_its_own(rows):
@@ -107,16 +93,6 @@ def test_the_winner_keeps_to_the_calls_allowed_for_a_request(rows, limit):
     assert (findings.selected.kind == "learned") == (limit > 1)
 
 
-def test_at_one_call_the_teacher_improves_the_users_own_prompt(rows):
-    world = world_student().script
-    right = {row.images: row.target[0] for row in rows}
-    student = Scripted(
-        lambda r: right[r.images] if r.turns[-1].text.startswith("Look closely.") else world(r), EVERYTHING
-    )
-    findings = Search().learn(problem_of(rows, student, search=SearchLimits(max_calls_per_request=1)))
-    assert findings.selected.strategy.prompt.template == "Look closely. {instruction}"
-
-
 def test_a_portable_search_keeps_to_plain_chat(rows):
     student = world_student()
     findings = Search().learn(problem_of(rows, student, search=SearchLimits(portable=True)))
@@ -134,26 +110,6 @@ def test_a_hosted_student_is_used_for_what_it_can_really_do(rows, tmp_path, extr
     assert any("logprob" in candidate.strategy.needs for candidate in findings.leaderboard.candidates) == extras
 
 
-def test_a_rewrite_that_got_a_yes_right_by_luck_is_no_example(tmp_path):
-    rows = [
-        replace(row, target=("yes",)) if int(row.id.partition("-")[0]) % 2 else row
-        for row in world_rows(tmp_path, clear_labels=False)
-    ]
-    world = world_student().script
-
-    def script(request):
-        last = request.turns[-1].text
-        if "Rewrite" in last and last.rstrip(", shade")[-1] in "13579":
-            return "Is it nice?"
-        return "yes" if "Is it nice?" in last else "no" if world(request).text == "yes" else world(request)
-
-    findings = Search().learn(problem_of(rows, Scripted(script, EVERYTHING)))
-    parts = [part for one in findings.leaderboard.candidates for part in getattr(one.strategy, "parts", ())]
-    clear = {wording for part in parts for _, wording in part.quoted}
-    assert "Is it nice?" not in clear
-    assert any(wording.startswith("What colour is item") for wording in clear)
-
-
 def test_the_examples_of_the_experience_to_continue_from_stay_in_the_bank_and_any_that_leave_are_listed(rows):
     old = [
         Example(instruction=f"whatsit no{number}", clear=f"What colour is item {number}?") for number in range(100, 120)
@@ -167,13 +123,3 @@ def test_the_examples_of_the_experience_to_continue_from_stay_in_the_bank_and_an
     assert findings.details["examples"] == {"added": [], "dropped": []}
     fewer = start.model_copy(update={"parts": (FewShotRewriter(examples=old[1:]),)})
     assert example_changes(start, fewer)["dropped"] == ["whatsit no100 -> What colour is item 100?"]
-
-
-def test_the_estimate_counts_a_rows_four_questions_before_the_frames_race(tmp_path):
-    task, stages = Matching(), []
-    problem = problem_of(load(task, DataSpec(), 0, tmp_path).samples, replying("the first image"))
-    evaluator = replace(problem.evaluator, task=task)
-    Search().learn(replace(problem, evaluator=evaluator, on_stage=stages.append))
-    before, after = (stage for stage in stages if stage.name == "Choosing the frame")
-    assert (before.calls_per_answer, after.calls_per_answer) == (1, 4)
-    assert after.likely_calls > 3 * before.likely_calls

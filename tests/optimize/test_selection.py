@@ -8,8 +8,7 @@ from evaluate.results import Outcome
 from evaluate.tasks.protocol import Measure
 from optimize.learning.protocol import SearchLimits
 from optimize.learning.search import Search
-from optimize.selection.leaderboard import Candidate
-from optimize.selection.margins import luck_of_the_best
+from optimize.selection.leaderboard import Candidate, dunnett_quantile
 from tests.scripted import Scripted, problem_of
 from tests.simulation import verdict_on
 
@@ -39,8 +38,8 @@ def board_order(rows):
 def test_the_luck_of_the_best_is_that_of_drawn_scores():
     scores = np.random.default_rng(0).normal(size=(100_000, 9))
     leads = (scores[:, 1:].max(axis=1) - scores[:, 0]) / np.sqrt(2)
-    assert luck_of_the_best(8, 0.15) == pytest.approx(np.quantile(leads, 0.85), abs=0.02)
-    assert luck_of_the_best(1, 0.1) == pytest.approx(stats.norm.ppf(0.9))
+    assert dunnett_quantile(8, 0.15) == pytest.approx(np.quantile(leads, 0.85), abs=0.02)
+    assert dunnett_quantile(1, 0.1) == pytest.approx(stats.norm.ppf(0.9))
 
 
 def test_a_frame_that_ties_on_vague_rows_and_wins_on_clear_ones_is_frozen_and_deployed(rows):

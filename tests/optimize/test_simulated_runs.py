@@ -4,7 +4,7 @@ import pytest
 
 from optimize.learning.paper import Paper
 from optimize.learning.search import Search
-from optimize.selection.racing import FIRST_ROWS, challenge, race
+from optimize.selection.racing import FIRST_ROWS, race
 from tests.simulation import Truth, problem_of, rows_of, simulate
 
 
@@ -41,8 +41,7 @@ def test_a_loss_that_the_test_rows_happen_to_miss_is_not_called_safe(photos):
     assert sum(verdict.safety("general") == "safe" for verdict in verdicts) <= 0.05 * len(verdicts)
 
 
-@pytest.mark.parametrize("as_challenger", [False, True])
-def test_a_frame_that_is_ten_points_better_seldom_leaves_the_first_lap(as_challenger):
+def test_a_frame_that_is_ten_points_better_seldom_leaves_the_first_lap():
     left = 0
     for seed in range(100):
         problem = problem_of(Truth(frame=0.1, frames=("very brief",)), 100, seed, Search())
@@ -51,13 +50,9 @@ def test_a_frame_that_is_ten_points_better_seldom_leaves_the_first_lap(as_challe
         leaderboard.score = lambda some, rows, kept, score=score, first=leaderboard.rows[0]: (
             score(some, rows, kept) if rows[0] is first else []  # the first lap alone
         )
-        if as_challenger:
-            score([leaderboard.direct], leaderboard.rows)
-            challenge(leaderboard, leaderboard.direct, [frames[1]], leaderboard.rows, 1)
-        else:
-            race(leaderboard, [leaderboard.direct, *frames], leaderboard.rows, 1)
+        race(leaderboard, [leaderboard.direct, *frames], leaderboard.rows, 1)
         left += leaderboard.notes.get(frames[1]) == f"dropped after {FIRST_ROWS} rows"
-    assert left <= 10
+    assert left <= 5
 
 
 def calls_to_learn(truth, photos, seed=0):

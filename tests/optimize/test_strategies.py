@@ -172,7 +172,7 @@ def test_the_nearest_examples_and_the_classifier_work_on_text_without_spaces(row
     )
 
 
-@pytest.mark.parametrize("history", [["hello"], [{"role": "user"}], [{"role": "tool", "content": "x"}]])
+@pytest.mark.parametrize("history", [["hello"], [{"role": "user"}], [{"role": "narrator", "content": "x"}]])
 def test_a_history_of_the_wrong_shape_says_how_to_write_it(history):
-    with pytest.raises(UserError, match="Write each turn"):
+    with pytest.raises(UserError, match=r"Write (it as|system, user)"):
         experience(Direct(prompt=PLAIN)).answer(Image.new("RGB", (4, 4)), "huh", replying("red"), history=history)

@@ -9,6 +9,7 @@ from evaluate.models import Failure
 from evaluate.results import Outcome, Step, summarise
 from evaluate.tasks.protocol import Measure
 from evaluate.tasks.vqa import Vqa
+from optimize.selection import wording
 from optimize.selection.verdict import judge_test, slice_rows
 
 REFUSED = Outcome(failure=Failure("refused", "no"))
@@ -39,14 +40,14 @@ def verdict(selected, framed=(10, 20), direct=(10, 20), groups=40, slices=(), op
     counts = {"selected": selected, "framed": framed, "direct": direct, **rivals}
     outcomes = {name: right_on(rows, *given) for name, given in counts.items() if given}
     found = judge_test(outcomes, rows, slice_rows(rows, slices), "m", 0.02, **dict(options))
-    stored = json.loads(json.dumps(found.as_json()))
+    stored = json.loads(json.dumps(wording.as_json(found)))
     assert stored["champion"] == stored["advice"].startswith("Deploy") == stored["action"].startswith("deploy")
     assert "framed" not in stored["text"] + stored["advice"]
     return found
 
 
 def text(found):
-    return found.as_json()["text"]
+    return wording.as_json(found)["text"]
 
 
 @pytest.mark.parametrize(
@@ -73,23 +74,23 @@ def text(found):
 def test_the_action_follows_from_the_intervals(selected, framed, gain, action):
     found = verdict(selected, framed)
     assert (found.gain, found.action) == (gain, action)
-    assert ("the answer frame" in found.advice()) == (action == "deploy frame")
+    assert ("the answer frame" in wording.advice(found)) == (action == "deploy frame")
 
 
 def test_advice_to_deploy_the_frame_gives_the_frames_own_figures():
     found = verdict((20, 5), (35, 20))
-    assert found.sentences()[0].startswith(
+    assert wording.sentences(found)[0].startswith(
         "On vague instructions, the answer frame is proven better than your prompt (+62.5"
     )
     assert "the experience is worse than the answer frame alone (-37.5 points" in text(found)
-    assert (found.as_json()["general"], found.as_json()["frame"]["general"]) == ("harmed", "undetermined")
+    assert (wording.as_json(found)["general"], wording.as_json(found)["frame"]["general"]) == ("harmed", "undetermined")
 
 
 def test_no_change_on_a_few_photos_is_not_safe_and_the_advice_states_the_doubt():
     few, many = verdict((10, 10), None, (0, 10), groups=10), verdict((30, 20), groups=200)
     assert (few.safety("general"), few.action) == ("undetermined", "deploy")
-    assert "neither shown nor ruled out" in few.advice()
-    assert (many.safety("general"), many.advice()) == ("safe", "Deploy the experience.")
+    assert "neither shown nor ruled out" in wording.advice(few)
+    assert (many.safety("general"), wording.advice(many)) == ("safe", "Deploy the experience.")
 
 
 def test_a_sure_loss_within_the_tolerance_is_safe():
@@ -100,17 +101,17 @@ def test_a_sure_loss_within_the_tolerance_is_safe():
 def test_below_ten_groups_the_verdict_is_withheld(groups):
     found = verdict((9, 9), (0, 0), (0, 0), groups=groups, constant=(9, 9))
     assert (found.gain, found.safety("general"), found.action) == ("unproven", "undetermined", "withheld")
-    assert "too little data" in found.sentences()[0]
-    assert "more photos" in found.advice()
-    assert "student" not in text(found) + found.advice()
+    assert "too little data" in wording.sentences(found)[0]
+    assert "more photos" in wording.advice(found)
+    assert "student" not in text(found) + wording.advice(found)
 
 
 @pytest.mark.parametrize(("outcome", "remedy"), [(CUT_OFF, "prompt.max_tokens"), (REFUSED, "calls fail")])
 def test_a_broken_baseline_is_not_beaten(outcome, remedy):
     found = verdict((160, 160), (150, 160), (10, 20, on("a", range(170, 200), outcome)), groups=200)
     assert (found.action, found.gain, found.safety("general")) == ("withheld", "unproven", "undetermined")
-    assert "30 of 200 rows" in found.sentences()[0]
-    assert remedy in found.advice()
+    assert "30 of 200 rows" in wording.sentences(found)[0]
+    assert remedy in wording.advice(found)
 
 
 def test_a_few_cut_off_answers_are_said_and_no_gain_rests_on_them():
@@ -122,7 +123,7 @@ def test_a_few_cut_off_answers_are_said_and_no_gain_rests_on_them():
 
 def test_a_candidates_own_failures_count_against_it():
     found = verdict((30, 20, on("g", range(8), REFUSED)))
-    assert (found.safety("general"), found.action, found.as_json()["own_failures"]) == ("harmed", "keep", 8)
+    assert (found.safety("general"), found.action, wording.as_json(found)["own_failures"]) == ("harmed", "keep", 8)
     assert "fails on 8 rows that your prompt answers" in text(found)
     assert verdict((30, 20, on("a", range(20), REFUSED))).over["direct"].value == 0
 
@@ -130,14 +131,14 @@ def test_a_candidates_own_failures_count_against_it():
 def test_a_photo_that_is_refused_for_all_counts_against_nobody():
     refused = on("a", [0], REFUSED) | on("g", [0], REFUSED)
     found = verdict((30, 20, refused), None, (10, 20, refused))
-    assert (found.action, found.slices["general"].value, found.as_json()["own_failures"]) == ("deploy", 0, 0)
+    assert (found.action, found.slices["general"].value, wording.as_json(found)["own_failures"]) == ("deploy", 0, 0)
     assert "failed on 2 of 80 rows" in text(found)
 
 
 def test_without_a_frame_none_is_mentioned():
     for selected in [(30, 20), (12, 20), (5, 5)]:
         found = verdict(selected, None, options={"subject": "cot"})
-        assert "frame" not in text(found) + found.advice()
+        assert "frame" not in text(found) + wording.advice(found)
         assert "On vague instructions, cot " in text(found)
 
 
@@ -154,14 +155,14 @@ def test_without_a_frame_none_is_mentioned():
 def test_the_incumbent_is_the_one_to_beat(selected, framed, incumbent, action):
     found = verdict(selected, framed, incumbent=incumbent)
     assert found.action == action
-    assert ("Keep the incumbent" in found.advice()) == (action == "keep")
+    assert ("Keep the incumbent" in wording.advice(found)) == (action == "keep")
 
 
 def test_photos_that_were_learned_from_are_left_out_and_caveats_are_passed_on():
     def with_seen(count):
         return verdict((30, 20), options={"seen_groups": set(map(str, range(count))), "caveats": ["A cap."]})
 
-    assert with_seen(0).as_json()["caveats"] == ["A cap."]
+    assert wording.as_json(with_seen(0))["caveats"] == ["A cap."]
     assert (with_seen(5).action, with_seen(5).over["direct"].groups) == ("deploy", 35)
     assert "A cap. 10 of 80 test rows show a photo that was also used for learning" in text(with_seen(5))
     assert with_seen(30).gain == "none"
@@ -186,8 +187,8 @@ def test_the_estimate_of_more_photos_would_settle_it():
 def test_an_absurd_number_of_photos_is_not_suggested():
     mixed = on("a", range(20, 31), Outcome("", {"m": Measure(1.0)}))
     found = verdict((0, 20, mixed))
-    assert (found.gain, found.more_groups()) == ("unproven", {})
-    assert "more photos" not in text(found) + found.advice()
+    assert (found.gain, wording.as_json(found)["more_images"]) == ("unproven", {})
+    assert "more photos" not in text(found) + wording.advice(found)
 
 
 def test_a_named_slice_gets_its_own_verdict_and_an_unknown_one_is_refused():

@@ -8,9 +8,9 @@ import pytest
 from evaluate.errors import CapReached, UserError
 from evaluate.files import digest
 from evaluate.models import Failure, Reply, Request, Turn
+from evaluate.models.cache import ReplyStore
 from evaluate.models.protocol import Usage
-from evaluate.models.store import ReplyStore
-from evaluate.tasks.synthesis.generator import Generator
+from evaluate.tasks.synthesis import Generator
 from pipelines.cluster.session import serving
 from tests.commands import free_port, run_settings
 from tests.scripted import Endpoint, Scripted

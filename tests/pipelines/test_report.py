@@ -3,14 +3,14 @@ from pathlib import Path
 
 import pytest
 
-from evaluate.comparison import comparison
 from evaluate.data.sample import Sample
 from evaluate.models import Failure, Turn
-from evaluate.results import Outcome, Step, scoreboard
+from evaluate.results import Outcome, Step, comparison, scoreboard
 from evaluate.tasks.protocol import Measure
 from evaluate.tasks.vqa import Vqa
+from optimize.selection import wording
 from optimize.selection.verdict import judge_test
-from pipelines.report import ranking
+from pipelines.report import figures
 from pipelines.report.ending import show_evaluation
 from pipelines.report.page import Report, render, summary_html
 from tests.browser import needs_chromium, opened
@@ -70,7 +70,7 @@ def test_the_page_opens_with_the_verdict_works_offline_filters_and_fits_a_phone(
 def test_candidates_on_few_rows_follow_the_comparable_ones_and_the_winner_leads():
     found = [("lucky", 24, 0.9), ("unscored", 0, None), ("costly", 90, 0.6), ("winner", 90, 0.5), ("weak", 90, 0.3)]
     candidates = [{"name": name, "rows": rows} | ({"rank": rank} if rank else {}) for name, rows, rank in found]
-    order = [one["name"] for one in ranking.in_order(candidates, "winner")]
+    order = [one["name"] for one in figures.in_order(candidates, "winner")]
     assert order == ["winner", "costly", "weak", "lucky", "unscored"]
 
 
@@ -86,7 +86,7 @@ def troubled():
     outcomes = {"direct": direct, HOSTILE: other}
     verdict = judge_test({"direct": direct, "selected": other}, rows, {}, task.metric, 0.02)
     summary = scoreboard(task, rows, outcomes, {}) | {
-        "verdict": verdict.as_json(),
+        "verdict": wording.as_json(verdict),
         "comparison": comparison(outcomes, rows, task.metric),
         "cost": {"prompt_tokens": 0, "completion_tokens": 0, "money": 0, "seconds": 0},
         "models": {"student": "pupil-7b", "judge": "umpire-1"},

@@ -20,8 +20,7 @@ def real(tmp_path_factory):
         module.removeprefix("pipelines."),
         *arguments,
         *models,
-        "data.limit=15",
-        "seeds=1",
+        "data.limit=60",
         "output_dir=out",
     )
     return folder
@@ -38,14 +37,21 @@ def test_the_real_model_learns_and_is_logged(real):
     )
 
 
+def test_the_real_model_gains_from_its_own_lessons_on_photos_that_it_has_not_seen(real):
+    summary = read(real / "out/summary.json")
+    scores = {name: summary["results"][name]["ambiguous"]["score"] for name in ("framed", "selected")}
+    assert scores["selected"] >= scores["framed"] + 0.2
+    assert any(lesson["frozen"] and lesson["evidence"]["fixed"] > 1 for lesson in summary["lessons"])
+
+
 def test_a_new_process_with_an_empty_cache_gives_the_answers_that_were_scored(real):
-    same_rows = ["task.unanswerable=true", "data.limit=15"]
+    same_rows = ["data.limit=60"]
     done = run(real, "evaluate", "experience=out/experience.json", *same_rows, "cache_dir=empty", "output_dir=again")
     scored = {row["id"]: row for row in read(real / "out/predictions.jsonl") if row["strategy"] == "selected"}
     assert {row["id"]: row["prediction"] for row in read(real / "again/predictions.jsonl")} == {
         k: v["prediction"] for k, v in scored.items()
     }
-    assert "10 rows are left out" in done.stderr
+    assert "45 rows are left out" in done.stderr
 
     row = next(row for row in scored.values() if row["prediction"])
     image = next(real.glob(f"empty/builtin/*/images/{row['id'].partition('-')[0]}.png"))

@@ -92,7 +92,7 @@ def test_an_experience_is_learned_exported_and_asked(command, server, name, caps
 def test_generated_images_are_cached_and_kept_and_a_reference_can_go_along(command, server):
     arguments = [*keys("synthesis", server), *hosted(server, "student", "judge"), "data.limit=3"]
     for out in ("out", "again"):
-        command("evaluate", *arguments, out=out)
+        command("evaluate", *arguments, "refresh=false", out=out)
     assert server.paths.count("/v1/images/generations") == 3
     assert all(
         Path(row["prediction"]).parent == Path("out/generated").absolute() for row in read("out/predictions.jsonl")

@@ -16,9 +16,9 @@ from optimize.experience import Experience
 from optimize.learning.protocol import Findings
 from pipelines.config.compose import compose
 from pipelines.config.settings import MlflowSettings
-from pipelines.tracking import client, datasets
-from pipelines.tracking.address import database
+from pipelines.tracking import client, runs
 from pipelines.tracking.candidates import CandidateRuns
+from pipelines.tracking.client import database
 from pipelines.tracking.folder import RunFolder
 from pipelines.tracking.registry import fetch_run_files, load_experience
 from pipelines.tracking.store import Tracker
@@ -36,8 +36,8 @@ def finished(uri, name, experiment, command="optimize"):
     with tracker_of(uri, name, experiment, command) as tracker:
         if command == "optimize":
             Experience.shipped().save(f"{name}/experience.json")
-        summary = {"cost": {"seconds": 1}, "name": name, "selected": "a", "verdict": {"action": "deploy"}}
-        tracker.folder.write_results(summary, [{"id": "007"}])
+        summary = {"cost": {"seconds": 1}, "name": name, "selected": "a"}
+        tracker.folder.write_results(summary | {"verdict": {"action": "deploy"}}, [{"id": "007"}])
         tracker.log_results(summary)
     return tracker.run_id
 
@@ -111,9 +111,9 @@ def test_a_store_that_another_run_has_locked_ends_in_one_message(workplace, stor
 
 def test_runs_take_turns_to_log_a_data_set_which_they_may_share(workplace, store):
     with tracker_of(store, "a", "taking turns") as tracker:
-        tracker.call(datasets.write, tracker.run_id, {"train": {"num_rows": 1}})
+        tracker.call(runs.write_datasets, tracker.run_id, {"train": {"num_rows": 1}})
         with FileLock(f"{database(store)}.lock"):
-            writing = tracker.submit(datasets.write, tracker.run_id, {"test": {"num_rows": 1}})
+            writing = tracker.submit(runs.write_datasets, tracker.run_id, {"test": {"num_rows": 1}})
             assert wait([writing], timeout=1).not_done
         writing.result()
     assert len(client_of(store).get_run(tracker.run_id).inputs.dataset_inputs) == 2

@@ -17,11 +17,68 @@ from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import AttentionInterface, Cache
 
-from evaluate.models.engine.prefixes import PAD
-
+PAD = 0
+"""The slot that stays zero. It pads attention, and is the tree's root."""
 _KEY_STEP = 32
 _GATHERED_SLOTS = {"cpu": 2048}
 """Few enough to stay in the processor's cache. An accelerator wants many more."""
+
+
+class PrefixTree:
+    """Gives each distinct prefix a slot in the key-value pool, and takes back the ones used longest ago."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self._slot_of: dict[tuple[int, int], int] = {}
+        self._edge_of: dict[int, tuple[int, int]] = {}
+        self._free = list(range(capacity, PAD, -1))
+        self._last_used = np.zeros(capacity + 1, dtype=np.int64)
+        self._clock = 0
+
+    def match(self, keys: list[int]) -> list[int]:
+        """The slots of the longest known prefix, which now counts as just used."""
+        path: list[int] = []
+        slot: int | None = PAD
+        for key in keys:
+            slot = self._slot_of.get((path[-1] if path else PAD, key))
+            if slot is None:
+                break
+            path.append(slot)
+        self._touch(path)
+        return path
+
+    def insert(self, keys: list[int]) -> tuple[list[int], int]:
+        """A slot for every token, and how many of them were already known."""
+        path = self.match(keys)
+        known = len(path)
+        for key, slot in zip(keys[known:], self.take(len(keys) - known), strict=True):
+            edge = (path[-1] if path else PAD, key)
+            self._slot_of[edge], self._edge_of[slot] = slot, edge
+            path.append(slot)
+        self._touch(path)
+        return path, known
+
+    def take(self, count: int) -> list[int]:
+        """Slots outside the tree, until they are released."""
+        if count > len(self._free):
+            self._evict(count - len(self._free))
+        return [self._free.pop() for _ in range(count)]
+
+    def release(self, slots: list[int]) -> None:
+        self._free += slots
+
+    def _touch(self, path: list[int]) -> None:
+        self._clock += 1
+        self._last_used[path] = self._clock
+
+    def _evict(self, count: int) -> None:
+        # A prefix is touched with every path through it, so what goes by age never leaves a child behind.
+        held = np.flatnonzero(self._last_used)
+        ages = self._last_used[held]
+        for slot in held[ages <= np.partition(ages, count - 1)[count - 1]].tolist():
+            del self._slot_of[self._edge_of.pop(slot)]
+            self._last_used[slot] = 0
+            self._free.append(slot)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,16 +1,65 @@
 """Turns a request into the text, tokens and pixels that the model is to see."""
 
 import re
+from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
+import torch
 from jinja2 import TemplateError
 from PIL import Image
 
 from evaluate.data.images import Picture
-from evaluate.models.engine.limits import RejectedInput
-from evaluate.models.engine.thoughts import Thoughts
-from evaluate.models.protocol import Request, Turn
+from evaluate.models.protocol import Failure, Request, Turn
+
+_MARKS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"), ("<|channel>thought", "<channel|>"))
+_SPARE_TOKENS = 12
+"""For the opening mark, and white space around the thoughts."""
+
+
+class RejectedInput(ValueError):
+    """The model's own chat template or image processor does not take a request."""
+
+
+def context_overflow(model: Any, tokens: int) -> Failure | None:
+    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    if limit is None or tokens <= limit:
+        return None
+    return Failure("context", f"the prompt and its reply need {tokens} tokens, and the model takes {limit}")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only CUDA has an exception type for it."""
+    phrases = ("can't allocate memory", "not enough memory", "out of memory")
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(text in str(error) for text in phrases)
+
+
+@dataclass(frozen=True, slots=True)
+class Thoughts:
+    opening: str
+    closing: str
+    ending: tuple[int, ...]
+    """The tokens that end the thoughts of a model that does not end them itself."""
+    budget: int
+    """How many tokens it may think for. 0 when thinking is off."""
+    room: int
+    """How many tokens a reply may take before its answer starts."""
+
+    @classmethod
+    def of(cls, tokenizer: Any, chat_template: str, budget: int) -> "Thoughts":
+        added = tokenizer.get_added_vocab()
+        known = [marks for marks in _MARKS if marks[1] in added or marks[1] in chat_template]
+        opening, closing = known[0] if known else _MARKS[0]
+        ending = tuple(tokenizer(f"\n{closing}\n\n", add_special_tokens=False)["input_ids"])
+        room = budget + len(ending) + _SPARE_TOKENS if known or budget else 0
+        return cls(opening, closing, ending, budget, room)
+
+    def are_open(self, text: str) -> bool:
+        return text.rstrip().endswith(self.opening)
+
+    def closed(self, prompt: str) -> str:
+        """Some templates open the thoughts themselves, whatever they are told."""
+        return f"{prompt.rstrip()}\n\n{self.closing}\n\n" if self.are_open(prompt) else prompt
 
 
 class ChatTemplate:

@@ -7,11 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from evaluate.models.engine.attention import Layout, PoolCache, Span, pooled
-from evaluate.models.engine.drafts import Draft, advance
-from evaluate.models.engine.guesses import guesses
-from evaluate.models.engine.prefixes import PrefixTree
-from evaluate.models.engine.prompts import Prompt
+from evaluate.models.engine.attention import Layout, PoolCache, PrefixTree, Span, pooled
+from evaluate.models.engine.drafts import Draft, advance, guesses
+from evaluate.models.engine.prompts import TokenizedPrompt
 
 _LOGIT_ROWS = 64
 
@@ -30,7 +28,7 @@ class Work:
 class _Writing:
     """A reply under way, with the slots of its prompt and of its tokens so far."""
 
-    def __init__(self, draft: Draft, prompt: Prompt, path: list[int]) -> None:
+    def __init__(self, draft: Draft, prompt: TokenizedPrompt, path: list[int]) -> None:
         self.draft, self.prompt, self.path = draft, prompt, path
         self.last_position = int(prompt.positions.max())
         self.guessed: dict[tuple[int, ...], int] = {}
@@ -71,12 +69,12 @@ class Decoder:
         self._tree, self._cache = PrefixTree(self.capacity), PoolCache(self.capacity)
         self._hidden: Tensor | None = None
 
-    def prefill(self, prompts: Sequence[Prompt]) -> list[list[int]]:
+    def prefill(self, prompts: Sequence[TokenizedPrompt]) -> list[list[int]]:
         """Compute what is not yet known of the prompts, and return their slots. Together they must fit the pool."""
         for prompt in prompts:  # what the batch needs is then the last to be evicted
             self._tree.match(prompt.keys)
         paths: list[list[int]] = []
-        pieces: list[tuple[Prompt, Span]] = []
+        pieces: list[tuple[TokenizedPrompt, Span]] = []
         room = self.pass_tokens
         for prompt in prompts:
             path, start = self._tree.insert(prompt.keys)
@@ -114,7 +112,7 @@ class Decoder:
                 found |= {(slot, token): float(row[token]) for token in tokens[slot]}
         return found
 
-    def generate(self, drafts: Sequence[Draft], prompts: Sequence[Prompt], paths: Sequence[list[int]]) -> None:
+    def generate(self, drafts: Sequence[Draft], prompts: Sequence[TokenizedPrompt], paths: Sequence[list[int]]) -> None:
         rows = [_Writing(draft, prompt, list(path)) for draft, prompt, path in zip(drafts, prompts, paths, strict=True)]
         live = rows
         while live:
@@ -167,7 +165,7 @@ class Decoder:
         embeddings: Tensor = self._model.get_input_embeddings()(torch.tensor(tokens, device=self._model.device))
         return embeddings
 
-    def _prefill_pass(self, pieces: list[tuple[Prompt, Span]]) -> None:
+    def _prefill_pass(self, pieces: list[tuple[TokenizedPrompt, Span]]) -> None:
         embeddings = self._embed([token for prompt, span in pieces for token in prompt.tokens[span.start : span.end]])
         image_rows: list[int] = []
         image_features: list[Tensor] = []

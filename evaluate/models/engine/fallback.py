@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 from transformers import LogitsProcessor, LogitsProcessorList
 
-from evaluate.models.engine.chat import ChatTemplate
+from evaluate.models.engine.chat import ChatTemplate, context_overflow
 from evaluate.models.engine.drafts import Draft, advance, end_tokens, shared_length
-from evaluate.models.engine.limits import context_overflow
 from evaluate.models.protocol import Reply, Request, Result, Usage
 
 

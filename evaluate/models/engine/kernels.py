@@ -10,8 +10,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from evaluate.models.engine.int8 import int8_product
-from evaluate.models.engine.products import PackedProduct, Product, has_products, linear
+from evaluate.models.engine.int8 import PackedProduct, Product, has_products, int8_product, linear
 
 _SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 

@@ -1,5 +1,6 @@
 """Loads a local model's weights and processor."""
 
+import math
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -8,20 +9,56 @@ import torch
 import transformers
 from huggingface_hub import try_to_load_from_cache
 from huggingface_hub.utils import disable_progress_bars
+from transformers.models.auto.processing_auto import processor_class_from_name
 
 from evaluate.errors import UserError
 from evaluate.files import digest
 from evaluate.models.engine.decoder import token_bytes
-from evaluate.models.engine.devices import pick_device
 from evaluate.models.engine.engine import Engine
+from evaluate.models.engine.identity import pick_device
 from evaluate.models.engine.kernels import speed_up
-from evaluate.models.engine.processors import load_processor, set_tiling
 from evaluate.models.engine.runtime import keep_freed_memory, start_vector_math
-from evaluate.models.engine.settings import LocalSettings
+from evaluate.models.local import LocalSettings
 from evaluate.models.protocol import ModelInfo
 
+_NO_VIDEO = "none"
+"""Stands in for the video processor, which needs torchvision and is never called."""
 _LEAST_TOKENS = 4096
 """A rewriter's examples and a few images fit."""
+
+
+def load_processor(name: str, config: Any, **options: Any) -> Any:
+    """Images always go through Pillow, so that installing torchvision changes no reply."""
+    stated = transformers.ProcessorMixin.get_processor_dict(name, **options)[0].get("processor_class")
+    kind = processor_class_from_name(stated) if stated else transformers.PROCESSOR_MAPPING.get(type(config), None)
+    if kind is not None and kind.__name__ == "SmolVLMProcessor":
+        # It is Idefics3's with prompts for videos added, and does not start without num2words for those.
+        return transformers.Idefics3Processor.from_pretrained(name, backend="pil", **options)
+    if kind is None or "video_processor" not in kind.get_attributes():
+        return transformers.AutoProcessor.from_pretrained(name, backend="pil", **options)
+
+    def check(self: Any, argument_name: str, argument: Any) -> None:
+        if argument_name != "video_processor":
+            kind.check_argument_for_proper_class(self, argument_name, argument)
+
+    for_stills: Any = type(kind.__name__, (kind,), {"check_argument_for_proper_class": check})
+    return for_stills.from_pretrained(name, backend="pil", video_processor=_NO_VIDEO, **options)
+
+
+def set_tiling(processor: Any, config: Any, splitting: bool, image_size: int | None) -> None:
+    """Some processors scale an image up to fill their tiles, so scaling it down beforehand would save nothing."""
+    images = processor.image_processor
+    if hasattr(images, "do_image_splitting"):
+        images.do_image_splitting = splitting
+    if config.model_type in ("idefics3", "smolvlm") and image_size:
+        images.size = {"longest_edge": min(images.size["longest_edge"], image_size)}
+    if config.model_type == "internvl":
+        if not splitting:
+            images.max_patches = 1
+        elif image_size:
+            images.max_patches = min(images.max_patches, math.ceil(image_size / images.size["height"]) ** 2)
+    if config.model_type == "llava_onevision" and not splitting:
+        images.image_grid_pinpoints = config.image_grid_pinpoints = [min(images.image_grid_pinpoints)]
 
 
 def load_weights(spec: LocalSettings, info: ModelInfo, dtype: torch.dtype | str) -> tuple[Any, Any]:

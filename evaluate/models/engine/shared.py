@@ -5,12 +5,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from evaluate.models.engine.chat import ChatTemplate
+from evaluate.models.engine.chat import ChatTemplate, context_overflow
 from evaluate.models.engine.decoder import Decoder, Work
 from evaluate.models.engine.drafts import Draft, end_tokens, shared_length
-from evaluate.models.engine.limits import context_overflow
-from evaluate.models.engine.prompts import Prompt, Prompter
-from evaluate.models.engine.vision import ImageEncoder
+from evaluate.models.engine.prompts import ImageEncoder, Prompter, TokenizedPrompt
 from evaluate.models.protocol import Failure, Reply, Request, Result, Usage
 
 
@@ -18,8 +16,8 @@ from evaluate.models.protocol import Failure, Reply, Request, Result, Usage
 class _Row:
     index: int
     request: Request
-    prompt: Prompt
-    continued: list[Prompt]
+    prompt: TokenizedPrompt
+    continued: list[TokenizedPrompt]
     longest_reply: int
 
     def slots_after(self, previous: "_Row | None") -> int:
@@ -128,7 +126,7 @@ class SharedPrefixes:
         return results | {row.index: draft.reply() for (row, _), draft in zip(generating, drafts, strict=True)}
 
 
-def _predicted(continued: Prompt, path: list[int], prompt: Prompt) -> list[tuple[int, int]]:
+def _predicted(continued: TokenizedPrompt, path: list[int], prompt: TokenizedPrompt) -> list[tuple[int, int]]:
     """Each token beyond the prompt, after the slot that predicts it."""
     start = shared_length(continued.keys, prompt.keys)
     return list(zip(path[start - 1 :], continued.tokens[start:], strict=True))

@@ -11,8 +11,7 @@ from PIL.Image import Image
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr
 
 from evaluate.errors import UserError
-from evaluate.models.engine.once import Once
-from evaluate.models.engine.runtime import release_threads
+from evaluate.models.engine.runtime import Once, release_threads
 from evaluate.models.protocol import ModelInfo, Reply, Request, Result
 from evaluate.tasks.ris.masks import encoded
 

@@ -11,7 +11,7 @@ from huggingface_hub.utils import disable_progress_bars
 from PIL import Image
 
 from evaluate.errors import UserError
-from evaluate.models.engine.devices import pick_device
+from evaluate.models.engine.identity import pick_device
 from evaluate.models.engine.runtime import start_vector_math
 from evaluate.tasks.ris.masks import Mask
 

@@ -1,5 +1,277 @@
 """Visual question answering."""
 
-from evaluate.tasks.vqa.task import Vqa
+import json
+import re
+import statistics
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from string import ascii_uppercase
+from typing import Any, ClassVar, Literal
 
-__all__ = ["Vqa"]
+from pydantic import Field, field_validator
+
+from evaluate.data.images import Picture
+from evaluate.data.records import Columns, Table, text_of
+from evaluate.data.sample import Sample
+from evaluate.files import read_text
+from evaluate.json_replies import answer_in, with_answer
+from evaluate.models.protocol import Model, Turn
+from evaluate.tasks.choices import chosen, holds, options_in
+from evaluate.tasks.protocol import Helpers, Measure, Style, Task
+from evaluate.tasks.vqa import builtin, readers
+from evaluate.tasks.vqa.metrics import (
+    accuracy,
+    bleu1,
+    is_refusal,
+    normalise,
+    own_words,
+    submitted,
+    token_f1,
+    word_count,
+)
+
+DEFAULT_RUBRIC = "The answer is correct if it says the same as a reference, in any wording."
+_WITHOUT_REFERENCES = "The answer is correct if it answers what the user meant to ask, and agrees with the image."
+_METRICS = {"accuracy": accuracy, "bleu1": bleu1, "token_f1": token_f1}
+_USUAL = "{instruction}\nAnswer the question using a single word or phrase."
+_MAY_REFUSE = "When the provided information is insufficient, respond with 'Unanswerable'."
+_SHORT = (
+    "Question: {instruction?} Short answer:",
+    "{instruction?}\nGive a very brief answer.",
+    "Q: {instruction?}\nA (one or two words):",
+)
+_SENTENCE = ("{instruction?}\nAnswer in one sentence.", "Question: {instruction?} Answer:", "{instruction}")
+_OWN_STYLE = ("{instruction}", "Question: {instruction?} Answer:")
+"""They say nothing of an answer's length or language."""
+_SENTENCE_WORDS = 4
+_REPLY_TOKENS = {"sentence": 128, "unknown": 256, "most": 1024}
+
+
+async def judged(judge: Model, rubric: str, sample: Sample, answer: str) -> float:
+    """1 or 0. For a row without references, the judge sees its images and its earlier turns instead.
+
+    The texts are quoted, so that an answer cannot pose as a part of the prompt.
+    """
+    if not answer.strip():
+        return 0.0
+    texts: dict[str, Any] = {}
+    if sample.history:
+        texts["Earlier turns"] = [{turn.role: turn.text} for turn in sample.history]
+    texts["Question"] = sample.clear or sample.instruction
+    images: tuple[Picture, ...] = ()
+    if sample.target is None:
+        rubric = _WITHOUT_REFERENCES if rubric == DEFAULT_RUBRIC else rubric
+        images = (*sample.all_images[len(sample.images) :], *sample.images)  # oldest first
+    else:
+        texts["References"] = list(dict.fromkeys(sample.target))
+    texts["Answer"] = answer
+    quoted = "\n".join(f"{label}: {json.dumps(text, ensure_ascii=False)}" for label, text in texts.items())
+    turn = Turn("user", f"{rubric}\n\n{quoted}\n\nIs the answer correct? Reply yes or no.", images)
+    return float(await holds(judge, turn))
+
+
+class Vqa(Task):
+    name: ClassVar[str] = "vqa"
+    target_columns: ClassVar[tuple[str, ...]] = ("answers", "answer")
+    frozen_keys: ClassVar[frozenset[str]] = frozenset({"answer_field"})
+    answers_in_text: ClassVar[bool] = True
+    examples: ClassVar[tuple[tuple[str, str], ...]] = (
+        ("the far one, what shade", "What color is the farther car?"),
+        ("umbrella with him", "Is the man holding an umbrella?"),
+        ("windows, tally", "How many windows are on the house?"),
+        ("what's that contraption by the door", "What is the machine next to the door?"),
+        ("this place open, you figure", "Is this store open?"),
+        ("and the keys", "Where are the keys?"),
+        ("the fancy one's make", "What brand is the watch?"),
+        ("how many pups we looking at", "How many dogs are there?"),
+        ("chilly out", "Is the weather cold?"),
+        ("in her hand", "What is the woman holding?"),
+    )
+    follow_up_examples: ClassVar[tuple[tuple[str, str, str, str], ...]] = (
+        (
+            "What color is the car on the left?",
+            "The car on the left is blue.",
+            "and the other one",
+            "What color is the car on the right?",
+        ),
+        (
+            "Is there a dog in the picture?",
+            "Yes, there is a dog on the sofa.",
+            "asleep?",
+            "Is the dog on the sofa asleep?",
+        ),
+        ("what is on the shelf", "There are some jars on it.", "How many?", "How many jars are on the shelf?"),
+        ("What is the woman wearing?", "She is wearing a long coat.", "what about the man", "What is the man wearing?"),
+        ("Can you see a bridge?", "Yes, a bridge crosses the river.", "made of what", "What is the bridge made of?"),
+        ("Is the door open?", "No, the door is closed.", "And the window?", "Is the window open?"),
+        (
+            "what is the boy doing",
+            "He is climbing a tree.",
+            "does he look scared of it",
+            "Does the boy look scared of climbing the tree?",
+        ),
+        ("Are there any birds?", "Yes, there are two birds.", "where", "Where are the birds?"),
+    )
+    kind_frames: ClassVar[dict[str, str]] = {
+        "yes or no": "Q: {instruction?}\nA (yes or no):",
+        "number": "Q: {instruction?}\nA (a number):",
+        "colour": "Q: {instruction?}\nA (a color):",
+        "other": "Q: {instruction?}\nA (one word):",
+    }
+
+    metric: Literal["accuracy", "bleu1", "token_f1", "judge"] = "accuracy"
+    unanswerable: bool = False
+    """Whether the frames allow the student to refuse, as the prompt behind published VizWiz scores does."""
+    answer_field: str | None = Field(None, min_length=1)
+    """Where replies are JSON, the field that is the answer."""
+    shorthand: bool = True
+    """Whether the built-in set is in a made-up shorthand. Without, each vague row is vague in its own way."""
+    rubric: str = DEFAULT_RUBRIC
+    """Given as a file, and held as its text."""
+
+    @field_validator("rubric", mode="before")
+    @classmethod
+    def _read_rubric(cls, file: str | Path | None) -> str:
+        return read_text(Path(file)).strip() if file else DEFAULT_RUBRIC
+
+    @property
+    def builtin_test_groups(self) -> int:
+        return 14 if self.shorthand else 20
+
+    @property
+    def needs_judge(self) -> bool:
+        return self.metric == "judge"
+
+    @property
+    def needs_targets(self) -> bool:
+        return not self.needs_judge
+
+    @property
+    def frames(self) -> tuple[str, ...]:
+        others = _SHORT if self.metric == "accuracy" else (_SHORT[0], *_SENTENCE)
+        if self.unanswerable:
+            return _USUAL.replace("\n", f"\n{_MAY_REFUSE}\n"), *(f"{_MAY_REFUSE}\n{frame}" for frame in others)
+        return _USUAL, *others
+
+    @property
+    def max_tokens(self) -> int:
+        return 24 if self.metric == "accuracy" else 128
+
+    def style(self, samples: Sequence[Sample], has_system: bool) -> Style:
+        """No frame asks for one word under a system text, for sentence answers, or of a judge without references."""
+        has_system = has_system or any(turn.role == "system" for sample in samples for turn in sample.history)
+        references = [answer for sample in samples for answer in sample.target or ()]
+        frames: tuple[str, ...]
+        if has_system or self.answer_field or (self.needs_judge and not references):
+            frames, room = _OWN_STYLE, _REPLY_TOKENS["unknown"]
+        elif _median_words(samples) >= _SENTENCE_WORDS:
+            frames, room = (*_OWN_STYLE, _SENTENCE[0]), _REPLY_TOKENS["sentence"]
+        else:
+            return Style(self.frames, self.max_tokens)
+        if self.unanswerable:
+            frames = tuple(f"{_MAY_REFUSE}\n{frame}" for frame in frames)
+        longest = max((len(answer.encode()) // 2 for answer in references), default=0)  # twice its usual tokens
+        return Style(frames, min(max(room, longest), _REPLY_TOKENS["most"]))
+
+    def fingerprint(self) -> str:
+        return self.rubric
+
+    def builtin(self, folder: Path, seed: int, rows: int | None) -> Path:
+        return builtin.write(folder, seed, rows, unanswerable=self.unanswerable, shorthand=self.shorthand)
+
+    def first_builtin(self, folder: Path, seed: int, rows: int | None) -> Path:
+        return builtin.write(folder, seed, rows or 120, follow_ups=False)
+
+    def read(self, path: Path, columns: Columns) -> Table:
+        return readers.read(path, columns)
+
+    def read_target(self, fields: dict[str, Any]) -> tuple[str, ...] | None:
+        """A logged reply that serves as a reference is JSON too."""
+        answers = readers.read_answers(fields)
+        return answers and tuple(self.answer_in(answer) or answer for answer in answers)
+
+    def answer_in(self, reply: str) -> str:
+        return answer_in(reply, self.answer_field)
+
+    def as_reply(self, answer: str) -> str:
+        return with_answer("", self.answer_field, answer)
+
+    def write_target(self, target: tuple[str, ...]) -> dict[str, Any]:
+        return {"answers": list(target)}
+
+    def reference(self, sample: Sample) -> str:
+        return "" if sample.target is None else str(statistics.mode(sample.target))
+
+    def read_prediction(self, value: Any) -> str:
+        return text_of(value, "prediction")
+
+    def warnings(self, samples: Sequence[Sample]) -> list[str]:
+        words = _median_words(samples)
+        if self.metric != "accuracy" or words < _SENTENCE_WORDS:
+            return []
+        return [
+            f"The references are sentences ({words:g} words at the median), and accuracy needs an exact match. "
+            "Use metric=token_f1 or metric=judge."
+        ]
+
+    async def measure(self, sample: Sample, prediction: str, helpers: Helpers) -> dict[str, Measure]:
+        measures, prediction = {}, self.answer_in(prediction)
+        if sample.target is not None:
+            measures = {name: Measure(metric(prediction, sample.target)) for name, metric in _METRICS.items()}
+            options = options_in(sample.instruction)
+            if right := {_option(reference, options) for reference in sample.target} - {None}:
+                exact = _option(prediction, options)
+                measures["accuracy"] = Measure(
+                    float((chosen(prediction, options) if exact is None else exact) in right)
+                )
+        if self.needs_judge:
+            measures["judge"] = Measure(await judged(helpers["judge"], self.rubric, sample, prediction))
+        if sample.target is None:
+            return measures
+        refused = is_refusal(prediction)
+        if is_refusal(statistics.mode(map(normalise, sample.target))):
+            return measures | {"answers_unanswerable": Measure(float(bool(prediction) and not refused))}
+        return measures | {"refuses_answerable": Measure(float(refused))}
+
+    def baselines(self, samples: Sequence[Sample], helpers: Helpers) -> dict[str, list[Any]]:
+        """The constant answer is chosen on the very rows that it is scored on, so it is the hardest to beat."""
+        labelled = [sample for sample in samples if sample.target is not None]
+        if not labelled:
+            return {}
+        metric = _METRICS.get(self.metric, token_f1)
+        counts = Counter(answer for sample in labelled for answer in sorted({one.lower() for one in sample.target}))
+        common = [answer for answer, _ in counts.most_common(10)]
+        best = max(common, key=lambda answer: sum(metric(answer, sample.target) for sample in labelled[:5000]))
+        return {"constant": [self.as_reply(best)] * len(samples)}
+
+    def submission(self, samples: Sequence[Sample], predictions: Sequence[Any]) -> list[dict[str, Any]] | None:
+        """For rows without answers: VizWiz's file where the ids name the photos, and else VQAv2's.
+
+        The answers are normalised, since the official script leaves them as they are when all ten references agree.
+        """
+        if any(sample.target is not None for sample in samples):
+            return None
+        names: list[str] | list[str | int]
+        if all(sample.id == Path(sample.images[0].name).name for sample in samples):
+            key, names = "image", [sample.id for sample in samples]
+        elif all(re.fullmatch(r"VizWiz_[a-z]+_\d+(\.jpg)?", sample.id) for sample in samples):
+            key, names = "image", [f"{sample.id.removesuffix('.jpg')}.jpg" for sample in samples]
+        else:
+            key, names = "question_id", [int(s.id) if re.fullmatch("0|[1-9][0-9]*", s.id) else s.id for s in samples]
+        return [
+            {key: name, "answer": submitted(self.answer_in(answer or ""))}
+            for name, answer in zip(names, predictions, strict=True)
+        ]
+
+
+def _option(answer: str, options: Sequence[str]) -> int | None:
+    """The one whose letter or whose text the answer is."""
+    names = [*ascii_uppercase[: len(options)], *options]
+    return next((at % len(options) for at, name in enumerate(names) if own_words(name) == own_words(answer)), None)
+
+
+def _median_words(samples: Sequence[Sample]) -> float:
+    """The length of a row's shortest reference, at the median of the rows that have any."""
+    lengths = [min(map(word_count, sample.target)) for sample in samples if sample.target is not None]
+    return statistics.median(lengths) if lengths else 0

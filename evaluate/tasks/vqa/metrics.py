@@ -1,16 +1,55 @@
-"""Scores an answer against its references: ten under the VQA rules, and fewer in any language."""
+"""Scores an answer against its references: ten under the VQA rules, and fewer in any language.
+
+It errs towards no. A sentence that denies, wavers or names a rival gives nothing.
+"""
 
 import functools
+import math
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 
+import regex
 from sacrebleu.metrics.bleu import BLEU
 
 from evaluate.declining import declines
-from evaluate.tasks.vqa.sentences import gives
-from evaluate.tasks.vqa.tokens import tokens
 
+_UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\u30fc\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
+_LETTER = rf"[\p{{L}}--{_UNSPACED}]"
+_INSIDE = rf"[{_LETTER}\p{{M}}0-9]"
+_SILENT = regex.compile(
+    r"[\p{Cf}\p{Variation_Selector}\u0640\u064b-\u0652\u0670\u05b0-\u05bd\u05c1\u05c2]|(?<=i)\u0307"
+)
+"""Invisible marks, the optional vowels of Arabic and Hebrew, and the dot that a capital Turkish I leaves."""
+_SAME = str.maketrans(
+    "\u201c\u201d\u2018\u2032\u2019\u02bc\u2212\u2010\u2013\u2044\u066a\u066b\u066c", "\"\"''''---/%.,"
+)
+_TOKEN = regex.compile(
+    rf"""
+    (?P<bound>[<>\u2264\u2265]\ ?)?
+    (?P<sign>(?<!{_INSIDE}|[-%\u00b0])[-+])?
+    (?P<currency>\p{{Sc}}\ ?)?
+    (?P<number>(?:(?<!{_INSIDE}|\.)\.)?[0-9]+(?:[.,:/^][0-9]+)*)
+    (?P<unit>\ ?(?:[%\u00b0]|\p{{Sc}}(?![0-9]))|\+(?![0-9])|["'](?!\p{{L}}))?
+    | {_LETTER}{{1,2}}(?:\++|[-\#])(?!{_INSIDE}|-)    # B+, AB-, C++, F#
+    | {_LETTER}(?:{_INSIDE}|['.](?={_LETTER}))*
+    | [\p{{L}}\p{{N}}]\p{{M}}*                         # a character of a script without spaces
+    | [\p{{Sm}}\p{{Sc}}\p{{So}}&%--[|~]]
+    """,
+    regex.VERBOSE | regex.V1,
+)
+_THOUSANDS = regex.compile(r"[1-9][0-9]{0,2}(,[0-9]{2})*(,[0-9]{3})+(\.[0-9]+)?")
+COLOURS = frozenset(
+    "beige black blue brown gold gray green grey orange pink purple red silver tan white yellow".split()
+)
+_BEING = frozenset("is are was were be it's that's there's they're looks appears".split())
+_VERBS = _BEING | frozenset("has have shows show see says reads wears holds contains".split())
+_PLACES = frozenset("in on at of to under inside for from by with".split())
+_BEFORE = _VERBS | _PLACES | {"his", "her", "its", "their", "some", "called"}
+_AFTER = _VERBS | (_PLACES - {"of"}) | {"that", "which", "here", "visible"}
+_DOUBTS = re.compile(r"\b(not|no|never|neither|nor|without|or|either|maybe|perhaps|might|could|but|than|cannot)\b|n't")
+_BESIDE = re.compile(r"\b(next to|near|beside|behind|front of|close to)$")
 _NUMBERS = {word: str(n) for n, word in enumerate("zero one two three four five six seven eight nine ten".split())}
 _NEGATED = "ai are ca could did does do had has have is might must need ought sha should was were wo would".split()
 _ENDINGS = {
@@ -38,6 +77,74 @@ _BOOLEANS: dict[tuple[str, ...], tuple[str, ...]] = {("true",): ("yes",), ("fals
 _VQA_REFERENCES = 10
 _PUNCTUATION = ';/[]"{}()=+\\_-><@`,?!'
 _BLEU = BLEU(max_ngram_order=1, tokenize="none", smooth_method="none", effective_order=True)
+
+
+def tokens(text: str) -> list[str]:
+    """Case, width, punctuation and Markdown go. Accents, signs, decimal marks and units stay with their word."""
+    text = regex.sub(r"(?<=\d)(?=\p{Decomposition_Type=Fraction})", " ", text)  # one and a half is not 11/2
+    text = regex.sub(r"(?<=\d)(?=[\u00b2\u00b3\u00b9\u2070-\u2079])", "^", text)  # nor is ten squared 102
+    text = _SILENT.sub("", unicodedata.normalize("NFKC", text).casefold()).translate(_SAME)
+    text = regex.sub(
+        r"""(?<!\w)(["'])(.*?)\1(?!\w)""", r" \2 ", text.replace("''", '"')
+    )  # what is left is feet or inches
+    text = regex.sub(r"\d", lambda digit: str(unicodedata.digit(digit[0], digit[0])), text)
+    found: list[str] = []
+    for token in _TOKEN.finditer(text):
+        found += _numbers(token) if token["number"] else [token[0].replace(".", "")]
+    return found
+
+
+def _numbers(token: regex.Match[str]) -> list[str]:
+    """Commas group thousands, or one is a decimal mark, or they make a list."""
+    bound, sign, currency, number, unit = (part.strip() for part in token.groups(""))
+    if _THOUSANDS.fullmatch(number):
+        number = number.replace(",", "")
+    elif regex.fullmatch(r"[0-9]+,[0-9]+", number):
+        number = number.replace(",", ".")
+    if number.startswith("."):
+        number = f"0{number}"
+    if regex.fullmatch(r"[0-9]+\.[0-9]+", number) and not regex.fullmatch(r"[1-9][0-9]{0,2}\.[0-9]{3}", number):
+        number = number.rstrip("0").rstrip(".")  # but in some countries 1.000 is a thousand
+    return f"{bound}{sign.strip('+')}{number}{currency}{unit}".split(",")
+
+
+@functools.lru_cache(maxsize=65536)
+def word_count(text: str) -> int:
+    """Without spaces, a word is taken to have two Chinese characters, or four letters of another script."""
+    spaced, chinese = regex.subn(r"\p{Han}", " ", text)
+    spaced, letters = regex.subn(_UNSPACED, " ", spaced)
+    return len(regex.findall(r"\w\S*", spaced)) + math.ceil(chinese / 2 + letters / 4)
+
+
+def gives(words: Sequence[str], reference: Sequence[str]) -> bool:
+    """`words` are those of the reply's first sentence, without articles, and with "and" for each comma."""
+    if tuple(reference) in (("yes",), ("no",)):
+        goes_on = list(words[1:3])
+        is_verdict = not goes_on or goes_on[0] in ("and", "it", "there", "they", "he", "she", "this", "i", *_BEING)
+        return (
+            tuple(words[:1]) == tuple(reference) and is_verdict and not {"yes", "no"} & set(goes_on[1:]) - {*reference}
+        )
+    places = [at for at in range(len(words)) if tuple(words[at : at + len(reference)]) == tuple(reference)]
+    return any(_is_stated(list(words[:at]), reference, list(words[at + len(reference) :])) for at in places)
+
+
+def _is_stated(before: list[str], reference: Sequence[str], after: list[str]) -> bool:
+    rest, kind = [*before, *after], _kind(reference[0]) if len(reference) == 1 else ""
+    if kind == "number" and not before and len(after) == 1:
+        return len(after[0]) > 3 and after[0].endswith("s") and not _kind(after[0].removesuffix("s"))  # "2 dogs"
+    if not _VERBS & {*rest} or _DOUBTS.search(" ".join(rest)) or _BESIDE.search(" ".join(before)):
+        return False
+    follows_a_verb = not before or before[-1] in _BEFORE or before[-1].endswith("ing")
+    if kind and any(_kind(word) == kind for word in rest):  # "The mug on the white table is red."
+        return bool(before) and before[-1] in _BEING and (not after or after[0] in _PLACES - {"to", "with"})
+    if after[:1] == ["and"]:
+        return follows_a_verb and bool({*after[1:2]} & (_VERBS | {"it", "which"}))
+    return follows_a_verb and (not after or after[0] in _AFTER or after[0].endswith("ing") or bool(kind))
+
+
+def _kind(word: str) -> str:
+    is_number = re.fullmatch(r"\W*\d.*|hundred|thousand|million|dozen", word)
+    return "colour" if word in COLOURS else "number" if is_number else ""
 
 
 @functools.lru_cache(maxsize=65536)

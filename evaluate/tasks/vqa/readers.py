@@ -8,12 +8,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from evaluate.data.cells import cell_value, is_listing, quoted, text_of
 from evaluate.data.paths import images_beside
-from evaluate.data.records import listed
+from evaluate.data.records import Columns, Record, Table, cell_value, is_listing, item_records, listed, quoted, text_of
 from evaluate.data.rows import renamed
-from evaluate.data.tables import SUFFIXES, Columns, Record, Table, data_file, item_records, read_json, read_records
+from evaluate.data.tables import SUFFIXES, data_file, read_records
 from evaluate.errors import UserError
+from evaluate.files import read_json
 
 log = logging.getLogger(__name__)
 _PHRASE = r"[^\s;|]+(?: [^\s;|]+){0,2}"

@@ -5,7 +5,7 @@ from typing import ClassVar
 from pydantic import Field
 
 from optimize.strategies.parts.protocol import Attempt, Gate
-from optimize.strategies.prompt import Prompt
+from optimize.strategies.protocol import Prompt
 from optimize.words import words
 
 

@@ -8,13 +8,13 @@ from typing import ClassVar
 
 from pydantic import Field
 
-from evaluate.answers import Decision, Step
 from evaluate.declining import Abstention
 from evaluate.json_replies import answer_in, likeliest_field, stated_confidence
 from evaluate.models.lockstep import CallFailed, gather
 from evaluate.models.protocol import Failure
+from evaluate.results import Decision, Step
 from optimize.strategies.parts.protocol import Attempt, Chooser
-from optimize.strategies.prompt import Prompt
+from optimize.strategies.protocol import Prompt
 from optimize.words import opens_a_question, words
 
 _SECOND_OPINION = "second opinion"

@@ -6,8 +6,7 @@ from evaluate.models.protocol import Request
 from evaluate.tasks.question import Question
 from optimize.prompts import fill, prompt
 from optimize.strategies.parts.protocol import Answerer, Attempt, Rewriter
-from optimize.strategies.prompt import Prompt
-from optimize.strategies.protocol import DISAMBIGUATOR
+from optimize.strategies.protocol import DISAMBIGUATOR, Prompt
 from optimize.words import words
 
 FIRST_EXPERIENCE = "Repeat the question."

@@ -10,8 +10,7 @@ from evaluate.models.protocol import Request, Turn
 from evaluate.tasks.question import Question
 from optimize.prompts import fill, prompt
 from optimize.strategies.parts.protocol import Attempt, Rewriter
-from optimize.strategies.prompt import Frozen, Prompt
-from optimize.strategies.protocol import DISAMBIGUATOR, SECOND_MODEL
+from optimize.strategies.protocol import DISAMBIGUATOR, SECOND_MODEL, Frozen, Prompt
 from optimize.words import spaced_words, words
 
 
@@ -91,7 +90,9 @@ class FewShotRewriter(Rewriter):
         if self.follow_ups_by_text:
             lines.append("A follow-up is rewritten from the earlier turns, without the image.")
         if self.nearest:
-            lines.append(f"As earlier chat turns, the {self.nearest} of {len(self.examples)} most similar examples:")
+            lines.append(
+                f"Each request is shown the {self.nearest} most like it, of {len(self.examples)} examples such as:"
+            )
         elif self.examples:
             lines.append("Examples, as earlier chat turns:")
         shown = self.examples if whole else self.examples[: self.nearest]

@@ -10,7 +10,7 @@ from evaluate.files import digest
 from optimize.prompts import fill, prompt
 from optimize.strategies.parts.empirical import ExperienceRewriter, Synthesis
 from optimize.strategies.parts.protocol import Attempt, Part
-from optimize.strategies.prompt import Frozen, Prompt
+from optimize.strategies.protocol import Frozen, Prompt
 from optimize.words import around, has_phrase, without_edges, words
 
 Source = Literal["teacher", "correction", "user"]

@@ -3,16 +3,13 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, ClassVar, Self
+from typing import Any, ClassVar, Self
 
-from evaluate.answers import Decision
+from evaluate.data.sample import Sample
 from evaluate.models.protocol import Request
+from evaluate.results import Decision
 from evaluate.tasks.question import Question
-from optimize.strategies.prompt import Frozen, Prompt
-from optimize.strategies.protocol import Dialogue
-
-if TYPE_CHECKING:
-    from evaluate.data.sample import Sample
+from optimize.strategies.protocol import Dialogue, Frozen, Prompt
 
 FOLDS = 5
 
@@ -41,11 +38,11 @@ class Part(Frozen):
         """For a person. Unless `whole`, long lists are cut short."""
         return "\n".join([type(self).__name__, *(f"{name}: {value}" for name, value in self)])
 
-    def fit(self, rows: "Sequence[Sample]") -> Self:
+    def fit(self, rows: Sequence[Sample]) -> Self:
         """The part after learning from the rows, with no call. By default it learns nothing."""
         return self
 
-    def cross_fit(self, rows: "Sequence[Sample]") -> tuple[Self, dict[str, Self]]:
+    def cross_fit(self, rows: Sequence[Sample]) -> tuple[Self, dict[str, Self]]:
         """The part fitted on all the rows, and for each group a version that has not seen it."""
         whole, without = self.fit(rows), dict[str, Self]()
         if whole is not self:
@@ -54,13 +51,13 @@ class Part(Frozen):
         return whole, without
 
 
-def folds(rows: "Sequence[Sample]") -> "list[tuple[list[Sample], list[Sample]]]":
+def folds(rows: Sequence[Sample]) -> list[tuple[list[Sample], list[Sample]]]:
     """Each fold's rows to learn from, and those that it holds out. The groups are dealt in their order."""
-    from sklearn.model_selection import PredefinedSplit
-
     fold_of = {group: number % FOLDS for number, group in enumerate(dict.fromkeys(row.group for row in rows))}
-    splits = PredefinedSplit([fold_of[row.group] for row in rows]).split()
-    return [([rows[index] for index in kept], [rows[index] for index in held_out]) for kept, held_out in splits]
+    return [
+        ([row for row in rows if fold_of[row.group] != fold], [row for row in rows if fold_of[row.group] == fold])
+        for fold in sorted(set(fold_of.values()))
+    ]
 
 
 @dataclass(slots=True)
@@ -147,3 +144,24 @@ class Chooser(Part):
     @abstractmethod
     async def choose(self, attempt: Attempt, answers: list[Decision]) -> list[Decision]:
         """The answers that go on to the next chooser, the best first. There is always at least one."""
+
+
+def logistic_weights(
+    features: Sequence[dict[str, float]], labels: Sequence[Any], most: int, counts: Any = None, **options: Any
+) -> dict[Any, dict[str, float]]:
+    """For each label, the largest weights of a logistic regression. Of two labels, the first has all zeros.
+
+    `counts` weighs the cases, and `options` are scikit-learn's. A feature whose name starts with # is always kept.
+    """
+    from sklearn.feature_extraction import DictVectorizer
+    from sklearn.linear_model import LogisticRegression
+
+    vectorizer, model = DictVectorizer(), LogisticRegression(fit_intercept=False, max_iter=1000, **options)
+    model.fit(vectorizer.fit_transform(features), labels, sample_weight=counts)
+    found: dict[Any, dict[str, float]] = {label: {} for label in model.classes_.tolist()}
+    for label, values in zip(list(found)[-len(model.coef_) :], model.coef_.round(3).tolist(), strict=True):
+        pairs = sorted(
+            zip(vectorizer.feature_names_, values, strict=True), key=lambda one: (one[0][:1] != "#", -abs(one[1]))
+        )
+        found[label] = dict(pairs[:most])
+    return found

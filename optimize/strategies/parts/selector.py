@@ -7,20 +7,18 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from pydantic import Field
 
-from evaluate.answers import Decision
+from evaluate.data.sample import Sample
 from evaluate.models.lockstep import gather
-from evaluate.tasks.vqa.sentences import COLOURS
-from optimize.strategies.parts.protocol import Attempt, Chooser, folds
+from evaluate.results import Decision
+from evaluate.tasks.vqa.metrics import COLOURS
+from optimize.strategies.parts.protocol import Attempt, Chooser, folds, logistic_weights
 from optimize.strategies.parts.voting import alike
-from optimize.strategies.prompt import Prompt
+from optimize.strategies.protocol import Prompt
 from optimize.words import words
-
-if TYPE_CHECKING:
-    from evaluate.data.sample import Sample
 
 _NUMBERS = frozenset("zero one two three four five six seven eight nine ten".split())
 _MIN_OF_EACH = 4
@@ -94,25 +92,17 @@ class Selector(Chooser):
         return {kind: one / sum(odds.values()) for kind, one in odds.items()}
 
     @staticmethod
-    def can_learn_from(rows: "Sequence[Sample]") -> bool:
+    def can_learn_from(rows: Sequence[Sample]) -> bool:
         """Whether each fold has a few rows of two kinds or more."""
-        counts = [Counter(kind_of(row.target) for row in kept) for kept, _ in (folds(rows) if rows else [])]
+        counts = [Counter(kind_of(row.target) for row in kept) for kept, _ in folds(rows)]
         return bool(counts) and all(sum(n >= _MIN_OF_EACH for n in one.values()) >= 2 for one in counts)
 
-    def fit(self, rows: "Sequence[Sample]") -> Self:
+    def fit(self, rows: Sequence[Sample]) -> Self:
         """A row's clear wording asks for the same kind, and is learned from too."""
-        from sklearn.feature_extraction import DictVectorizer
-        from sklearn.linear_model import LogisticRegression
-
         cases = [(text, kind_of(row.target)) for row in rows for text in (row.instruction, row.clear) if text]
-        vectorizer = DictVectorizer(sparse=True)
-        features = vectorizer.fit_transform([_features(text) for text, _ in cases])
-        model = LogisticRegression(C=3, fit_intercept=False, max_iter=1000).fit(features, [kind for _, kind in cases])
-        by_kind = model.coef_ if len(model.classes_) > 2 else [-model.coef_[0] / 2, model.coef_[0] / 2]
-        weights = {}
-        for kind, values in zip(model.classes_, by_kind, strict=True):
-            largest = sorted(zip(vectorizer.feature_names_, values, strict=True), key=lambda pair: -abs(pair[1]))
-            weights[str(kind)] = {name: round(float(value), 2) for name, value in largest[:_MAX_WEIGHTS]}
+        weights = logistic_weights(
+            [_features(text) for text, _ in cases], [kind for _, kind in cases], _MAX_WEIGHTS, C=3
+        )
         return self.model_copy(update={"weights": weights})
 
 

@@ -3,18 +3,17 @@
 import re
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
+import numpy as np
 from pydantic import Field
 
+from evaluate.data.sample import Sample
 from evaluate.models.protocol import Turn
 from optimize.strategies.parts.few_shot import is_follow_up
-from optimize.strategies.parts.protocol import Attempt, Gate, folds
-from optimize.strategies.prompt import Prompt
+from optimize.strategies.parts.protocol import Attempt, Gate, folds, logistic_weights
+from optimize.strategies.protocol import Prompt
 from optimize.words import is_question, opens_a_question, words
-
-if TYPE_CHECKING:
-    from evaluate.data.sample import Sample
 
 _MIN_OF_EACH = 8
 _MAX_WEIGHTS = 2000
@@ -45,29 +44,18 @@ class VaguenessGate(Gate):
         return vagueness_features(instruction, is_follow_up(history), self.by_character)
 
     @staticmethod
-    def can_learn_from(rows: "Sequence[Sample]") -> bool:
+    def can_learn_from(rows: Sequence[Sample]) -> bool:
         """Whether each fold has enough rows of both kinds."""
-        if not rows:
-            return False
         counts = [sum(row.ambiguous == kind for row in kept) for kept, _ in folds(rows) for kind in (True, False)]
-        return min(counts) >= _MIN_OF_EACH
+        return min(counts, default=0) >= _MIN_OF_EACH
 
-    def fit(self, rows: "Sequence[Sample]") -> Self:
-        from sklearn.feature_extraction import DictVectorizer
-        from sklearn.linear_model import LogisticRegression
+    def fit(self, rows: Sequence[Sample]) -> Self:
+        features = [self._features(row.instruction, row.history) for row in rows]
+        weights = logistic_weights(features, [row.ambiguous for row in rows], _MAX_WEIGHTS, class_weight="balanced")
+        return self.model_copy(update={"weights": weights[True]})
 
-        vectorizer = DictVectorizer(sparse=True)
-        features = vectorizer.fit_transform([self._features(row.instruction, row.history) for row in rows])
-        model = LogisticRegression(fit_intercept=False, class_weight="balanced", max_iter=1000)
-        model.fit(features, [row.ambiguous for row in rows])
-        weights = {name: round(float(w), 3) for name, w in zip(vectorizer.feature_names_, model.coef_[0], strict=True)}
-        largest = sorted(weights, key=lambda name: -abs(weights[name]))[:_MAX_WEIGHTS]
-        return self.model_copy(update={"weights": {name: weights[name] for name in largest}})
-
-    def cross_fit(self, rows: "Sequence[Sample]") -> tuple[Self, dict[str, Self]]:
+    def cross_fit(self, rows: Sequence[Sample]) -> tuple[Self, dict[str, Self]]:
         """The threshold is set on held-out rows."""
-        import numpy as np
-
         whole, without = super().cross_fit(rows)
         clear = [without[row.group].vagueness(row.instruction, row.history) for row in rows if not row.ambiguous]
         # Where the kinds lie well apart, the classifier's own boundary, 0, leaves room for wordings not yet seen.

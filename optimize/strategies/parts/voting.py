@@ -6,11 +6,11 @@ A rewrite alone drifts about as often as it helps. Weighing its answer against t
 from collections import Counter
 from typing import Literal
 
-from evaluate.answers import Decision
 from evaluate.models.lockstep import gather
 from evaluate.models.protocol import Request
+from evaluate.results import Decision
 from optimize.strategies.parts.protocol import Attempt, Chooser
-from optimize.strategies.prompt import Prompt
+from optimize.strategies.protocol import Prompt
 from optimize.words import words
 
 

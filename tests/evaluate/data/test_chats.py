@@ -8,11 +8,12 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from evaluate.data import downloads
+from evaluate.data import paths
 from evaluate.data.dataset import DataSpec, fingerprint, load, scorable
+from evaluate.data.delimited import csv_text
 from evaluate.data.images import Picture
+from evaluate.data.records import MAX_ROW
 from evaluate.data.rows import to_row
-from evaluate.data.tables import MAX_ROW, csv_text
 from evaluate.errors import UserError
 from evaluate.files import json_lines
 from evaluate.tasks.vqa import Vqa
@@ -181,7 +182,7 @@ def test_a_web_address_is_fetched_only_when_allowed_once_and_within_the_limits(r
         for name, cause in (("gone.png", "404"), ("log.jsonl", "not an image")):
             with pytest.raises(UserError, match=f"line 1.*{name} cannot be fetched.*{cause}"):
                 read(lines(name), fetch_images=True)
-        monkeypatch.setattr(downloads, "MAX_FILE_BYTES", 10)
+        monkeypatch.setattr(paths, "MAX_FILE_BYTES", 10)
         with pytest.raises(UserError, match="over 10 bytes"):
             read(lines("1.png"), fetch_images=True)
         server.shutdown()

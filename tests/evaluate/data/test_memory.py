@@ -1,8 +1,6 @@
 import copy
 import io
 import json
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -87,17 +85,3 @@ def test_a_picture_made_in_memory_has_its_hash_and_is_still_checked(photos):
     assert Picture(photos[0].read_bytes()).digest == Picture.of(photos[0]).digest != Picture(b"other").digest
     with pytest.raises(UserError, match="unreadable"):
         Picture.of(Picture(b"other"))
-
-
-def test_what_the_export_embeds_needs_only_the_standard_library():
-    code = "import sys; sys.modules.update(PIL=None, pydantic=None); import evaluate.data.images, optimize.words"
-    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
-
-
-def test_a_hugging_face_data_set_keeps_the_bytes_of_its_files(tmp_path, photos):
-    datasets = pytest.importorskip("datasets")
-    rows = [{"image": str(photo), "question": "this", "answers": ["a"]} for photo in photos]
-    cast = datasets.Dataset.from_list(rows).cast_column("image", datasets.Image())
-    samples = loaded(tmp_path, cast.select([3, 1]))
-    assert [s.images[0].digest for s in samples] == [Picture.of(photos[n]).digest for n in (3, 1)]
-    assert isinstance(cast[0]["image"], Image.Image)

@@ -8,8 +8,8 @@ import torch
 
 from evaluate.errors import UserError
 from evaluate.models import LocalModel
-from evaluate.models.engine import devices
-from evaluate.models.engine.devices import pick_device
+from evaluate.models.engine import identity
+from evaluate.models.engine.identity import pick_device
 
 
 @pytest.fixture
@@ -28,7 +28,7 @@ def machine(monkeypatch, tmp_path):
         monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
 
-    devices._warn_of_unused_gpu.cache_clear()
+    identity._warn_of_unused_gpu.cache_clear()
     return set_up
 
 
@@ -73,7 +73,9 @@ def test_a_gpu_number_past_the_count_is_refused(machine):
         pick_device("cuda:1")
 
 
-@pytest.mark.parametrize(("family", "precision"), [("qwen2_vl", "float16"), ("gemma3", "float32")])
+@pytest.mark.parametrize(
+    ("family", "precision"), [("llava", "float16"), ("qwen2_5_vl", "float32"), ("gemma3", "float32")]
+)
 def test_a_gpu_without_bfloat16_takes_float16_unless_the_model_overflows_it(machine, tmp_path, family, precision):
     machine(gpus=1, capability=(7, 5))
     (tmp_path / "config.json").write_text(json.dumps({"model_type": family}))

@@ -16,7 +16,7 @@ from evaluate.errors import UserError
 from evaluate.files import digest
 from evaluate.messages import Block
 from evaluate.models import HostedModel, Request, Turn, endpoint
-from evaluate.tasks.synthesis.generator import Generator
+from evaluate.tasks.synthesis import Generator
 from tests.scripted import Endpoint, completion
 
 HELLO = Request((Turn("user", "hello"),))

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from evaluate.models import LocalModel, Request
-from evaluate.models.engine import fused, int8, products
+from evaluate.models.engine import fused, int8
 from tests.evaluate.models.test_engine import MIXED
 
 pytestmark = pytest.mark.skipif(not torch.cpu.get_capabilities().get("avx2"), reason="this processor has no AVX2")
@@ -16,7 +16,7 @@ SCORED = Request(MIXED[1].turns, continuations=("one reply",))
 
 
 def forget_trials():
-    for cached in (int8.int8_kernel, int8._works, int8._rotation, products.has_products):
+    for cached in (int8.int8_kernel, int8._works, int8._rotation, int8.has_products):
         cached.cache_clear()
 
 
@@ -41,14 +41,14 @@ def test_the_identity_on_avx2_is_the_released_one(model_with, tiny_model, caplog
     identity = model_with().info().identity
     released = {"kind": "hf", "name": str(tiny_model), "revision": identity["revision"], "device": "cpu"}
     released |= {"image_splitting": False, "engine": 1}
-    assert identity == released | {"precision": "int8", "kernel": "avx2"}
+    assert identity == released | {"precision": "int8", "kernel": "avx2", "padded": True}  # its widths are odd
     assert model_with(precision="float32").info().identity == released | {"precision": "float32"}
     assert not caplog.messages
 
 
 def test_vnni_with_and_without_bfloat16_are_told_apart(model_with, monkeypatch):
     monkeypatch.setattr(int8, "passes_trial", lambda *_, **__: True)  # this processor may have neither
-    monkeypatch.setattr(products, "passes_trial", lambda *_: True)
+    monkeypatch.setattr(int8, "passes_trial", lambda *_: True)
     without = model_with("avx512_vnni").info().identity
     with_it = model_with("avx512_vnni", "avx512_bf16").info().identity
     assert without["kernel"] == with_it["kernel"] == "vnni"

@@ -11,9 +11,8 @@ from evaluate.errors import CapReached
 from evaluate.models import Failure, Reply, Request, Turn
 from evaluate.models.cache import CachedModel, ReplyStore
 from evaluate.models.lockstep import call, gather, run
-from evaluate.models.meter import MeteredModel
+from evaluate.models.meter import MeteredModel, SpendingCap
 from evaluate.models.protocol import Usage
-from evaluate.models.spending import SpendingCap
 from tests.commands import wait_until
 from tests.scripted import Scripted
 

@@ -9,7 +9,7 @@ from evaluate.data.dataset import DataSpec, load, require_targets
 from evaluate.data.sample import Sample
 from evaluate.errors import UserError
 from evaluate.models.lockstep import run
-from evaluate.tasks.function_metric import with_metric
+from evaluate.tasks.rescoring import with_metric
 from evaluate.tasks.ris import Ris
 from evaluate.tasks.vqa import Vqa
 

@@ -111,7 +111,7 @@ def test_each_round_is_a_task_over_its_own_training_rows_and_none_is_private(fir
         jobs.extend(job for job in some if job.func.__name__ == "reflect")
         return [job() for job in some]
 
-    findings = Search().learn(replace(problem, evaluator=replace(problem.evaluator, spread=spread)))
+    findings = Search().learn(replace(problem, evaluator=replace(problem.evaluator, executor=spread)))
     shown = [name for one in findings.reflections for name in one.sample_ids]
     assert len(jobs) == sum(bool(one.sample_ids) for one in findings.reflections) >= len(MEANINGS)
     assert len(set(shown)) == len(shown) > len(jobs)

@@ -2,9 +2,9 @@ import pytest
 
 from evaluate.errors import UserError
 from optimize.lessons.glossary import read_glossary
-from optimize.lessons.wordings import generalised
+from optimize.lessons.patterns import generalised
 from optimize.strategies.parts.lessons import Lesson, Lessons
-from optimize.strategies.prompt import Prompt
+from optimize.strategies.protocol import Prompt
 from optimize.teacher.checks import asks_for_brevity
 from optimize.teacher.edits import objection
 from optimize.teacher.reflection import Case

@@ -16,10 +16,10 @@ from optimize.experience import Experience
 from optimize.strategies.direct import Prompt
 from optimize.strategies.empirical import Empirical
 from pipelines.config.compose import compose
-from pipelines.proxy import server
+from pipelines.proxy import app
 from pipelines.proxy.app import Proxy, make_app
 from pipelines.proxy.chat import Chat, Sent
-from pipelines.serve import Settings, make_proxy
+from pipelines.serve import ServeSettings, make_proxy
 from tests.scripted import Endpoint, completion, world_endpoint
 
 PROMPT = Prompt(template="Q: {instruction}")
@@ -53,7 +53,7 @@ def save(strategy, file="e.json", task="vqa"):
 
 def proxy_of(*keys):
     config = compose("serve", [str(key) for key in keys])
-    return make_proxy(config.checked(Settings), config)[0]
+    return make_proxy(config.checked(ServeSettings), config)[0]
 
 
 @dataclass
@@ -75,12 +75,12 @@ class Running:
 @contextmanager
 def running(proxy):
     """On loopback, whatever `host` the proxy was set up for."""
-    listener, served = server.listen("127.0.0.1", 0), server.make_server(make_app(proxy))
+    listener, served = app.listen("127.0.0.1", 0), app.make_server(make_app(proxy))
     thread = threading.Thread(target=served.run, args=[[listener]], daemon=True)
     thread.start()
     try:
         with httpx2.Client(timeout=60) as http:
-            yield Running(server.base_url(listener), proxy, http)
+            yield Running(app.base_url(listener), proxy, http)
     finally:
         served.should_exit = True
         thread.join(30)

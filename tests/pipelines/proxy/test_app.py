@@ -10,7 +10,7 @@ import openai
 import pytest
 
 from evaluate.errors import UserError
-from pipelines.proxy import app, server
+from pipelines.proxy import app
 from tests.commands import KEY, hosted, wait_until
 from tests.pipelines.proxy.servers import REWRITING, WORLD, Streaming, asking, chunk, proxy_of, save
 
@@ -59,7 +59,7 @@ def test_bad_settings_are_refused_before_it_listens(workplace, given, message):
 
 def test_a_port_in_use_is_named(upstream):
     with pytest.raises(UserError, match=f"port {upstream.server_port}.*Change host or port"):
-        server.listen("127.0.0.1", upstream.server_port)
+        app.listen("127.0.0.1", upstream.server_port)
 
 
 def test_with_a_key_of_its_own_it_admits_only_that(serve, upstream):

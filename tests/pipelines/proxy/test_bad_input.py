@@ -8,8 +8,8 @@ import pytest
 from PIL import Image
 
 from evaluate.data.images import Picture
+from pipelines.proxy.access import ApiError
 from pipelines.proxy.chat import Chat, Sent
-from pipelines.proxy.errors import ApiError
 from tests.commands import wait_until
 from tests.pipelines.proxy.servers import REWRITING, asking, data_url, photo
 

@@ -1,8 +1,15 @@
-"""The matching task: which caption fits each image, and which image fits each caption."""
+"""Two images and two captions: which caption fits each image, and which image fits each caption.
 
+Rows are in Winoground's layout. In our own, the instruction has a caption on each of two lines. The built-in set has
+two things, whose colours are swapped or replaced.
+"""
+
+import functools
+import math
 import random
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -10,17 +17,21 @@ from PIL import Image, ImageOps
 
 from evaluate.data.images import Picture
 from evaluate.data.paths import ImageFolder
+from evaluate.data.records import Columns, Record, Table, cell_value, text_of
 from evaluate.data.sample import Sample
-from evaluate.data.tables import Columns, Record, Table, cell_value
+from evaluate.data.scenes import COLOURS, VAGUE_KINDS, Scene, named, scene, vaguely_named
+from evaluate.data.tables import data_file, read_records
 from evaluate.errors import UserError
-from evaluate.files import digest
+from evaluate.files import digest, json_lines, read_json, write_atomically
 from evaluate.models.lockstep import CallFailed, gather
 from evaluate.models.protocol import Failure
 from evaluate.tasks.choices import chosen, listed
 from evaluate.tasks.drawing import RIGHT, WRONG, label
-from evaluate.tasks.matching import builtin, readers
 from evaluate.tasks.protocol import Helpers, Measure, Question, Response, Solver, Task
 
+VERSION = 1
+DEFAULT_ROWS = 60
+_ROWS_PER_PAIR = 3
 Prediction = dict[str, list[int | None]]
 """The caption chosen for each image under "captions", and the image for each caption under "images".
 
@@ -30,6 +41,100 @@ Prediction = dict[str, list[int | None]]
 _PAIRED = [0, 1]
 _IMAGES = ("the first image", "the second image")
 _PANEL = 320
+
+
+def write_builtin(folder: Path, seed: int, rows: int | None) -> Path:
+    folder = folder / f"matching-v{VERSION}-seed{seed}"
+    lines = []
+    for index in range(math.ceil((rows or DEFAULT_ROWS) / _ROWS_PER_PAIR)):
+        rng, tag = random.Random(f"matching {seed} {index}"), ("swapped colours", "replaced colour")[index % 2]
+        pair = _pair(scene(seed, index), tag, rng)
+        for side, made in enumerate(pair):
+            if not (file := folder / "images" / f"{index}_{side}.png").exists():
+                write_atomically(file, made.png())
+        for number, kind in enumerate(["", *rng.sample(VAGUE_KINDS, _ROWS_PER_PAIR - 1)]):
+            row: dict[str, Any] = {"id": f"{index}-{number}", "tag": tag, "ambiguous": bool(kind), "ambiguity": kind}
+            for side, made in enumerate(pair):
+                clear = " and ".join(f"the {named(thing)}" for thing in made.things)
+                row |= {f"image_{side}": f"{index}_{side}", f"caption_{side}": clear}
+                if kind:
+                    vague = " and ".join(f"the {vaguely_named(thing, kind, rng)}" for thing in made.things)
+                    row |= {f"caption_{side}": vague, f"clear_{side}": clear}
+            lines.append(row)
+    file = folder / f"{len(lines)}-rows.jsonl"
+    write_atomically(file, json_lines(lines))
+    return file
+
+
+def _pair(made: Scene, tag: str, rng: random.Random) -> tuple[Scene, Scene]:
+    first, second = made.things[:2]
+    other = rng.choice([colour for colour in COLOURS if colour not in (first.colour, second.colour)])
+    colours = (second.colour, first.colour) if tag == "swapped colours" else (other, second.colour)
+    changed = replace(first, colour=colours[0]), replace(second, colour=colours[1])
+    return replace(made, things=(first, second)), replace(made, things=changed)
+
+
+@dataclass(frozen=True, slots=True)
+class Order:
+    """Every other item offers its options the other way round."""
+
+    swapped: bool
+
+    @property
+    def digest(self) -> str:
+        return str(self.swapped)
+
+
+def read_items(path: Path, columns: Columns) -> Table:
+    file = data_file(path, list(path.glob("examples.jsonl")))
+    records = read_records(file, ("image_0", "caption_0", "image", "instruction"), columns)
+    nested = (file.parent / "images").is_dir() and not (records and "image" in records[0].fields)
+    return Table(
+        file, [_joined(record, number) for number, record in enumerate(records)], file.parent / ("images" * nested)
+    )
+
+
+def _joined(record: Record, number: int) -> Record:
+    fields = dict(record.fields)
+    try:
+        if "image_0" in fields or "image_1" in fields:
+            fields["image"] = [fields.pop(f"image_{side}", None) for side in "01"]
+        for ours, theirs in (("instruction", "caption"), ("clear", "clear")):
+            if f"{theirs}_0" in fields or f"{theirs}_1" in fields:
+                texts = [text_of(fields.pop(f"{theirs}_{side}", None), f"{theirs}_{side}") for side in "01"]
+                fields[ours] = "\n".join(" ".join(text.split()) for text in texts)
+        if not record.problem and len(text_of(fields.get("instruction"), "instruction").split("\n")) != 2:
+            raise ValueError("an item needs two captions. Fill in caption_0 and caption_1.")
+    except ValueError as error:
+        return replace(record, problem=str(error))
+    return replace(record, fields=fields, setting=Order(number % 2 == 1))
+
+
+def tags_in(file: Path) -> dict[str, list[str]]:
+    return _tags_in(file, file.stat().st_mtime_ns)
+
+
+@functools.lru_cache(maxsize=1)
+def _tags_in(file: Path, _changed: int) -> dict[str, list[str]]:
+    """By id. From a JSON object of ids to tags or of tags to ids, or from rows with `id` and `tag`."""
+    content = read_json(file) if file.suffix == ".json" else None
+    tags: dict[str, list[str]] = {}
+    try:
+        if isinstance(content, dict):
+            pairs = [(key, one) for key, value in content.items() for one in _listed(value)]
+            pairs = [(b, a) for a, b in pairs] if all(str(b).isdecimal() for _, b in pairs) else pairs
+        else:
+            rows = [record.fields for record in read_records(file, ("id", "tag", "tags"))]
+            pairs = [(row["id"], one) for row in rows for one in _listed(row["tags" if "tags" in row else "tag"])]
+        for name, tag in pairs:
+            tags.setdefault(text_of(name, "id"), []).append(text_of(tag, "tag"))
+    except (KeyError, ValueError) as error:
+        raise UserError(f'task.tag_file: {file} cannot be read ({error}). Write {{"ID": ["tag", ...], ...}}.') from None
+    return tags
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [one.strip() for one in str(value).split(",")]
 
 
 class Matching(Task):
@@ -67,19 +172,19 @@ class Matching(Task):
         return False
 
     def fingerprint(self) -> str:
-        return digest(readers.tags_in(self.tag_file)) if self.tag_file else ""
+        return digest(tags_in(self.tag_file)) if self.tag_file else ""
 
     def most_calls(self, per_question: int) -> int:
         return 4 * per_question
 
     def builtin(self, folder: Path, seed: int, rows: int | None) -> Path:
-        return builtin.write(folder, seed, rows)
+        return write_builtin(folder, seed, rows)
 
     def first_builtin(self, folder: Path, seed: int, rows: int | None) -> Path:
-        return builtin.write(folder, seed, rows or 36)
+        return write_builtin(folder, seed, rows or 36)
 
     def read(self, path: Path, columns: Columns) -> Table:
-        return readers.read(path, columns)
+        return read_items(path, columns)
 
     def read_target(self, fields: dict[str, Any]) -> Prediction:
         return {"captions": list(_PAIRED), "images": list(_PAIRED)}
@@ -107,7 +212,7 @@ class Matching(Task):
 
     def tags(self, sample: Sample) -> list[str]:
         own = ",".join(str(sample.extra.get(column, "")) for column in ("collapsed_tag", "tag", "secondary_tag"))
-        more = readers.tags_in(self.tag_file).get(sample.id, []) if self.tag_file else []
+        more = tags_in(self.tag_file).get(sample.id, []) if self.tag_file else []
         return list(dict.fromkeys(tag.strip() for tag in [*own.split(","), *more]))
 
     async def solve(self, sample: Sample, solver: Solver) -> Prediction:

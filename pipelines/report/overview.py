@@ -1,0 +1,237 @@
+"""A run's result in plain words, from its summary. The page, the terminal and a notebook all open with this."""
+
+import os
+import shlex
+import shutil
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from evaluate.models import HostedModel, Model
+from evaluate.tasks import BUILTIN
+from optimize.experience import Experience, as_one_prompt
+from optimize.selection.verdict import GRAVE
+from optimize.strategies.composed import lessons_in, part_in
+from optimize.strategies.parts.declining import Decliner
+from optimize.strategies.parts.few_shot import SecondModelRewriter
+from optimize.strategies.parts.protocol import Rewriter
+from optimize.strategies.parts.selector import Selector
+from optimize.strategies.protocol import Prompt
+
+KINDS = {"ambiguous": "vague", "general": "general"}
+LESSON_STATUS = {
+    "helps": "helps",
+    "untested": "no row could test it",
+    "unproven": "too little evidence",
+    "not needed": "not needed: its rows are right without it",
+    "wrong": "wrong: its rows stay wrong, or it breaks some",
+    "replaced": "another wording did better",
+    "merged": "merged into another",
+}
+_LABELS = {
+    "direct": "your prompt",
+    "framed": "answer frame alone",
+    "selected": "selected experience",
+    "incumbent": "starting experience",
+    "constant": "constant answer",
+}
+_WAYS = {
+    "prompt": "The lessons go before every request.",
+    "matching": "The lessons that match a request's words go before it.",
+    "rule": "A request with a lesson's word is first reworded as that lesson says, which takes no extra call.",
+    "call": "The model first rewords a request by the lessons that match it, in an extra call.",
+}
+_PARTS: dict[Any, str] = {
+    Rewriter: "A vague request may first be reworded, in an extra call.",
+    SecondModelRewriter: "Your second model does that.",
+    Selector: "An unsure answer is asked for again in other words, and the best one is picked.",
+    Decliner: "Where the answer is likely to be wrong, the model declines to give it.",
+}
+
+
+def label(name: str) -> str:
+    """What people see for an entry of summary.json."""
+    return _LABELS.get(name, name)
+
+
+def short(path: Path) -> str:
+    return str(path).removeprefix(os.getcwd() + os.sep)
+
+
+def program(name: str) -> str:
+    """How to start a command from where the user is. `make run` activates no environment."""
+    return f"visual-o1 {name}" if shutil.which("visual-o1") else f"{short(Path(sys.executable))} -m pipelines.{name}"
+
+
+def deployment(own: Prompt, advised: Experience, reference: Any, models: Mapping[str, Model]) -> dict[str, Any]:
+    """For summary.json: the two prompts, what else changes, and the command that deploys `advised`."""
+    strategy, lessons = advised.strategy, lessons_in(advised.strategy)
+    new = as_one_prompt(strategy) or strategy.prompt
+    changes = ["The words around the request change."] * (strategy.prompt.template != own.template)
+    changes += [_WAYS[lessons.way]] if lessons else []
+    changes += [said for kind, said in _PARTS.items() if part_in(getattr(strategy, "composed", strategy), kind)]
+    keys = [f"experience={short(reference)}"] + ["format=mlflow"] * (advised.task != "vqa")
+    for role in ("student", "disambiguator") if advised.disambiguator else ("student",):
+        if isinstance(model := models.get(role), HostedModel):
+            named = model.model_dump(include={"name", "base_url", "api_key_env", "api_version"}, exclude_none=True)
+            keys += [f"{role}=openai", *(f"{role}.{key}={value}" for key, value in named.items())]
+    command = f"{program('serve' if advised.task == 'vqa' else 'export')} {shlex.join(keys)}"
+    texts = ("\n\n".join(filter(None, (one.system, one.template))) for one in (own, new))
+    is_usable = advised.task in BUILTIN and isinstance(reference, str | Path)
+    return dict(zip(("own_prompt", "prompt"), texts, strict=True)) | {
+        "changes": changes,
+        "command": command * is_usable,
+    }
+
+
+def tone(summary: dict[str, Any]) -> str:
+    """`good`, `bad`, `withheld` or `neutral`. Only what is to be deployed is good."""
+    verdict = summary.get("verdict", {})
+    if verdict.get("reason") in GRAVE or summary.get("regression", {}).get("regressed"):
+        return "bad"
+    return "good" if verdict.get("champion") else "withheld" if verdict.get("action") == "withheld" else "neutral"
+
+
+def to_deploy(summary: dict[str, Any]) -> dict[str, Any] | None:
+    """The `deployment`, if the verdict advises a change."""
+    return summary.get("deployment") if summary.get("verdict", {}).get("champion") else None
+
+
+def answers(summary: dict[str, Any]) -> dict[str, str]:
+    """The four questions with their answers, which hold at most five numbers. Without a verdict, only the first."""
+    if "verdict" not in summary:
+        if "regression" in summary:
+            return {"What should I do?": summary["regression"]["sentences"][0]}
+        if not any(summary["results"].values()):
+            return {"What should I do?": "No row has a score, so there are predictions only: see predictions.jsonl."}
+        return {
+            "What should I do?": "For a verdict, score your prompt beside another: strategies=[direct] experience=FILE."
+        }
+    verdict = summary["verdict"]
+    gain, certainty = (
+        _gain(summary) if verdict["action"] != "withheld" else (verdict["sentences"][0], "Nothing is claimed.")
+    )
+    if summary.get("by_agreement"):
+        certainty += " Without right answers, this is agreement with the model's answer to the corrected request."
+    if summary.get("synthetic"):
+        certainty += " These rows are the built-in synthetic set, so expect other gains on your own."
+    changes = (to_deploy(summary) or {}).get("changes") or [f"It is replaced by {label(verdict.get('subject', ''))}."]
+    return {
+        "What should I do?": verdict["advice"],
+        "How much does it gain?": gain,
+        "How sure is that?": certainty,
+        "What changes in my prompt?": " ".join(changes) if verdict["champion"] else "Nothing.",
+    }
+
+
+def deciding_lead(verdict: dict[str, Any]) -> tuple[dict[str, Any], str]:
+    """The evidence that the advice is about, and the rival that it had to beat."""
+    evidence = verdict["frame"] if verdict["action"] == "deploy frame" else verdict
+    return evidence, "incumbent" if "incumbent" in evidence["over"] else "direct"
+
+
+def _gain(summary: dict[str, Any]) -> tuple[str, str]:
+    verdict, (evidence, rival) = summary["verdict"], deciding_lead(summary["verdict"])
+    lead, general = evidence["over"][rival], evidence["slices"]["general"]
+    rows = " on vague rows" * any("ambiguous" in entry for entry in summary["results"].values())
+    if verdict["champion"] and lead["ci"][0] <= 0:
+        lead, rows = general, " on general rows"
+    against = "your prompt" if rival == "direct" else "the experience that you started from"
+    gain = f"{100 * lead['difference']:+.1f} points of {summary['metric']}{rows}, against {against}."
+    if rows and general["verdict"] == "harmed":
+        gain += f" On general rows it loses {-100 * general['difference']:.1f}."
+    elif verdict["frame"] and (beyond := evidence["over"].get("framed")):
+        frame = "the best answer frame, a template that only says how to word the answer"
+        gain += f" Against {frame}: {100 * beyond['difference']:+.1f}."
+    low, high = (100 * end for end in lead["ci"])
+    is_proven = low > 0 and (verdict["champion"] or verdict["gain"] != "unproven")
+    claim = "The gain is proven" if is_proven else "The loss is proven" if high < 0 else "It may be chance"
+    return (
+        gain,
+        f"{claim}: on {lead['groups']} held-out photos, it very likely lies between {low:+.1f} and {high:+.1f}.",
+    )
+
+
+def per_thousand(summary: dict[str, Any]) -> list[str]:
+    """What production would cost, with what was learned and without."""
+    verdict, costs = summary.get("verdict", {}), []
+    ours = verdict.get("subject") or ("framed" if verdict.get("action") == "deploy frame" else "selected")
+    for name in (ours, "direct") if ours in summary["comparison"] else summary["comparison"]:
+        tokens, money = (1000 * summary["comparison"][name].get(key, 0) for key in ("tokens", "money"))
+        costs += [f"{label(name)} {tokens:,.0f} tokens" + f", {money:,.3f} at your prices" * bool(money)] * bool(tokens)
+    return [f"A thousand requests take: {'; '.join(costs)}."] if costs else []
+
+
+def cut_off(entry: dict[str, Any]) -> int:
+    return sum(scores["cut_off"] for scores in entry.values())
+
+
+def no_frame_won(summary: dict[str, Any]) -> bool:
+    results = summary["results"]
+    same = "framed" in results and results["framed"] == results.get("direct")
+    return same and not summary.get("verdict", {}).get("frame")
+
+
+def warnings(summary: dict[str, Any]) -> list[str]:
+    said = []
+    if "stopped" in summary:
+        said.append(f"The run ended early: {summary['stopped']} The same command then continues it.")
+    entries_of: dict[str, list[str]] = {}
+    for name, entry in summary["results"].items():
+        problems = []
+        if failed := summary["failed"][name]:
+            problems.append(f"{failed} rows failed or have no prediction, and are left out of the scores.")
+        if count := cut_off(entry):
+            problems.append(f"{count} of the answers were cut off at prompt.max_tokens, and score 0.")
+        for problem in problems:
+            entries_of.setdefault(problem, []).append(label(name))
+    return [*said, *(f"{', '.join(names)}: {problem}" for problem, names in entries_of.items())]
+
+
+def remarks(summary: dict[str, Any]) -> list[str]:
+    """What the table of scores does not show."""
+    said = []
+    if summary.get("synthetic") and "verdict" not in summary:
+        said.append("These rows are the built-in synthetic set. Expect smaller gains on real photos.")
+    if no_frame_won(summary) and any(one["kind"] == "frame" for one in summary.get("candidates", [])):
+        said.append("No answer frame, a template that says how to word the answer, did better than your prompt.")
+    said += [one["text"] for one in summary.get("differences", [])]
+    if count := summary.get("unlabelled"):
+        said.append(f"{count:,} rows came without a right answer.")
+    if judge := summary.get("judge_agreement"):
+        kappa = "" if judge["kappa"] is None else f" (Cohen's kappa {judge['kappa']:.2f})"
+        said.append(
+            f"The judge agrees with the right answer on {judge['agreement']:.0%} of {judge['rows']:,} rows "
+            f"that have one{kappa}."
+        )
+    return said
+
+
+def lesson_changes(summary: dict[str, Any]) -> list[str]:
+    """What became of the lessons and examples that the run was given, where that is not that they are kept and help."""
+    said = []
+    for one in summary.get("lessons", []):
+        finding = LESSON_STATUS[one["status"]]
+        if one.get("change") == "dropped":
+            said.append(f"Dropped from the starting experience ({finding}): {one['text']}")
+        elif one["source"] == "user" and not (one["frozen"] and one["status"] == "helps"):
+            said.append(f"Your lesson is {'kept' if one['frozen'] else 'left out'} ({finding}): {one['text']}")
+    if dropped := summary.get("examples", {}).get("dropped"):
+        said.append(
+            f"{len(dropped)} of the starting experience's examples are not in this one. summary.json lists them."
+        )
+    return said
+
+
+def regression(summary: dict[str, Any]) -> list[str]:
+    """The comparison with an earlier run, if there is one. The first sentence is its headline."""
+    if "regression" not in summary:
+        return []
+    found = summary["regression"]
+    today, earlier = label(found["entry"]), label(found["baseline_entry"])
+    return [*found["sentences"], f"Compared: {today} in this run, with {earlier} in {found['baseline']}."]
+
+
+def models(summary: dict[str, Any]) -> str:
+    return " ".join(f"{role.capitalize()}: {name}." for role, name in summary.get("models", {}).items())
