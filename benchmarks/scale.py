@@ -32,17 +32,17 @@ def write_rows(folder: Path, count: int, per_photo: int) -> str:
     return f"data.path={count}.jsonl"
 
 
-def timed(folder: Path, *command: str) -> tuple[float, float]:
+def timed(folder: Path, *command: str, source: Path = ROOT) -> tuple[float, float]:
     """Seconds, and the peak of the memory of all its processes in MB."""
     began, peak = time.perf_counter(), 0
-    options = {"cwd": folder, "stdout": subprocess.DEVNULL, "env": os.environ | {"PYTHONPATH": str(ROOT)}}
+    options = {"cwd": folder, "stdout": subprocess.DEVNULL, "env": os.environ | {"PYTHONPATH": str(source)}}
     process = psutil.Popen([sys.executable, "-m", *command], **options)
     while process.poll() is None:
         try:
             peak = max(peak, sum(one.memory_full_info().pss for one in [process, *process.children(recursive=True)]))
         except psutil.NoSuchProcess:  # one ended while they were added up
             continue
-        time.sleep(1)
+        time.sleep(0.5)
     assert process.returncode == 0
     return time.perf_counter() - began, peak / 2**20
 

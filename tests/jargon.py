@@ -95,8 +95,6 @@ def answer(photo, text, follows_prose=True):
 
 
 def teach(photos, text):
-    if "Write a better template" in text:
-        return "Look closely. {instruction}"
     if "Merge related lessons" in text:
         lessons = [json.loads(line) for line in re.findall(r'(?m)^\{"id".*', text)]
         short = [f'"{one["when"][0]}" {next(name for name in VALUES if name in one["text"])}' for one in lessons]
@@ -143,7 +141,7 @@ def endpoint(as_json=False):
             _photo(base64.b64decode(part["image_url"]["url"].split(",")[1])) for part in parts if "image_url" in part
         ]
         text = texts_of(body)[-1]
-        if re.search("list of lessons|Merge related|better template", text):
+        if re.search("list of lessons|Merge related", text):
             return 200, completion(teach(photos, text))
         said = answer(photos[-1], text) if photos else "OK"
         if as_json and photos:

@@ -45,7 +45,7 @@ def test_lessons_are_in_the_summary_mlflow_the_report_and_every_export(command, 
     assert "{instruction" in stored["strategy"]["prompt"]["template"]
     for kind in ("text", "yaml", "python"):
         command("export", "experience=out", f"format={kind}")
-    assert "It scored 100.0 on ambiguous rows" in capsys.readouterr().out
+    assert "It scored 100.0 on vague rows" in capsys.readouterr().out
     pasted = command(
         "evaluate", data, "data.split=test", "prompt.template=experience.txt", *hosted(server, "student"), out="pasted"
     )
@@ -70,9 +70,7 @@ def test_where_the_winner_is_no_single_prompt_the_text_is_the_best_that_is_with_
     command("export", "experience=out", "format=text")
     said, test = capsys.readouterr().out, summary["pasteable"]["test"]
     assert "cannot be one prompt" in said
-    assert (
-        f"It scored {100 * test['ambiguous']:.1f} on ambiguous rows and {100 * test['general']:.1f} on general" in said
-    )
+    assert f"It scored {100 * test['ambiguous']:.1f} on vague rows and {100 * test['general']:.1f} on general" in said
     pasted = command(
         "evaluate", data, "data.split=test", "prompt.template=experience.txt", *hosted(server, "student"), out="pasted"
     )

@@ -38,16 +38,18 @@ def test_the_commands_run_in_their_order(command, page, capsys):
     """Against an endpoint, for speed. `test_runs` has `make run` with the real model."""
     from PIL import Image
 
-    header, *lines = re.search(r"(?s)```csv\n(.*?)```", (ROOT / "docs/quickstart.md").read_text())[1].splitlines()
+    example = (ROOT / "docs/quickstart.md").read_text()
+    header, *lines = re.search(r"(?s)```csv\n(.*?)```", example)[1].splitlines()
     Path("photos").mkdir()
     for number in range(12):
         Image.new("RGB", (8, 8), (20 * number, 0, 0)).save(f"photos/{number}.jpg")
     Path("rows.csv").write_text("\n".join([header, *(line.replace("7", str(n)) for n in range(12) for line in lines)]))
     shutil.copy("photos/0.jpg", "photo.jpg")
+    subprocess.run([sys.executable, "-c", re.search(r"(?s)```python\n(.*?)```", example)[1]], check=True)
     assert len(commands_in(page)) >= 3
     with Endpoint(world_endpoint(extras=True)) as server:
         roles = {"optimize": hosted(server), "evaluate": hosted(server, "student"), "ask": hosted(server, "student")}
-        for name, *arguments in commands_in(page):
+        for name, *arguments in (one for one in commands_in(page) if one[0] != "serve"):
             command(name, *arguments, *roles.get(name, []), out=name)
             assert capsys.readouterr().out
 
@@ -85,3 +87,7 @@ def test_a_wheel_has_its_configs_prompts_and_experiences_and_leaves_hugging_face
     assert "finetune" in subprocess.check_output(
         [site / "bin/visual-o1", "--help"], env={"PYTHONPATH": site}, text=True
     )
+
+
+def test_the_manual_stays_short():
+    assert sum(len(page.read_text().split()) for page in ROOT.glob("docs/*.md")) <= 15_000

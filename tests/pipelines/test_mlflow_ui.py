@@ -52,10 +52,12 @@ def test_the_link_opens_on_the_scored_candidates_with_the_winner_first_and_two_c
         def cell(row, column):
             return page.locator(f'[row-index="{row}"] [col-id="{column}"]')
 
-        expect(cell(0, "metrics.`ambiguous score`")).to_have_text("100", timeout=60_000)
+        expect(cell(0, "metrics.`vague score`")).to_have_text("100", timeout=60_000)
         expect(cell(0, "attributes.`Run Name`").locator("a")).to_have_text(summary["selected"])
-        expect(cell(0, "metrics.`ambiguous score`")).to_be_in_viewport(ratio=0.9)
+        expect(cell(0, "metrics.`vague score`")).to_be_in_viewport(ratio=0.9)
         expect(page.get_by_text("★ selected")).to_be_in_viewport()
+        page.reload()
+        expect(cell(0, "metrics.`vague score`")).to_have_text("100", timeout=60_000)
         rows = {one["name"]: one["rows"] for one in summary["candidates"]}
         names = [cell(row, "attributes.`Run Name`").locator("a").inner_text() for row in range(len(rows))]
         others = [rows[name] for name in names[1:]]  # the winner's race may have ended early
@@ -124,6 +126,7 @@ def test_no_private_row_reaches_a_server_and_the_folder_keeps_them(command, ui, 
     assert traces
     for trace in traces:
         spans = sorted(trace.data.spans, key=lambda span: span.span_type)  # the row's own span, then its calls
+        assert all(span.inputs["messages"][-1]["role"] == "user" for span in spans)
         assert sorted(span.outputs["text"] for span in spans[1:]) == sorted(
             step["text"] for step in steps[trace.info.tags["row"]]
         )

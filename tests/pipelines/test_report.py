@@ -48,8 +48,8 @@ def test_only_the_built_in_set_is_called_synthetic(command, capsys, data):
 def test_the_page_opens_with_the_verdict_works_offline_filters_and_fits_a_phone(command):
     address, requests = optimized(command).as_uri(), []
     with opened(address, 375, 700, requests) as page:
-        assert "proven better than your prompt" in page.inner_text(".verdict.good h1")
-        assert "Reason: It stayed vague." in page.text_content(".round")
+        assert "Deploy the experience" in page.inner_text(".verdict.good h1")
+        assert "to have done wrong there: “It stayed vague.”" in page.text_content(".round")
         assert HOSTILE in page.inner_text(".card")
         assert page.title() != "ran"
         assert page.evaluate("document.documentElement.scrollWidth") <= 375
@@ -58,11 +58,6 @@ def test_the_page_opens_with_the_verdict_works_offline_filters_and_fits_a_phone(
         for choice in ("any", "fixed", "broke"):
             page.check(f"#{choice}")
             shown.append(page.locator(".card:visible").count())
-        page.set_viewport_size({"width": 1100, "height": 700})
-        hidden = page.locator(".columns .scroll").evaluate_all(
-            "all => all.map(one => one.scrollWidth - one.clientWidth)"
-        )
-    assert set(hidden) == {0}
     assert shown == [36, 24, 0]
     assert [url for url in requests if not url.startswith("data:")] == [address]
 

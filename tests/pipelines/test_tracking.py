@@ -12,19 +12,24 @@ import pytest
 from filelock import FileLock
 
 from evaluate.errors import UserError
+from evaluate.tasks.question import Question
 from optimize.experience import Experience
 from optimize.learning.protocol import Findings
+from optimize.selection.leaderboard import Candidate
+from optimize.strategies.composed import Composed
+from optimize.strategies.direct import Prompt
+from optimize.strategies.parts.lessons import Lesson, Lessons
 from pipelines.config.compose import compose
 from pipelines.config.settings import MlflowSettings
 from pipelines.tracking import client, runs
-from pipelines.tracking.candidates import CandidateRuns
+from pipelines.tracking.candidates import CandidateRuns, _params
 from pipelines.tracking.client import database
 from pipelines.tracking.folder import RunFolder
 from pipelines.tracking.registry import fetch_run_files, load_experience
 from pipelines.tracking.store import Tracker
 from pipelines.tracking.worker import Worker
-from tests.commands import ROOT, children, client_of, read
-from tests.scripted import problem_of, world_student
+from tests.commands import ROOT, children, client_of, hosted, read
+from tests.scripted import Endpoint, problem_of, world_student
 
 
 def tracker_of(uri, name="out", experiment="visual-o1", command="optimize"):
@@ -153,3 +158,51 @@ def test_candidates_are_in_the_store_while_the_search_goes_on_and_a_resumed_run_
             live.update(leaderboard)
             live.finish(Findings(leaderboard, frame, []), freeze, {})
         assert found(tracker) == [("direct", "FINISHED", 12), (frame.name, "FINISHED", 12)]
+
+
+def test_a_run_has_its_test_figures_in_points_its_prompt_in_the_registry_and_whole_traces(command, store):
+    import mlflow
+
+    from tests import jargon
+
+    Path("system.txt").write_text("Mind {{ braces }}.")
+    Path("template.txt").write_text("Q: {instruction?}")
+    keys = [
+        "prompt.system=system.txt",
+        "prompt.template=template.txt",
+        "prompt.frames=false",
+        "mlflow.experiment=whole",
+    ]
+    with Endpoint(jargon.endpoint()) as server:
+        keys += [f"data.path={jargon.write_jargon(Path(), plain_sense=False)}", *hosted(server)]
+        first = command("optimize", *keys)
+        second = command("optimize", *keys, "abstain.wrong_cost=1", out="declining")
+    client = client_of(store)
+    run = client.get_run(first["run_id"])
+    lead = first["verdict"]["over"]["direct"]
+    assert run.data.metrics["test score/selected experience/vague"] == 100
+    assert run.data.metrics["test lead/over your prompt/interval low"] == round(100 * lead["ci"][0], 1)
+    assert (run.data.metrics["test rows/vague"], run.data.tags["verdict"]) == (45, first["verdict"]["advice"])
+
+    champion = mlflow.genai.load_prompt("prompts:/visual-o1-vqa-whole@champion")
+    sent = Experience.load("out").pasteable().prompt.request(Question("coat valve?", ()))
+    assert champion.format(instruction="coat valve?")[-1]["content"] == sent.turns[-1].text
+    assert "braces }}" in champion.format(instruction="x")[0]["content"]
+    assert (champion.tags["run_id"], champion.tags["test score on vague rows"]) == (first["run_id"], "100.0")
+    assert "run_id" not in client.get_prompt("visual-o1-vqa-whole").tags
+
+    traces = client.search_traces(locations=[run.info.experiment_id], run_id=second["run_id"])
+    spans = {span.name: span for trace in traces for span in trace.data.spans}
+    assert "asks for the" in spans["lessons"].outputs["applied"][0]
+    assert "Notes on how these users speak" in str(spans["answer"].inputs["messages"])
+    assert spans["whether to decline"].outputs["status"] in ("answered", "declined")
+
+
+def test_an_added_line_changes_no_other_parameter_of_a_candidate():
+    def params(*texts):
+        part = Lessons(lessons=[Lesson(text=text) for text in texts])
+        strategy = Composed(prompt=Prompt(template="{instruction}"), parts=(part,))
+        return _params(Candidate("one", "lessons", strategy)).items()
+
+    lines = [f"Lesson number {number}." for number in range(6)]
+    assert [text for _, text in params("A new one.", *lines) ^ params(*lines)] == ["A new one."]
