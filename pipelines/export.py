@@ -4,6 +4,7 @@ import inspect
 import logging
 import shutil
 import tempfile
+from collections.abc import Callable
 from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
@@ -128,7 +129,15 @@ def export(config: Config) -> None:
                 "For task=%s, the file clarifies an instruction. Your own model carries it out.", experience.task
             )
     else:
-        student, second = _student(experience, config), _disambiguator(experience, settings.disambiguator)
+        is_named, second = bool(config.given & {"student", "student.name"}), None
+        student = _carried("student", experience.student, is_named, lambda: student_for(experience.own_student, config))
+        if is_named and isinstance(student, HostedModel):
+            experience.check_student(student.info())
+        if experience.disambiguator:
+            chosen = settings.disambiguator
+            second = _carried(
+                "disambiguator", experience.disambiguator, bool(chosen), lambda: disambiguator_for(experience, chosen)
+            )
         with explaining(settings.mlflow.uri):
             save_model(experience, student, path, second)
     if experience.quotes_training_rows():
@@ -172,27 +181,16 @@ def _write_prompt(experience: Experience, path: Path) -> None:
         say(f"It goes with your system text, which is unchanged in {system}.")
 
 
-def _student(experience: Experience, config: Config) -> HostedModel | LocalModel:
-    """The model holds the name of the key's variable, and never the key."""
-    if experience.student.get("kind") == "openai" and not config.given & {"student", "student.name"}:
-        log.info("The model will call %s. To give it a key, name the student in full.", experience.student["base_url"])
-        return HostedModel.from_identity(experience.student)
-    student = build("student", student_for(experience.own_student, config))
-    if not isinstance(student, HostedModel | LocalModel):
-        raise UserError("format=mlflow cannot carry a model of your own. Choose student=hf or student=openai.")
-    if isinstance(student, HostedModel):
-        experience.check_student(student.info())
-    return student
-
-
-def _disambiguator(experience: Experience, chosen: Any) -> HostedModel | LocalModel | None:
-    own = experience.disambiguator
-    if own and own.get("kind") == "openai" and not chosen:
-        log.info("The model will call %s. To give it a key, name the disambiguator in full.", own["base_url"])
-        return HostedModel.from_identity(own)
-    model = build("disambiguator", disambiguator_for(experience, chosen))
-    if not isinstance(model, HostedModel | LocalModel | None):
-        raise UserError("format=mlflow cannot carry a model of your own. Choose disambiguator=hf or openai.")
+def _carried(
+    role: str, identity: dict[str, Any], is_named: bool, chosen: Callable[[], Any]
+) -> HostedModel | LocalModel:
+    """For the MLflow model, which holds the name of the key's variable, and never the key."""
+    if identity.get("kind") == "openai" and not is_named:
+        log.info("The model will call %s. To give it a key, name the %s in full.", identity["base_url"], role)
+        return HostedModel.from_identity(identity)
+    model = build(role, chosen())
+    if not isinstance(model, HostedModel | LocalModel):
+        raise UserError(f"format=mlflow cannot carry a model of your own. Choose {role}=hf or {role}=openai.")
     return model
 
 

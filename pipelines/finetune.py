@@ -18,10 +18,9 @@ from evaluate.files import digest, json_lines, write_atomically
 from evaluate.models import LocalModel
 from evaluate.models.meter import Tally
 from evaluate.tasks.protocol import Task
-from optimize.baselines import adapter, augment
-from optimize.baselines.adapter import CARD, AdapterCard
+from optimize.baselines import augment
 from optimize.baselines.augment import Augmentation, Demonstration
-from optimize.baselines.lora import Lora, TrainingState, train
+from optimize.baselines.lora import CARD, AdapterCard, Lora, TrainingState, load_checkpoint, save_checkpoint, train
 from optimize.strategies.direct import Prompt
 from pipelines.cluster.placement import place
 from pipelines.cluster.session import cost, evaluator_of, serving
@@ -143,7 +142,7 @@ def _train(
     options: dict[str, Any] = {"num_gpus": where.gpus}
     options |= {"scheduling_strategy": on_node(where.node)} if where.node else {}
     variables = hub_variables() | {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(where.threads)}
-    done = adapter.load_checkpoint(file)
+    done = load_checkpoint(file)
     with showing_progress(lambda: Count(len(done.losses)), steps, "steps", "Training"):
         while (first := len(done.losses)) < steps:
             embedded = cache(Picture.embedded)
@@ -157,7 +156,7 @@ def _train(
                 batches.append([(r.with_images(embedded), x.answer) for r, x in zip(requests, batch, strict=True)])
             job = partial(train, spec, lora, settings.seed, steps, done, batches)
             done = fetch(call.options(**options).remote(partial(_in_worker, variables, job)))
-            adapter.save_checkpoint(done, file)
+            save_checkpoint(done, file)
             tracker.log_curve("loss", done.losses)
     tracker.log_curve("loss", done.losses)
     return done

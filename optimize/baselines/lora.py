@@ -1,28 +1,35 @@
-"""Trains a LoRA adapter, a stretch of steps at a time. Each stretch takes and returns all of the state."""
+"""Trains a LoRA adapter, a stretch of steps at a time, and stores it. Each stretch takes and returns all the state."""
 
 import functools
+import io
+import json
+import logging
 import math
 import re
 import resource
 import sys
 import tempfile
 import time
+import zipfile
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import Field, ValidationError
 
-from evaluate.errors import UserError
+from evaluate.errors import UserError, explained
+from evaluate.files import read_json, write_atomically
 from evaluate.models import LocalModel, Request
-from optimize.strategies.direct import Frozen
+from optimize.strategies.direct import Frozen, Prompt
 
 _WARM_UP = 0.05
 _KEPT_IMAGES = 256
 
 Batch = Sequence[tuple[Request, str]]
 """Prompts, each with its answer."""
+CARD = "visual_o1.json"
+FORMAT = 1
 
 
 class Lora(Frozen):
@@ -201,3 +208,58 @@ class Trainer:
         with tempfile.TemporaryDirectory() as folder:
             self.model.save_pretrained(folder, save_embedding_layers=False)
             return {file.name: file.read_bytes() for file in Path(folder).glob("adapter_*")}
+
+
+class AdapterCard(Frozen):
+    format: Literal[1] = 1
+    student: dict[str, Any]
+    prompt: Prompt | None = None
+    augmentation: str = "none"
+    run_id: str = ""
+    learned_from: tuple[str, ...] = ()
+    """SHA-256 hashes of the images that it was trained on."""
+
+    @classmethod
+    def find(cls, folder: Path) -> tuple[Path, "AdapterCard"]:
+        """In an adapter's folder or its run's. An adapter from elsewhere has no card, and gets a bare one."""
+        folder = (folder / "adapter" if (folder / "adapter").is_dir() else folder).absolute()
+        if not (folder / "adapter_config.json").is_file():
+            raise UserError(f"adapter: {folder} has no adapter_config.json. Give the folder that finetune wrote.")
+        if not (folder / CARD).exists():
+            logging.getLogger(__name__).warning("%s does not say what it learned from, so no row is left out.", folder)
+            return folder, cls(student={"name": read_json(folder / "adapter_config.json")["base_model_name_or_path"]})
+        try:
+            return folder, cls.model_validate(read_json(folder / CARD))
+        except ValidationError as error:
+            raise UserError(f"{folder / CARD} is damaged, or from a later release:\n{explained(error)}") from None
+
+    def own_student(self) -> LocalModel:
+        return LocalModel(**self.student)
+
+
+def save_checkpoint(progress: TrainingState, file: Path) -> None:
+    buffer = io.BytesIO()
+    facts = {"format": FORMAT, "losses": progress.losses, "seconds": progress.seconds, "peak": progress.peak_bytes}
+    with zipfile.ZipFile(buffer, "w") as archive:
+        archive.writestr("progress.json", json.dumps(facts))
+        archive.writestr("state.safetensors", progress.tensors)
+        for name, content in progress.files.items():
+            archive.writestr(name, content)
+    write_atomically(file, buffer.getvalue())
+
+
+def load_checkpoint(file: Path) -> TrainingState:
+    """No progress where there is no file, or a damaged one."""
+    if not file.exists():
+        return TrainingState()
+    try:
+        with zipfile.ZipFile(file) as archive:
+            facts = json.loads(archive.read("progress.json"))
+            if facts["format"] != FORMAT:
+                raise UserError(f"{file} is from a later release. Upgrade Visual-O1, or choose another output_dir.")
+            files = {Path(name).name: archive.read(name) for name in archive.namelist() if name.startswith("adapter_")}
+            tensors = archive.read("state.safetensors")
+            return TrainingState(tuple(facts["losses"]), facts["seconds"], facts["peak"], tensors, files)
+    except (zipfile.BadZipFile, KeyError) as error:
+        logging.getLogger(__name__).warning("Training starts again: %s is damaged (%s).", file, error)
+        return TrainingState()

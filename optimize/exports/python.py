@@ -14,12 +14,11 @@ from optimize.exports import standalone
 from optimize.strategies.composed import Composed, part_in
 from optimize.strategies.direct import Direct
 from optimize.strategies.empirical import Empirical
-from optimize.strategies.parts.confidence import ConfidenceGate
+from optimize.strategies.parts.choosers import Vote
 from optimize.strategies.parts.empirical import ExperienceRewriter, Synthesis
 from optimize.strategies.parts.few_shot import FewShotRewriter, SecondModelRewriter
+from optimize.strategies.parts.gates import ConfidenceGate, VaguenessGate
 from optimize.strategies.parts.lessons import Lessons
-from optimize.strategies.parts.vagueness import VaguenessGate
-from optimize.strategies.parts.voting import Vote
 
 _BASIC_PARTS = (Lessons, ExperienceRewriter, Synthesis)
 _PARTS = (*_BASIC_PARTS, VaguenessGate, ConfidenceGate, FewShotRewriter, SecondModelRewriter, Vote)

@@ -24,8 +24,8 @@ from evaluate.data.images import as_address, without_metadata
 from evaluate.models.completions import without_thoughts
 from optimize.prompts import fill
 from optimize.strategies.parts.few_shot import similarity
+from optimize.strategies.parts.gates import vagueness_features
 from optimize.strategies.parts.lessons import by_rule, matching, notes
-from optimize.strategies.parts.vagueness import vagueness_features
 from optimize.words import words
 
 LESSONS: list[Any] = []

@@ -12,8 +12,7 @@ from evaluate.models.lockstep import gather, run
 from optimize.learning.protocol import Hyperparameters, Problem
 from optimize.lessons.glossary import meaning_of
 from optimize.lessons.patterns import Vocabulary, generalised, names_its_own_thing, replacing
-from optimize.lessons.trials import RIGHT, Trials
-from optimize.lessons.verdicts import Tested, decide, guard_plain_requests
+from optimize.lessons.trials import RIGHT, Tested, Trials, decide, guard_plain_requests
 from optimize.selection.leaderboard import Leaderboard
 from optimize.strategies.composed import lessons_in
 from optimize.strategies.parts.few_shot import is_follow_up

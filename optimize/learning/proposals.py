@@ -13,14 +13,12 @@ from optimize.learning.protocol import CrossFitted, Fitted, Problem
 from optimize.selection.leaderboard import Candidate
 from optimize.strategies.composed import Composed
 from optimize.strategies.direct import Plain
-from optimize.strategies.parts.confidence import AgreementGate, ConfidenceGate
+from optimize.strategies.parts.choosers import Selector, Vote
 from optimize.strategies.parts.empirical import Synthesis
 from optimize.strategies.parts.few_shot import Example, FewShotRewriter, SecondModelRewriter, is_follow_up, quoted_turns
+from optimize.strategies.parts.gates import AgreementGate, ConfidenceGate, VaguenessGate
 from optimize.strategies.parts.lessons import Lessons
 from optimize.strategies.parts.protocol import Part
-from optimize.strategies.parts.selector import Selector
-from optimize.strategies.parts.vagueness import VaguenessGate
-from optimize.strategies.parts.voting import Vote
 from optimize.strategies.protocol import SECOND_MODEL, Prompt
 from optimize.words import unspaced_characters, words
 

@@ -8,7 +8,7 @@ from evaluate.data.sample import Sample
 from evaluate.models.lockstep import run
 from evaluate.results import scored
 from optimize.learning.protocol import Problem
-from optimize.lessons.verdicts import Tested
+from optimize.lessons.trials import Tested
 from optimize.selection.leaderboard import PER_CALL, Candidate, Leaderboard
 from optimize.selection.racing import laps
 from optimize.strategies.composed import Composed, lessons_in

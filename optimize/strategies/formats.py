@@ -14,12 +14,11 @@ from evaluate.files import read_text
 from optimize.strategies.composed import Composed, from_stored, lessons_in, stored
 from optimize.strategies.direct import Direct, Plain
 from optimize.strategies.empirical import Empirical
-from optimize.strategies.parts.confidence import ConfidenceGate
+from optimize.strategies.parts.choosers import Likelihood, Vote
 from optimize.strategies.parts.few_shot import FewShotRewriter
+from optimize.strategies.parts.gates import ConfidenceGate, VaguenessGate
 from optimize.strategies.parts.lessons import Lessons
 from optimize.strategies.parts.protocol import Part
-from optimize.strategies.parts.vagueness import VaguenessGate
-from optimize.strategies.parts.voting import Likelihood, Vote
 from optimize.strategies.protocol import Frozen, Prompt
 
 _CHOOSERS: dict[str, list[Part]] = {

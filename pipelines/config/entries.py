@@ -12,7 +12,7 @@ from pydantic import BaseModel, Field
 from evaluate.data.sample import Sample
 from evaluate.errors import UserError
 from evaluate.files import read_text
-from optimize.baselines.adapter import AdapterCard
+from optimize.baselines.lora import AdapterCard
 from optimize.experience import SUFFIXES, Experience
 from optimize.learning.paper import Arm
 from optimize.learning.rows import hashes_of

@@ -15,7 +15,6 @@ from evaluate.data.splits import held_out, with_training_rows
 from evaluate.declining import Abstention
 from evaluate.errors import CapReached, UserError
 from evaluate.files import digest
-from evaluate.forms import FORM_ROWS, check_form, compares_words
 from evaluate.models import LocalModel, Model
 from evaluate.models.protocol import Failure, Turn
 from evaluate.predictions import read_predictions
@@ -37,7 +36,7 @@ from evaluate.tasks.rescoring import with_abstention
 from optimize.advice import FILES
 from optimize.learning.paper import arm_figures, averaged, last_experiences
 from optimize.learning.protocol import Hyperparameters, Problem
-from optimize.scoring import score_within
+from optimize.scoring import FORM_ROWS, check_form, compares_words, score_within
 from optimize.selection.coverage import Coverage
 from optimize.selection.verdict import judge_test, slice_rows
 from optimize.selection.wording import as_json, in_points

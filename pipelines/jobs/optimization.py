@@ -15,7 +15,6 @@ from evaluate.data.sample import Sample, target_rows
 from evaluate.data.splits import held_out, with_training_rows
 from evaluate.errors import CapReached, UserError
 from evaluate.files import digest, json_lines, set_aside, write_atomically
-from evaluate.forms import FORM_ROWS, check_form, compares_words
 from evaluate.models import Model
 from evaluate.results import Outcomes, comparison, judge_agreement, score_baselines, scoreboard, summarise
 from evaluate.statistics import MIN_GROUPS
@@ -35,7 +34,7 @@ from optimize.learning.rows import (
 )
 from optimize.learning.search import Search
 from optimize.lessons.glossary import read_glossary
-from optimize.scoring import Evaluator, score_within
+from optimize.scoring import FORM_ROWS, Evaluator, check_form, compares_words, score_within
 from optimize.selection import wording
 from optimize.selection.coverage import Coverage
 from optimize.selection.leaderboard import Leaderboard

@@ -13,10 +13,10 @@ from evaluate.tasks import BUILTIN
 from optimize.experience import Experience, as_one_prompt
 from optimize.selection.verdict import GRAVE
 from optimize.strategies.composed import lessons_in, part_in
+from optimize.strategies.parts.choosers import Selector
 from optimize.strategies.parts.declining import Decliner
 from optimize.strategies.parts.few_shot import SecondModelRewriter
 from optimize.strategies.parts.protocol import Rewriter
-from optimize.strategies.parts.selector import Selector
 from optimize.strategies.protocol import Prompt
 
 KINDS = {"ambiguous": "vague", "general": "general"}

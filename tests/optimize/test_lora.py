@@ -11,8 +11,8 @@ from evaluate.models import LocalModel, Request, Turn
 from evaluate.models.engine.engine import Engine
 from evaluate.models.engine.loading import load_weights
 from evaluate.tasks.vqa import Vqa
-from optimize.baselines import adapter, augment, lora
-from optimize.baselines.lora import Lora, Trainer, TrainingState, train
+from optimize.baselines import augment
+from optimize.baselines.lora import Lora, Trainer, TrainingState, load_checkpoint, save_checkpoint, train
 from optimize.scoring import Evaluator
 from optimize.strategies.direct import Prompt
 from tests.scripted import Scripted, replying
@@ -70,12 +70,12 @@ def test_batching_accumulation_and_checkpointing_train_alike():
 def test_a_checkpoint_resumes_to_the_same_weights_and_a_damaged_one_starts_again(tiny_model, tmp_path):
     job, file = (LocalModel(name=str(tiny_model)), Lora(), 0, 4), tmp_path / "checkpoint.zip"
     whole = train(*job, TrainingState(), [BATCH] * 4)
-    adapter.save_checkpoint(train(*job, TrainingState(), [BATCH] * 2), file)
+    save_checkpoint(train(*job, TrainingState(), [BATCH] * 2), file)
     lora._trainer.cache_clear()
-    resumed = train(*job, adapter.load_checkpoint(file), [BATCH] * 2)
+    resumed = train(*job, load_checkpoint(file), [BATCH] * 2)
     assert (resumed.losses, resumed.tensors) == (whole.losses, whole.tensors)
     file.write_bytes(file.read_bytes()[:1000])
-    assert adapter.load_checkpoint(file) == TrainingState()
+    assert load_checkpoint(file) == TrainingState()
 
 
 def test_noise_changes_every_instruction_and_no_answer(rows):

@@ -3,7 +3,7 @@ from dataclasses import replace
 from evaluate.models import Abilities
 from optimize.learning.protocol import Ablation
 from optimize.learning.search import Search
-from optimize.strategies.parts.confidence import AgreementGate
+from optimize.strategies.parts.gates import AgreementGate
 from tests.scripted import Scripted, problem_of, world_student
 
 

@@ -11,7 +11,7 @@ from optimize.learning.protocol import Ablation
 from optimize.learning.search import Search
 from optimize.scoring import Evaluator
 from optimize.strategies.formats import read_strategy, write_strategy
-from optimize.strategies.parts.selector import Selector, kind_of
+from optimize.strategies.parts.choosers import Selector, kind_of
 from tests.scripted import EVERYTHING, Scripted, problem_of
 
 

@@ -14,8 +14,8 @@ from optimize.strategies.composed import Composed
 from optimize.strategies.direct import Direct, Prompt
 from optimize.strategies.empirical import Empirical
 from optimize.strategies.parts.few_shot import Example, FewShotRewriter
+from optimize.strategies.parts.gates import VaguenessGate
 from optimize.strategies.parts.protocol import Rewriter
-from optimize.strategies.parts.vagueness import VaguenessGate
 from tests.scripted import EVERYTHING, Scripted, guarded, problem_of, replying, world_student
 
 PLAIN = Prompt(template="{instruction}")

@@ -16,8 +16,8 @@ from optimize.strategies.composed import Composed
 from optimize.strategies.direct import Direct, Prompt
 from optimize.strategies.empirical import Empirical
 from optimize.strategies.parts.few_shot import Example, FewShotRewriter
+from optimize.strategies.parts.gates import VaguenessGate
 from optimize.strategies.parts.lessons import WAYS, Lesson, Lessons
-from optimize.strategies.parts.vagueness import VaguenessGate
 from tests.cluster import kill
 from tests.commands import ROOT, children, client_of, free_port, hosted, listens, read, wait_until
 from tests.pipelines.proxy.servers import photo, user

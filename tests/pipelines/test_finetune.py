@@ -1,7 +1,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from optimize.baselines import adapter
+from optimize.baselines import lora
 from tests.commands import client_of, read, run, sigkill, start, wait_until
 from tests.scripted import write_world
 
@@ -15,8 +15,8 @@ def test_a_killed_training_resumes_and_its_adapter_is_scored_on_unseen_rows(comm
     sigkill(process)
     assert not Path("lora/adapter").exists()
     # A restart would come to the same losses, so the checkpoint gets a mark that only a resumed run can carry on.
-    saved = adapter.load_checkpoint(Path("lora/checkpoint.zip"))
-    adapter.save_checkpoint(replace(saved, seconds=1e6), Path("lora/checkpoint.zip"))
+    saved = lora.load_checkpoint(Path("lora/checkpoint.zip"))
+    lora.save_checkpoint(replace(saved, seconds=1e6), Path("lora/checkpoint.zip"))
     run(workplace, "finetune", *job)
 
     summary, client = read("lora/summary.json"), client_of(store)

@@ -13,7 +13,7 @@ from PIL import Image, ImageFile
 from optimize.strategies.direct import Direct, Plain
 from optimize.strategies.empirical import Empirical
 from optimize.strategies.parts.few_shot import Example, FewShotRewriter
-from optimize.strategies.parts.vagueness import VaguenessGate
+from optimize.strategies.parts.gates import VaguenessGate
 from optimize.strategies.reasoning import ChainOfThought
 from tests.commands import hosted, read
 from tests.pipelines.proxy.servers import (

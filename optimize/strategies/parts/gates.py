@@ -1,9 +1,9 @@
-"""Tells a vague instruction from a clear one by its words, and by whether it follows earlier turns, at no call."""
+"""Gates: they leave an instruction alone if its words look clear, or if the student is sure of its answer."""
 
 import re
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Self
+from typing import ClassVar, Self
 
 import numpy as np
 from pydantic import Field
@@ -19,6 +19,42 @@ _MIN_OF_EACH = 8
 _MAX_WEIGHTS = 2000
 _FALSE_ALARMS = 0.05
 """The share of clear instructions that may be taken for vague. It keeps their cost close to one call."""
+
+
+class ConfidenceGate(Gate):
+    answers_original: ClassVar[bool] = True
+
+    threshold: float = Field(gt=0, le=1)
+
+    @property
+    def needs(self) -> frozenset[str]:
+        return frozenset({"logprob"})
+
+    def describe(self, prompt: Prompt, whole: bool) -> str:
+        return f"Only if the answer to the original is less than {self.threshold:.0%} probable."
+
+    async def should_rewrite(self, attempt: Attempt) -> bool:
+        original = await attempt.answer(attempt.question.instruction)
+        return (original.probability or 0) < self.threshold
+
+
+class AgreementGate(Gate):
+    """For a student without log-probabilities, which counts as sure if another frame gets the same answer."""
+
+    answers_original: ClassVar[bool] = True
+
+    frame: str
+
+    def most_calls(self, wordings: int) -> int:
+        return 1
+
+    def describe(self, prompt: Prompt, whole: bool) -> str:
+        return f"Only if the original gets another answer when it is asked as:\n{self.frame}"
+
+    async def should_rewrite(self, attempt: Attempt) -> bool:
+        original = await attempt.answer(attempt.question.instruction)
+        request = attempt.in_frame(self.frame).request(attempt.question)
+        return not original.text or words(original.text) != words(await attempt.dialogue.text("check", request))
 
 
 class VaguenessGate(Gate):
