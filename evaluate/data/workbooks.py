@@ -40,7 +40,7 @@ def shown(value: Any, code: str) -> Any:
         whole, part = divmod(Fraction(abs(value)).limit_denominator(10 ** (code.count("?") // 2) - 1), 1)
         return "-" * (value < 0) + " ".join(str(one) for one in (whole, part) if one) or "0"
     pattern = re.sub(r'[_*].|["\\]', "", re.sub(r"\[\$([^\]-]*)[^\]]*\]", r"\1", code.partition(";")[0]))
-    if not (found := _NUMBER.fullmatch(pattern)) or found[2].endswith(","):
+    if not (found := _NUMBER.fullmatch(pattern)) or found[2].endswith(",") or found[5].startswith(","):
         raise ValueError(code)
     before, digits, decimals, optional, after = found.groups("")
     amount = abs(Decimal(str(value))) * (100 if "%" in after else 1)

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import numbers
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self, cast
@@ -196,17 +197,19 @@ class _ScoredByFunction:
         return Row(cells)
 
 
-def _described(function: Any) -> Any:
-    """Its source and the constants that it is given or names, so that a run's folder notices another metric."""
+def _described(function: Any, depth: int = 3) -> Any:
+    """Its source, with the constants and its module's functions that this names, so that a folder notices a change."""
     if isinstance(function, functools.partial):
         return [_described(function.func), _constants(function.keywords | dict(enumerate(function.args)))]
     plain = inspect.unwrap(function if inspect.isroutine(function) else function.__call__)
     try:
-        source, named = inspect.getsource(plain), inspect.getclosurevars(plain)
+        source, named = inspect.getsource(plain), dict(inspect.getclosurevars(plain).nonlocals)
     except (OSError, TypeError):  # it was typed into an interpreter, or is compiled
         return getattr(function, "__qualname__", type(function).__name__)
+    named |= {name: plain.__globals__[name] for name in re.findall(r"\w+", source) if name in plain.__globals__}
+    called = [one for one in named.values() if depth and getattr(one, "__globals__", None) is plain.__globals__]
     state = getattr(getattr(plain, "__self__", None), "__dict__", {})
-    return [source.strip(), _constants({**named.globals, **named.nonlocals, **state})]
+    return [source.strip(), _constants(named | state), *(_described(one, depth - 1) for one in called)]
 
 
 def _constants(values: Mapping[Any, Any]) -> list[str]:

@@ -44,15 +44,20 @@ def race_ways(problem: Problem, leaderboard: Leaderboard, part: Lessons, most_ca
         leader = leaderboard.best(alive, PER_CALL)
         return [one for one in alive if not leaderboard.margin(leader, one, so_far, PER_CALL).exceeds(_CLEARLY)]
 
+    leaderboard.add(ways)
     alive, _ = laps(leaderboard, ways, heat[: 4 * _HEAT_ROWS], close_behind, first=_HEAT_ROWS)
-    # Only one that is ahead of all that are preferred to it is worth the other rows.
-    alive = [
-        one for at, one in enumerate(alive) if all(leaderboard.margin(one, o, heat).exceeds(0) for o in alive[:at])
-    ]
-    leaderboard.add([one for one in ways if one not in alive], "no better than a simpler way")
     in_prompt, reflections = ways[0], list[Reflection]()
     may_be_pasted = in_prompt in alive or leaderboard.margin(in_prompt, frame, heat).exceeds(_CLEARLY)
-    leaderboard.score(list(dict.fromkeys([*alive, *[in_prompt] * may_be_pasted])), rows)
+    leaderboard.score([in_prompt] * may_be_pasted, rows)
+    # The others leave plain requests alone. So one is worth more rows where it leads, or where a simpler way does harm.
+    harmless = [one for one in alive if (found := leaderboard.standing(one)).net_score == round(found.target or 0, 9)]
+    alive = [
+        one
+        for at, one in enumerate(alive)
+        if all(leaderboard.margin(one, other, heat).exceeds(0) for other in alive[:at] if other in harmless)
+    ]
+    leaderboard.add([one for one in ways if one not in alive], "no better than a simpler way")
+    leaderboard.score(alive, rows)
     if may_be_pasted and (summary := _summarised(problem, leaderboard, in_prompt, reflections)):
         alive, in_prompt = [summary if one is in_prompt else one for one in alive], summary
     alive = [one for one in alive if one not in leaderboard.broken]

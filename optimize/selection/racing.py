@@ -63,7 +63,8 @@ def race(leaderboard: Leaderboard, candidates: Sequence[Candidate], rows: Sequen
     def survivors(alive: list[Candidate], so_far: Sequence[Sample]) -> list[Candidate]:
         return _near_the_leader(leaderboard, alive, so_far, len(rows))
 
-    return leaderboard.best(laps(leaderboard, list(candidates), rows, survivors, share=share)[0])
+    alive, done = laps(leaderboard, list(candidates), rows, survivors, share=share)
+    return leaderboard.best(alive) if done else alive[0]
 
 
 def final(
@@ -72,7 +73,7 @@ def final(
     """The finalists that go to the gate, and how many of the rows they were scored on. The frame has scored them all.
 
     One leaves when the remaining rows could take it neither through the gate nor past the leader. The race ends
-    early when one is left, whose lead over the frame and any incumbent is beyond doubt.
+    early when one is left, whose lead over the frame and any incumbent is beyond doubt, if that saves a whole lap.
     """
     luck = dunnett_quantile(1, _DROPPED_BY_LUCK)
     holders = [one for one in (leaderboard.base, leaderboard.incumbent) if one]
@@ -87,7 +88,7 @@ def final(
         return alive and _near_the_leader(leaderboard, alive, so_far, len(rows), per_call)
 
     def is_settled(alive: list[Candidate], so_far: Sequence[Sample]) -> bool:
-        if len(alive) > 1 or len(so_far) < _LONGEST_LAP:
+        if len(alive) > 1 or min(len(so_far), len(rows) - len(so_far)) < _LONGEST_LAP:
             return False
         needed = leaderboard.lead_to_pass() + _BEYOND_DOUBT
         return all(leaderboard.margin(alive[0], holder, so_far, per_call).exceeds(needed) for holder in holders)

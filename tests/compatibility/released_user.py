@@ -48,5 +48,5 @@ for number, strategy in enumerate(strategies):
     }
 Path("behaviour.json").write_text(json.dumps(behaviour))
 
-session.cluster, gateway.ModelPool, remote.in_tasks = nullcontext, InProcess, in_turn
+session.cluster, gateway.Served, remote.in_tasks = nullcontext, InProcess, in_turn
 optimize.main(sys.argv[1:])

@@ -11,24 +11,27 @@ from pathlib import Path
 import pytest
 import yaml
 
-from evaluate.data.dataset import fingerprint, load
+from evaluate.data.dataset import DataSpec, fingerprint, load
 from evaluate.tasks import builtin_task
 from optimize.experience import Experience
 from pipelines.config.compose import compose, flattened
 from tests.commands import ROOT, client_of, hosted, read, run_settings
 from tests.scripted import Endpoint, completion, world_endpoint, world_student, write_world
 
-RELEASE = "abb05da"
+RELEASE, SECOND_RELEASE = "abb05da", "1f54180"
+
+
+def unpacked(commit, folder):
+    archive = subprocess.run(["git", "archive", commit], cwd=ROOT, capture_output=True)
+    if archive.returncode:
+        pytest.skip(f"this checkout's history does not have the release, {commit}")
+    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    return folder
 
 
 @pytest.fixture(scope="module")
 def released(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("released")
-    archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, capture_output=True)
-    if archive.returncode:
-        pytest.skip(f"this checkout's history does not have the release, {RELEASE}")
-    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
-    return folder
+    return unpacked(RELEASE, tmp_path_factory.mktemp("released"))
 
 
 @pytest.fixture(scope="module")
@@ -37,16 +40,43 @@ def server():
         yield one
 
 
-@pytest.fixture(scope="module")
-def stored(released, server, tmp_path_factory):
+def used(released, user, server, folder):
     """The folder that the released code worked in, and the arguments of its run."""
-    folder = tmp_path_factory.mktemp("stored")
     places = [f"data.path={write_world(folder)}", f"cache_dir={folder}/cache", f"output_dir={folder}/out"]
     arguments = [*places, f"mlflow.uri=sqlite:///{folder}/mlflow.db", "rounds=1", "seeds=1", *hosted(server)]
-    program = [sys.executable, Path(__file__).with_name("released_user.py"), *arguments]
+    program = [sys.executable, Path(__file__).with_name(user), *arguments]
     done = subprocess.run(program, cwd=folder, env=os.environ | {"PYTHONPATH": str(released)}, capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
     return folder, arguments
+
+
+@pytest.fixture(scope="module")
+def stored(released, server, tmp_path_factory):
+    return used(released, "released_user.py", server, tmp_path_factory.mktemp("stored"))
+
+
+@pytest.fixture(scope="module")
+def stored_later(server, tmp_path_factory):
+    code = unpacked(SECOND_RELEASE, tmp_path_factory.mktemp("second"))
+    (code / "chardet.py").touch()  # which that release calls only for files that are not UTF-8
+    return used(code, "second_release_user.py", server, tmp_path_factory.mktemp("later"))
+
+
+def test_experiences_of_format_2_keep_their_scores_and_send_the_same_requests(stored_later, monkeypatch):
+    monkeypatch.chdir(stored_later[0])
+    for file, before in read("behaviour.json").items():
+        experience, student = Experience.load(file), world_student()
+        answers = experience.answer_all(before["asked"], student, disambiguator=student)
+        assert [[one.text, one.confidence] for one in answers] == before["answers"]
+        assert sorted({request.key for request in student.requests}) == before["requests"]
+        assert (experience.format, experience.source.scores["test"]) == (2, {"ambiguous": 0.5})
+
+
+def test_a_capture_of_format_1_is_read_whole(stored_later, tmp_path):
+    (row,) = load(builtin_task("vqa")(), DataSpec(path=stored_later[0] / "traffic.jsonl"), 0, tmp_path).samples
+    assert (row.instruction, row.extra["logged_reply"], row.extra["capture_format"]) == ("its shade", "red", 1)
+    assert [(turn.text, turn.images) for turn in row.history] == [("What is this?", row.images), ("A mug.", ())]
+    assert row.images[0].read() == (stored_later[0] / "0.png").read_bytes()
 
 
 def test_experiences_send_the_same_requests_and_save_as_they_were(stored, tmp_path):
@@ -64,8 +94,9 @@ def test_experiences_send_the_same_requests_and_save_as_they_were(stored, tmp_pa
         assert read(tmp_path / file) == read(folder / file)
 
 
-def test_the_store_gives_its_champion_and_the_folder_resumes_from_its_cache(stored, server, command):
-    folder, arguments = stored
+@pytest.mark.parametrize("release", ["stored", "stored_later"])
+def test_the_store_gives_its_champion_and_the_folder_resumes_from_its_cache(release, server, command, request):
+    folder, arguments = request.getfixturevalue(release)
     before, uri = read(folder / "out/summary.json"), f"sqlite:///{folder}/mlflow.db"
     command("export", "run=champion", f"mlflow.uri={uri}", "to=champion.json")
     assert read("champion.json") == read(folder / "out/experience.json")

@@ -12,7 +12,7 @@ from evaluate.models.engine.engine import Engine
 from evaluate.models.engine.loading import load_weights
 from evaluate.tasks.vqa import Vqa
 from optimize.baselines import augment
-from optimize.baselines.lora import Lora, Trainer, TrainingState, load_checkpoint, save_checkpoint, train
+from optimize.baselines.lora import Lora, Trainer, TrainingState, _trainer, load_checkpoint, save_checkpoint, train
 from optimize.scoring import Evaluator
 from optimize.strategies.direct import Prompt
 from tests.scripted import Scripted, replying
@@ -29,7 +29,7 @@ def test_the_real_model_learns_and_its_reloaded_adapter_gives_the_same_answers(t
     spec = LocalModel(name="HuggingFaceTB/SmolVLM-256M-Instruct", precision="float32")
     settings, request = Lora(learning_rate=1e-3, accumulation=1), BATCH[0][0]
     done = train(spec, settings, 0, 8, TrainingState(), [BATCH[:1]] * 8)
-    trained = lora._trainer(spec.model_dump_json(), settings, 0).model.eval()
+    trained = _trainer(spec.model_dump_json(), settings, 0).model.eval()
     for name, content in done.files.items():
         (tmp_path / name).write_bytes(content)
     base, processor = load_weights(spec, spec.info(), "float32")
@@ -45,7 +45,7 @@ def test_the_real_model_learns_and_its_reloaded_adapter_gives_the_same_answers(t
         == "zebra"
         != before
     )
-    lora._trainer.cache_clear()
+    _trainer.cache_clear()
 
 
 @pytest.mark.parametrize("architecture", ["idefics3", "llava", "qwen2_vl"])
@@ -71,7 +71,7 @@ def test_a_checkpoint_resumes_to_the_same_weights_and_a_damaged_one_starts_again
     job, file = (LocalModel(name=str(tiny_model)), Lora(), 0, 4), tmp_path / "checkpoint.zip"
     whole = train(*job, TrainingState(), [BATCH] * 4)
     save_checkpoint(train(*job, TrainingState(), [BATCH] * 2), file)
-    lora._trainer.cache_clear()
+    _trainer.cache_clear()
     resumed = train(*job, load_checkpoint(file), [BATCH] * 2)
     assert (resumed.losses, resumed.tensors) == (whole.losses, whole.tensors)
     file.write_bytes(file.read_bytes()[:1000])

@@ -99,10 +99,3 @@ def test_a_text_only_teacher_gets_no_image(rows):
     model = replying(ADVICE, abilities=Abilities(images=False))
     reflect(model, case=Case("1", rows[0].images, "huh", "Red."))
     assert not model.requests[0].images
-
-
-def test_a_frame_that_drops_the_placeholder_or_the_users_template_is_rejected():
-    teacher = Teaching().teacher(replying("Be brief.", "Briefly: {instruction}", "Look.\nQ: {instruction}"))
-    reflection = run(teacher.improve_frame("Q: {instruction}", CASE, [0], keep=True))
-    assert reflection.reasons == ["drops {instruction}", "does not keep the user's template"]
-    assert reflection.after == "Look.\nQ: {instruction}"

@@ -38,6 +38,7 @@ def test_vague_rows_are_put_right_and_clear_ones_cost_one_call(rows):
     assert (scores["ambiguous"]["score"], scores["general"]["score"]) == (1, 1)
     assert scores["general"]["calls_per_row"] == 1
     assert scores["ambiguous"]["calls_per_row"] == 2, "of equally good candidates, the cheapest"
+    assert findings.leaderboard.outcomes[findings.selected].keys() == {row.id for row in rows if row.split != "test"}
 
 
 def test_without_clear_labels_the_examples_are_the_general_ones(tmp_path):

@@ -70,23 +70,6 @@ def test_a_candidates_own_failures_cost_it(rows):
     assert findings.selected.kind == "direct"
 
 
-@pytest.mark.parametrize(("fixed", "frozen"), [(4, "direct"), (16, "teacher's frame 1")])
-def test_a_teachers_frame_must_lead_beyond_luck(rows, monkeypatch, fixed, frozen):
-    vague = [row.id for row in board_order(rows) if row.ambiguous]
-
-    def proposed(proposer, *_):
-        return [proposer._problem.framing("teacher's frame 1", "Look well. {instruction}")]
-
-    def reply(request):
-        text = request.turns[-1].text
-        row = next(row for row in rows if row.images == request.images and row.instruction in text)
-        return row.target[0] if row.id in (vague[:fixed] if "Look well" in text else vague[-3:]) else "wrong"
-
-    monkeypatch.setattr("optimize.learning.proposals.Proposer.frames", proposed)
-    problem = problem_of(rows, Scripted(reply), search=SearchLimits(portable=True, max_calls_per_request=1))
-    assert Search().learn(problem).selected.name == frozen
-
-
 def test_a_prompt_of_the_users_that_keeps_failing_stops_the_run(rows):
     with pytest.raises(UserError, match="max_failed_share"):
         frames_only(rows, lambda row, framed: framed or REFUSAL)

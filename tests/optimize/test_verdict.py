@@ -155,7 +155,7 @@ def test_without_a_frame_none_is_mentioned():
 def test_the_incumbent_is_the_one_to_beat(selected, framed, incumbent, action):
     found = verdict(selected, framed, incumbent=incumbent)
     assert found.action == action
-    assert ("Keep the incumbent" in wording.advice(found)) == (action == "keep")
+    assert ("Keep the experience that you started from" in wording.advice(found)) == (action == "keep")
 
 
 def test_photos_that_were_learned_from_are_left_out_and_caveats_are_passed_on():
@@ -177,11 +177,11 @@ def test_nothing_is_deployed_under_a_doubt():
 
 
 def test_the_estimate_of_more_photos_would_settle_it():
-    more = verdict((12, 20)).more_groups()["gain over direct"]
+    more = verdict((12, 20)).more_for_gains()["direct"]
     scale = -(-(40 + more // 4) // 40)
     assert verdict((12 * scale, 0), (10 * scale, 0), (10 * scale, 0), groups=40 * scale).gain == "proven"
     assert f"about {more} more photos would prove it" in text(verdict((12, 20)))
-    assert verdict((12, 20), options={"test_share": 1}).more_groups()["gain over direct"] == more / 4
+    assert verdict((12, 20), options={"test_share": 1}).more_for_gains()["direct"] == more / 4
 
 
 def test_an_absurd_number_of_photos_is_not_suggested():

@@ -36,7 +36,7 @@ def test_unanswerable_works_under_the_users_own_template_and_its_gain_stands_apa
     assert curve[0]["error"] < 0.2
     assert curve[-1]["coverage"] == 1
     assert curve[-1]["error"] == pytest.approx(summary["abstention"]["entries"]["direct"]["error"])
-    assert "Error against coverage" in Path("run/report.html").read_text()
+    assert "wrong answers against the share of rows answered" in Path("run/report.html").read_text()
     declined = [line for line in read(Path("run/predictions.jsonl")) if line.get("status") == "declined"]
     assert {line["prediction"] for line in declined} == {"Unanswerable"}
     assert all(line["guess"] and line["confidence"] < 0.3 for line in declined)

@@ -71,7 +71,7 @@ def test_it_is_called_without_images_and_only_where_the_student_is_unsure(learne
 
 
 def test_the_students_own_rewriters_stay_with_the_student(learned):
-    own = [one for one in learned.summary["candidates"] if one["name"].startswith("example set")]
+    own = [one for one in learned.summary["candidates"] if one["name"] in ("your examples", "nearest examples")]
     assert own
     assert all(one["target"] == 0 for one in own)
 

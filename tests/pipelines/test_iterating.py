@@ -58,9 +58,8 @@ def test_what_start_learned_from_is_never_tested_and_it_is_the_one_to_beat(keys)
     assert (first.summary["verdict"]["action"], second.summary["verdict"]["action"]) == ("deploy", "keep")
     assert second.summary["verdict"]["over"]["incumbent"]["difference"] == 0
     scores = first.experience.source.scores
-    raced = next(one["rows"] for one in first.summary["candidates"] if one["name"] == first.summary["selected"])
-    assert (scores["selection"]["on"], scores["selection"]["rows"]) == ("train and validation", raced)
-    assert 0 < scores["validation"]["rows"] <= 36 < raced
+    assert scores["selection"]["on"] == "train and validation"
+    assert (scores["selection"]["rows"], scores["validation"]["rows"]) == (108, 36)
 
 
 def test_an_edited_experience_loses_its_scores_and_is_scored_beside_the_original(keys, command, capsys):
@@ -98,7 +97,7 @@ def test_a_cap_on_a_sorted_file_still_scores_both_kinds_and_marks_the_verdict(ke
     rows = [row for row in rows if bool(row.get("ambiguous")) == (int(row["id"].partition("-")[0]) >= 20)]
     summary = visual_o1.evaluate(rows, strategies=["direct", "empirical"], budget={"student_calls": 60}, **keys).summary
     assert summary["results"]["direct"].keys() == {"ambiguous", "general"}
-    assert "A cap left room" in summary["verdict"]["text"]
+    assert "The cap budget.student_calls left room" in summary["verdict"]["text"]
     assert "frame" not in summary["verdict"]["text"]
 
 

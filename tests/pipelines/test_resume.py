@@ -15,8 +15,8 @@ from tests.scripted import ADVICE, Endpoint, world_endpoint, write_world
 
 PAPER = ["method=paper", "rounds=2", "seeds=2", "data.path=rows.jsonl", "gate.slices=[site]"]
 KEYS = ["student.api_key_env=MY_KEY", "teacher.api_key_env=MY_KEY"]
-CHECKS = 2 * (1 + 8)
-"""A resumed run opens the student and the teacher, and asks each for up to 8 cached replies again."""
+CHECKS = 2
+"""A resumed run opens the student and the teacher."""
 
 
 def sent(server):
@@ -44,9 +44,8 @@ def test_two_runs_share_a_cache_and_a_store(unbroken):
     summary = read(folder / "a/summary.json")
     assert [entry["ambiguous"]["score"] for entry in summary["results"].values()] == [0, 0, 1]
     assert (summary["verdict"]["gain"], summary["verdict"]["general"]) == ("proven", "undetermined")
-    assert all(text in first.stdout for text in ("Plan", "over seeds only", ADVICE, "mlflow ui", "pipelines.export"))
-    ours = (" of about ", "cached replies")
-    assert all(any(text in line for text in ours) for line in first.stderr.splitlines()), "no library's noise"
+    assert all(text in first.stdout for text in ("Plan", "over seeds only", ADVICE, "mlflow ui", "serve experience="))
+    assert all(" of at most " in line for line in first.stderr.splitlines()), "no library's noise"
 
     client = client_of(f"sqlite:///{folder}/artifacts/runs/mlflow.db")
     runs = {child.info.run_name: child for child in children(client, summary["run_id"])}

@@ -48,7 +48,6 @@ def test_the_identity_on_avx2_is_the_released_one(model_with, tiny_model, caplog
 
 def test_vnni_with_and_without_bfloat16_are_told_apart(model_with, monkeypatch):
     monkeypatch.setattr(int8, "passes_trial", lambda *_, **__: True)  # this processor may have neither
-    monkeypatch.setattr(int8, "passes_trial", lambda *_: True)
     without = model_with("avx512_vnni").info().identity
     with_it = model_with("avx512_vnni", "avx512_bf16").info().identity
     assert without["kernel"] == with_it["kernel"] == "vnni"

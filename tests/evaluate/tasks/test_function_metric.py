@@ -1,5 +1,5 @@
-import functools
 import pickle
+import runpy
 
 import cloudpickle
 import numpy as np
@@ -8,6 +8,7 @@ import pytest
 from evaluate.data.dataset import DataSpec, load, require_targets
 from evaluate.data.sample import Sample
 from evaluate.errors import UserError
+from evaluate.files import digest
 from evaluate.models.lockstep import run
 from evaluate.tasks.rescoring import with_metric
 from evaluate.tasks.ris import Ris
@@ -54,11 +55,10 @@ def test_an_exception_names_the_row_and_a_wrong_signature_is_refused_at_once():
         with_metric(Vqa(), lambda prediction: 1)
 
 
-def test_the_fingerprint_follows_the_code_and_its_constants():
+def test_the_fingerprint_follows_the_code_and_its_constants(tmp_path):
     def fingerprint(source):
-        names = {"__name__": "theirs", "partial": functools.partial}
-        exec(source, names)
-        return with_metric(Vqa(), names["f"]).fingerprint()
+        (file := tmp_path / f"{digest(source)}.py").write_text(f"from functools import partial\n{source}")
+        return with_metric(Vqa(), runpy.run_path(str(file))["f"]).fingerprint()
 
     source = "N = 3\ndef g(x, k): return len(x) > N + k\nf = partial(lambda r, p, k: any(g(w, k) for w in p), k=1)"
     assert fingerprint(source) == fingerprint(f"\n# moved\n{source}")
