@@ -50,7 +50,10 @@ def race_ways(problem: Problem, leaderboard: Leaderboard, part: Lessons, most_ca
     may_be_pasted = in_prompt in alive or leaderboard.margin(in_prompt, frame, heat).exceeds(_CLEARLY)
     leaderboard.score([in_prompt] * may_be_pasted, rows)
     # The others leave plain requests alone. So one is worth more rows where it leads, or where a simpler way does harm.
-    harmless = [one for one in alive if (found := leaderboard.standing(one)).net_score == round(found.target or 0, 9)]
+    ours, theirs, metric = leaderboard.outcomes[in_prompt], leaderboard.outcomes[frame], problem.evaluator.task.metric
+    plain = [row.id for row in scored(rows, ours) if not part.settles(row.instruction)]
+    does_harm = any(ours[name].measures[metric] < theirs[name].measures[metric] for name in plain)
+    harmless = [one for one in alive if not (one is in_prompt and does_harm)]
     alive = [
         one
         for at, one in enumerate(alive)

@@ -13,6 +13,7 @@ from evaluate.tasks import BUILTIN
 from optimize.experience import Experience, as_one_prompt
 from optimize.selection.verdict import GRAVE
 from optimize.strategies.composed import lessons_in, part_in
+from optimize.strategies.empirical import advice_in
 from optimize.strategies.parts.choosers import Selector
 from optimize.strategies.parts.declining import Decliner
 from optimize.strategies.parts.few_shot import SecondModelRewriter
@@ -71,6 +72,7 @@ def deployment(own: Prompt, advised: Experience, reference: Any, models: Mapping
     changes = ["The words around the request change."] * (strategy.prompt.template != own.template)
     changes += [_WAYS[lessons.way]] if lessons else []
     changes += [said for kind, said in _PARTS.items() if part_in(getattr(strategy, "composed", strategy), kind)]
+    changes += [f'That call is told: "{advice}"'] if (advice := advice_in(strategy)) else []
     keys = [f"experience={short(reference)}"] + ["format=mlflow"] * (advised.task != "vqa")
     for role in ("student", "disambiguator") if advised.disambiguator else ("student",):
         if isinstance(model := models.get(role), HostedModel):

@@ -7,10 +7,30 @@ import sys
 import threading
 import time
 import webbrowser
+from pathlib import Path
+from typing import Any
 
 from evaluate.errors import UserError
 from pipelines.tracking import views
 from pipelines.tracking.client import DEFAULT, absolute, database, explaining
+
+_KEEP_THE_VIEW = """<script>{
+const [page, query] = location.hash.split("?");
+const given = new URLSearchParams(query), key = given.get("viewStateShareKey");
+if (key && given.get("searchFilter")?.includes(key))
+    history.replaceState(null, "", `${page}?viewStateShareKey=${key}&workflowType=machine_learning`);
+}</script>"""
+"""The UI writes a saved view's filter into the address, and takes no columns from the view at such an address."""
+
+
+def create_app() -> Any:
+    """MLflow's own server, under the entry point `mlflow.app`, with a page that keeps its view on a reload."""
+    from mlflow.server import app as pages
+    from mlflow.server.fastapi_app import app
+
+    page = Path(pages.static_folder, "index.html").read_text(encoding="utf-8")
+    pages.view_functions["serve"] = lambda: page.replace("<head>", f"<head>{_KEEP_THE_VIEW}")
+    return app
 
 
 def main() -> None:
@@ -33,7 +53,7 @@ def main() -> None:
     host = "127.0.0.1" if options.host == "0.0.0.0" else options.host
     threading.Thread(target=_open_when_ready, args=(host, options.port, link), daemon=True).start()
     address = [f"--host={options.host}", f"--port={options.port}"]
-    cli(["server", "--workers=1", f"--backend-store-uri={uri}", *address, *others])
+    cli(["server", "--workers=1", "--app-name=visual-o1", f"--backend-store-uri={uri}", *address, *others])
 
 
 def _open_when_ready(host: str, port: int, link: str) -> None:

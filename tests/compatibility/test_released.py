@@ -58,7 +58,7 @@ def stored(released, server, tmp_path_factory):
 @pytest.fixture(scope="module")
 def stored_later(server, tmp_path_factory):
     code = unpacked(SECOND_RELEASE, tmp_path_factory.mktemp("second"))
-    (code / "chardet.py").touch()  # which that release calls only for files that are not UTF-8
+    (code / "chardet.py").write_text("def detect(*_, **__): return {'encoding': 'utf-8'}")  # no longer installed
     return used(code, "second_release_user.py", server, tmp_path_factory.mktemp("later"))
 
 

@@ -58,7 +58,7 @@ def ended_in(state, store):
 STATES = {
     "deploy": ("good", "Deploy the experience", "The lessons go before every request"),
     "keep": ("neutral|bad", "Keep your prompt", "Nothing."),
-    "harmed": ("bad", "it harms the general rows", "On general rows it loses 100"),
+    "harmed": ("bad", "it harms the general rows", "On general rows it loses"),
     "withheld": ("withheld", "Change nothing yet", "too little data"),
     "frame": ("good", "Deploy the answer frame", "The words around the request change."),
     "stopped": (".*", "at budget.student_calls. Raise it and run the same command", ""),

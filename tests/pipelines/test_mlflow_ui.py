@@ -60,8 +60,7 @@ def test_the_link_opens_on_the_scored_candidates_with_the_winner_first_and_two_c
         expect(cell(0, "metrics.`vague score`")).to_have_text("100", timeout=60_000)
         rows = {one["name"]: one["rows"] for one in summary["candidates"]}
         names = [cell(row, "attributes.`Run Name`").locator("a").inner_text() for row in range(len(rows))]
-        others = [rows[name] for name in names[1:]]  # the winner's race may have ended early
-        assert (set(names), others) == (set(rows), sorted(others, reverse=True))
+        assert [rows[name] for name in names] == sorted(rows.values(), reverse=True)
         assert len(set(rows.values())) > 1
 
         direct = next(one["name"] for one in summary["candidates"] if one["kind"] == "direct")

@@ -156,7 +156,7 @@ def test_candidates_are_in_the_store_while_the_search_goes_on_and_a_resumed_run_
         with tracker_of(store, experiment="live") as tracker:
             live = CandidateRuns(tracker)
             live.update(leaderboard)
-            live.finish(Findings(leaderboard, frame, []), freeze, {})
+            live.finish(Findings(leaderboard, frame, []), freeze, {"selection_rows": "validation"})
         assert found(tracker) == [("direct", "FINISHED", 12), (frame.name, "FINISHED", 12)]
 
 
