@@ -41,13 +41,14 @@ def server():
 
 
 def used(released, user, server, folder):
-    """The folder that the released code worked in, and the arguments of its run."""
+    """The folder that the released code worked in, the arguments of its run, and what that sent."""
+    server.bodies = []
     places = [f"data.path={write_world(folder)}", f"cache_dir={folder}/cache", f"output_dir={folder}/out"]
     arguments = [*places, f"mlflow.uri=sqlite:///{folder}/mlflow.db", "rounds=1", "seeds=1", *hosted(server)]
     program = [sys.executable, Path(__file__).with_name(user), *arguments]
     done = subprocess.run(program, cwd=folder, env=os.environ | {"PYTHONPATH": str(released)}, capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
-    return folder, arguments
+    return folder, arguments, {json.dumps(body, sort_keys=True) for body in server.bodies}
 
 
 @pytest.fixture(scope="module")
@@ -80,7 +81,7 @@ def test_a_capture_of_format_1_is_read_whole(stored_later, tmp_path):
 
 
 def test_experiences_send_the_same_requests_and_save_as_they_were(stored, tmp_path):
-    folder, _ = stored
+    folder, *_ = stored
     for file, before in read(folder / "behaviour.json").items():
         experience, student, image = Experience.load(folder / file), world_student(), folder / "0.png"
         assert before == {
@@ -96,12 +97,12 @@ def test_experiences_send_the_same_requests_and_save_as_they_were(stored, tmp_pa
 
 @pytest.mark.parametrize("release", ["stored", "stored_later"])
 def test_the_store_gives_its_champion_and_the_folder_resumes_from_its_cache(release, server, command, request):
-    folder, arguments = request.getfixturevalue(release)
+    folder, arguments, sent = request.getfixturevalue(release)
     before, uri = read(folder / "out/summary.json"), f"sqlite:///{folder}/mlflow.db"
     command("export", "run=champion", f"mlflow.uri={uri}", "to=champion.json")
     assert read("champion.json") == read(folder / "out/experience.json")
 
-    sent, server.bodies = {json.dumps(body, sort_keys=True) for body in server.bodies}, []
+    server.bodies = []
     command("optimize", *arguments, "refresh=false")
     after = read(folder / "out/summary.json")
     assert after["run_id"] == before["run_id"]

@@ -36,6 +36,7 @@ def only_with(mark, rows, otherwise="yes", on=lambda row: True):
 def ended_in(state, store):
     file = jargon.write_jargon(Path(), photos=12 if state == "withheld" else 44, plain_sense=False)
     keys = {"student": jargon.student(), "teacher": jargon.teacher(), "mlflow": {"uri": store}, "output_dir": state}
+    keys["cache_dir"] = f"{state} cache"  # each state has another student under the same name
     if state == "harmed":
         student = only_with("Look.", read(file), on=lambda row: row["ambiguous"])
         strategy = Direct(prompt=Prompt(template="Look. {instruction}"))
