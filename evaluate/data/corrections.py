@@ -16,9 +16,10 @@ _OBJECTING = (
     r"|(?:that'?s |that is |it'?s )?not (?:it|right|what i (?:asked(?: for)?|meant|mean|wanted|want|said))"
     r"|you misunderstood(?: me)?|try again|let me rephrase(?: that)?|to (?:be clear(?:er)?|clarify)"
 )
+_SAYING = r"i (?:really |actually )?(?:meant?|was asking|am asking|asked|said|wanted to know)"
 _MEANING = (
-    r"(?:what )?i (?:really |actually )?(?:meant?|was asking|am asking|asked|said|wanted to know)"
-    r"(?: is| was| to ask| about| for)?|i'?m asking(?: about| for)?|ich meinte|je voulais dire|quise decir"
+    rf"what {_SAYING} (?:is|was)|(?:what )?{_SAYING}(?: to ask| about| for)?"
+    r"|i'?m asking(?: about| for)?|ich meinte|je voulais dire|quise decir"
 )
 _MEANING_UNSPACED = "我是说|我是问|我的意思是|我说的是|我问的是"
 _PAUSE = r"\s*[,.:;!\u2013\u2014\uff0c\u3002-]+\s*"

@@ -19,6 +19,8 @@ def second_turn(said, asked="coat valve", replied="Yes.", name="1", **more):
     [
         ("no, I meant what colour is the valve", "what colour is the valve"),
         ("Sorry - what colour is it?", "what colour is it?"),
+        ("No, I meant is the valve open?", "is the valve open?"),
+        ("what I meant was how old is it", "how old is it"),
         ("That\u2019s not what I asked. Which colour is it", "Which colour is it"),
         ("no I meant the pressure gauge", "coat valve (no I meant the pressure gauge)"),
         ("No, the other valve", "coat valve (No, the other valve)"),
