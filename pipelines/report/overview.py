@@ -155,10 +155,15 @@ def _gain(summary: dict[str, Any]) -> tuple[str, str]:
     )
 
 
+def subject(summary: dict[str, Any]) -> str:
+    """The entry that the verdict's figures are about."""
+    verdict = summary.get("verdict", {})
+    return str(verdict.get("subject") or ("framed" if verdict.get("action") == "deploy frame" else "selected"))
+
+
 def per_thousand(summary: dict[str, Any]) -> list[str]:
     """What production would cost, with what was learned and without."""
-    verdict, costs = summary.get("verdict", {}), []
-    ours = verdict.get("subject") or ("framed" if verdict.get("action") == "deploy frame" else "selected")
+    ours, costs = subject(summary), []
     for name in (ours, "direct") if ours in summary["comparison"] else summary["comparison"]:
         tokens, money = (1000 * summary["comparison"][name].get(key, 0) for key in ("tokens", "money"))
         costs += [f"{label(name)} {tokens:,.0f} tokens" + f", {money:,.3f} at your prices" * bool(money)] * bool(tokens)

@@ -15,13 +15,13 @@ from evaluate.files import json_lines
 from evaluate.results import Outcome
 from optimize.advice import FILES
 from pipelines.config.settings import MlflowSettings
-from pipelines.report import figures
-from pipelines.report.overview import KINDS, answers, deciding_lead, label
+from pipelines.report.overview import KINDS, answers, deciding_lead, label, subject
 from pipelines.tracking import client, runs, views
 from pipelines.tracking.client import absolute, without_password
 from pipelines.tracking.folder import OUTPUTS, RunFolder
 from pipelines.tracking.worker import Worker
 
+_LEAD = ("points", "interval low", "interval high")
 _WITHOUT_ROWS = (*FILES.values(), "adapter")
 """Nothing is learned from a private row."""
 log = logging.getLogger("pipelines")
@@ -186,23 +186,23 @@ class Tracker:
 
 
 def _figures(summary: dict[str, Any]) -> dict[str, float]:
-    """Scores are in points."""
-    metrics = {f"cost/{name}": value for name, value in summary["cost"].items()}
-    rows = "test" if "candidates" in summary else "scored"
-    for name, entry in (summary.get("results", {}) | summary.get("baselines", {})).items():
-        metrics |= {
-            f"{rows} score/{label(name)}/{KINDS[kind]}": round(100 * one["score"], 1) for kind, one in entry.items()
-        }
-    for name, entry in summary.get("comparison", {}).items():
-        metrics |= {f"1000 requests/{label(name)}/{key}": 1000 * entry[key] for key in ("calls", "tokens", "money")}
-    if "results" in summary:
-        metrics |= {f"{rows} rows/{KINDS[kind]}": count for kind, count in figures.kinds(summary).items()}
+    """Scores are in points. The UI lists names with a capital first, and cuts long ones short."""
+    metrics, rows = {}, "test" if "candidates" in summary else "scored"
     if "verdict" in summary:
-        for rival, lead in deciding_lead(summary["verdict"])[0]["over"].items():
-            named = zip(
-                ("points", "interval low", "interval high"), (lead["difference"], *(lead["ci"] or ())), strict=False
-            )
-            metrics |= {f"{rows} lead/over {label(rival)}/{name}": round(100 * value, 1) for name, value in named}
+        evidence, rival = deciding_lead(summary["verdict"])
+        for kind, one in summary["results"][subject(summary)].items():
+            metrics |= {f"{rows.title()} score/{KINDS[kind]}": round(100 * one["score"], 1)}
+            metrics |= {f"{rows.title()} rows/{KINDS[kind]}": one["n"]}
+        for name, lead in evidence["over"].items():
+            title = f"{rows.title()} lead" if name == rival else f"{rows} lead/over {label(name)}"
+            figures = dict(zip(_LEAD, (lead["difference"], *(lead["ci"] or ())), strict=False))
+            metrics |= {f"{title}/{part}": round(100 * value, 1) for part, value in figures.items()}
+    metrics |= {f"cost/{name}": value for name, value in summary["cost"].items()}
+    for name, entry in (summary.get("results", {}) | summary.get("baselines", {})).items():
+        for kind, one in entry.items():
+            metrics[f"{rows} score/{label(name)}/{KINDS[kind]}"] = round(100 * one["score"], 1)
+    for name, entry in summary.get("comparison", {}).items():
+        metrics |= {f"per 1000/{label(name)}/{key}": 1000 * entry[key] for key in ("calls", "tokens", "money")}
     if "lessons" in summary:
         frozen = [one for one in summary["lessons"] if one["frozen"]]
         metrics |= {"lessons/tried": len(summary["lessons"]), "lessons/frozen": len(frozen)}

@@ -30,7 +30,7 @@ def test_all_strategies_are_compared_with_direct_in_one_table(command, store, ca
     assert (summary["verdict"]["subject"], summary["verdict"]["gain"]) == ("empirical", "proven")
     joint = next(row for row in read("out/predictions.jsonl") if row["strategy"] == "empirical_joint")
     assert [step["name"] for step in joint["steps"]] == ["rewrite", "joint", "answer"]
-    assert client_of(store).get_run(summary["run_id"]).data.metrics["scored lead/over your prompt/points"] == 100
+    assert client_of(store).get_run(summary["run_id"]).data.metrics["Scored lead/points"] == 100
     assert "parse failures" in capsys.readouterr().out
 
 

@@ -180,9 +180,9 @@ def test_a_run_has_its_test_figures_in_points_its_prompt_in_the_registry_and_who
     client = client_of(store)
     run = client.get_run(first["run_id"])
     lead = first["verdict"]["over"]["direct"]
-    assert run.data.metrics["test score/selected experience/vague"] == 100
-    assert run.data.metrics["test lead/over your prompt/interval low"] == round(100 * lead["ci"][0], 1)
-    assert (run.data.metrics["test rows/vague"], run.data.tags["verdict"]) == (45, first["verdict"]["advice"])
+    assert run.data.metrics["test score/selected experience/vague"] == run.data.metrics["Test score/vague"] == 100
+    assert run.data.metrics["Test lead/interval low"] == round(100 * lead["ci"][0], 1)
+    assert (run.data.metrics["Test rows/vague"], run.data.tags["verdict"]) == (45, first["verdict"]["advice"])
 
     champion = mlflow.genai.load_prompt("prompts:/visual-o1-vqa-whole@champion")
     sent = Experience.load("out").pasteable().prompt.request(Question("coat valve?", ()))
