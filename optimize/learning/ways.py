@@ -19,6 +19,9 @@ from optimize.teacher.edits import joined, merge
 from optimize.teacher.reflection import FreeForm, Reflection
 
 _HEAT_ROWS = 12
+_FOR_A_SMALL_STUDENT = ("prompt", "rule", "matching", "call")
+"""Its lessons have passed their tests as rules."""
+_EQUAL = 0.02
 _CLEARLY = 1.5
 """The standard deviations by which a way must trail on the first rows to be dropped there."""
 
@@ -32,11 +35,12 @@ class Ways:
 
 
 def race_ways(problem: Problem, leaderboard: Leaderboard, part: Lessons, most_calls: int) -> Ways:
-    """A way wins over a preferred one only by more than luck."""
+    """A way wins over a preferred one by more than luck, or over the one that changes every request by two points."""
     frame, has_cues = leaderboard.framed, any(lesson.when for lesson in part.lessons)
     has_rules = any(one.has_rule for one in part.lessons)
     usable = {"matching": has_cues, "rule": has_rules, "call": has_cues and most_calls > 1}
-    ways = [_candidate(frame, part.model_copy(update={"way": way})) for way in WAYS if usable.get(way, True)]
+    order = _FOR_A_SMALL_STUDENT if problem.evaluator.student.info().small else WAYS
+    ways = [_candidate(frame, part.model_copy(update={"way": way})) for way in order if usable.get(way, True)]
     rows = scored(leaderboard.rows, leaderboard.outcomes[frame])
     heat = [row for row in rows if leaderboard.is_target(row) and part.matching(row.instruction)]
 
@@ -48,7 +52,9 @@ def race_ways(problem: Problem, leaderboard: Leaderboard, part: Lessons, most_ca
     alive, _ = laps(leaderboard, ways, heat[: 4 * _HEAT_ROWS], close_behind, first=_HEAT_ROWS)
     in_prompt, reflections = ways[0], list[Reflection]()
     may_be_pasted = in_prompt in alive or leaderboard.margin(in_prompt, frame, heat).exceeds(_CLEARLY)
-    leaderboard.score([in_prompt] * may_be_pasted, rows)
+    if may_be_pasted and len(leaderboard.score([in_prompt], rows)) < len(rows) and has_cues:
+        # It changes every request, and the budget has not shown what that does.
+        alive, may_be_pasted = [one for one in alive if one is not in_prompt] or ways[1:2], False
     # The others leave plain requests alone. So one is worth more rows where it leads, or where a simpler way does harm.
     ours, theirs, metric = leaderboard.outcomes[in_prompt], leaderboard.outcomes[frame], problem.evaluator.task.metric
     plain = [row.id for row in scored(rows, ours) if not part.settles(row.instruction)]
@@ -66,7 +72,8 @@ def race_ways(problem: Problem, leaderboard: Leaderboard, part: Lessons, most_ca
     alive = [one for one in alive if one not in leaderboard.broken]
     best = next(iter(alive), None)
     for one in alive[1:]:
-        if best and leaderboard.leads_beyond_luck(one, best, PER_CALL):
+        is_ahead = best is in_prompt and leaderboard.margin(one, in_prompt, rows, PER_CALL).value > _EQUAL
+        if best and (is_ahead or leaderboard.leads_beyond_luck(one, best, PER_CALL)):
             best = one
     if best and leaderboard.leads_beyond_luck(frame, best):
         leaderboard.add([best], "behind the frame")

@@ -11,9 +11,11 @@ from evaluate.tasks.vqa import Vqa
 from optimize.learning.freezing import marked_reflections
 from optimize.learning.protocol import Teaching
 from optimize.learning.search import Search
+from optimize.learning.ways import race_ways
 from optimize.lessons.glossary import read_glossary
 from optimize.scoring import Evaluator
 from optimize.strategies.composed import lessons_in
+from optimize.strategies.parts.lessons import Lesson, Lessons
 from tests import jargon
 from tests.jargon import MEANINGS, VALUES, rows_of, student, teacher, write_jargon
 from tests.scripted import Scripted, problem_of, replying
@@ -243,3 +245,13 @@ def test_the_budget_is_a_hard_cap(firm, budget):
     pupil = student()
     learn(firm, pupil, budget=budget)
     assert len({request.key for request in pupil.requests}) <= budget
+
+
+def test_a_budget_that_cannot_compare_the_ways_leaves_a_small_students_lessons_as_they_were_tested(without_plain_sense):
+    problem = problem_of(without_plain_sense, student(follows_prose=False), teacher())
+    leaderboard = problem.leaderboard(problem.train)
+    leaderboard.score([leaderboard.framed], leaderboard.rows)
+    leaderboard.calls_left = lambda: 0
+    part = Lessons(lessons=[Lesson(text="A colour.", when="coat", wording="What is the colour of the {rest}?")])
+    ways = race_ways(problem, leaderboard, part, most_calls=2)
+    assert (lessons_in(ways.best.strategy).way, ways.pasteable) == ("rule", None)
