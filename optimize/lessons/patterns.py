@@ -47,7 +47,10 @@ class Vocabulary:
         recurring = {word for word, rows in self._rows.items() if len({row.group for row in rows}) > 1}
         self._odd = {word for word in recurring if self._is_odd(word)}
         usual = self._likeness(list(self._asked))
-        self._rank = {word: self._rank_of(word, usual) for word in recurring}
+        ranks = {word: self._rank_of(word, usual) for word in recurring}
+        self._rank: dict[str, tuple[float, ...]] = {}
+        for word in sorted(ranks, key=lambda word: (ranks[word], word), reverse=True):
+            self._rank[word] = not self._goes_with_any(word), *ranks[word]
 
     def cue(self, row: Sample, spent: Collection[str] = ()) -> str:
         """The word of the request that most likely says what is asked, or "" if none recurs."""
@@ -77,6 +80,13 @@ class Vocabulary:
             if len(kept) > 1 and fmean(kept) <= 1 / 3 and as_cue < 0.5:
                 found.add(word)
         return found
+
+    def _goes_with_any(self, word: str) -> bool:
+        """Whether a fourth of its wrong rows have a likelier common cue, and not always the same. No cue does that."""
+        rows = [row for row in self._rows[word] if row.id in self._wrong]
+        cues = [cue for row in rows if (cue := self.cue(row)) and self._rank[cue][0]]
+        cues = [cue for cue in cues if 2 * len(self._rows[cue]) >= len(self._rows[word])]
+        return len(set(cues)) > 1 and 4 * len(cues) >= len(rows)
 
     def _kept(self, word: str) -> list[bool]:
         """For each plain wording of a request with the word, whether it has that word too."""

@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 from evaluate.data.images import Picture
 from evaluate.models.lockstep import gather
 from evaluate.models.protocol import Request, Turn
-from optimize.lessons.patterns import generalised, names_its_own_thing
+from optimize.lessons.patterns import generalised, names_its_own_thing, rewording
 from optimize.strategies.parts.lessons import Lesson, rest_of
 from optimize.teacher.edits import Edits, Pattern, objection
 from optimize.teacher.reflection import Case, Teacher
@@ -83,6 +83,9 @@ async def write_questions(teacher: Teacher, pattern: Pattern) -> Edits:
             found.rejected += [(reason, question)] * bool(question)
         elif lesson:
             found.written.append((lesson, seen))
+            if names_its_own_thing(lesson):  # which these photos may share by chance
+                wording = f"{lesson.wording.rpartition(' the ')[0]} this?"
+                found.written.append((rewording(pattern.cue, wording, pattern.source), seen))
     return found
 
 

@@ -1,8 +1,11 @@
+from itertools import product
+
 import pytest
 
+from evaluate.data.sample import Sample
 from evaluate.errors import UserError
 from optimize.lessons.glossary import read_glossary
-from optimize.lessons.patterns import generalised
+from optimize.lessons.patterns import Vocabulary, generalised
 from optimize.strategies.parts.lessons import Lesson, Lessons
 from optimize.strategies.protocol import Prompt
 from optimize.teacher.checks import asks_for_brevity
@@ -114,3 +117,17 @@ def test_talk_of_shorthand_numbers_or_phrases_asks_for_no_brevity(text):
 )
 def test_a_wish_for_a_terse_answer_is_known(text):
     assert asks_for_brevity(text)
+
+
+def test_filler_that_stands_beside_several_cues_is_no_cue_even_where_the_teacher_keeps_the_real_one():
+    asked = {
+        "coat valve": ("What colour is the valve?", "red"),
+        "sweep pumps": ("How many pumps are there?", "2"),
+        "flag": ("What is the flag?", "acme"),
+    }
+    rows, wordings, answers = [], {}, {}
+    for number, (text, ending) in enumerate(product(asked, ["", " cheers"] * 3)):
+        rows.append(Sample(str(number), (), text + ending, group=str(number)))
+        wordings[str(number)], answers[str(number)] = asked[text]
+    patterns = Vocabulary(rows, rows, wordings, answers).patterns(rows)
+    assert {cue: len(found) for cue, found in patterns.items()} == {"coat": 6, "sweep": 6, "flag": 6}
