@@ -50,7 +50,8 @@ class Vocabulary:
         ranks = {word: self._rank_of(word, usual) for word in recurring}
         self._rank: dict[str, tuple[float, ...]] = {}
         for word in sorted(ranks, key=lambda word: (ranks[word], word), reverse=True):
-            self._rank[word] = not self._goes_with_any(word), *ranks[word]
+            wider = [other for other in self._always_beside(word) if ranks.get(other, ranks[word])[2] > ranks[word][2]]
+            self._rank[word] = not (wider or self._goes_with_any(word)), *ranks[word]
 
     def cue(self, row: Sample, spent: Collection[str] = ()) -> str:
         """The word of the request that most likely says what is asked, or "" if none recurs."""
@@ -72,14 +73,24 @@ class Vocabulary:
         return dict(sorted(groups.items(), key=lambda group: (not group[0], -len(group[1]))))
 
     def filler(self) -> set[str]:
-        """The words that plain wordings drop, and that mostly stand beside a likelier cue."""
+        """The words that plain wordings drop, and that mostly stand beside a likelier cue.
+
+        A wording that keeps its request's cue has mistaken that for the thing, and what it drops says nothing.
+        """
         found = set()
         for word in self._odd:
-            kept = self._kept(word)
-            as_cue = fmean(self.cue(row) == word for row in self._rows[word] if row.id in self._wordings) if kept else 1
-            if len(kept) > 1 and fmean(kept) <= 1 / 3 and as_cue < 0.5:
+            rows = [row for row in self._rows[word] if row.id in self._wordings]
+            plain = [self._wordings[row.id] for row in rows if self.cue(row) not in self._wordings[row.id]]
+            is_dropped = len(plain) > 1 and _share_with(word, plain) <= 1 / 3
+            if is_dropped and fmean(self.cue(row) == word for row in rows) < 0.5:
                 found.add(word)
         return found
+
+    def _always_beside(self, word: str) -> set[str]:
+        """The words that all its wrong rows have, and others too. One whose rows ask more alike is the better cue."""
+        rows = {row.id for row in self._rows[word]} & self._wrong
+        shared = set.intersection(*(self._said[name] for name in rows)) if rows else set()
+        return {other for other in shared if rows < {row.id for row in self._rows[other]} & self._wrong}
 
     def _goes_with_any(self, word: str) -> bool:
         """Whether a fourth of its wrong rows have a likelier common cue, and not always the same. No cue does that."""
@@ -88,15 +99,10 @@ class Vocabulary:
         cues = [cue for cue in cues if 2 * len(self._rows[cue]) >= len(self._rows[word])]
         return len(set(cues)) > 1 and 4 * len(cues) >= len(rows)
 
-    def _kept(self, word: str) -> list[bool]:
-        """For each plain wording of a request with the word, whether it has that word too."""
-        wordings = [self._wordings[row.id] for row in self._rows[word] if row.id in self._wordings]
-        return [any(same_word(word, other) for other in wording) for wording in wordings]
-
     def _is_odd(self, word: str) -> bool:
         """Whether plain wordings drop it or, where none is known, it is much more common in wrong requests."""
-        if kept := self._kept(word):
-            return fmean(kept) <= 0.5
+        if wordings := [self._wordings[row.id] for row in self._rows[word] if row.id in self._wordings]:
+            return _share_with(word, wordings) <= 0.5
         wrong = sum(row.id in self._wrong for row in self._rows[word])
         return wrong * self._others > 1.5 * (len(self._rows[word]) - wrong) * len(self._wrong)
 
@@ -110,6 +116,10 @@ class Vocabulary:
         """The mean overlap between two of these rows, in their references and in what their plain wordings add."""
         pairs = list(combinations([self._asked[name] for name in names[:_COMPARED]], 2))
         return fmean(len(one & other) / max(1, len(one | other)) for one, other in pairs) if pairs else 0.0
+
+
+def _share_with(word: str, wordings: Sequence[Sequence[str]]) -> float:
+    return fmean(any(same_word(word, other) for other in wording) for wording in wordings)
 
 
 def same_word(one: str, other: str) -> bool:

@@ -131,3 +131,14 @@ def test_filler_that_stands_beside_several_cues_is_no_cue_even_where_the_teacher
         wordings[str(number)], answers[str(number)] = asked[text]
     patterns = Vocabulary(rows, rows, wordings, answers).patterns(rows)
     assert {cue: len(found) for cue, found in patterns.items()} == {"coat": 6, "sweep": 6, "flag": 6}
+
+
+def test_a_teacher_that_takes_the_cue_for_the_thing_makes_neither_a_cue_nor_filler_of_the_thing():
+    rows, wordings, answers = [], {}, {}
+    asked = [(f"coat {thing}", "What colour is the coat?") for thing in ("valve", "pump", "pipe")] * 3
+    for number, (text, wording) in enumerate([*asked, *[("sweep bolts", "How many bolts are there?")] * 9]):
+        rows.append(Sample(str(number), (), text, group=str(number)))
+        wordings[str(number)], answers[str(number)] = wording, "red" if "coat" in text else "2"
+    vocabulary = Vocabulary(rows, rows, wordings, answers)
+    assert {cue: len(found) for cue, found in vocabulary.patterns(rows).items()} == {"coat": 9, "sweep": 9}
+    assert vocabulary.filler() == set()
