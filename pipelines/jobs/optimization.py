@@ -16,6 +16,7 @@ from evaluate.data.splits import held_out, with_training_rows
 from evaluate.errors import CapReached, UserError
 from evaluate.files import digest, json_lines, set_aside, write_atomically
 from evaluate.models import Model
+from evaluate.models.endpoint import Endpoint
 from evaluate.results import Outcomes, comparison, judge_agreement, score_baselines, scoreboard, summarise
 from evaluate.statistics import MIN_GROUPS
 from evaluate.tasks.protocol import Task
@@ -263,7 +264,9 @@ def _show_plan(job: _Optimization, folder: RunFolder) -> None:
     text = token_count(job.params.prompt.system + job.params.prompt.template) + _ADDED_TOKENS
     loads = {"others": Load(plan.student_calls, job.rows, likely=plan.likely_calls, text_tokens=text)}
     shown = MOST_SHOWN if isinstance(job.method, Search) else 1
-    loads["teacher"] = Load(teacher_calls, taught, 600, plan.needs.likely_teacher, text + _TEACHER_TOKENS, shown)
+    writes_edits = isinstance(job.models.get("teacher"), Endpoint) and job.params.teaching.form != "guided"
+    likely = plan.needs.likely_teacher if writes_edits else None  # a guided teacher gets many more, short calls
+    loads["teacher"] = Load(teacher_calls, taught, 600, likely, text + _TEACHER_TOKENS, shown)
     if DISAMBIGUATOR in job.models:  # it rewrites a row once, and the first few with two sets of examples
         rows = [row for split in plan.splits.values() for row in split]
         loads[DISAMBIGUATOR] = Load(sum(len(job.task.wordings(row)) for row in rows + rows[:FIRST_ROWS]), rows)
