@@ -63,7 +63,7 @@ def test_the_manuals_loop_turns_wrong_answers_into_right_ones(command, upstream,
             exec(application.replace("http://127.0.0.1:8100/v1", proxy.url), names := {})
             return sum(names["ask"](f"{n}.jpg", f"thingy {n}, shade") == f"colour{n}" for n in range(photos))
 
-    first, *steps, promoted, _ = commands_in("docs/serving.md")
+    first, *steps, promoted = commands_in("docs/serving.md")[:6]
     assert [name for name, *_ in (first, *steps, promoted)] == "serve preview screen optimize evaluate serve".split()
     assert right_answers(first[1:], PHOTOS) == 0
     more = {
