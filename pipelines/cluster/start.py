@@ -17,7 +17,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Generic, TypeVar
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 from evaluate.errors import UserError
 
@@ -197,15 +197,13 @@ def _only_what_a_run_needs() -> Iterator[None]:
                 _raylet.persist_port(
                     flags["--session_dir"], flags["--node_id"], getattr(_raylet, f"{name}_PORT_NAME"), -1
                 )
-        idle = shlex.join(
-            [sys.executable, "-S", "-c", "open(0).read()"]
-        )  # it ends with the node, which holds its input
+        idle = shlex.join([sys.executable, "-S", "-c", "open(0).read()"])  # the node holds its input until it ends
         command = [f"{one.partition('=')[0]}={idle}" if "_agent_command=" in one else one for one in command]
         return start_process(command, *arguments, **options)
 
     start_process = services.start_ray_process
-    skipped = dict.fromkeys(("start_monitor", "start_api_server", "start_log_monitor"), lambda *_, **__: None)
-    with patch.multiple(node.Node, **skipped), patch.object(services, "start_ray_process", with_idle_agents):
+    skipped = patch.multiple(node.Node, start_monitor=Mock(), start_api_server=Mock(), start_log_monitor=Mock())
+    with skipped, patch.object(services, "start_ray_process", with_idle_agents):
         yield
 
 

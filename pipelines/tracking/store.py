@@ -187,7 +187,8 @@ class Tracker:
 
 def _figures(summary: dict[str, Any]) -> dict[str, float]:
     """Scores are in points. The UI lists names with a capital first, and cuts long ones short."""
-    metrics, rows = {}, "test" if "candidates" in summary else "scored"
+    metrics: dict[str, float] = {}
+    rows = "test" if "candidates" in summary else "scored"
     if "verdict" in summary:
         evidence, rival = deciding_lead(summary["verdict"])
         for kind, one in summary["results"][subject(summary)].items():
