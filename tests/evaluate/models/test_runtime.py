@@ -1,7 +1,8 @@
 import os
 import platform
 import resource
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from multiprocessing import get_context
 
 import pytest
 import torch
@@ -28,13 +29,19 @@ def test_a_thread_keeps_no_team_of_openmp_threads(tiny_model, use):
         assert not worker.submit(threads_left).result()
 
 
-def test_freed_memory_is_used_again_without_page_faults(tiny_model):
+def fewest_faults(model):
     def faults():
         before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
         activations = [torch.ones(3 * 2**20) for _ in range(8)]
         del activations
         return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before
 
-    LocalModel(name=str(tiny_model), device="cpu").engine()
+    LocalModel(name=str(model), device="cpu").engine()
+    return min(faults() for _ in range(3))
+
+
+def test_freed_memory_is_used_again_without_page_faults(tiny_model):
+    """In a new process, since the count depends on what earlier tests left on the heap."""
     pages = 8 * 12 * 2**20 // resource.getpagesize()
-    assert min(faults() for _ in range(3)) < pages / 10
+    with ProcessPoolExecutor(1, get_context("spawn")) as process:
+        assert process.submit(fewest_faults, tiny_model).result() < pages / 10
