@@ -1,9 +1,10 @@
-"""Retypes the questions in a second synthetic shorthand, to check that what is learned does not suit the first alone.
+"""Retypes the questions in another synthetic shorthand, to check that what is learned does not suit the first alone.
 
     python -m benchmarks.dialect DATA/everyday FOLDER
     python -m benchmarks.gains FOLDER/dialect.jsonl --log FOLDER/dialect_log.jsonl
 
 It has other words, filler in every request, a form that opens like a question, and other ways to correct the model.
+With --third, its terms are of several words or have marks in them.
 """
 
 import argparse
@@ -11,6 +12,8 @@ import json
 import random
 import re
 import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -30,16 +33,42 @@ _WORDS = {
     "unit": r"what (?:kind of |type of )?animals? (?:is|are) ().*",
     "line": r"what (?:kind|type) of (\w+) (?:is|are) (?:this|that|these|shown)",
 }
-_WITH_A_THING = ("yo {word} {thing}", "{thing} // {word} stat", "can u get {word} of {thing}", "{word} check, {thing}")
-_ALONE = ("yo {word}", "{word} stat", "can u get {word}", "{word} check")
-_CORRECTIONS = ("nope - {}", "that isn't it. {}", "huh? no. {}", "negative, {}", "I was asking {}")
 _CORRECTED = 0.3
 
 
-def retyped(question: str, rng: random.Random) -> str | None:
-    for word, pattern in _WORDS.items():
+@dataclass(frozen=True)
+class Dialect:
+    terms: Sequence[str]
+    """In the order of `_WORDS`."""
+    with_a_thing: Sequence[str]
+    alone: Sequence[str]
+    corrections: Sequence[str]
+
+
+_SECOND = Dialect(
+    list(_WORDS),
+    ("yo {word} {thing}", "{thing} // {word} stat", "can u get {word} of {thing}", "{word} check, {thing}"),
+    ("yo {word}", "{word} stat", "can u get {word}", "{word} check"),
+    ("nope - {}", "that isn't it. {}", "huh? no. {}", "negative, {}", "I was asking {}"),
+)
+_THIRD = Dialect(
+    "paint job,qty,got eyes on,loc,up to,carrying cap,mat'l,play type,AO,critter ID,make/model".split(","),
+    (
+        "{thing}: {word}?",
+        "hey team, {word} for the {thing}, thx!",
+        "{word} - {thing} (urgent)",
+        "Quick one. {thing} {word} please",
+        "need {word} {thing} by EOD",
+    ),
+    ("{word}?", "hey team, {word}, thx!", "{word} (urgent)", "Quick one. {word} please", "need {word} by EOD"),
+    ("ugh, {}", "not what I wanted: {}", "let me be clearer. {}", "no no, {}", "wrong answer. {}"),
+)
+
+
+def retyped(question: str, dialect: Dialect, rng: random.Random) -> str | None:
+    for word, pattern in zip(dialect.terms, _WORDS.values(), strict=True):
         if found := re.fullmatch(pattern, question.lower().rstrip("? ")):
-            return rng.choice(_WITH_A_THING if found[1] else _ALONE).format(word=word, thing=found[1])
+            return rng.choice(dialect.with_a_thing if found[1] else dialect.alone).format(word=word, thing=found[1])
     return None
 
 
@@ -47,7 +76,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("everyday", type=Path)
     parser.add_argument("folder", type=Path)
+    parser.add_argument("--third", action="store_true")
     given = parser.parse_args()
+    dialect = _THIRD if given.third else _SECOND
 
     def read(name: str) -> list[dict[str, Any]]:
         return [json.loads(line) for line in (given.everyday / name).read_text().splitlines()]
@@ -55,12 +86,13 @@ def main() -> None:
     rng, rows, log = random.Random(0), [], []
     checked = {row["id"][1:] for row in read("shorthand.jsonl")}  # those whose answers were not found doubtful
     for row in (row for row in read("questions.jsonl") if str(row["id"]) in checked):
-        text = retyped(row["instruction"], rng)
+        text = retyped(row["instruction"], dialect, rng)
         logged = {"id": row["id"], "image": row["image"], "instruction": text or row["instruction"]}
         rows.append(logged | {"answers": row["answers"], "ambiguous": bool(text)})
         if text and rng.random() < _CORRECTED:
             history = [{"role": "user", "content": text}, {"role": "assistant", "content": "Yes."}]
-            logged |= {"instruction": rng.choice(_CORRECTIONS).format(row["instruction"].lower()), "history": history}
+            correction = rng.choice(dialect.corrections).format(row["instruction"].lower())
+            logged |= {"instruction": correction, "history": history}
         log.append(logged)
         (given.folder / row["image"]).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(given.everyday / row["image"], given.folder / row["image"])

@@ -5,6 +5,7 @@ keeps the thing and drops the others. Of those, the cue is the one that can stan
 """
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from difflib import SequenceMatcher
@@ -59,18 +60,42 @@ class Vocabulary:
         return max(found, key=self._rank.__getitem__, default="")
 
     def patterns(self, rows: Sequence[Sample], spent: Collection[str] = ()) -> dict[str, list[Sample]]:
-        """The rows by their cue, the largest group first. A word that plain wordings keep needs three rows.
+        """The rows by their cue's term, the largest group first. A word that plain wordings keep needs three rows.
 
-        Rows whose cue is `spent` move on to their next word, if three of them share it.
+        Rows whose cue is in a `spent` term move on to their next word, if three of them share it.
         """
         groups: dict[str, list[Sample]] = {}
+        spent = {word for term in spent for word in words(term)}
         following = Counter(self.cue(row, spent) for row in rows)
         for row in rows:
             word = self.cue(row, spent)
             groups.setdefault(word if word and following[word] >= 3 else self.cue(row), []).append(row)
         for word in [word for word, found in groups.items() if word and word not in self._odd and len(found) < 3]:
             groups.setdefault("", []).extend(groups.pop(word))
-        return dict(sorted(groups.items(), key=lambda group: (not group[0], -len(group[1]))))
+        terms: dict[str, list[Sample]] = {}
+        for word, found in groups.items():
+            terms.setdefault(word and self._term(word), []).extend(found)
+        return dict(sorted(terms.items(), key=lambda group: (not group[0], -len(group[1]))))
+
+    def _term(self, word: str) -> str:
+        """With the dropped words that stand next to it in all its vague rows, and in few others, as in "sit rep"."""
+
+        def vague(one: str) -> list[str]:
+            return [row.instruction for row in self._rows[one] if row.ambiguous or row.id in self._wrong]
+
+        texts, term = vague(word), [word]
+        for is_after in (False, True) if len(texts) > 2 else ():
+            while True:
+                sides = [words(around(text, " ".join(term))[is_after]) for text in texts]
+                beside, *others = {side[0 if is_after else -1] if side else "" for side in sides}
+                if others or beside not in self._odd or len(vague(beside)) > 2 * len(texts):
+                    break
+                term = [*term, beside] if is_after else [beside, *term]
+        if len(term) == 1:
+            return word
+        typed = unicodedata.normalize("NFC", texts[0].lower())
+        before, after = around(typed, " ".join(term))
+        return typed.removeprefix(before).removesuffix(after)
 
     def filler(self) -> set[str]:
         """The words that plain wordings drop, and that mostly stand beside a likelier cue.

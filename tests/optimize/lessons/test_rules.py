@@ -142,3 +142,19 @@ def test_a_teacher_that_takes_the_cue_for_the_thing_makes_neither_a_cue_nor_fill
     vocabulary = Vocabulary(rows, rows, wordings, answers)
     assert {cue: len(found) for cue, found in vocabulary.patterns(rows).items()} == {"coat": 9, "sweep": 9}
     assert vocabulary.filler() == set()
+
+
+@pytest.mark.parametrize(
+    ("forms", "terms"),
+    [
+        (["Paint job {}", "need paint job {}", "{}: mat'l?", "need mat'l {}"], {"paint job", "mat'l"}),
+        (["{}外衣", "请{}外衣", "{}点名", "请{}点名"], {"外衣", "点名"}),
+    ],
+)
+def test_a_cue_of_several_words_is_found_whole_and_without_its_filler(forms, terms):
+    rows, wordings, answers = [], {}, {}
+    for number, (form, thing) in enumerate(product(forms, ("valve", "pump", "pipe"))):
+        rows.append(Sample(str(number), (), form.format(thing), group=str(number)))
+        asked = ("What colour is the {}?", "red") if number < 6 else ("What is the {} made of?", "tin")
+        wordings[str(number)], answers[str(number)] = asked[0].format(thing), asked[1]
+    assert set(Vocabulary(rows, rows, wordings, answers).patterns(rows)) == terms
