@@ -16,7 +16,7 @@ from PIL import Image
 
 from evaluate.data.dataset import DataSpec, load
 from evaluate.files import json_lines
-from evaluate.models import HostedModel, Request, Turn, hosted
+from evaluate.models import HostedModel, Request, Turn
 from evaluate.tasks.vqa import Vqa
 from pipelines.report import page
 from pipelines.report.terminal import say
@@ -36,7 +36,6 @@ def write_photos(sources: list[Path], folder: Path, size: tuple[int, int]) -> Pa
 
 
 def seconds_for(rows: Path, url: str) -> float:
-    hosted._recent_data_url.cache_clear()
     began = time.process_time()
     samples = load(Vqa(), DataSpec(path=rows), 0, rows.parent / "cache").samples
     requests = [Request((Turn("user", str(n), row.images),)) for row in samples for n in range(_QUESTIONS)]

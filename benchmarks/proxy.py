@@ -48,9 +48,9 @@ def mark_of(url: str, text: str) -> str:
 
 
 def endpoint(listener: socket.socket) -> None:
-    app = FastAPI()
+    routes = FastAPI()
 
-    @app.post("/v1/chat/completions")
+    @routes.post("/v1/chat/completions")
     async def complete(request: Request) -> Response:
         body = json.loads(await request.body())
         image, words = body["messages"][-1]["content"]
@@ -62,7 +62,7 @@ def endpoint(listener: socket.socket) -> None:
         chunk = {"choices": [{"index": 0, "delta": {"content": text}, "finish_reason": "stop"}]}
         return Response(f"data: {json.dumps(chunk)}\n\ndata: [DONE]\n\n", media_type="text/event-stream")
 
-    app.run(app, listener)
+    app.run(routes, listener)
 
 
 class Photos:
