@@ -312,7 +312,6 @@ def make_plan(
     given = incumbent + sum(task.most_calls(rival.max_calls) for rival in rivals)
     wanted = labelling_calls + plain * needs.student + given * (len(splits["train"]) + len(splits["validation"]))
     learning_calls = min(wanted, (budget or math.inf) - test_calls)
-    likely = min(learning_calls, labelling_calls + plain * needs.likely) + min(
-        test_calls, 3 * plain * len(splits["test"])
-    )
+    likely = min(learning_calls, labelling_calls // 2 + plain * needs.likely)  # labels share calls with the frames
+    likely += min(test_calls, 3 * plain * len(splits["test"]))
     return Plan(splits, int(learning_calls), test_calls, needs, int(likely), learning_calls < wanted)
