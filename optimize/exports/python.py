@@ -5,6 +5,7 @@ import inspect
 import logging
 import re
 import sys
+from functools import cache
 from importlib import import_module
 from typing import Any
 
@@ -111,8 +112,8 @@ def _as_parts(experience: Experience) -> Composed:
 
 def _collect(module: str, name: str, imports: set[str], definitions: dict[str, str]) -> None:
     """Adds what a name of that module stands for: an import, or a definition of ours after all that it uses."""
-    source = inspect.getsource(import_module(module))
-    for node in ast.parse(source).body:
+    lines, statements = _parsed(module)
+    for node in statements:
         defined = [getattr(one, "id", getattr(one, "name", "")) for one in getattr(node, "targets", [node])]
         if isinstance(node, ast.Import | ast.ImportFrom) and name in (one.name for one in node.names):
             if (origin := getattr(node, "module", "")).partition(".")[0] in ("evaluate", "optimize"):
@@ -123,4 +124,10 @@ def _collect(module: str, name: str, imports: set[str], definitions: dict[str, s
             for used in (one.id for one in ast.walk(node) if isinstance(one, ast.Name) and one.id != name):
                 _collect(module, used, imports, definitions)
             first = min(one.lineno for one in (node, *getattr(node, "decorator_list", ())))
-            definitions[f"{module}.{name}"] = "\n".join(source.splitlines()[first - 1 : node.end_lineno])
+            definitions[f"{module}.{name}"] = "\n".join(lines[first - 1 : node.end_lineno])
+
+
+@cache
+def _parsed(module: str) -> tuple[list[str], list[ast.stmt]]:
+    source = inspect.getsource(import_module(module))
+    return source.splitlines(), ast.parse(source).body

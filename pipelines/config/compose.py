@@ -6,7 +6,9 @@ import re
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -69,12 +71,7 @@ class Config:
 
     def option(self, group: str, name: str) -> dict[str, Any]:
         """One file of a config group."""
-        with _hydra():
-            known = _options(group, self.folder)
-            if name not in known:
-                raise UserError(f"There is no {group} {name!r}. Choose from: {', '.join(known)}.")
-            values: dict[str, Any] = _composed("option", [*_search_path(self.folder), f"+{group}={name}"])[group]
-        return values
+        return deepcopy(_option(group, name, tuple(_search_path(self.folder))))
 
 
 def compose(
@@ -177,9 +174,18 @@ def _search_path(folder: str | None) -> list[str]:
     return [f"hydra.searchpath=['file://{Path(folder).resolve()}']"] if folder else []
 
 
-def _options(group: str, folder: str | None) -> list[str]:
-    loader = GlobalHydra.instance().config_loader()
-    return loader.get_group_options(group, config_name="option", overrides=_search_path(folder))
+@cache
+def _option(group: str, name: str, search_path: tuple[str, ...]) -> dict[str, Any]:
+    """Hydra takes a tenth of a second for each."""
+    with _hydra():
+        known = (
+            GlobalHydra.instance()
+            .config_loader()
+            .get_group_options(group, config_name="option", overrides=[*search_path])
+        )
+        if name not in known:
+            raise UserError(f"There is no {group} {name!r}. Choose from: {', '.join(known)}.")
+        return dict(_composed("option", [*search_path, f"+{group}={name}"])[group])
 
 
 def _composed(name: str, overrides: list[str]) -> Any:

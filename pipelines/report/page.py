@@ -5,6 +5,7 @@ import difflib
 import io
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from PIL.Image import Image
@@ -171,12 +172,19 @@ def summary_html(summary: dict[str, Any]) -> str:
 
 
 def _filled(template: str, **values: Any) -> str:
+    return str(
+        _templates().get_template(template).render(figures=figures, overview=overview, changes=CHANGES, **values)
+    )
+
+
+@cache
+def _templates() -> Any:
     import jinja2
 
     loader = jinja2.PackageLoader("pipelines.report", ".")
     environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     environment.filters |= {"points": figures.points, "lead": figures.lead, "label": label}
-    return environment.get_template(template).render(figures=figures, overview=overview, changes=CHANGES, **values)
+    return environment
 
 
 def _gains(report: Report) -> dict[str, dict[str, Any]]:
