@@ -166,6 +166,9 @@ class Endpoint(ThreadingHTTPServer):
 
 
 class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"  # it keeps a connection open, as real endpoints do
+    disable_nagle_algorithm = True
+
     def do_POST(self):
         sent = self.rfile.read(int(self.headers["Content-Length"]))
         body = json.loads(sent) if "json" in self.headers["Content-Type"] else {"form": sent}
@@ -173,7 +176,8 @@ class _Handler(BaseHTTPRequestHandler):
         self.server.bodies.append(body)
         self.server.keys.append(self.headers["api-key"] or self.headers["Authorization"])
         status, content, *headers = self.server.respond(body)
-        if status is None:  # the connection drops
+        if status is None:
+            self.close_connection = True
             return
         data = (content if isinstance(content, str) else json.dumps(content)).encode()
         self.send_response(status)
@@ -185,6 +189,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         self.send_response(200 if self.path in self.server.pages else 404)
         self.send_header("Content-Type", "application/json")
+        self.send_header("Connection", "close")
         self.end_headers()
         self.wfile.write(json.dumps(self.server.pages.get(self.path, {})).encode())
 
