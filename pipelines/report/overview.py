@@ -141,9 +141,10 @@ def _gain(summary: dict[str, Any]) -> tuple[str, str]:
         lead, rows = general, " on general rows"
     against = "your prompt" if rival == "direct" else "the experience that you started from"
     gain = f"{100 * lead['difference']:+.1f} points of {summary['metric']}{rows}, against {against}."
+    is_the_frame = summary["results"].get("framed") == summary["results"][subject(summary)]
     if rows and general["verdict"] == "harmed":
         gain += f" On general rows it loses {-100 * general['difference']:.1f}."
-    elif verdict["frame"] and (beyond := evidence["over"].get("framed")):
+    elif verdict["frame"] and not is_the_frame and (beyond := evidence["over"].get("framed")):
         frame = "the best answer frame, a template that only says how to word the answer"
         gain += f" Against {frame}: {100 * beyond['difference']:+.1f}."
     low, high = (100 * end for end in lead["ci"])
