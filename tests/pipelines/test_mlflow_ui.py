@@ -65,7 +65,7 @@ def test_the_link_opens_on_the_scored_candidates_with_the_winner_first_and_two_c
 
         direct = next(one["name"] for one in summary["candidates"] if one["kind"] == "direct")
         for row in (0, names.index(direct)):
-            cell(row, "0").get_by_role("checkbox").check()
+            page.locator(f'[row-index="{row}"]').get_by_role("checkbox", name="row selection").check()
         page.get_by_role("button", name="Compare", exact=True).click()
         parts = page.locator("tr", has=page.locator("th", has_text="prompt/"))
         parts.first.wait_for()
