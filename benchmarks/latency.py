@@ -40,7 +40,7 @@ def main() -> None:
     rows, prompt, model = (
         rows[:: max(1, len(rows) // options.rows)][: options.rows],
         Prompt(template=task.frames[0]),
-        experience.own_student(),
+        experience.own_model(),
     )
     strategies = {kind.__name__.lower(): kind(prompt=prompt) for kind in (Direct, Empirical, Instantial)}
     strategies["experience"] = experience.strategy

@@ -11,7 +11,8 @@ from PIL import Image
 from benchmarks.plain import random_llava
 from evaluate.data.images import Picture
 from evaluate.models import Request, Turn
-from optimize.baselines.lora import Lora, Trainer
+from optimize.baselines.lora import Lora
+from optimize.baselines.training import Trainer
 from pipelines.report.terminal import show_table
 
 STEPS, SAMPLES = 5, 16

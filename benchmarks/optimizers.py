@@ -25,7 +25,8 @@ from evaluate.models.meter import MeteredModel
 from evaluate.results import Outcomes, compare, kinds, summarise
 from evaluate.tasks.question import Question
 from evaluate.tasks.vqa import Vqa
-from optimize.baselines.lora import Lora, TrainingState, train
+from optimize.baselines.lora import Lora, TrainingState
+from optimize.baselines.training import train
 from optimize.learning.paper import Paper
 from optimize.learning.protocol import Hyperparameters, Problem
 from optimize.learning.search import Search

@@ -64,7 +64,7 @@ def losing(scale: int) -> None:
             for number in range(scale * searches):
                 frozen, verdicts = simulate(truth, photos, 1000 * photos + number, 2 * TESTS, Search())
                 if frozen.strategy.prompt.template != YesOrNo().frames[0]:
-                    safe += [one.safety("general") == "safe" for one in verdicts]
+                    safe += [one.selected.safety["general"] == "safe" for one in verdicts]
             cells.append(share(safe))
         rows.append([str(photos), *cells])
     show_table("Called safe, although the clear rows lose", ["photos", *truths], rows)

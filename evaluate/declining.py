@@ -60,13 +60,9 @@ class Abstention(BaseModel):
 
     @model_validator(mode="after")
     def _one_goal(self) -> Self:
-        self.require_one_goal(self.wrong_cost, self.max_error)
-        return self
-
-    @staticmethod
-    def require_one_goal(wrong_cost: float | None, max_error: float | None) -> None:
-        if wrong_cost is not None and max_error is not None:
+        if self.wrong_cost is not None and self.max_error is not None:
             raise ValueError("wrong_cost and max_error each set the threshold. Give one of them")
+        return self
 
     @property
     def credit(self) -> float:
@@ -83,9 +79,7 @@ class Abstention(BaseModel):
         if self.max_error is not None:
             return f'"{self.reply}" often enough for an error under {100 * self.max_error:g}%'
         if self.wrong_cost:
-            return (
-                f'"{self.reply}" where that pays, if a wrong answer costs {self.wrong_cost:g} and a right one earns 1'
-            )
+            return f'"{self.reply}" where that pays, if a wrong answer costs {self.wrong_cost:g} times a right one'
         return f'"{self.reply}" where that is likelier to be right than the student\'s answer'
 
     def is_declining(self, answer: str) -> bool:

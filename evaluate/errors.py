@@ -1,6 +1,10 @@
 """The errors that a command shows as one message, without a traceback."""
 
-from pydantic import ValidationError
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+M = TypeVar("M", bound=BaseModel)
 
 
 class UserError(Exception):
@@ -27,3 +31,10 @@ def explained(error: ValidationError, section: str = "") -> str:
             shown = f"={problem['input']!s:.60}" if key and not key.endswith(("key_env", "url")) else ""
             lines.append(f"{key}{shown}: {problem['msg'].removeprefix('Value error, ')}.".removeprefix(": "))
     return "\n".join(lines)
+
+
+def validated(kind: type[M], content: Any, section: str = "") -> M:
+    try:
+        return kind.model_validate(content)
+    except ValidationError as error:
+        raise UserError(explained(error, section)) from None

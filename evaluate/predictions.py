@@ -102,9 +102,7 @@ def read_predictions(
     refuse(file, problems)
     older = [line for mine in lines.values() for line in mine.values() if line["instruction"] and line["id"] in ids]
     instructions = {sample.id: sample.instruction for sample in samples}
-    has_shifted = is_numbered and any(
-        line["content"] or line["instruction"] != instructions[line["id"]] for line in older
-    )
+    has_shifted = is_numbered and any(one["content"] or one["instruction"] != instructions[one["id"]] for one in older)
     pairing, unknown = Pairing(samples, task, ids_hold=not has_shifted), set[str]()
     found: dict[str, dict[str, Any]] = {}
     for strategy, mine in lines.items():

@@ -10,7 +10,7 @@ from evaluate.data.sample import Sample
 from evaluate.errors import CapReached, UserError
 from evaluate.models.lockstep import CallFailed, gather, run
 from evaluate.models.protocol import Failure, Request, Tariff, Usage
-from evaluate.statistics import Estimate, difference, estimate, holm, ratio
+from evaluate.statistics import Estimate, agreement_of, difference, estimate, holm, ratio
 from evaluate.tasks.protocol import Helpers, Measure, Task
 from evaluate.tasks.rescoring import ANSWERED, credit_of
 
@@ -18,6 +18,7 @@ Status = Literal["answered", "declined", "empty", "cut off"]
 _COSTS = ("calls", "tokens", "seconds")
 _MOST_ROWS = 200
 _MATCH = 0.5
+_BY_LABEL = ("accuracy", "token_f1")
 
 
 @dataclass(frozen=True, slots=True)
@@ -130,11 +131,12 @@ def kinds(samples: Sequence[Sample]) -> dict[str, list[Sample]]:
 
 
 def scoreboard(
-    task: Task, samples: Sequence[Sample], outcomes: dict[str, Outcomes], baselines: dict[str, Outcomes]
-) -> dict[str, Any]:
-    """What summary.json holds from any command."""
+    task: Task, samples: Sequence[Sample], outcomes: dict[str, Outcomes], subject: str, models: Helpers
+) -> tuple[dict[str, Any], dict[str, Outcomes]]:
+    """What summary.json holds from any command, and the outcomes of the baselines that `subject` has to beat."""
     labelled = [sample for sample in samples if sample.target is not None]
-    return {
+    baselines = score_baselines(task, labelled, models)
+    summary = {
         "task": task.name,
         "metric": task.metric,
         **({"declining_earns": credit_of(task)} if credit_of(task) else {}),
@@ -143,7 +145,10 @@ def scoreboard(
         "warnings": task.warnings(labelled) if labelled else [],
         "unlabelled": len(samples) - len(labelled),
         "failed": {name: sum(bool(o.failure) for o in found.values()) for name, found in outcomes.items()},
+        **judge_agreement(task, samples, outcomes[subject], models),
+        "comparison": comparison(outcomes, samples, task.metric, models),
     }
+    return summary, {name: found for name, found in baselines.items() if name not in task.ceilings}
 
 
 def summarise(outcomes: Outcomes, samples: Sequence[Sample], task: Task) -> dict[str, Any]:
@@ -218,31 +223,25 @@ def score_predictions(task: Task, samples: Sequence[Sample], predictions: Sequen
 def score_baselines(task: Task, samples: Sequence[Sample], helpers: Helpers) -> dict[str, Outcomes]:
     """Each kind of row gets the baseline that suits it best."""
     found: dict[str, Outcomes] = {}
-    for rows in kinds([sample for sample in samples if sample.target is not None]).values():
+    for rows in kinds(samples).values():
         for name, predictions in task.baselines(rows, helpers).items():
             found.setdefault(name, {}).update(score_predictions(task, rows, predictions, helpers))
     return found
 
 
-def comparison(
-    outcomes: dict[str, Outcomes], samples: Sequence[Sample], metric: str, models: Helpers | None = None
-) -> dict[str, Any]:
+def comparison(outcomes: dict[str, Outcomes], rows: Sequence[Sample], metric: str, models: Helpers) -> dict[str, Any]:
     """The `comparison` of summary.json. Costs are for a row, and count a cached reply at what it first took."""
-    tariffs = {role: model.info().tariff for role, model in (models or {}).items()}
+    tariffs = {role: model.info().tariff for role, model in models.items()}
     table = {name: _costs(found, tariffs) for name, found in outcomes.items()}
     if "direct" not in outcomes:
         return table
     tested = []
     for name, entry in table.items():
         entry["relative"] = {cost: entry[cost] / base if (base := table["direct"][cost]) else None for cost in _COSTS}
-        if name == "direct":
-            continue
-        for kind, rows in kinds(samples).items():
-            if lead := compare(outcomes[name], outcomes["direct"], rows, metric):
-                entry[kind] = described(lead) | {"p": None, "p_corrected": None}
-                if lead.interval:
-                    entry[kind]["p"] = lead.p_value
-                    tested.append(entry[kind])
+        for kind, members in kinds(rows).items() if name != "direct" else ():
+            if lead := compare(outcomes[name], outcomes["direct"], members, metric):
+                entry[kind] = described(lead) | {"p": lead.p_value if lead.interval else None, "p_corrected": None}
+                tested += [entry[kind]] if lead.interval else []
     for one, corrected in zip(tested, holm([one["p"] for one in tested]), strict=True):
         one["p_corrected"] = corrected
     return table
@@ -250,14 +249,11 @@ def comparison(
 
 def _costs(outcomes: Outcomes, tariffs: dict[str, Tariff]) -> dict[str, Any]:
     steps = [step for outcome in outcomes.values() for step in outcome.steps]
-    usages = [step.usage for step in steps]
-    return {
-        "parse_failures": sum(outcome.unparsed for outcome in outcomes.values()),
-        "calls": len(usages) / len(outcomes),
-        "tokens": sum(usage.prompt_tokens + usage.completion_tokens for usage in usages) / len(outcomes),
-        "money": sum(tariffs.get(step.role, Tariff()).money(step.usage) for step in steps) / len(outcomes),
-        "seconds": sum(usage.seconds for usage in usages) / len(outcomes),
-    }
+    totals: dict[str, float] = {"calls": len(steps), "tokens": sum(step.usage.tokens for step in steps)}
+    totals["money"] = sum(tariffs.get(step.role, Tariff()).money(step.usage) for step in steps)
+    totals["seconds"] = sum(step.usage.seconds for step in steps)
+    for_a_row = {name: total / len(outcomes) for name, total in totals.items()}
+    return {"parse_failures": sum(outcome.unparsed for outcome in outcomes.values()), **for_a_row}
 
 
 def judge_agreement(task: Task, samples: Sequence[Sample], outcomes: Outcomes, helpers: Helpers) -> dict[str, Any]:
@@ -277,13 +273,6 @@ def judge_agreement(task: Task, samples: Sequence[Sample], outcomes: Outcomes, h
             return {}
     if not (rows := scored(rows, judged)):
         return {}
-    from sklearn.metrics import accuracy_score, cohen_kappa_score
-
     by_judge = [judged[row.id].measures["judge"].value >= _MATCH for row in rows]
-    by_label = [
-        max(outcomes[row.id].measures[name].value for name in ("accuracy", "token_f1")) >= _MATCH for row in rows
-    ]
-    kappa = float(cohen_kappa_score(by_judge, by_label)) if len({*by_judge, *by_label}) > 1 else None
-    return {
-        "judge_agreement": {"rows": len(rows), "agreement": float(accuracy_score(by_label, by_judge)), "kappa": kappa}
-    }
+    by_label = [any(outcomes[row.id].measures[name].value >= _MATCH for name in _BY_LABEL) for row in rows]
+    return {"judge_agreement": {"rows": len(rows), **agreement_of(by_label, by_judge)}}

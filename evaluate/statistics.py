@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from statistics import NormalDist
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +21,7 @@ from evaluate.tasks.protocol import Measure
 
 MIN_GROUPS = 10
 _TOLERANCE = 1e-9
+Vector = NDArray[Any]
 
 
 @dataclass(frozen=True)
@@ -108,7 +110,7 @@ class Estimate:
         return float(brentq(beyond, self.value, farthest, xtol=1e-12))
 
 
-def _tilt(excess: NDArray[np.float64], unseen_shortfall: float) -> float:
+def _tilt(excess: Vector, unseen_shortfall: float) -> float:
     """The multiplier of empirical likelihood, for groups that exceed a supposed mean by so much each.
 
     The likeliest population with that mean weighs each group by 1 / (1 + tilt * excess). Where no tilt is enough, the
@@ -133,16 +135,15 @@ def ratio(measures: Sequence[Measure]) -> float:
 
 
 def estimate(measures: Sequence[Measure], groups: Sequence[str]) -> Estimate:
-    influences, shares = _influence(measures)
-    return _clustered(ratio(measures), influences, shares, groups, _range(measures))
+    return _estimate(ratio(measures), *_influence(measures, groups), _range(measures))
 
 
 def difference(first: Sequence[Measure], second: Sequence[Measure], groups: Sequence[str]) -> Estimate:
     """The first score less the second, paired row by row."""
-    (first_influences, first_shares), (second_influences, second_shares) = _influence(first), _influence(second)
+    (ours, our_shares), (theirs, their_shares) = _influence(first, groups), _influence(second, groups)
     least, most = _range([*first, *second])
-    influences, shares = first_influences - second_influences, (first_shares + second_shares) / 2
-    return _clustered(ratio(first) - ratio(second), influences, shares, groups, (least - most, most - least))
+    shares = (our_shares + their_shares) / 2
+    return _estimate(ratio(first) - ratio(second), ours - theirs, shares, (least - most, most - least))
 
 
 def _range(measures: Sequence[Measure]) -> tuple[float, float]:
@@ -151,40 +152,27 @@ def _range(measures: Sequence[Measure]) -> tuple[float, float]:
     return min(scores), max(scores)
 
 
-def _influence(measures: Sequence[Measure]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-    """Each row's influence on the ratio, to first order, and its share of the weight."""
-    values = np.array([measure.value for measure in measures], dtype=float)
-    weights = np.array([measure.weight for measure in measures], dtype=float)
-    total = weights.sum() or 1.0
-    return (values - ratio(measures) * weights) / total, weights / total
+def _influence(measures: Sequence[Measure], groups: Sequence[str]) -> tuple[Vector, Vector]:
+    """Each group's influence on the ratio, to first order, and its share of the weight."""
+    values, weights = np.array(measures, dtype=float).reshape(-1, 2).T
+    total, numbers = weights.sum() or 1.0, np.unique(groups, return_inverse=True)[1]
+    return np.bincount(numbers, (values - ratio(measures) * weights) / total), np.bincount(numbers, weights / total)
 
 
-def _clustered(
-    value: float,
-    row_influences: NDArray[np.float64],
-    row_shares: NDArray[np.float64],
-    groups: Sequence[str],
-    limits: tuple[float, float],
-) -> Estimate:
-    numbers = np.unique(groups, return_inverse=True)[1]
-    influences, shares = np.bincount(numbers, row_influences), np.bincount(numbers, row_shares)
+def _estimate(value: float, influences: Vector, shares: Vector, limits: tuple[float, float]) -> Estimate:
     count = len(influences)
     error = math.sqrt(count / (count - 1) * float(influences @ influences)) if count > 1 else 0.0
-    return Estimate(
-        round(value, 12), round(error, 12), count, tuple(influences.tolist()), tuple(shares.tolist()), limits
-    )
+    return Estimate(round(value, 12), round(error, 12), count, (*influences.tolist(),), (*shares.tolist(),), limits)
 
 
-def changes_by_group(lead: Estimate) -> NDArray[np.float64]:
+def changes_by_group(lead: Estimate) -> Vector:
     """Each group's part of a difference. They sum to it."""
-    changes: NDArray[np.float64] = np.array(lead.influences) + lead.value * np.array(lead.shares)
-    return changes
+    return np.array(lead.influences) + lead.value * np.array(lead.shares)
 
 
 def noise_between_equals(lead: Estimate) -> float:
     """The standard deviation of a difference, were each group's change as likely to have either sign."""
-    changes = changes_by_group(lead)
-    return math.sqrt(float(changes @ changes))
+    return float(np.linalg.norm(changes_by_group(lead)))
 
 
 def chance_of_a_drop(lead: Estimate) -> float:
@@ -207,3 +195,11 @@ def holm(p_values: Sequence[float]) -> list[float]:
     for rank, index in enumerate(sorted(range(len(p_values)), key=p_values.__getitem__)):
         corrected[index] = running = min(1.0, max(running, (len(p_values) - rank) * p_values[index]))
     return corrected
+
+
+def agreement_of(given: Sequence[bool], found: Sequence[bool]) -> dict[str, float | None]:
+    """Cohen's kappa is 0 for a rater that guesses, or always says the same."""
+    from sklearn.metrics import accuracy_score, cohen_kappa_score
+
+    kappa = float(cohen_kappa_score(given, found)) if len({*given, *found}) > 1 else None
+    return {"agreement": float(accuracy_score(given, found)), "kappa": kappa}

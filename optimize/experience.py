@@ -32,11 +32,11 @@ from evaluate.tasks import BUILTIN, builtin_task
 from evaluate.tasks.protocol import Helpers, Task
 from evaluate.tasks.question import Question
 from optimize.advice import FILES, NAMES, advised_entry
-from optimize.strategies.composed import Composed, lessons_in
+from optimize.strategies.composed import Composed, lessons_in, lessons_of
 from optimize.strategies.direct import Direct, Plain, StrategySolver
 from optimize.strategies.formats import SCHEMA, as_yaml, lessons_first, read_yaml, strategy_of, write_strategy
 from optimize.strategies.parts.few_shot import SecondModelRewriter
-from optimize.strategies.parts.lessons import Lesson, Lessons
+from optimize.strategies.parts.lessons import Lesson
 from optimize.strategies.protocol import DISAMBIGUATOR, SECOND_MODEL, Dialogue, Frozen, Prompt, require_abilities
 
 log = logging.getLogger(__name__)
@@ -82,18 +82,6 @@ class Answer:
         return self.text
 
 
-@dataclass(frozen=True, slots=True)
-class Pasteable:
-    """One prompt, which needs no code around it."""
-
-    name: str
-    prompt: Prompt
-    test: dict[str, float]
-    """Its scores by the kind of row, where it was tested."""
-    is_whole: bool
-    """Whether it does all that the experience does."""
-
-
 def as_one_prompt(strategy: Plain) -> Prompt | None:
     """The prompt that sends the same requests, if there is one."""
     part = lessons_in(strategy)
@@ -110,20 +98,6 @@ def _with_lessons(schema: dict[str, Any]) -> None:
 
 def second_model_parts(strategy: Plain) -> list[SecondModelRewriter]:
     return strategy.parts_of(SecondModelRewriter) if isinstance(strategy, Composed) else []
-
-
-def _local_model(role: str, identity: dict[str, Any]) -> LocalModel:
-    if identity.get("kind") != "hf":
-        raise UserError(
-            f"This experience was learned with {identity.get('name')}, which is not a local model. Name the "
-            f"{role} yourself: {role}=openai {role}.name=... {role}.base_url=..., or in Python, "
-            f"{role}=HostedModel(name=..., base_url=...)."
-        )
-    kept = ("name", "revision", "precision", "image_splitting", "image_size", "thinking", "reasoning_tokens")
-    settings = {key: identity[key] for key in kept if key in identity}
-    if settings["precision"] == "int8":  # which is what auto gives, on a processor that has it
-        return LocalModel(**settings | {"precision": "auto", "device": "cpu"})
-    return LocalModel(**settings)
 
 
 class Experience(Frozen, json_schema_extra=_with_lessons):
@@ -167,17 +141,7 @@ class Experience(Frozen, json_schema_extra=_with_lessons):
 
     @property
     def lessons(self) -> tuple[Lesson, ...]:
-        return (lessons_in(self.strategy) or Lessons()).lessons
-
-    def pasteable(self) -> Pasteable:
-        """Itself if it is one prompt, else the best one of its run, and failing that its lessons in its frame."""
-        scores = self.source.scores
-        if own := as_one_prompt(self.strategy):
-            return Pasteable(self.source.candidate, own, scores.get("test", {}), True)
-        if best := scores.get("pasteable"):
-            return Pasteable(best["candidate"], Prompt(**best["prompt"]), best["test"], False)
-        name = "its lessons and its frame" if self.lessons else "its frame"
-        return Pasteable(name, Lessons(lessons=self.lessons).pasted(self.strategy.prompt), {}, False)
+        return lessons_of(self.strategy)
 
     @classmethod
     def shipped(cls, task: str = "vqa") -> "Experience":
@@ -220,10 +184,8 @@ class Experience(Frozen, json_schema_extra=_with_lessons):
             return cls.load(folder / FILES["selected"])
         entry = advised_entry(summary)
         if entry != "selected":
-            log.info(
-                "%s stands for %s, as its verdict advises. To use what it selected all the same, name experience=%s.",
-                *(run, NAMES[entry], selected),
-            )
+            message = "%s stands for %s, as its verdict advises. For what it selected all the same, name experience=%s."
+            log.info(message, run, NAMES[entry], selected)
         if entry == "direct":
             return cls.load(folder / FILES["selected"]).own_prompt(summary)
         if not (folder / FILES[entry]).exists():
@@ -234,12 +196,38 @@ class Experience(Frozen, json_schema_extra=_with_lessons):
         """The user's prompt that it was learned against, with its scores from that run's summary."""
         strategy = Direct(prompt=self.direct_prompt())
         test = {kind: one["score"] for kind, one in summary["results"]["direct"].items()}
+        own = self.changed(strategy=strategy, needs=("images",), disambiguator=None)
+        own = own.changed(format=own._format(1), source=self.source.changed(candidate="direct"))
         scores = {"metric": summary["metric"], "direct_prompt": strategy.prompt.model_dump(), "test": test}
-        about = {"task": self.task, "task_settings": self.task_settings, "student": self.student}
-        source = self.source.model_copy(update={"candidate": "direct"})
-        return Experience(strategy=strategy, needs=tuple(sorted(strategy.needs)), source=source, **about).with_scores(
-            scores
-        )
+        return own.with_scores(scores)
+
+    def own_model(self, role: str = "student") -> LocalModel:
+        """The model that it was learned with. A file alone never causes anything to be sent to an endpoint."""
+        identity = getattr(self, role)
+        if identity.get("kind") != "hf":
+            raise UserError(
+                f"This experience was learned with {identity.get('name')}, which is not a local model. Name the "
+                f"{role} yourself: {role}=openai {role}.name=... {role}.base_url=..., or in Python, "
+                f"{role}=HostedModel(name=..., base_url=...)."
+            )
+        kept = ("name", "revision", "precision", "image_splitting", "image_size", "thinking", "reasoning_tokens")
+        settings = {key: identity[key] for key in kept if key in identity}
+        if settings["precision"] == "int8":  # which is what auto gives, on a processor that has it
+            settings |= {"precision": "auto", "device": "cpu"}
+        return LocalModel(**settings)
+
+    def check(self, info: ModelInfo, role: str = "student") -> None:
+        """Refuses a student or a disambiguator that cannot run it, and warns of another than its own."""
+        sees = frozenset("images" for part in second_model_parts(self.strategy) if part.with_image)
+        require_abilities("The experience", self.strategy.needs if role == "student" else sees, info, role)
+        ours, theirs = getattr(self, role), info.identity
+        keys = dict.fromkeys([*ours, "thinking", "image_size"] if ours.get("kind") == "hf" else ours)
+        changed = [key for key in keys if key not in ("device", "api_version") and ours.get(key) != theirs.get(key)]
+        if changed and theirs not in self._warned:
+            self._warned.append(theirs)
+            shown = ["name"] if "name" in changed else changed
+            differences = ", ".join(f"{key} {theirs.get(key)} instead of {ours.get(key)}" for key in shown)
+            log.warning("This is not the experience's own %s (%s), so its scores may not hold.", role, differences)
 
     def save(self, file: str | os.PathLike[str]) -> None:
         """As JSON, or under a name that ends in .yaml, in a form for a person to edit."""
@@ -253,7 +241,7 @@ class Experience(Frozen, json_schema_extra=_with_lessons):
 
     def with_scores(self, scores: dict[str, Any]) -> "Experience":
         """With scores that are tied to its present content."""
-        return self._with_source(scores=scores | {"content_hash": self.content_hash()})
+        return self.changed(source=self.source.changed(scores=scores | {"content_hash": self.content_hash()}))
 
     def content_hash(self) -> str:
         """Of all that decides its answers. Defaults are left out, so that a field added later changes nothing."""
@@ -266,11 +254,8 @@ class Experience(Frozen, json_schema_extra=_with_lessons):
 
     def _without_scores(self) -> "Experience":
         kept = {key: value for key, value in self.source.scores.items() if key == "direct_prompt"}
-        edited = self._with_source(run_id="", candidate=f"{self.source.candidate}, edited", scores=kept)
-        return edited.model_copy(update={"needs": tuple(sorted(self.strategy.needs))})
-
-    def _with_source(self, **changes: Any) -> "Experience":
-        return self.model_copy(update={"source": self.source.model_copy(update=changes)})
+        source = self.source.changed(run_id="", candidate=f"{self.source.candidate}, edited", scores=kept)
+        return self.changed(source=source, needs=tuple(sorted(self.strategy.needs)))
 
     def direct_prompt(self, task: Task | None = None) -> Prompt:
         """The user's own prompt when it was learned.
@@ -281,19 +266,13 @@ class Experience(Frozen, json_schema_extra=_with_lessons):
             return Prompt(**recorded)
         own, task = self.strategy.prompt, task or self._own_task()
         if any(frame in own.template for frame in task.frames) and self.source.candidate != "direct":
-            return own.model_copy(update={"template": task.frames[0]})
+            return own.changed(template=task.frames[0])
         return own
 
-    def text(self, whole: bool = False, without: str = "") -> str:
-        """The prompts to read, less the section `without`. Unless `whole`, a bank of examples is cut short."""
+    def text(self, whole: bool = False) -> str:
+        """The prompts to read. Unless `whole`, a bank of examples is cut short."""
         sections = self.strategy.sections(whole).items()
-        return "\n\n".join(f"[{name}]\n{text}" for name, text in sections if name != without)
-
-    def quotes_training_rows(self) -> bool:
-        task = builtin_task(self.task) if self.task in BUILTIN else Task
-        general = {*task.examples, *(example[2:] for example in task.follow_up_examples)}
-        parts = self.strategy.parts if isinstance(self.strategy, Composed) else ()
-        return any(pair not in general for part in parts for pair in part.quoted)
+        return "\n\n".join(f"[{name}]\n{text}" for name, text in sections)
 
     def modules(self) -> list[str]:
         """Those that define its strategy and its parts, for an export to carry."""
@@ -301,32 +280,6 @@ class Experience(Frozen, json_schema_extra=_with_lessons):
         if in_script := [kind.__name__ for kind in classes if kind.__module__ == "__main__"]:
             raise UserError(f"{in_script[0]} is defined in a script or a notebook. To export it, move it to a module.")
         return sorted({kind.__module__ for kind in classes})
-
-    def own_student(self) -> LocalModel:
-        """The model that it was learned with. A file alone never causes anything to be sent to an endpoint."""
-        return _local_model("student", self.student)
-
-    def own_disambiguator(self) -> LocalModel:
-        """As `own_student`, for an experience that has a second model."""
-        return _local_model(DISAMBIGUATOR, self.disambiguator or {})
-
-    def check_student(self, info: ModelInfo) -> None:
-        require_abilities("The experience", self.strategy.needs, info)
-        self._warn_of_changes("student", self.student, info.identity)
-
-    def check_disambiguator(self, info: ModelInfo) -> None:
-        if any(part.with_image for part in second_model_parts(self.strategy)):
-            require_abilities("The experience", frozenset({"images"}), info, DISAMBIGUATOR)
-        self._warn_of_changes(DISAMBIGUATOR, self.disambiguator or {}, info.identity)
-
-    def _warn_of_changes(self, role: str, ours: dict[str, Any], theirs: dict[str, Any]) -> None:
-        keys = dict.fromkeys([*ours, "thinking", "image_size"] if ours.get("kind") == "hf" else ours)
-        changed = [key for key in keys if key not in ("device", "api_version") and ours.get(key) != theirs.get(key)]
-        if changed and theirs not in self._warned:
-            self._warned.append(theirs)
-            shown = ["name"] if "name" in changed else changed
-            differences = ", ".join(f"{key} {theirs.get(key)} instead of {ours.get(key)}" for key in shown)
-            log.warning("This is not the experience's own %s (%s), so its scores may not hold.", role, differences)
 
     def answer(
         self,
@@ -364,7 +317,7 @@ class Experience(Frozen, json_schema_extra=_with_lessons):
         if task.needs_image and not all(question.images for question in questions):
             raise UserError("image is missing. Give it a value.")
         samples = [Sample("", q.images, q.instruction, history=q.history, last_turns=q.last_turns) for q in questions]
-        student = self._checked(student)
+        student = self._model("student", student)
 
         async def one(sample: Sample) -> Answer:
             dialogue = Dialogue(student, helpers)
@@ -379,9 +332,7 @@ class Experience(Frozen, json_schema_extra=_with_lessons):
 
         answers = run(gather(map(one, samples)))
         if len(answers) > 1 and (failures := [answer.failure for answer in answers if answer.failure]):
-            log.warning(
-                "%d of %d requests failed, the first with: %s", len(failures), len(answers), failures[0].message
-            )
+            log.warning("%d of %d requests failed, first with: %s", len(failures), len(answers), failures[0].message)
         return answers
 
     def clarify(
@@ -393,7 +344,7 @@ class Experience(Frozen, json_schema_extra=_with_lessons):
         disambiguator: Model | None = None,
     ) -> str:
         """The instruction in clear words, for a segmenter, an agent or a generator of your own."""
-        dialogue = Dialogue(self._checked(student), self._second_model(disambiguator))
+        dialogue = Dialogue(self._model("student", student), self._second_model(disambiguator))
         return run(self.strategy.clarify(question_of(image, instruction, history), dialogue))
 
     def _own_task(self) -> Task:
@@ -401,23 +352,17 @@ class Experience(Frozen, json_schema_extra=_with_lessons):
             raise UserError(f"This experience is for the task {self.task}, which is not built in. Pass it as task=.")
         return builtin_task(self.task)(**self.task_settings)
 
-    def _checked(self, student: Model | None) -> Model:
-        model: Model = student or self._kept("student", self.own_student)
-        self.check_student(model.info())
+    def _model(self, role: str, given: Model | None) -> Model:
+        model: Model = given or self._kept(role, lambda: self.own_model(role))
+        self.check(model.info(), role)
         return model
 
     def _second_model(self, given: Model | None) -> Helpers:
-        if self.disambiguator is None:
-            return {}
-        model: Model = given or self._kept(DISAMBIGUATOR, self.own_disambiguator)
-        self.check_disambiguator(model.info())
-        return {SECOND_MODEL: model}
+        return {} if self.disambiguator is None else {SECOND_MODEL: self._model(DISAMBIGUATOR, given)}
 
     def _kept(self, name: str, make: Callable[[], Any]) -> Any:
         """Models load once, however many threads ask."""
-        if name not in self._loaded:
-            self._loaded.setdefault(name, make())
-        return self._loaded[name]
+        return self._loaded[name] if name in self._loaded else self._loaded.setdefault(name, make())
 
 
 def question_of(image: Images, instruction: Instruction, history: History = ()) -> Question:

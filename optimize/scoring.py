@@ -2,9 +2,9 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from evaluate.data.sample import Sample, by_group
 from evaluate.errors import CapReached, UserError
@@ -16,8 +16,10 @@ from evaluate.results import Outcome, Outcomes, check_failures, measured
 from evaluate.tasks.protocol import Helpers, Task
 from evaluate.tasks.rescoring import by_own_metric
 from evaluate.tasks.vqa.metrics import own_words
+from optimize.strategies.composed import Composed
 from optimize.strategies.direct import StrategySolver
 from optimize.strategies.protocol import DISAMBIGUATOR, SECOND_MODEL, Dialogue, Strategy
+from optimize.words import has_phrase
 
 log = logging.getLogger(__name__)
 _SHARD_ROWS = 96
@@ -26,6 +28,7 @@ _SHARD_ROWS = 96
 Executor = Callable[[Sequence[Callable[[], Any]]], list[Any]]
 """Calls each of the functions, which can be pickled, and returns their results in order."""
 FORM_ROWS = 6
+K = TypeVar("K")
 _BY_WORDS = ("accuracy", "bleu1", "token_f1")
 
 
@@ -53,7 +56,9 @@ class Evaluator:
         return replace(self, helpers=helpers | {SECOND_MODEL: model})
 
     async def attempt(self, strategy: Strategy, sample: Sample) -> Outcome:
-        dialogue = Dialogue(self.student, self.helpers, sample.group)
+        """No row meets a part that has learned from its group."""
+        dialogue = Dialogue(self.student, self.helpers)
+        strategy = strategy.without(sample.group) if isinstance(strategy, Composed) else strategy
         try:
             prediction = await self.task.solve(sample, StrategySolver(strategy, dialogue))
         except CallFailed as error:
@@ -67,50 +72,56 @@ class Evaluator:
         return self.score_each([(strategy, samples) for strategy in strategies])
 
     def score_each(self, entries: Sequence[tuple[Strategy, Sequence[Sample]]]) -> list[Outcomes]:
-        """Each on rows of its own. The work is cut by image, so that all requests about one travel together."""
-        samples = {sample.id: sample for _, rows in entries for sample in rows}.values()
-        ordered = sorted(samples, key=lambda sample: [image.digest for image in sample.images])
-        size = max(_SHARD_ROWS, 8 * (info := self.student.info()).concurrency, info.batch_size)
-        found: list[Outcomes] = [{} for _ in entries]
-        for first in range(0, len(ordered), size):
-            shard = {row.id for row in ordered[first : first + size]}
-            due = [(at, row) for at, (_, rows) in enumerate(entries) for row in rows if row.id in shard]
-            outcomes = run(gather(self.attempt(entries[at][0], row) for at, row in due))
-            for (at, row), outcome in zip(due, outcomes, strict=True):
-                found[at][row.id] = outcome
-        return found
+        """Each on rows of its own."""
+        return _score_each([(self, strategy, rows) for strategy, rows in entries])
+
+
+def _score_each(entries: Sequence[tuple[Evaluator, Strategy, Sequence[Sample]]]) -> list[Outcomes]:
+    """The work is cut by image, so that all requests about one travel together."""
+    samples = {sample.id: sample for *_, rows in entries for sample in rows}.values()
+    ordered = sorted(samples, key=lambda sample: [image.digest for image in sample.images])
+    infos = [evaluator.student.info() for evaluator, *_ in entries[:1]]
+    size = max([_SHARD_ROWS, *(max(8 * info.concurrency, info.batch_size) for info in infos)])
+    found: list[Outcomes] = [{} for _ in entries]
+    for first in range(0, len(ordered), size):
+        shard = {row.id for row in ordered[first : first + size]}
+        due = [(at, row) for at, (*_, rows) in enumerate(entries) for row in rows if row.id in shard]
+        outcomes = run(gather(entries[at][0].attempt(entries[at][1], row) for at, row in due))
+        for (at, row), outcome in zip(due, outcomes, strict=True):
+            found[at][row.id] = outcome
+    return found
 
 
 def score_within(
-    entries: Sequence[tuple[Evaluator, Strategy]],
+    entries: Mapping[K, tuple[Evaluator, Strategy]],
     samples: Sequence[Sample],
     calls_left: Callable[[], float] | None = None,
     judged: bool = False,
-) -> tuple[list[Outcomes], list[Sample]]:
+) -> tuple[dict[K, Outcomes], list[Sample]]:
     """Each entry's outcomes, and the rows that they are for: all, or under caps the whole groups that fit.
 
     Too many failed rows raise. Where a verdict or a regression gate is to follow, which counts an entry's failures
     against it, `judged` lets only an outage raise.
     """
     outcomes: list[Outcomes] = [{} for _ in entries]
-    groups, worst = _in_fair_order(samples), sum(evaluator.most_calls([one]) for evaluator, one in entries)
+    groups, worst = _in_fair_order(samples), sum(evaluator.most_calls([one]) for evaluator, one in entries.values())
     while groups and entries:
         block, room = groups.pop(0), calls_left() if calls_left else None
         # What a call costs is not known at first, so the blocks start small.
         while groups and (room is None or len(block) + len(groups[0]) <= min(room / worst, len(outcomes[0]))):
             block += groups.pop(0)
         try:
-            found = _score_entries(entries, block)
+            found = _score_each([(evaluator, strategy, block) for evaluator, strategy in entries.values()])
         except CapReached as error:
             if not outcomes[0]:
                 raise UserError(f"No row could be scored: {error}") from None
             log.warning("Only %d of %d rows are scored: %s", len(outcomes[0]), len(samples), error)
             break
         outcomes = [known | new for known, new in zip(outcomes, found, strict=True)]
-    for (evaluator, _), one in zip(entries, outcomes, strict=True):
+    for (evaluator, _), one in zip(entries.values(), outcomes, strict=True):
         failures = [o.failure for o in one.values() if o.failure and (o.failure.retryable or not judged)]
         check_failures(failures, len(one), evaluator.max_failed_share)
-    return outcomes, [sample for sample in samples if all(sample.id in one for one in outcomes)]
+    return dict(zip(entries, outcomes, strict=True)), [sample for sample in samples if sample.id in outcomes[0]]
 
 
 def _in_fair_order(samples: Sequence[Sample]) -> list[list[Sample]]:
@@ -122,28 +133,20 @@ def _in_fair_order(samples: Sequence[Sample]) -> list[list[Sample]]:
     return [rows for _, rows in sorted(placed, key=lambda pair: pair[0])]
 
 
-def _score_entries(entries: Sequence[tuple[Evaluator, Strategy]], rows: Sequence[Sample]) -> list[Outcomes]:
-    evaluators = {id(evaluator): evaluator for evaluator, _ in entries}
-    found = {
-        key: iter(b.score([one for evaluator, one in entries if evaluator is b], rows)) for key, b in evaluators.items()
-    }
-    return [next(found[id(evaluator)]) for evaluator, _ in entries]
-
-
-def compares_words(task: Task) -> bool:
-    """A judge, or a metric of the user's own, may take any form."""
-    return task.answers_in_text and by_own_metric(task).metric in _BY_WORDS
-
-
-def check_form(task: Task, rows: Sequence[Sample], outcomes: Outcomes, stays: bool = False) -> None:
-    """`outcomes` are those of the user's prompt. With `stays`, no other prompt will ask for a shorter answer."""
+def check_form(evaluator: Evaluator, strategy: Strategy, rows: Sequence[Sample], stays: bool = False) -> None:
+    """On the first of the rows. With `stays`, no other prompt will ask for a shorter answer than the user's."""
+    task, rows = evaluator.task, rows[:FORM_ROWS]
+    if not (task.answers_in_text and by_own_metric(task).metric in _BY_WORDS):  # other metrics may take any form
+        return
+    (outcomes,) = evaluator.score([strategy], rows)
     pairs = [(outcomes[row.id].prediction, task.reference(row)) for row in rows]
     if not (pairs := [(reply, reference) for reply, reference in pairs if reply]):
         return
     field, (reply, reference) = getattr(task, "answer_field", None), pairs[0]
     example = f"such as {reply!r:.120} against {reference!r:.60}"
     names = Counter(name for reply, _ in pairs for name in fields_of(reply))
-    names.update(name for reply, right in pairs for name, value in fields_of(reply).items() if _is(value, right))
+    for reply, right in pairs:
+        names.update(name for name, value in fields_of(reply).items() if own_words(value) == own_words(right))
     if field and field not in names:
         has = f"They have: {', '.join(names)}." if names else f"They are not JSON, {example}."
         raise UserError(f"None of the first {len(pairs)} replies has task.answer_field={field}. {has} Correct the key.")
@@ -155,18 +158,10 @@ def check_form(task: Task, rows: Sequence[Sample], outcomes: Outcomes, stays: bo
             f"field that holds the answer: task.answer_field={names.most_common(1)[0][0]}. "
             f"They have: {', '.join(names)}."
         )
-    wrapped = sum(_holds(reply, reference) for reply, reference in pairs if reference)
+    wrapped = sum(has_phrase(*(" ".join(own_words(one)) for one in pair)) for pair in pairs if pair[1])
     is_exact = by_own_metric(task).metric == "accuracy"
     if stays and is_exact and 2 * wrapped >= FORM_ROWS and not any(outcomes[row.id].score("accuracy") for row in rows):
         raise UserError(
             f"The replies hold the references among other words, {example}, and accuracy finds no answer in them. "
             "Use metric=token_f1 or metric=judge, or allow shorter answers with prompt.short_frames=true."
         )
-
-
-def _is(reply: str, reference: str) -> bool:
-    return own_words(reply) == own_words(reference)
-
-
-def _holds(reply: str, reference: str) -> bool:
-    return f" {' '.join(own_words(reference))} " in f" {' '.join(own_words(reply))} "

@@ -9,6 +9,7 @@ from typing import Any
 from evaluate.data.sample import Sample
 from evaluate.models.lockstep import CallFailed, call, gather, run
 from evaluate.models.protocol import Failure, Model, Request, Turn
+from evaluate.statistics import agreement_of
 from evaluate.tasks.choices import affirmed
 from evaluate.tasks.protocol import Question, Task
 from optimize.learning.proposals import starter
@@ -55,9 +56,7 @@ class Screener:
     async def _label(self, row: Sample) -> Label | Failure:
         """The teacher sees the images, the instruction and the earlier turns, and none of the row's labels."""
         info = self.teacher.info()
-        question = row.question
-        if not info.abilities.images:
-            question = question.without_images()
+        question = row.question if info.abilities.images else row.question.without_images()
         try:
             label = await (self._in_steps if info.small and info.abilities.continuations else self._at_once)(question)
             if self.drafting and row.target is None:
@@ -66,9 +65,6 @@ class Screener:
         except CallFailed as error:
             return error.failure
         return label
-
-    def _prompt(self) -> Prompt:
-        return Prompt(template=self.task.frames[0], max_tokens=self.task.max_tokens, noun=self.task.noun)
 
     async def _at_once(self, question: Question) -> Label:
         quoted = json.dumps(question.instruction, ensure_ascii=False)
@@ -92,7 +88,8 @@ class Screener:
         for number, example in enumerate(shown[::2]):
             shown.insert((3 * number + 5) % len(shown), Example(instruction=example.clear, clear=example.clear))
         dialogue, noun = Dialogue(self.teacher), self.task.noun
-        request = FewShotRewriter(examples=tuple(shown)).request(Question(question.instruction, ()), self._prompt())
+        base = Prompt(template=self.task.frames[0], noun=noun)
+        request = FewShotRewriter(examples=tuple(shown)).request(Question(question.instruction, ()), base)
         if words(await dialogue.text("repeat", request)) == words(question.instruction):
             return Label(False)
         turns = []
@@ -103,7 +100,7 @@ class Screener:
         turn = Turn("user", fill(prompt("screen_reason"), instruction=question.instruction, noun=noun))
         reason = await dialogue.text("reason", Request((turn,), 24, stop=(".", "\n"), start=opening))
         rewriter = FewShotRewriter(examples=starter(self.task))
-        clear = await dialogue.text("rewrite", rewriter.request(question, self._prompt()))
+        clear = await dialogue.text("rewrite", rewriter.request(question, base))
         return Label(True, TYPES[scores.index(max(scores))], reason and f"{opening}{reason}.", clear)
 
 
@@ -123,15 +120,10 @@ def read_label(reply: str) -> Label | None:
 
 
 def agreement(pairs: Sequence[tuple[Sample, Label]]) -> dict[str, Any]:
-    """With the labels that the rows came with. Kappa is 0 for a teacher that guesses, or always says the same."""
-    from sklearn.metrics import accuracy_score, cohen_kappa_score, precision_score, recall_score
-
+    """With the labels that the rows came with."""
     given, found = [row.ambiguous for row, _ in pairs], [label.ambiguous for _, label in pairs]
+    both, agreed = sum(row.ambiguous and label.ambiguous for row, label in pairs), agreement_of(given, found)
     types = [row.ambiguity == label.ambiguity for row, label in pairs if row.ambiguity and label.ambiguous]
-    return {
-        "ambiguous": float(accuracy_score(given, found)),
-        "kappa": float(cohen_kappa_score(given, found)) if len({*given, *found}) > 1 else None,
-        "precision": float(precision_score(given, found)) if any(found) else None,
-        "recall": float(recall_score(given, found)) if any(given) else None,
-        "type": sum(types) / len(types) if types else None,
-    }
+    shares = {"precision": (both, sum(found)), "recall": (both, sum(given)), "type": (sum(types), len(types))}
+    figures = {name: part / whole if whole else None for name, (part, whole) in shares.items()}
+    return {"ambiguous": agreed["agreement"], "kappa": agreed["kappa"], **figures}

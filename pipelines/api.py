@@ -20,11 +20,11 @@ def optimize(rows: Rows = None, **keys: Any) -> "Result":
 
         result = optimize(rows, student=model, teacher=model, search={"portable": True}, output_dir="run")
     """
-    from pipelines.jobs.optimization import run_optimization
+    from pipelines.jobs.optimization import Optimization
     from pipelines.report.terminal import showing_logs
 
     with showing_logs():
-        return run_optimization(*_configured("optimize", rows, keys))
+        return Optimization(*_configured("optimize", rows, keys)).run()
 
 
 def evaluate(rows: Rows = None, **keys: Any) -> "Result":
@@ -34,11 +34,11 @@ def evaluate(rows: Rows = None, **keys: Any) -> "Result":
 
         evaluate(rows, student=model, experience=result.experience, strategies=["direct"]).summary
     """
-    from pipelines.jobs.evaluation import run_evaluation
+    from pipelines.jobs.evaluation import Evaluation
     from pipelines.report.terminal import showing_logs
 
     with showing_logs():
-        return run_evaluation(*_configured("evaluate", rows, keys))
+        return Evaluation(*_configured("evaluate", rows, keys)).run()
 
 
 def _configured(command: str, rows: Rows, keys: dict[str, Any]) -> "tuple[Config, Iterable[Any] | None]":

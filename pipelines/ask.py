@@ -1,14 +1,13 @@
 """The `ask` command."""
 
-import io
 import logging
 from itertools import count
 from pathlib import Path
 from typing import Any
 
-from PIL import Image
 from pydantic import Field
 
+from evaluate.data.images import file_bytes
 from evaluate.errors import UserError
 from evaluate.files import write_atomically
 from evaluate.models.lockstep import CallFailed
@@ -53,14 +52,11 @@ def ask(config: Config) -> None:
     settings = config.checked(AskSettings)
     if settings.to and settings.to.suffix.lower() not in (".png", ".jpg", ".jpeg"):
         raise UserError(f"to={settings.to} is no picture's name. End it in .png or .jpg.")
-    file = settings.experience
-    experience = (
-        experience_of(file, settings, config) if file else Experience.shipped(build("task", settings.task).name)
-    )
-    task = build("task", with_task_of(experience, config).values["task"])
-    if task.name != experience.task:
-        raise UserError(f"{file} was learned for another task. Use task={experience.task}.")
-    student = make_model("student", student_for(experience.own_student, config), settings.cache_dir)
+    named = settings.experience and experience_of(settings.experience, settings, config)
+    experience = named or Experience.shipped(build("task", settings.task).name)
+    if (task := build("task", with_task_of(experience, config).values["task"])).name != experience.task:
+        raise UserError(f"{settings.experience} was learned for another task. Use task={experience.task}.")
+    student = make_model("student", student_for(experience, config), settings.cache_dir)
     second = disambiguator_for(experience, settings.disambiguator)
     second = second and make_model("disambiguator", second, settings.cache_dir)
     try:
@@ -82,16 +78,9 @@ def ask(config: Config) -> None:
     say(answer.text)
     if answer.picture:
         names = (Path(f"{task.name}-{number}.png") for number in count(1))
-        write_atomically(
-            path := settings.to or next(n for n in names if not n.exists()), _encoded(answer.picture, path)
-        )
+        path = settings.to or next(name for name in names if not name.exists())
+        write_atomically(path, file_bytes(answer.picture, "PNG" if path.suffix.lower() == ".png" else "JPEG"))
         say(f"The picture is in {path}")
-
-
-def _encoded(picture: Image.Image, path: Path) -> bytes:
-    buffer = io.BytesIO()
-    picture.save(buffer, "PNG" if path.suffix.lower() == ".png" else "JPEG")
-    return buffer.getvalue()
 
 
 main = command("ask", ask)

@@ -18,10 +18,10 @@ def evaluate(config: Config) -> None:
     visual-o1 evaluate experiment=budgets data.path=rows.csv
     visual-o1 evaluate predictions=answers.jsonl data.path=rows.csv
     """
-    from pipelines.jobs.evaluation import run_evaluation
+    from pipelines.jobs.evaluation import Evaluation
     from pipelines.report.ending import show_evaluation
 
-    result = run_evaluation(config)
+    result = Evaluation(config).run()
     if result.summary:
         show_evaluation(result.summary, result.output_dir)
     if result.summary.get("regression", {}).get("regressed"):

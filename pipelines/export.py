@@ -4,7 +4,6 @@ import inspect
 import logging
 import shutil
 import tempfile
-from collections.abc import Callable
 from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
@@ -15,13 +14,17 @@ from pydantic import Field
 from evaluate.errors import UserError
 from evaluate.files import set_aside, write_atomically
 from evaluate.models import HostedModel, LocalModel
-from evaluate.tasks import BUILTIN
+from evaluate.tasks import BUILTIN, builtin_task
+from evaluate.tasks.protocol import Task
 from optimize.advice import NAMES
-from optimize.experience import Experience
+from optimize.experience import Experience, as_one_prompt
 from optimize.exports.python import as_python
+from optimize.strategies.composed import quoted_in
+from optimize.strategies.parts.lessons import Lessons
+from optimize.strategies.protocol import Prompt
 from pipelines.config.command import command
 from pipelines.config.compose import Config, build
-from pipelines.config.settings import MlflowSettings, Section, disambiguator_for, student_for
+from pipelines.config.settings import MlflowSettings, Section, student_for
 from pipelines.report.overview import KINDS
 from pipelines.report.terminal import say
 from pipelines.tracking.client import explaining
@@ -31,21 +34,10 @@ _NEEDED = ("mlflow", "numpy", "openai", "pillow", "pillow-heif", "pydantic", "py
 _FOR_WEIGHTS = ("accelerate", "torch", "transformers")
 _FOR_TASK = {"ris": ("pycocotools", "scipy", *_FOR_WEIGHTS), "vln": ("networkx",)}
 log = logging.getLogger("pipelines")
-_NAMES = {
-    "json": "experience.json",
-    "yaml": "experience.yaml",
-    "text": "experience.txt",
-    "python": "experience.py",
-    "mlflow": "experience-model",
-}
+_ENDINGS = {"json": ".json", "yaml": ".yaml", "text": ".txt", "python": ".py", "mlflow": "-model"}
 
 
-def save_model(
-    experience: Experience,
-    student: HostedModel | LocalModel,
-    folder: Path,
-    disambiguator: HostedModel | LocalModel | None = None,
-) -> None:
+def save_model(experience: Experience, models: dict[str, HostedModel | LocalModel], folder: Path) -> None:
     """Call this inside `explaining`. It replaces an earlier model in that folder, and nothing else."""
     from mlflow.models import ModelSignature
     from mlflow.pyfunc import save_model as save
@@ -54,7 +46,6 @@ def save_model(
     if folder.exists() and not (folder.is_dir() and ((folder / "MLmodel").is_file() or not any(folder.iterdir()))):
         raise UserError(f"to={folder} exists and is no MLflow model. Choose a new folder.")
     needed = {*_NEEDED, *_FOR_TASK.get(experience.task, ())}
-    models = {role: one for role, one in (("student", student), ("disambiguator", disambiguator)) if one}
     if any(isinstance(model, LocalModel) for model in models.values()):
         needed.update(_FOR_WEIGHTS)
     settings = {role: model.model_dump(mode="json", exclude={"cache_dir"}) for role, model in models.items()}
@@ -63,6 +54,7 @@ def save_model(
     for package in {name.partition(".")[0] for name in own_modules}:
         file = Path(inspect.getfile(import_module(package)))
         code.append(str(file.parent if file.name == "__init__.py" else file))
+    columns = [ColSpec("string", name, required=name == "instruction") for name in ("image", "instruction", "history")]
     folder.absolute().parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.absolute().parent) as scratch:
         experience.save(file := Path(scratch, "experience.json"))
@@ -72,15 +64,7 @@ def save_model(
             artifacts={"experience": str(file)},
             model_config={**settings, "modules": own_modules},
             code_paths=code,
-            signature=ModelSignature(
-                Schema(
-                    [
-                        ColSpec("string", "image", required=False),
-                        ColSpec("string", "instruction"),
-                        ColSpec("string", "history", required=False),
-                    ]
-                )
-            ),
+            signature=ModelSignature(Schema(columns)),
             pip_requirements=[f"{name}=={version(name).partition('+')[0]}" for name in sorted(needed)],
         )
         if folder.exists():
@@ -111,8 +95,9 @@ def export(config: Config) -> None:
     """
     settings = config.checked(ExportSettings)
     experience = load_experience(settings.experience or settings.run, settings.mlflow, settings.task)
-    path = settings.to or Path(_NAMES[settings.format])
-    path = path / _NAMES[settings.format] if path.is_dir() and settings.format != "mlflow" else path
+    name = f"experience{_ENDINGS[settings.format]}"
+    path = settings.to or Path(name)
+    path = path / name if path.is_dir() and settings.format != "mlflow" else path
     if settings.format in ("python", "mlflow") and experience.task not in BUILTIN:
         raise UserError(f"format={settings.format} cannot run your own task, {experience.task}. Use format=json.")
     if settings.format == "yaml" and path.suffix.lower() not in (".yaml", ".yml"):
@@ -125,22 +110,14 @@ def export(config: Config) -> None:
     elif settings.format == "python":
         _write(path, as_python(experience, path.name))
         if experience.task != "vqa":
-            log.warning(
-                "For task=%s, the file clarifies an instruction. Your own model carries it out.", experience.task
-            )
+            log.warning("For task=%s, the file only clarifies. Your own model carries it out.", experience.task)
     else:
-        is_named, second = bool(config.given & {"student", "student.name"}), None
-        student = _carried("student", experience.student, is_named, lambda: student_for(experience.own_student, config))
-        if is_named and isinstance(student, HostedModel):
-            experience.check_student(student.info())
-        if experience.disambiguator:
-            chosen = settings.disambiguator
-            second = _carried(
-                "disambiguator", experience.disambiguator, bool(chosen), lambda: disambiguator_for(experience, chosen)
-            )
+        roles = ("student", "disambiguator") if experience.disambiguator else ("student",)
+        models = {role: _carried(role, experience, config) for role in roles}
         with explaining(settings.mlflow.uri):
-            save_model(experience, student, path, second)
-    if experience.quotes_training_rows():
+            save_model(experience, models, path)
+    task = builtin_task(experience.task) if experience.task in BUILTIN else Task
+    if set(quoted_in(experience.strategy)) - {*task.examples, *(one[2:] for one in task.follow_up_examples)}:
         log.warning("The experience's examples hold text from your training rows.")
     say(f"Wrote {_called(experience.source.candidate)} to {path}")
 
@@ -159,38 +136,42 @@ def _write(path: Path, text: str) -> None:
 
 
 def _write_prompt(experience: Experience, path: Path) -> None:
-    """The file holds what is sent and nothing else, so that it can be pasted whole."""
-    found = experience.pasteable()
+    """The experience if it is one prompt, else the best one of its run, and failing that its lessons in its frame.
+
+    The file holds what is sent and nothing else, so that it can be pasted whole.
+    """
 
     def in_points(scores: dict[str, float]) -> str:
         return " and ".join(f"{100 * score:.1f} on {KINDS[kind]} rows" for kind, score in scores.items())
 
-    _write(path, found.prompt.template + "\n")
-    if not found.is_whole:
-        whole = experience.source.scores.get("test")
-        scored = f", which scored {in_points(whole)}," if whole else ""
-        say(f"{experience.source.candidate or 'The experience'}{scored} cannot be one prompt: serve runs it whole.")
-    say(
-        f"Wrote {_called(found.name)} to {path}. "
-        + (f"It scored {in_points(found.test)}." if found.test else "It has no test score.")
-    )
-    ending = ", ending in a question mark" * ("{instruction?}" in found.prompt.template)
+    name, test = experience.source.candidate, experience.source.scores.get("test", {})
+    if not (prompt := as_one_prompt(experience.strategy)):
+        scored = f", which scored {in_points(test)}," if test else ""
+        say(f"{name or 'The experience'}{scored} cannot be one prompt: serve runs it whole.")
+        name, test = "its lessons and its frame" if experience.lessons else "its frame", {}
+        prompt = Lessons(lessons=experience.lessons).pasted(experience.strategy.prompt)
+        if best := experience.source.scores.get("pasteable"):
+            name, test, prompt = best["candidate"], best["test"], Prompt(**best["prompt"])
+    _write(path, prompt.template + "\n")
+    say(f"Wrote {_called(name)} to {path}. " + (f"It scored {in_points(test)}." if test else "It has no test score."))
+    ending = ", ending in a question mark" if "{instruction?}" in prompt.template else ""
     say(f"Send it as the user's turn, with their words in place of the braces{ending}.")
-    if found.prompt.system:
-        _write(system := path.with_suffix(f".system{path.suffix}"), found.prompt.system + "\n")
+    if prompt.system:
+        _write(system := path.with_suffix(f".system{path.suffix}"), prompt.system + "\n")
         say(f"It goes with your system text, which is unchanged in {system}.")
 
 
-def _carried(
-    role: str, identity: dict[str, Any], is_named: bool, chosen: Callable[[], Any]
-) -> HostedModel | LocalModel:
+def _carried(role: str, experience: Experience, config: Config) -> HostedModel | LocalModel:
     """For the MLflow model, which holds the name of the key's variable, and never the key."""
+    identity, is_named = getattr(experience, role), config.given & {role, f"{role}.name"}
     if identity.get("kind") == "openai" and not is_named:
         log.info("The model will call %s. To give it a key, name the %s in full.", identity["base_url"], role)
         return HostedModel.from_identity(identity)
-    model = build(role, chosen())
-    if not isinstance(model, HostedModel | LocalModel):
+    chosen = student_for(experience, config) if role == "student" else config.values.get(role)
+    if not isinstance(model := build(role, chosen or experience.own_model(role)), HostedModel | LocalModel):
         raise UserError(f"format=mlflow cannot carry a model of your own. Choose {role}=hf or {role}=openai.")
+    if isinstance(model, HostedModel):
+        experience.check(model.info(), role)
     return model
 
 

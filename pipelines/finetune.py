@@ -4,12 +4,12 @@ import logging
 import math
 import os
 import time
-from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
 
 from pydantic import Field
 
+from evaluate.data.chats import conversation_columns
 from evaluate.data.dataset import fingerprint, load, scorable
 from evaluate.data.images import Picture
 from evaluate.data.sample import Sample
@@ -19,8 +19,8 @@ from evaluate.models import LocalModel
 from evaluate.models.meter import Tally
 from evaluate.tasks.protocol import Task
 from optimize.baselines import augment
-from optimize.baselines.augment import Augmentation, Demonstration
-from optimize.baselines.lora import CARD, AdapterCard, Lora, TrainingState, load_checkpoint, save_checkpoint, train
+from optimize.baselines.augment import Augmentation
+from optimize.baselines.lora import CARD, AdapterCard, Lora, TrainingState, load_checkpoint, save_checkpoint
 from optimize.strategies.direct import Prompt
 from pipelines.cluster.placement import place
 from pipelines.cluster.session import cost, evaluator_of, serving
@@ -31,7 +31,7 @@ from pipelines.config.settings import AnsweringSettings, make_model
 from pipelines.report.plan import Load, show_plan
 from pipelines.report.terminal import Count, show_facts, showing_progress
 from pipelines.tracking.folder import RunFolder
-from pipelines.tracking.store import Tracker
+from pipelines.tracking.tracker import Tracker
 
 
 class FinetuneSettings(AnsweringSettings):
@@ -64,41 +64,34 @@ def finetune(config: Config) -> None:
     steps = settings.steps or math.ceil(count / settings.lora.per_step)
     count = min(count, steps * settings.lora.per_step)
     contents = {"data_hash": fingerprint(rows, task), "prompt_hash": digest(given_prompt.model_dump())}
-    folder = RunFolder("finetune", config, settings.output_dir, contents)
+    folder = RunFolder(config, settings.output_dir, contents)
     facts = {"train": f"{len(rows)} rows", "steps": f"{steps:,}, on {count:,} samples", "output": str(folder.path)}
     calls = count * augment.CALLS[settings.augmentation]
     show_plan(settings, task, facts, {"student": student}, {"student": Load(calls, rows)})
     if settings.dry_run:
         return
 
-    tags = {"command": "finetune", "task": task.name, "data_hash": contents["data_hash"]}
-    with Tracker(settings.mlflow, folder, tags, config.described()) as tracker:
+    with Tracker(settings.mlflow, folder, task.name, config.described()) as tracker:
         with cluster(settings.ray.address):
-            tracker.wait()
-            demonstrations, tallies = _demonstrations(settings, task, student, prompt, rows, count)
-            write_atomically(
-                folder.path / "samples.jsonl", json_lines(demonstration.as_row() for demonstration in demonstrations)
-            )
-            done = _train(settings, student, prompt, demonstrations, steps, folder, tracker)
+            run_id = tracker.run.id  # so a bad store is found before any work is done
+            samples, tallies = _samples(settings, task, student, prompt, rows, count)
+            write_atomically(folder.path / "samples.jsonl", json_lines(map(_as_row, samples)))
+            pairs = [(prompt.request(sample.question), sample.target) for sample in samples]
+            done = _train(settings, student, pairs, steps, tracker)
         card = AdapterCard(
             student=student.model_dump(include={"name", "revision", "image_splitting", "image_size"}),
             prompt=prompt,
             augmentation=settings.augmentation,
-            run_id=tracker.run_id,
+            run_id=run_id,
             learned_from=tuple(sorted({image.digest for row in rows for image in row.all_images})),
         )
         for name, content in {CARD: card.model_dump_json(indent=1).encode(), **done.files}.items():
             write_atomically(folder.path / "adapter" / name, content)
         figures = {"train_seconds": round(done.seconds, 1), "peak_memory_mb": round(done.peak_bytes / 2**20)}
-        summary = {
-            "task": task.name,
-            "augmentation": settings.augmentation,
-            "samples": len(demonstrations),
-            "steps": steps,
-        }
-        summary |= {"losses": done.losses, **figures, "cost": cost(tallies, time.monotonic() - began)}
-        folder.write_summary(summary | {"run_id": tracker.run_id})
-        tracker.log_results(summary, metrics=figures)
+        summary = {"task": task.name, "augmentation": settings.augmentation, "samples": len(samples), "steps": steps}
+        summary |= {"losses": done.losses, **figures, "cost": cost(tallies, began), "run_id": run_id}
+        folder.write_summary(summary)
+        tracker.log_results(summary, (), **figures)
     tenth = math.ceil(steps / 10)
     first, last = (sum(part) / tenth for part in (done.losses[:tenth], done.losses[-tenth:]))
     facts = {
@@ -109,66 +102,57 @@ def finetune(config: Config) -> None:
     show_facts("Done", facts)
 
 
-def _demonstrations(
+def _samples(
     settings: FinetuneSettings, task: Task, student: LocalModel, prompt: Prompt, rows: list[Sample], count: int
-) -> tuple[list[Demonstration], dict[str, Tally]]:
+) -> tuple[list[Sample], dict[str, Tally]]:
     if settings.augmentation == "none":
-        return augment.as_they_are(task, augment.drawn(rows, count, settings.seed)), {}
+        return [augment.as_it_is(task, row) for row in augment.drawn(rows, count, settings.seed)], {}
     if settings.augmentation == "noised":
         return augment.noised(task, augment.drawn(rows, count, settings.seed), settings.seed), {}
     clear = augment.drawn([row for row in rows if not row.ambiguous] or rows, count, settings.seed)
     with serving(settings, {"student": student}, count * augment.CALLS[settings.augmentation]) as pool:
         evaluator, extra = evaluator_of(settings, task, pool), settings.augmentation == "extra"
-        return augment.by_the_student(evaluator, prompt, clear, settings.seed, extra), pool.tallies()
+        return augment.by_the_student(evaluator, prompt, clear, settings.seed, extra), pool.gateway.tallies()
+
+
+def _as_row(sample: Sample) -> dict[str, Any]:
+    row = {"image": [one.name for one in sample.images], "instruction": sample.instruction, "answers": [sample.target]}
+    return row | conversation_columns(sample.question, lambda image: image.name)
 
 
 def _train(
-    settings: FinetuneSettings,
-    student: LocalModel,
-    prompt: Prompt,
-    demonstrations: Sequence[Demonstration],
-    steps: int,
-    folder: RunFolder,
-    tracker: Tracker,
+    settings: FinetuneSettings, student: LocalModel, pairs: list[Any], steps: int, tracker: Tracker
 ) -> TrainingState:
     """Each stretch of steps is a Ray task, and the driver saves what it returns."""
-    from pipelines.cluster.remote import call, fetch, hub_variables, most_gpus, nodes, on_node
+    from pipelines.cluster.remote import call, fetch, most_gpus, nodes, on_node, worker_variables
 
-    lora, file = settings.lora, folder.path / "checkpoint.zip"
+    lora, file = settings.lora, tracker.folder.path / "checkpoint.zip"
     spec = student.model_copy(update={"replicas": 1, "cache_dir": None})
     (where,) = place({"student": spec}, nodes(), most_gpus())["student"]
     if settings.ray.address and not where.on_gpu:
         logging.getLogger("pipelines").warning("Training runs on the CPU: the cluster has no GPU.")
-    options: dict[str, Any] = {"num_gpus": where.gpus}
-    options |= {"scheduling_strategy": on_node(where.node)} if where.node else {}
-    variables = hub_variables() | {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(where.threads)}
-    done = load_checkpoint(file)
+    task = call.options(num_gpus=where.gpus, scheduling_strategy=on_node(where.node) if where.node else "DEFAULT")
+    variables, done = {"OMP_NUM_THREADS": str(where.threads)} | worker_variables(True), load_checkpoint(file)
     with showing_progress(lambda: Count(len(done.losses)), steps, "steps", "Training"):
+        tracker.store.write_curve(tracker.run.id, "loss", done.losses)
         while (first := len(done.losses)) < steps:
-            embedded = cache(Picture.embedded)
-            batches = []
+            embedded, batches = cache(Picture.embedded), []
             for step in range(first, min(steps, first + lora.save_every)):
-                batch = [
-                    demonstrations[n % len(demonstrations)]
-                    for n in range(step * lora.per_step, (step + 1) * lora.per_step)
-                ]
-                requests = [prompt.request(one.question()) for one in batch]
-                batches.append([(r.with_images(embedded), x.answer) for r, x in zip(requests, batch, strict=True)])
-            job = partial(train, spec, lora, settings.seed, steps, done, batches)
-            done = fetch(call.options(**options).remote(partial(_in_worker, variables, job)))
+                batch = (pairs[at % len(pairs)] for at in range(step * lora.per_step, (step + 1) * lora.per_step))
+                batches.append([(request.with_images(embedded), answer) for request, answer in batch])
+            done = fetch(task.remote(partial(_in_worker, variables, spec, lora, settings.seed, steps, done, batches)))
             save_checkpoint(done, file)
-            tracker.log_curve("loss", done.losses)
-    tracker.log_curve("loss", done.losses)
+            tracker.store.write_curve(tracker.run.id, "loss", done.losses)
     return done
 
 
-def _in_worker(variables: dict[str, str], job: Callable[[], TrainingState]) -> TrainingState:
+def _in_worker(variables: dict[str, str], *arguments: Any) -> TrainingState:
     """Ray gives a task one thread."""
     os.environ.update(variables)
-    import torch
+    from optimize.baselines import training
 
-    torch.set_num_threads(int(variables["OMP_NUM_THREADS"]))
-    return job()
+    training.torch.set_num_threads(int(variables["OMP_NUM_THREADS"]))
+    return training.train(*arguments)
 
 
 main = command("finetune", finetune)

@@ -12,9 +12,9 @@ def optimize(config: Config) -> None:
     visual-o1 optimize task=ris data.path=refcoco+.jsonl
     visual-o1 optimize method=paper rounds=5 teacher=openai teacher.name=gpt-6.2-sol dry_run=true
     """
-    from pipelines.jobs.optimization import run_optimization
+    from pipelines.jobs.optimization import Optimization
 
-    run_optimization(config, ending=True)
+    Optimization(config).run(ending=True)
 
 
 main = command("optimize", optimize)

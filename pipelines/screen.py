@@ -1,5 +1,6 @@
 """The `screen` command."""
 
+import itertools
 import json
 import shlex
 import time
@@ -9,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from evaluate.data.dataset import columns_hash, fingerprint, load
+from evaluate.data.dataset import data_hashes, load
 from evaluate.data.delimited import csv_text
 from evaluate.data.images import Picture
 from evaluate.data.rows import to_row
@@ -24,13 +25,13 @@ from optimize.strategies.direct import Prompt
 from optimize.strategies.protocol import require_abilities
 from pipelines.cluster.session import cost, make_models, serving, without_private
 from pipelines.config.command import command
-from pipelines.config.compose import Config, flattened
+from pipelines.config.compose import Config
 from pipelines.config.settings import RunSettings
 from pipelines.report.figures import cost_sentence
 from pipelines.report.plan import Load, show_plan
 from pipelines.report.terminal import say, show_facts
 from pipelines.tracking.folder import RunFolder
-from pipelines.tracking.store import Tracker
+from pipelines.tracking.tracker import Tracker
 
 _ROWS_PER_TASK = 96
 
@@ -53,15 +54,14 @@ def screen(config: Config) -> None:
         raise UserError(f"draft_answers needs written answers, which task={task.name} does not have. Leave it out.")
     data = load(task, settings.data, settings.seed, settings.cache_dir)
     rows = without_private(data.samples, models)
-    hashes = {"data_hash": fingerprint(data.samples, task), "columns_hash": columns_hash(data.samples)}
-    folder = RunFolder("screen", config, settings.output_dir, hashes)
+    folder = RunFolder(config, settings.output_dir, data_hashes(data.samples, task))
     _refuse_if_corrected(folder.path)
     facts, calls = {"rows": str(len(rows)), "output": str(folder.path)}, MOST_CALLS * len(rows)
     show_plan(settings, task, facts, models, {"teacher": Load(calls, rows, 100)})
     if settings.dry_run:
         return
 
-    with Tracker(settings.mlflow, folder, {"command": "screen"}, dict(flattened(config.values))) as tracker:
+    with Tracker(settings.mlflow, folder, task.name, config.described()) as tracker:
         with serving(settings, models, calls, folder.attempt) as pool:
             tracker.log_data(data.samples)
             teacher = pool.models["teacher"]
@@ -72,13 +72,11 @@ def screen(config: Config) -> None:
                 require_abilities("draft_answers", frozenset({"images"}), teacher.info(), "teacher")
             screener = Screener(teacher, task, drafting)
             parts = [rows[first : first + _ROWS_PER_TASK] for first in range(0, len(rows), _ROWS_PER_TASK)]
-            found = [
-                label for part in pool.executor([partial(screener.labels, part) for part in parts]) for label in part
-            ]
-            tallies = pool.tallies()
+            found = list(itertools.chain(*pool.executor([partial(screener.labels, part) for part in parts])))
+            tallies = pool.gateway.tallies()
         failures = [one for one in found if isinstance(one, Failure)]
         check_failures(failures, len(rows), settings.max_failed_share)
-        labels, model = dict(zip((row.id for row in rows), found, strict=True)), teacher.info().identity["name"]
+        labels, model = dict(zip((row.id for row in rows), found, strict=True)), teacher.info().name
         lines = [_line(data.as_read[s.id], labels.get(s.id), model, task, folder.path) for s in data.samples]
         _refuse_if_corrected(folder.path)  # meanwhile
         (folder.path / "screened.csv").unlink(missing_ok=True)  # so that a kill leaves no pair that differs
@@ -87,20 +85,14 @@ def screen(config: Config) -> None:
         pairs = [(row, label) for row, label in zip(rows, found, strict=True) if isinstance(label, Label)]
         types = Counter(label.ambiguity for _, label in pairs if label.ambiguous)
         agreed = agreement(pairs) if any(row.ambiguous for row in rows) else {}
-        summary: dict[str, Any] = {
-            "task": task.name,
-            "rows": len(pairs),
-            "failed": len(failures),
-            "ambiguous": types.total(),
-        }
-        summary |= {"types": dict(types), "agreement": agreed, "cost": cost(tallies, time.monotonic() - began)}
-        folder.write_summary(summary | {"run_id": tracker.run_id})
+        summary: dict[str, Any] = {"task": task.name, "rows": len(pairs), "failed": len(failures), "types": dict(types)}
+        summary |= {"ambiguous": types.total(), "agreement": agreed, "cost": cost(tallies, began)}
+        folder.write_summary(summary | {"run_id": tracker.run.id})
         figures = {name: value for name, value in agreed.items() if value is not None}
-        tracker.log_results(summary, metrics={f"agreement/{name}": value for name, value in figures.items()})
+        tracker.log_results(summary, (), **{f"agreement/{name}": value for name, value in figures.items()})
         folder.finish()
     facts = {
-        "ambiguous": f"{types.total()} of {len(pairs)} rows"
-        + "".join(f", {n} {name}" for name, n in types.most_common()),
+        "ambiguous": f"{types.total()} of {len(pairs)} rows" + "".join(f", {n} {k}" for k, n in types.most_common()),
         "failed": f"{len(failures)} rows, which keep the labels that they had",
         "agreement": ", ".join(f"{name} {value:.2f}" for name, value in figures.items()) or "the rows had no labels",
         "next": f"correct the CSV, then: visual-o1 optimize {shlex.quote(f'data.path={folder.path}/screened.csv')}",

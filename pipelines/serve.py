@@ -7,7 +7,6 @@ from pydantic import Field
 
 from evaluate.errors import UserError
 from evaluate.models import HostedModel, LocalModel, Model
-from optimize.experience import Experience
 from optimize.strategies.composed import lessons_in
 from optimize.strategies.direct import Plain
 from optimize.strategies.parts.lessons import WAYS
@@ -61,12 +60,12 @@ def serve(config: Config) -> None:
                 one.engine()
         facts = {
             "base_url": app.base_url(listener),
-            "student": model.label if isinstance(model, HostedModel) else proxy.student.info().identity["name"],
+            "student": model.label if isinstance(model, HostedModel) else proxy.student.info().name,
             "experience": settings.experience or "none, so every request passes through",
             "capture": str(settings.capture or "off"),
         }
         if proxy.disambiguator:
-            facts["disambiguator"] = proxy.disambiguator.info().identity["name"]
+            facts["disambiguator"] = proxy.disambiguator.info().name
         show_facts("Serving", facts)
         if isinstance(proxy.strategy, Plain) and (lessons := lessons_in(proxy.strategy)):
             show_facts(f"Lessons, {WAYS[lessons.way]}", {lesson.id: lesson.text for lesson in lessons.lessons})
@@ -76,29 +75,24 @@ def serve(config: Config) -> None:
 def make_proxy(settings: ServeSettings, config: Config) -> tuple[Proxy, Model]:
     """Checks all that can be checked. Loads no weights and calls nothing."""
     access = Access.of(settings.host, settings.key_env, settings.pass_keys)
-    experience = _experience(settings)
+    experience = load_experience(settings.experience, settings.mlflow, _TASK) if settings.experience else None
+    if experience and experience.task != _TASK:
+        remedy = "Use one for task=vqa, or call Experience.answer in Python."
+        raise UserError(f"{settings.experience} was learned for task={experience.task}, and serve is for vqa. {remedy}")
     # It gets no cache_dir, where a local model would keep what it sees of each photo.
-    model = build("student", student_for(experience.own_student, config) if experience else settings.student)
+    model = build("student", student_for(experience, config))
     student = _student(model, settings, config)
     if experience:
-        experience.check_student(student.info())
-    second = _disambiguator(experience, settings)
+        experience.check(student.info())
+    if (second := build("disambiguator", disambiguator_for(experience, settings.disambiguator))) and experience:
+        experience.check(second.info(), "disambiguator")
+        is_hosted, tokens = type(second) is HostedModel, settings.limits.reply_tokens
+        # It always has a key of its own, since a client's key is meant for the student's service.
+        second = Upstream(second, pass_keys=False, is_second=True) if is_hosted else InProcess(second, tokens)
     capture = Capture(settings.capture) if settings.capture else None
     strategy = experience.strategy if experience else None
     body_bytes = round(settings.limits.body_mb * 1e6)
     return Proxy(student, strategy, access, capture, body_bytes, settings.limits.requests, second), model
-
-
-def _experience(settings: ServeSettings) -> Experience | None:
-    if settings.experience is None:
-        return None
-    experience = load_experience(settings.experience, settings.mlflow, _TASK)
-    if experience.task != _TASK:
-        raise UserError(
-            f"{settings.experience} was learned for task={experience.task}, and serve answers questions about photos. "
-            "Use one for task=vqa, or call Experience.answer in Python."
-        )
-    return experience
 
 
 def _student(model: Model, settings: ServeSettings, config: Config) -> Student:
@@ -113,17 +107,6 @@ def _student(model: Model, settings: ServeSettings, config: Config) -> Student:
             raise UserError(f"{error} Or set pass_keys=true, to send each client's own key.") from None
     if settings.pass_keys:
         raise UserError("pass_keys needs a student behind an endpoint, which checks the keys. Set key_env instead.")
-    return InProcess(model, settings.limits.reply_tokens)
-
-
-def _disambiguator(experience: Experience | None, settings: ServeSettings) -> Student | None:
-    """It always has a key of its own, since a client's key is meant for the student's service."""
-    model = build("disambiguator", disambiguator_for(experience, settings.disambiguator))
-    if model is None or experience is None:
-        return None
-    experience.check_disambiguator(model.info())
-    if type(model) is HostedModel:
-        return Upstream(model, pass_keys=False, is_second=True)
     return InProcess(model, settings.limits.reply_tokens)
 
 

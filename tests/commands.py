@@ -13,7 +13,7 @@ import psutil
 
 from pipelines.config.compose import compose
 from pipelines.config.settings import RunSettings
-from pipelines.tracking.client import connect, explaining
+from pipelines.tracking.client import explaining
 
 ROOT = Path(__file__).parents[1]
 KEY = "sk-very-secret-key"
@@ -75,7 +75,9 @@ def read(file):
 
 def client_of(uri):
     with explaining("the test's store"):
-        return connect(uri)
+        from pipelines.tracking.store import Store
+
+        return Store(uri).client
 
 
 def children(client, run_id):

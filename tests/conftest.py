@@ -28,7 +28,7 @@ def fewer_writes(request, monkeypatch):
     """Traces, the standings after each lap, and waiting for the disk take much of a short run's time."""
     monkeypatch.setattr(reply_store, "_TABLES", f"PRAGMA synchronous = OFF; {reply_store._TABLES}")
     if request.path.stem not in READ_MLFLOW:
-        monkeypatch.setattr("pipelines.tracking.runs.MOST_TRACES", 1)
+        monkeypatch.setattr("pipelines.tracking.outputs.MOST_TRACES", 1)
         monkeypatch.setattr("pipelines.tracking.candidates.CandidateRuns.update", lambda self, leaderboard: None)
 
 

@@ -15,7 +15,7 @@ from evaluate.messages import read_turns
 from evaluate.models import Abilities, ModelInfo, Reply
 from evaluate.models.meter import MeteredModel
 from evaluate.tasks.vqa import Vqa
-from optimize.learning.protocol import Hyperparameters, Problem
+from optimize.learning.protocol import Hyperparameters, Problem, Teaching
 from optimize.scoring import Evaluator
 from optimize.strategies.direct import Prompt
 from optimize.strategies.formats import Guarded
@@ -112,6 +112,10 @@ def problem_of(rows, student, teacher=None, budget=10**6, **params):
         validation,
         lambda: budget - metered.tally().calls,
     )
+
+
+def teacher_of(model, **teaching):
+    return Hyperparameters(prompt=Prompt(template="{instruction}"), teaching=Teaching(**teaching)).teacher(model)
 
 
 def guarded(**fields):

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from evaluate.data.records import Record, cell_value, column_name, is_listing, listed, quoted, text_of
-from evaluate.messages import Turn, read_turns, responses_messages
+from evaluate.messages import Block, Turn, read_turns, responses_messages
 from evaluate.tasks.question import Question
 
 log = logging.getLogger(__name__)
@@ -40,10 +40,8 @@ def rows_of_log(file: Path, records: Sequence[Record], needs_image: bool) -> lis
             left_out.setdefault(str(error), []).append(record.place)
         except ValueError as error:
             rows.append(replace(record, problem=str(error)))
-    for cause, places in left_out.items():
-        log.warning(
-            "%s: %d of %d requests are left out, as %s: %s.", file, len(places), len(records), cause, listed(places)
-        )
+    for cause, at in left_out.items():
+        log.warning("%s: %d of %d requests are left out, as %s: %s.", file, len(at), len(records), cause, listed(at))
     return rows
 
 
@@ -168,11 +166,10 @@ def _logged_response(response: Any) -> tuple[Turn, ...]:
 
 def shared_system(histories: Sequence[Sequence[Turn]]) -> str:
     """The text with which every history starts, if that is its one system turn, and is nothing but a text."""
-    texts = set()
-    for history in histories:
-        if [turn.role == "system" for turn in history[:1]] != [True] or sum(t.role == "system" for t in history) > 1:
-            return ""
-        if history[0].blocks != Turn("system", history[0].text).blocks:
-            return ""
-        texts.add(history[0].text.strip())
+
+    def opening(history: Sequence[Turn]) -> str:
+        is_only = [at for at, turn in enumerate(history) if turn.role == "system"] == [0]
+        return history[0].text.strip() if is_only and history[0].blocks == (Block(history[0].text),) else ""
+
+    texts = set(map(opening, histories))
     return texts.pop() if len(texts) == 1 else ""

@@ -73,9 +73,7 @@ def _words(name: str) -> tuple[str, ...]:
 
 
 def _corrected(word: str) -> str:
-    if word.endswith("private") or difflib.get_close_matches(word, _SYNONYMS, 1, 0.85):
-        return "privacy"
-    return word
+    return "privacy" if word.endswith("private") or difflib.get_close_matches(word, _SYNONYMS, 1, 0.85) else word
 
 
 def _may_be_a_mark(words: tuple[str, ...], value: Any) -> bool:
@@ -92,19 +90,13 @@ def _may_be_a_mark(words: tuple[str, ...], value: Any) -> bool:
 
 def warn_of_near_misses(file: Path, records: Sequence[Record], ours: Collection[str], targets: Collection[str]) -> None:
     present = dict.fromkeys(name for record in records for name in record.fields)
-    wanted = [name for name in ours if name not in present]
-    if not present.keys() & targets:
-        wanted += targets
-    for name in present:
-        if name in ours or name in targets:
-            continue
+    wanted = [name for name in (*ours, *(() if present.keys() & targets else targets)) if name not in present]
+    for name in (name for name in present if name not in (*ours, *targets)):
         if is_mark(name):
             log.warning("%s: the column %r looks like our column private, and is read as it.", file, name)
         elif (meant := _meant(name, wanted)) and meant != "private":  # what may be such a mark is refused
-            remedy = f"Rename it, or set data.columns.{meant}={name}."
-            log.warning(
-                "%s: the column %r looks like our column %s, but is not read as it. %s", file, name, meant, remedy
-            )
+            found = f"{file}: the column {name!r} looks like our column {meant}, but is not read as it."
+            log.warning("%s Rename it, or set data.columns.%s=%s.", found, meant, name)
 
 
 def _meant(name: str, wanted: list[str]) -> str | None:

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 from evaluate.data.sample import Sample
 from evaluate.messages import latest_images
@@ -50,12 +49,8 @@ def with_corrections(rows: Sequence[Sample], vague: bool = True) -> list[Sample]
         row = found.get(ids.setdefault(_key(asked), asked.id), asked)
         own = None if row.target == (replied,) else row.target
         clear = row.clear or (meant if _QUESTION.match(meant) else f"{asked.instruction} ({said})")
-        changes: dict[str, Any] = {
-            "ambiguous": vague or row.ambiguous,
-            "clear": clear,
-            "extra": {**row.extra, CORRECTION: meant},
-        }
-        found[row.id] = replace(row, target=own or target, private=row.private or asked.private, **changes)
+        row = replace(row, target=own or target, clear=clear, extra={**row.extra, CORRECTION: meant})
+        found[row.id] = replace(row, ambiguous=vague or row.ambiguous, private=row.private or asked.private)
     return list(found.values())
 
 

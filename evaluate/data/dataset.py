@@ -96,9 +96,8 @@ def load(
     if not table.records:
         raise UserError(f"{table.file} has no rows. Add some, or check data.path.")
     unused = photos == "unused"
-    folder = ImageFolder(
-        table.images, cache_dir, spec.allow_outside or unused or rows is not None, spec.fetch_images or unused
-    )
+    allow_outside = spec.allow_outside or unused or rows is not None
+    folder = ImageFolder(table.images, cache_dir, allow_outside, spec.fetch_images or unused)
     samples = _samples(table, folder, task)
     places = {sample.id: record.place for sample, record in zip(samples, table.records, strict=True)}
     system = shared_system([sample.history for sample in samples])
@@ -112,23 +111,18 @@ def load(
         samples = with_checked_images(samples, table.file, places, task, folder.checked)
     samples = with_privacy(samples, private)
     as_read = {sample.id: sample for sample in samples}
-    samples = [replace(s, history=s.history[1:]) if _opens_with(s, system) else s for s in samples]
+    samples = [
+        replace(s, history=s.history[1:]) if system and shared_system([s.history]) == system else s for s in samples
+    ]
     samples = join_groups(samples)
     if task.builtin_test_groups and rows is None and not (spec.path or spec.limit or spec.first_builtin):
         samples = last_for_test(samples, task.builtin_test_groups)
-    chosen = [s for s in assign_splits(samples, seed) if _is_in(s, spec.split)]
+    wanted = {spec.split, "validation" if spec.split == "val" else spec.split}
+    chosen = [s for s in assign_splits(samples, seed) if wanted & {"all", s.split, str(s.extra.get("subset"))}]
     if not chosen:
         raise UserError(f"{table.file} has no rows in data.split={spec.split}. Use all, train, validation or test.")
     is_numbered = any(record.fields.get("id") in (None, "") for record in table.records)
     return Dataset(table.file, table.images, chosen, as_read, system, is_numbered)
-
-
-def _opens_with(sample: Sample, system: str) -> bool:
-    return bool(system) and shared_system([sample.history]) == system
-
-
-def _is_in(sample: Sample, split: str) -> bool:
-    return split in ("all", sample.split, sample.extra.get("subset")) or (split, sample.split) == ("val", "validation")
 
 
 def fingerprint(samples: Sequence[Sample], task: Task) -> str:
@@ -142,31 +136,21 @@ def fingerprint(samples: Sequence[Sample], task: Task) -> str:
     return digest(content)
 
 
-def columns_hash(samples: Sequence[Sample]) -> str:
-    """Of what `fingerprint` leaves out: the columns that slices and a metric function read, and the turns' order."""
-    return digest([(dict(s.extra), [turn.content_key() for turn in (*s.history, *s.last_turns)]) for s in samples])
-
-
-def require_targets(data: Dataset, task: Task) -> None:
-    """Refuses the data unless the task can score every row."""
-    missing = [sample.id for sample in data.samples if not task.can_score(sample)]
-    refuse(data.file, [f"row {name}: {task.target_columns[0]} is missing, and scoring needs it." for name in missing])
+def data_hashes(samples: Sequence[Sample], task: Task) -> dict[str, str]:
+    """With what `fingerprint` leaves out: the columns that slices and a metric function read, and the turns' order."""
+    rest = [(dict(s.extra), [turn.content_key() for turn in (*s.history, *s.last_turns)]) for s in samples]
+    return {"data_hash": fingerprint(samples, task), "columns_hash": digest(rest)}
 
 
 def scorable(data: Dataset, task: Task) -> list[Sample]:
     """The rows that the task can score. Refuses data that has none."""
-    rows = [sample for sample in data.samples if task.can_score(sample)]
-    if not rows:
-        remedies = f"Add the column {task.target_columns[0]}, or name yours in data.columns.{task.target_columns[0]}."
-        if task.answers_in_text:
-            remedies += (
-                " Or score by a rubric with metric=judge, or take a chat log's replies with "
-                "data.replies_are_answers=true."
-            )
-        raise UserError(
-            f"{data.file}: {task.target_columns[0]} is missing in every row, and scoring needs it. {remedies}"
-        )
-    return rows
+    if rows := [sample for sample in data.samples if task.can_score(sample)]:
+        return rows
+    column = task.target_columns[0]
+    remedies = f"Add the column {column}, or name yours in data.columns.{column}."
+    if task.answers_in_text:
+        remedies += " Or use a rubric with metric=judge, or a log's replies with data.replies_are_answers=true."
+    raise UserError(f"{data.file}: {column} is missing in every row, and scoring needs it. {remedies}")
 
 
 def _table(task: Task, path: Path, spec: DataSpec, reading: Reading) -> tuple[Table, set[Picture]]:
@@ -237,11 +221,7 @@ def _with_ambiguous(
     """
     private = set[Picture]()
     rows = {sample.id: sample for sample in samples}
-    marks = [
-        record
-        for record in second.records
-        if record.fields.get("id") is not None and not record.fields.get("instruction")
-    ]
+    marks = [one for one in second.records if one.fields.get("id") is not None and not one.fields.get("instruction")]
     problems = []
     for record in marks:
         if known := rows.get(str(record.fields["id"]).strip()):
@@ -291,18 +271,16 @@ def with_privacy(samples: list[Sample], private: set[Picture]) -> list[Sample]:
         hidden |= {image.digest for image in originals}
         sizes = {tuple(sorted(image.size)) for image in originals}
         others = [one for one in checked.values() if one.digest not in hidden and tuple(sorted(one.size)) in sizes]
+        compared = [*originals, *others] if others else []
         with ThreadPoolExecutor(4) as pool:
-            pixels = set(pool.map(_pixels, originals if others else ()))
-            hidden |= {one.digest for one, own in zip(others, pool.map(_pixels, others), strict=True) if own in pixels}
+            pixels = dict(zip(compared, pool.map(lambda one: digest(one.open().tobytes()), compared), strict=True))
+        secret = set(map(pixels.get, originals))
+        hidden |= {one.digest for one in others if pixels[one] in secret}
 
     def shows_one(sample: Sample) -> bool:
         return any(image.name in hidden or image.digest in hidden for image in sample.all_images)
 
     return [replace(sample, private=True) if hidden and shows_one(sample) else sample for sample in samples]
-
-
-def _pixels(picture: Picture) -> str:
-    return digest(picture.open().tobytes())
 
 
 def with_checked_images(
@@ -319,23 +297,18 @@ def with_checked_images(
     def place(name: str) -> str:
         return f"{places.get(name, 'data.ambiguous')} (id {name})"
 
-    users: dict[Picture, str] = {}
-    for sample in samples:
-        for image in sample.all_images:
-            users.setdefault(image, sample.id)
+    users = {image: sample.id for sample in reversed(samples) for image in sample.all_images}
+    images = list(dict.fromkeys(image for sample in samples for image in sample.all_images))
     checked, problems, shown = {}, [], time.monotonic()
-    pool = ThreadPoolExecutor(4)
-    try:
-        for number, (image, result) in enumerate(zip(users, pool.map(check, users), strict=True)):
+    with ThreadPoolExecutor(4) as pool:
+        for number, (image, result) in enumerate(zip(images, pool.map(check, images), strict=True)):
             if isinstance(result, str):
                 problems.append(f"{place(users[image])}: {result}")
             else:
                 checked[image] = result
             if time.monotonic() - shown > _PROGRESS_SECONDS:
-                log.info("Checked %s of %s images.", f"{number:,}", f"{len(users):,}")
+                log.info("Checked %s of %s images.", f"{number:,}", f"{len(images):,}")
                 shown = time.monotonic()
-    finally:
-        pool.shutdown(cancel_futures=True)
     refuse(file, problems)
     samples = [sample.with_images(checked.__getitem__) for sample in samples]
     for sample in samples:

@@ -52,17 +52,12 @@ def grid_records(file: Path, unit: str, header: tuple[int, Cells], rows: Iterabl
     for number, cells in rows:
         filled = {column: text for column, cell in cells.items() if (text := str(cell).strip())}
         named = {column: text.lower() for column, text in filled.items() if column in names}
-        for column in filled.keys() - names.keys():
-            is_index = column < first and filled[column].isdecimal()  # as pandas writes it
-            if not is_index:
-                left_out.append((number, column))
+        index = {column for column, text in filled.items() if column < first and text.isdecimal()}  # as pandas writes
+        left_out += [address(number, column) for column in filled if column not in {*names, *index}]
         if named and named != names:
             records.append(Record(f"{unit} {number}", {name: cells.get(column) for column, name in names.items()}))
     if left_out:
-        addresses = listed([address(*cell) for cell in sorted(left_out)])
-        log.warning(
-            "%s: cells under no column name are left out: %s. Name their column, or move them.", file, addresses
-        )
+        log.warning("%s: cells under no column name are left out: %s. Name their column.", file, listed(left_out))
     return records
 
 
@@ -80,24 +75,21 @@ def delimited_records(file: Path, known: Collection[str], encoding: str | None) 
     start, delimiter, header = _header(file, lines, known)
     reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True, strict=True)
     rows: list[tuple[int, Cells]] = []
-    broken: list[Record] = []
-    columns = max(header_names(header))
+    columns, faults = max(header_names(header)), dict[int, str]()
     while True:
         number = start + reader.line_num + 1
         try:
             cells = next(reader, None)
         except csv.Error as error:
-            fault = f'not valid CSV ({error}). Close each quote, and write " inside as "".'
-            broken.append(Record(f"line {number}", {}, fault))
+            faults[number] = f'not valid CSV ({error}). Close each quote, and write " inside as "".'
             continue
         if cells is None:
+            broken = [Record(f"line {number}", {}, fault) for number, fault in faults.items()]
             return grid_records(file, "line", (start, header), rows) + broken
         if any(cell.strip() for cell in cells[len(header) :]):
-            fault = f"more cells than columns. Put quotes around text with {delimiter!r}."
-            broken.append(Record(f"line {number}", {}, fault))
+            faults[number] = f"more cells than columns. Put quotes around text with {delimiter!r}."
         elif len(cells) < columns and any(cell.strip() for cell in cells):
-            fault = f"{len(cells)} cells for {columns} columns. Give each, an empty one by its {delimiter!r}."
-            broken.append(Record(f"line {number}", {}, fault))
+            faults[number] = f"{len(cells)} cells for {columns} columns. Give each, an empty one by its {delimiter!r}."
         else:
             rows.append((number, dict(enumerate(map(_unguarded, cells), 1))))
 

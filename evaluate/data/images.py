@@ -6,9 +6,10 @@ import math
 import os
 import re
 import threading
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, cast
 from weakref import WeakKeyDictionary
 
 from PIL import Image, ImageOps
@@ -55,13 +56,7 @@ class Picture:
             return image if image.digest and image.size != (0, 0) else image.checked()
         if isinstance(image, str | os.PathLike):
             return cls(Path(os.path.expanduser(image))).checked()
-        if isinstance(image, bytes | bytearray | memoryview):
-            return cls(bytes(image)).checked()
-        if hasattr(image, "read"):
-            return cls(file_bytes(image)).checked()
-        if hasattr(image, "getexif"):
-            return cls(as_png(image)).checked()
-        raise UserError(f"An image cannot be of the type {type(image).__name__}. Pass a path, bytes or a Pillow image.")
+        return cls(bytes_of(image)).checked()
 
     @property
     def name(self) -> str:
@@ -69,12 +64,6 @@ class Picture:
 
     def read(self) -> bytes:
         """The bytes that `digest` names. Other bytes would have their replies cached under the wrong hash."""
-        data = self._stored()
-        if isinstance(self.source, Path) and self.digest and digest(data) != self.digest:
-            raise UserError(f"image {self.name} changed after it was read. Put it back, or start a new run.")
-        return data
-
-    def _stored(self) -> bytes:
         if isinstance(self.source, bytes):
             return self.source
         try:
@@ -82,13 +71,13 @@ class Picture:
                 raise UserError(f"image {self.name} is not a file. Correct the path.")
             if self.source.stat().st_size > MAX_FILE_BYTES:
                 raise UserError(f"{self.name} is over {MAX_FILE_BYTES:,} bytes. Scale it down.")
-            return self.source.read_bytes()
-        except FileNotFoundError:
-            raise UserError(
-                f"image {self.name} does not exist. Correct the path, or set data.images to the images' folder."
-            ) from None
+            data = self.source.read_bytes()
         except (OSError, ValueError) as error:
-            raise UserError(f"image {self.name} cannot be read ({error}). Correct the path.") from None
+            cause = "does not exist" if isinstance(error, FileNotFoundError) else f"cannot be read ({error})"
+            raise UserError(f"image {self.name} {cause}. Correct the path, or set data.images to its folder.") from None
+        if self.digest and digest(data) != self.digest:
+            raise UserError(f"image {self.name} changed after it was read. Put it back, or start a new run.")
+        return data
 
     def checked(self) -> "Picture":
         """This picture with its digest, once it is known to decode."""
@@ -98,10 +87,8 @@ class Picture:
             with opened(data) as image:
                 if image.width * image.height > MAX_PIXELS:
                     raise Image.DecompressionBombError
-                size = image.size
-                orientation = (
-                    image.getexif().get(_ORIENTATION, 1) if image.format != "PNG" or "exif" in image.info else 1
-                )
+                has_exif = image.format != "PNG" or "exif" in image.info  # or else Pillow would decode it to look
+                size, orientation = image.size, image.getexif().get(_ORIENTATION, 1) if has_exif else 1
                 if image.format == "PNG":
                     image.verify()
                 elif not (self.copies and (self.copies / named.digest).is_dir()):  # a copy shows that it decodes
@@ -121,24 +108,30 @@ class Picture:
     def open(self) -> Image.Image:
         """The pixels as a viewer shows them."""
         with opened(self.read()) as image:
-            upright: Image.Image = upright_rgb(image, in_place=True)
-        return upright
+            return upright_rgb(image, in_place=True)
 
     def preview(self) -> Image.Image:
         """As `open`, but a large photo comes at a size that is enough for a report."""
-        if max(self.size) <= _PREVIEW_SIDE:
-            return self.open()
-        return Picture(self._scaled(_PREVIEW_SIDE)).open()
+        return (self if max(self.size) <= _PREVIEW_SIDE else Picture(self._scaled(_PREVIEW_SIDE))).open()
 
     def address(self, longest_side: int) -> str:
-        """The data: URL that an endpoint gets."""
+        """The data: URL that an endpoint gets: upright, no larger than that, and without metadata.
+
+        That can hold the place where a photo was taken.
+        """
         if self.url:
             return self.url
         with _SCALING[hash(self) % len(_SCALING)]:  # requests about one photo leave together
             known = {} if self.copies else _ADDRESSES.setdefault(self, {})
-            if longest_side not in known and max(self.size) <= longest_side:
-                known[longest_side] = data_url(self.read(), longest_side)
-            return known.get(longest_side) or known.setdefault(longest_side, as_address(self._scaled(longest_side)))
+            if longest_side not in known:
+                known[longest_side] = as_address(self._unscaled(longest_side) or self._scaled(longest_side))
+            return known[longest_side]
+
+    def _unscaled(self, longest_side: int) -> bytes | None:
+        if max(self.size) > longest_side:
+            return None
+        with opened(data := self.read()) as image:
+            return without_metadata(image, data) if max(image.size) <= longest_side else None
 
     def _scaled(self, longest_side: int) -> bytes:
         if self.copies is None:
@@ -149,27 +142,24 @@ class Picture:
         return file.read_bytes()
 
 
-def file_bytes(file: Any) -> bytes:
-    """All that an open binary file holds. One that can seek is left at the position that it had."""
-    if hasattr(file, "seekable") and file.seekable():
-        position = file.tell()
-        file.seek(0)
-        data = file.read(MAX_FILE_BYTES + 1)
-        file.seek(position)
-    else:
-        data = file.read()
+def bytes_of(image: Any) -> bytes:
+    """Of bytes, a Pillow image or an open binary file. One that can seek is left at the position that it had."""
+    if isinstance(image, bytes | bytearray | memoryview):
+        return bytes(image)
+    if hasattr(image, "getexif"):
+        return as_png(image)
+    if not hasattr(image, "read"):
+        raise UserError(f"An image cannot be of the type {type(image).__name__}. Pass a path, bytes or a Pillow image.")
+    with ExitStack() as undo:
+        if hasattr(image, "seekable") and image.seekable():
+            undo.callback(image.seek, image.tell())
+            image.seek(0)
+        data = image.read(MAX_FILE_BYTES + 1) if isinstance(image, io.BufferedIOBase) else image.read()
     if not isinstance(data, bytes):
         raise UserError('An image file is open as text. Open it with "rb".')
     if len(data) > MAX_FILE_BYTES:
         raise UserError(f"An image file is over {MAX_FILE_BYTES:,} bytes. Scale it down.")
     return data
-
-
-def data_url(data: bytes, longest_side: int) -> str:
-    """Upright, no larger than that, and without metadata, which can hold the place where a photo was taken."""
-    with opened(data) as image:
-        sent = without_metadata(image, data) if max(image.size) <= longest_side else None
-    return as_address(sent or scaled_jpeg(data, longest_side))
 
 
 def as_address(image: bytes) -> str:
@@ -206,7 +196,7 @@ def without_metadata(image: Any, data: bytes) -> bytes | None:
     return b"".join([*kept, data[at : end + 2]])
 
 
-def scaled_jpeg(data: bytes, longest_side: int, quality: int = 90) -> bytes:
+def scaled_jpeg(data: bytes, longest_side: int) -> bytes:
     with opened(data) as stored:
         full_size = stored.size
         share = min(1, longest_side / max(full_size))
@@ -216,9 +206,7 @@ def scaled_jpeg(data: bytes, longest_side: int, quality: int = 90) -> bytes:
         resampling = Image.Resampling.LANCZOS if stored.size == full_size else Image.Resampling.HAMMING
         image = upright_rgb(stored, in_place=True)
     image.thumbnail((longest_side, longest_side), resampling)
-    buffer = io.BytesIO()
-    image.copy().save(buffer, "JPEG", quality=quality)  # a copy has nothing of the file but its pixels
-    return buffer.getvalue()
+    return file_bytes(image.copy(), "JPEG", quality=90)  # a copy has nothing of the file but its pixels
 
 
 def opened(data: bytes, as_file: type[io.BytesIO] = io.BytesIO) -> Any:
@@ -229,15 +217,12 @@ def opened(data: bytes, as_file: type[io.BytesIO] = io.BytesIO) -> Any:
     return Image.open(as_file(data))
 
 
-def upright_rgb(image: Any, in_place: bool = False) -> Any:
+def upright_rgb(image: Any, in_place: bool = False) -> Image.Image:
     """The pixels as a viewer shows them: upright, in 8-bit RGB, on white, with no metadata.
 
     They are converted in strips, since each step makes a copy. With `in_place`, the image itself may be returned.
     """
-    if in_place:
-        ImageOps.exif_transpose(image, in_place=True)
-    else:
-        image = ImageOps.exif_transpose(image)
+    image = ImageOps.exif_transpose(image, in_place=cast(Any, in_place)) or image
     if image.mode != "RGB" or image.has_transparency_data:
         stored, image = image, Image.new("RGB", image.size)
         rows, white = max(1, _STRIP_PIXELS // stored.width), _white_of(stored)
@@ -249,7 +234,7 @@ def upright_rgb(image: Any, in_place: bool = False) -> Any:
                 strip = Image.alpha_composite(Image.new("RGBA", strip.size, "white"), strip.convert("RGBA"))
             image.paste(strip.convert("RGB"), (0, top))
     image.info = {}
-    return image
+    return cast(Image.Image, image)
 
 
 def _white_of(image: Any) -> float | None:
@@ -262,6 +247,9 @@ def _white_of(image: Any) -> float | None:
 
 def as_png(image: Any) -> bytes:
     """The bytes that stand for a Pillow image."""
-    buffer = io.BytesIO()
-    upright_rgb(image).save(buffer, "PNG", compress_level=1)
+    return file_bytes(upright_rgb(image), "PNG", compress_level=1)
+
+
+def file_bytes(image: Image.Image, kind: str, **options: int) -> bytes:
+    image.save(buffer := io.BytesIO(), kind, **options)
     return buffer.getvalue()

@@ -3,12 +3,13 @@
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import takewhile
 from string import ascii_lowercase
 from typing import Any
 from urllib.parse import unquote
 
 from evaluate.data.records import Record, cell_value, column_name
-from evaluate.tasks.choices import listed
+from evaluate.tasks.choices import lettered
 
 
 def in_our_layout(records: Iterable[Record]) -> Iterator[Record]:
@@ -30,21 +31,16 @@ def _from_vlmevalkit(fields: dict[str, Any], images: dict[str, Any]) -> dict[str
     """The hint and the options join the question. An image may be the index of an earlier row that has it."""
     if not {"index", "question"} <= fields.keys() and not {"question", "a", "b"} <= fields.keys():
         return fields
-    cells = {
-        name: cell for name, cell in fields.items() if str(cell).strip().lower() not in ("", "nan") and cell is not None
-    }
-    letters = ascii_lowercase[: next((at for at, letter in enumerate(ascii_lowercase) if letter not in cells), None)]
+    cells = {name: cell for name, cell in fields.items() if str(cell).strip().lower() not in ("", "nan")}
+    cells = {name: cell for name, cell in cells.items() if cell is not None}
+    letters = list(takewhile(cells.__contains__, ascii_lowercase))
     options = [" ".join(str(cells[letter]).split()) for letter in letters] if len(letters) > 1 else []
-    asked = [
-        f"Hint: {cells['hint']}" if "hint" in cells else "",
-        cells.get("question"),
-        listed(options) if options else "",
-    ]
-    row = {
-        name: cell for name, cell in fields.items() if name not in ("hint", *(ascii_lowercase[:10] if options else ()))
-    }
-    if "question" in cells and (options or "hint" in cells):
-        row["question"] = "\n".join(map(str, filter(None, asked)))
+    used = ("hint", *(ascii_lowercase[:10] if options else ()))
+    row = {name: cell for name, cell in fields.items() if name not in used}
+    if "question" in cells and "hint" in cells:
+        row["question"] = f"Hint: {cells['hint']}\n{row['question']}"
+    if "question" in cells and options:
+        row["question"] = f"{row['question']}\n{lettered(options)}"
     if image := cells.get("image") or cells.get("image_path"):
         row["image"] = images.get(image, image) if isinstance(image, str) else image
         if isinstance(image, str):
@@ -67,10 +63,8 @@ def _from_label_studio(fields: dict[str, Any]) -> dict[str, Any]:
         results = {name: answers for name, cell in fields.items() if (answers := _answers_in(cell))}
     if len(results) == 1 and not (results.keys() | fields.keys()) & {"answer", "answers"}:
         results["answers"] = next(iter(results.values()))
-    if isinstance(image := fields.get("image"), str) and (
-        own := re.match(r"/data/(local-files/\?d=|upload/\d+/)", image)
-    ):
-        fields = fields | {"image": unquote(image[own.end() :])}
+    if own := re.fullmatch(r"/data/(?:local-files/\?d=|upload/\d+/)(.*)", str(fields.get("image"))):
+        fields = fields | {"image": unquote(own[1])}
     return fields | results if results else fields
 
 

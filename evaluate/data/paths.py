@@ -1,10 +1,8 @@
 """Finds the image that a row names: inside the image folder or, for a user who has allowed it, on the web."""
 
 import base64
-import http.client
 import os
 import re
-import string
 import time
 import unicodedata
 import urllib.parse
@@ -34,31 +32,22 @@ def without_secrets(url: str) -> str:
 
 def fetch(url: str, file: Path) -> None:
     """Writes the file, once it is known to be an image within the limits."""
-    try:
-        data = _download(url)
-        Picture(data).checked()
-    except (OSError, ValueError, http.client.HTTPException, UserError) as error:
-        cause = str(error).replace("image the embedded image", "it").partition(". ")[0][:100]
-        raise UserError(
-            f"image {without_secrets(url)} cannot be fetched ({cause}). Correct the address, or remove its rows."
-        ) from None
-    write_atomically(file, data)
+    import httpx2
 
-
-def _download(url: str) -> bytes:
     data, deadline = bytearray(), time.monotonic() + _MOST_SECONDS
-    request = urllib.request.Request(
-        urllib.parse.quote(url, safe=string.punctuation), headers={"User-Agent": "visual-o1"}
-    )
-    with urllib.request.urlopen(request, timeout=_SILENT_SECONDS) as response:
-        announced = int(response.headers.get("Content-Length") or 0)
-        while max(announced, len(data)) <= MAX_FILE_BYTES:
-            if time.monotonic() > deadline:
-                raise TimeoutError(f"it takes over {_MOST_SECONDS} s")
-            if not (chunk := response.read1(1 << 20)):
-                return bytes(data)
-            data += chunk
-    raise ValueError(f"it is over {MAX_FILE_BYTES:,} bytes")
+    try:
+        with httpx2.stream("GET", url, timeout=_SILENT_SECONDS, follow_redirects=True) as response:
+            announced = int(response.raise_for_status().headers.get("Content-Length") or 0)
+            for chunk in response.iter_bytes():
+                data += chunk
+                if max(announced, len(data)) > MAX_FILE_BYTES or time.monotonic() > deadline:
+                    raise ValueError(f"it is over {MAX_FILE_BYTES:,} bytes, or takes over {_MOST_SECONDS} s")
+        Picture.of(bytes(data))
+    except (ValueError, httpx2.HTTPError, httpx2.InvalidURL, UserError) as error:
+        cause = re.split(r"\. | for url", str(error).replace("image the embedded image", "it"))[0][:100]
+        remedy = "Correct the address, or remove its rows."
+        raise UserError(f"image {without_secrets(url)} cannot be fetched ({cause}). {remedy}") from None
+    write_atomically(file, bytes(data))
 
 
 class ImageFolder:
@@ -93,9 +82,9 @@ class ImageFolder:
             if isinstance(one, Picture):
                 pictures.append(one)
             elif isinstance(one, bytes):
-                pictures.append(self.unpacked(one, None))
+                pictures.append(unpacked(self._cache_dir, one, None))
             elif isinstance(one, dict) and isinstance(one.get("bytes"), bytes):
-                pictures.append(self.unpacked(one["bytes"], one.get("path")))
+                pictures.append(unpacked(self._cache_dir, one["bytes"], one.get("path")))
             elif name := text_of(one.get("path", one) if isinstance(one, dict) else one, "image"):
                 pictures.append(self.picture(name))
         return tuple(pictures)
@@ -107,30 +96,20 @@ class ImageFolder:
         if name[:5].lower() == "data:":
             data = _decoded(name)
             ending = next((ending for start, ending in _ENDINGS.items() if data.startswith(start)), "")
-            return self.unpacked(data, f"image{ending}")
-        if name not in self._found:
-            is_address = re.match(r"(?i)https?://", name)
-            self._found[name] = self._to_fetch(name) if is_address else Picture(self.path(name))
-        return self._found[name]
+            return unpacked(self._cache_dir, data, f"image{ending}")
+        if name not in self._found and re.match(r"(?i)https?://", name):
+            if not self._may_fetch:
+                remedy = "Set data.fetch_images=true to download it, or give a file's path."
+                raise ValueError(f"image is the address {without_secrets(name)}. {remedy}")
+            file = self._cache_dir / _FETCHED / digest(name)[:24] / _file_name(name.partition("?")[0])
+            self._found[name], self._addresses[Picture(file)] = Picture(file), name
+        return self._found.get(name) or self._found.setdefault(name, Picture(self.path(name)))
 
     def checked(self, picture: Picture) -> Picture:
         """Fetches it first, unless an earlier run did. Raises UserError."""
         if self._may_fetch and picture in self._addresses and not os.path.exists(picture.name):
             fetch(self._addresses[picture], Path(picture.name))
         return Picture.of(replace(picture, copies=self._cache_dir / _SCALED))
-
-    def unpacked(self, data: bytes, name: Any) -> Picture:
-        return unpacked(self._cache_dir, data, name)
-
-    def _to_fetch(self, url: str) -> Picture:
-        if not self._may_fetch:
-            raise ValueError(
-                f"image is the address {without_secrets(url)}. Set data.fetch_images=true to download it, or give "
-                "a file's path."
-            )
-        picture = Picture(self._cache_dir / _FETCHED / digest(url)[:24] / _file_name(url.partition("?")[0]))
-        self._addresses[picture] = url
-        return picture
 
     def path(self, name: str) -> Path:
         """Refuses one that leads outside, since the file may be sent to an endpoint."""

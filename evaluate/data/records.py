@@ -6,13 +6,18 @@ What reads a cell raises ValueError with the cause and the remedy.
 import ast
 import functools
 import json
+import os
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from PIL import Image
+
+from evaluate.data.images import as_png, bytes_of
 from evaluate.errors import UserError
 
 _TOKEN = re.compile(
@@ -42,12 +47,13 @@ Columns = Mapping[str, str]
 
 @dataclass(frozen=True, slots=True)
 class BadCell:
-    """A spreadsheet's cell that has no value. It makes a bad row where the column is used."""
+    """A spreadsheet's cell that cannot be read as it is shown. It makes a bad row where the column is used."""
 
+    stored: str
     fault: str
 
     def __str__(self) -> str:
-        return self.fault
+        return self.stored
 
 
 def quoted(value: Any) -> str:
@@ -94,7 +100,7 @@ def cell_value(cell: Any, column: str) -> Any:
         return json.loads(cell)
     except (ValueError, RecursionError):
         try:
-            return _with_lists(ast.literal_eval(_as_literal(cell)))
+            return plain_value(ast.literal_eval(_as_literal(cell)))
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             cause = "was cut short when it was written" if "..." in cell.split() else "is no list"
             raise ValueError(f"{column} is {quoted(cell)}, which {cause}. Write it as a JSON list.") from None
@@ -116,14 +122,26 @@ def _as_literal(cell: str) -> str:
     return "".join(parts)
 
 
-def _with_lists(value: Any) -> Any:
-    if isinstance(value, set):
+def plain_value(value: Any, image_bytes: Callable[[Any], bytes] = bytes_of) -> Any:
+    """What a program holds, as a file would give it: lists, dicts, paths as text, and images as their bytes."""
+    if isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.ndim == 3:
+        return as_png(Image.fromarray(value))
+    if isinstance(value, np.floating):
+        value = float(str(value))  # 0.1 in 32 bits stays 0.1
+    elif isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {str(name): plain_value(one, image_bytes) for name, one in value.items()}
+    if isinstance(value, set | frozenset):
         value = sorted(value, key=str)
     if isinstance(value, list | tuple):
-        return [_with_lists(one) for one in value]
-    if isinstance(value, dict):
-        return {str(name): _with_lists(one) for name, one in value.items()}
-    return value
+        return [plain_value(one, image_bytes) for one in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, Image.Image | bytearray | memoryview) or hasattr(value, "read"):
+        return image_bytes(value)
+    is_missing = type(value).__name__ in ("NAType", "NaTType") or (isinstance(value, float) and np.isnan(value))
+    return None if is_missing else value
 
 
 @dataclass(frozen=True, slots=True)

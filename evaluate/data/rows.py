@@ -25,12 +25,6 @@ def _flag(fields: dict[str, Any], column: str) -> bool:
     return flag
 
 
-def _split(fields: dict[str, Any]) -> str:
-    if (text := text_of(fields.get("split"), "split")).lower() not in SPLIT_NAMES:
-        raise ValueError(f"split is {quoted(text)}. Write train, validation or test, or leave it empty.")
-    return SPLIT_NAMES[text.lower()]
-
-
 def to_sample(record: Record, number: int, images: ImageFolder, task: Task) -> Sample:
     """Raises ValueError with the cause and the remedy."""
     if record.problem:
@@ -38,7 +32,7 @@ def to_sample(record: Record, number: int, images: ImageFolder, task: Task) -> S
     fields = record.fields
     for column in task.target_columns:
         if isinstance(fields.get(column), BadCell):
-            raise ValueError(str(fields[column]))
+            raise ValueError(fields[column].fault)
     history = _turns(fields, "history", images)
     pictures = images.pictures(fields.get("image")) or latest_images(history)
     last_turns = _turns(fields, "last_turns", images, pictures)
@@ -53,6 +47,10 @@ def to_sample(record: Record, number: int, images: ImageFolder, task: Task) -> S
             )
     if len(instruction) > MAX_INSTRUCTION:
         raise ValueError(f"instruction has over {MAX_INSTRUCTION:,} characters. Shorten it.")
+    if (split := text_of(fields.get("split"), "split")).lower() not in SPLIT_NAMES:
+        raise ValueError(f"split is {quoted(split)}. Write train, validation or test, or leave it empty.")
+    others = {name: cell for name, cell in fields.items() if name not in (*COLUMNS, *task.target_columns)}
+    others = {name: cell for name, cell in others.items() if cell not in (None, "")}
     setting = task.read_setting(record, images)
     return Sample(
         id=text_of(fields.get("id"), "id") or str(record.number or number),
@@ -63,16 +61,12 @@ def to_sample(record: Record, number: int, images: ImageFolder, task: Task) -> S
         ambiguous=_flag(fields, "ambiguous"),
         ambiguity=text_of(fields.get("ambiguity"), "ambiguity").lower(),
         clear=text_of(fields.get("clear"), "clear"),
-        split=_split(fields),
+        split=SPLIT_NAMES[split.lower()],
         private=_flag(fields, "private"),
         setting=setting,
         history=history,
         last_turns=last_turns,
-        extra={
-            name: _plain(value)
-            for name, value in fields.items()
-            if name not in COLUMNS and name not in task.target_columns and value not in (None, "")
-        },
+        extra=json.loads(json.dumps(others, default=lambda cell: str(cell)[:100])),  # as of Parquet's dates and bytes
     )
 
 
@@ -87,13 +81,6 @@ def _turns(fields: dict[str, Any], column: str, images: ImageFolder, own: tuple[
         messages or [], lambda name: next_image(iter(images.pictures(name)) if name else unplaced), column
     )
     return tuple(turn for turn in turns if turn.text or turn.images or turn.extra or turn.role == "user")
-
-
-def _plain(value: Any) -> Any:
-    """Parquet has dates, decimals and bytes, which JSON lacks."""
-    return (
-        value if isinstance(value, str | int | float) else json.loads(json.dumps(value, default=lambda v: str(v)[:100]))
-    )
 
 
 def to_row(sample: Sample, folder: Path | None, task: Task) -> dict[str, Any]:

@@ -1,12 +1,17 @@
 """Synthetic scenes of coloured shapes, with exact ground truth. Every task's built-in set draws on them."""
 
-import io
 import math
 import random
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 from PIL import Image, ImageDraw
+
+from evaluate.data.images import file_bytes
+from evaluate.files import json_lines, write_atomically
 
 SIZE = 512
 COLOURS = {
@@ -49,9 +54,11 @@ class Scene:
         draw = ImageDraw.Draw(image)
         for thing in self.things:
             draw.polygon(thing.outline(), fill=COLOURS[thing.colour])
-        buffer = io.BytesIO()
-        image.save(buffer, "PNG", compress_level=3)
-        return buffer.getvalue()
+        return file_bytes(image, "PNG", compress_level=3)
+
+    def save(self, file: Path) -> None:
+        if not file.exists():
+            write_atomically(file, self.png())
 
 
 def scene(seed: int, index: int) -> Scene:
@@ -67,6 +74,16 @@ def scene(seed: int, index: int) -> Scene:
         room = 124 - 1.1 * radius
         things.append(Thing(shape, colour, x + rng.uniform(-room, room), y + rng.uniform(-room, room), radius))
     return Scene(tuple(things), (rng.randint(240, 255), rng.randint(240, 255), rng.randint(240, 255)))
+
+
+def write_scenes(folder: Path, seed: int, count: int, rows_of: Callable[[int], list[Any]], name: str = "") -> Path:
+    """A built-in set: each scene as images/INDEX.png, and the rows about them. A smaller set starts a larger one."""
+    lines: list[Any] = []
+    for index in range(count):
+        scene(seed, index).save(folder / "images" / f"{index}.png")
+        lines += rows_of(index)
+    write_atomically(file := folder / f"{len(lines)}-rows{name}.jsonl", json_lines(lines))
+    return file
 
 
 NICKNAMES = {

@@ -15,23 +15,17 @@ _DEAL = ("train", "validation", "test", "train")
 
 def join_groups(samples: Sequence[Sample]) -> list[Sample]:
     """Rows that share a given group, or an image by path or by bytes, become one group."""
-    from scipy.sparse import coo_array
-    from scipy.sparse.csgraph import connected_components
+    from scipy.cluster.hierarchy import DisjointSet
 
     keys = [_shared_keys(sample) for sample in samples]
-    nodes = {key: number for number, key in enumerate(dict.fromkeys(key for own in keys for key in own))}
-    starts = [nodes[own[0]] for own in keys for _ in own]
-    ends = [nodes[key] for own in keys for key in own]
-    links = coo_array(([1.0] * len(starts), (starts, ends)), shape=(len(nodes), len(nodes)))
-    labels = connected_components(links, directed=False)[1]
-    components = [labels[nodes[own[0]]] for own in keys]
-    # A group's name must not depend on the order of the rows, or on where the files are.
-    names: dict[int, str] = {}
-    for sample, own, component in zip(samples, keys, components, strict=True):
-        photo = sample.images[0].digest[:16] if sample.images else ""
-        name = sample.group or photo or own[0]
-        names[component] = min(name, names.get(component, name))
-    return [replace(sample, group=names[component]) for sample, component in zip(samples, components, strict=True)]
+    joined, names = DisjointSet(key for own in keys for key in own), dict[str, str]()
+    for first, other in ((own[0], key) for own in keys for key in own[1:]):
+        joined.merge(first, other)
+    for sample, (key, *_) in zip(samples, keys, strict=True):
+        # A group's name must not depend on the order of the rows, or on where the files are.
+        name = sample.group or (sample.images[0].digest[:16] if sample.images else "") or key
+        names[joined[key]] = min(name, names.get(joined[key], name))
+    return [replace(sample, group=names[joined[own[0]]]) for sample, own in zip(samples, keys, strict=True)]
 
 
 def _shared_keys(sample: Sample) -> list[str]:

@@ -37,10 +37,8 @@ _CHAT_COLUMNS = ("messages", "conversations", "custom_id")
 
 def shards(pattern: Path) -> list[Path]:
     found = pattern.parent.rglob(pattern.name) if pattern.name == ALL_SHARDS else pattern.parent.glob(pattern.name)
-    hidden = re.compile(r"(^|/)[._]")
-    files = [
-        file for file in found if file.is_file() and not hidden.search(file.relative_to(pattern.parent).as_posix())
-    ]
+    visible = (file for file in found if not any(part[0] in "._" for part in file.relative_to(pattern.parent).parts))
+    files = filter(Path.is_file, visible)
     return sorted(files, key=lambda file: re.sub(r"\d+", lambda number: number[0].zfill(12), str(file)))
 
 
@@ -77,8 +75,7 @@ def shard_records(pattern: Path, wanted: str) -> Iterator[Record]:
 
 
 def _split_in(name: Path) -> str:
-    found = _SPLIT.findall(name.as_posix().lower())
-    return found[-1] if found else ""
+    return str(["", *_SPLIT.findall(name.as_posix().lower())][-1])
 
 
 def parquet_records(file: Path, prefix: str = "") -> Iterator[Record]:

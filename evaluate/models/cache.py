@@ -9,7 +9,7 @@ import time
 import uuid
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -28,13 +28,6 @@ _OUTAGE_CALLS, _OUTAGE_IMAGES = 24, 8
 """So many calls in a row without a reply, about so many images, are no fault of single rows."""
 _LINGER_SECONDS = 0.03
 """Generating for three chains costs little more than for one."""
-
-
-@dataclass(frozen=True, slots=True)
-class Stored:
-    result: Result
-    run: str
-    """The run that got it from the model. Empty in older caches."""
 
 
 class ReplyStore:
@@ -66,20 +59,20 @@ class ReplyStore:
                 log.warning("The reply cache was damaged, and is now %s. Its replies are computed again.", aside)
         return self._using(work, mend=False)
 
-    def get(self, key: str) -> Stored | None:
-        columns = "CAST(result AS BLOB), CAST(checksum AS BLOB), coalesce(run, '')"
+    def get(self, key: str, is_own: bool = False) -> Result | None:
+        """With `is_own`, only what this run has stored. Older caches hold failures that a fix may have ended."""
+        columns = "CAST(result AS BLOB), CAST(checksum AS BLOB), run"
         query = f"SELECT {columns} FROM replies LEFT JOIN runs_v1 USING (key) WHERE key = ?"
         row = self._using(lambda db: db.execute(query, [key]).fetchone())
-        if row is None:
+        if row is None or (is_own and row[2] != self.run):
             return None
-        content, checksum, run = row
-        if digest(content or b"").encode() != checksum:
+        if digest(row[0] or b"").encode() != row[1]:
             log.warning("Computing a reply again: its entry in %s is damaged.", self._path)
             return None
-        fields = json.loads(content)
+        fields = json.loads(row[0])
         fields |= {"usage": Usage(**fields["usage"]), "cached": True}
         result = Failure(**fields) if "kind" in fields else Reply(**fields | {"scores": tuple(fields["scores"])})
-        return Stored(result, run)
+        return result if (result.is_finite if isinstance(result, Reply) else result.final) else None
 
     def has_any(self, prefix: str) -> bool:
         query = "SELECT 1 FROM replies WHERE key GLOB ? LIMIT 1"
@@ -171,13 +164,6 @@ class CachedModel:
         """Whether the store has nothing to use from this model, which is then sure to be needed."""
         return self.refresh or not self._store.has_any(self._prefix)
 
-    def _stored(self, request: Request) -> Stored | None:
-        """What would be used for the request. Older caches hold failures that a fix may have ended."""
-        found = self._store.get(self._prefix + request.key)
-        if found is None or (self.refresh and found.run != self._store.run):
-            return None
-        return found if (found.result.is_finite if isinstance(found.result, Reply) else found.result.final) else None
-
     def complete(self, requests: Sequence[Request]) -> list[Result]:
         results: dict[str, Result] = {}
         awaited: dict[str, Future[Result]] = {}
@@ -188,8 +174,8 @@ class CachedModel:
                     awaited[key] = self._pending[key]
                 elif key in self._failed:
                     results[key] = replace(self._failed[key], cached=True)
-                elif stored := self._stored(request):
-                    results[key] = stored.result
+                elif stored := self._store.get(self._prefix + key, self.refresh):
+                    results[key] = stored
                 else:
                     missing[key] = request
             submitted = dict(zip(missing, self._batcher.submit(list(missing.values())), strict=True))
@@ -202,10 +188,6 @@ class CachedModel:
     def forget(self, request_keys: Sequence[str]) -> None:
         self._store.forget([self._prefix + key for key in request_keys])
 
-    def afresh(self, requests: Sequence[Request]) -> list[Result]:
-        """The model's results of this moment. The store is neither read nor written."""
-        return self._model.complete(requests)
-
     def close(self) -> None:
         """Sends nothing more. What is in flight is still stored when it arrives."""
         self._fatal = self._fatal or UserError("The run has ended.")
@@ -215,25 +197,17 @@ class CachedModel:
         if self._fatal:  # a bad key is not tried once for every request in the queue
             raise self._fatal
         try:
-            return self._computed(batch)
+            results = list(self._model.complete(batch))
+            if len(results) != len(batch) or not all(isinstance(result, Reply | Failure) for result in results):
+                raise UserError(f"{self._info.name}: complete() must return a Reply or Failure for each request.")
+            found = {request.key: result for request, result in zip(batch, results, strict=True)}
+            self._store.put({self._prefix + k: one for k, one in found.items() if isinstance(one, Reply) or one.final})
+            self._failed |= {key: one for key, one in found.items() if isinstance(one, Failure) and not one.retryable}
+            self.computed += len(results)
+            self._stop_in_an_outage(batch, results)
         except UserError as error:
             self._fatal = error
             raise
-
-    def _computed(self, batch: list[Request]) -> list[Result]:
-        results, to_keep = list(self._model.complete(batch)), dict[str, Result]()
-        if len(results) != len(batch) or not all(isinstance(result, Reply | Failure) for result in results):
-            raise UserError(
-                f"{self._info.identity['name']}: complete() must return a Reply or Failure for each request."
-            )
-        for request, result in zip(batch, results, strict=True):
-            if isinstance(result, Reply) or result.final:
-                to_keep[self._prefix + request.key] = result
-            elif not result.retryable:
-                self._failed[request.key] = result
-        self._store.put(to_keep)
-        self.computed += len(results)
-        self._stop_in_an_outage(batch, results)
         return results
 
     def _stop_in_an_outage(self, batch: list[Request], results: list[Result]) -> None:
@@ -245,6 +219,6 @@ class CachedModel:
             self._unanswered.append(tuple(image.digest for image in request.images) or (request.key,))
             if len(self._unanswered) >= _OUTAGE_CALLS and len(set(self._unanswered)) >= _OUTAGE_IMAGES:
                 raise UserError(
-                    f"{self._info.identity['name']} is unavailable: {len(self._unanswered)} calls in a row failed "
+                    f"{self._info.name} is unavailable: {len(self._unanswered)} calls in a row failed "
                     f"({result.message}). The replies so far are kept, and the same command resumes the run."
                 )

@@ -6,10 +6,8 @@ The services agree on neither statuses nor shapes, so an error's words decide.
 import json
 import re
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
-
-from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from evaluate.errors import UserError
 from evaluate.json_replies import field_logprobs, json_object
@@ -62,7 +60,10 @@ _FINISH_FILTERED = r"content_filter|refusal|safety|recitation|prohibited_content
 
 def read_error(status: int, body: str, model: str) -> Failure:
     """The failure of one request. Raises `UserError` when no request can succeed. Both keep the service's words."""
-    words = _words_of(body)
+    try:
+        words = "; ".join(dict.fromkeys(_texts_in(json.loads(body)))) or body
+    except ValueError:  # a proxy's page
+        words = body
     said = f"status {status}: {excerpt(words)}"
 
     def says(pattern: str) -> bool:
@@ -120,14 +121,6 @@ def excerpt(text: str) -> str:
     return " ".join(text.split())[:500]
 
 
-def _words_of(body: str) -> str:
-    try:
-        content = json.loads(body)
-    except ValueError:  # a proxy's page
-        return body
-    return "; ".join(dict.fromkeys(_texts_in(content))) or body
-
-
 def _texts_in(value: Any) -> Iterator[str]:
     if isinstance(value, str) and value:
         yield value
@@ -159,14 +152,6 @@ def without_key(body: str, key: str, is_error: bool) -> str:
     return re.sub(spelled, "[key]", body)
 
 
-@dataclass(frozen=True, slots=True)
-class Content:
-    answer: str
-    thoughts: str
-    ended: bool
-    """Whether the model ended its turn, and the server let it write on."""
-
-
 def without_thoughts(text: str) -> tuple[str, str]:
     """The thoughts, and the rest. They open a reply, or its chat template has opened them; other tags are text."""
     opening, closing = re.search(_OPENS, text), re.search(_CLOSES, text)
@@ -177,28 +162,22 @@ def without_thoughts(text: str) -> tuple[str, str]:
     return "", text
 
 
-def separated(text: str) -> Content:
-    thoughts, answer = without_thoughts(text)
-    answer, *past_the_end = _END_OF_TURN.split(answer)
-    if "<s>" not in answer:
-        answer = re.sub(r"</s>\s*\Z", "", answer)
-    return Content(_BOX.sub("", answer), thoughts.strip(), ended=bool(past_the_end))
-
-
-def answer_logprob(tokens: Sequence[tuple[str, float]], content: Content, stops: Sequence[str]) -> float | None:
+def answer_logprob(
+    tokens: Sequence[tuple[str, float]], thoughts: str, answer: str, stops: Sequence[str]
+) -> float | None:
     """The sum over the tokens of the answer, with the one that ends it. None if they cannot be told from thoughts.
 
     `tokens` are pairs of a text and a log-probability. Most servers list the thoughts' tokens too, even where they
     give the thoughts in a field of their own.
     """
-    written, answer = "".join(text for text, _ in tokens), content.answer.strip()
-    first = max((closing.end() for closing in re.finditer(_CLOSES, written) if content.thoughts), default=0)
+    written = "".join(text for text, _ in tokens)
+    first = max((closing.end() for closing in re.finditer(_CLOSES, written) if thoughts), default=0)
     if first:
         first = len(written) - len(written[first:].lstrip())
-    elif content.thoughts and written.strip() != answer:
+    elif thoughts and written.strip() != answer:
         if answer in written:  # the closing tag is a special token, listed without its text
             first = written.rindex(answer)
-        elif content.thoughts[:20] in written:
+        elif thoughts[:20] in written:
             return None
     opening = len(written) - len(written[first:].lstrip())
     endings = [written.index(stop, opening) for stop in stops if stop in written[opening:]]
@@ -213,100 +192,75 @@ def answer_logprob(tokens: Sequence[tuple[str, float]], content: Content, stops:
     return total
 
 
-class _Part(BaseModel):
-    type: str = "text"
-    text: str | None = None
-    refusal: str | None = None
-    thought: bool | None = None
-
-    @property
-    def is_answer(self) -> bool:
-        return self.type in ("text", "output_text") and not self.thought
-
-
-class _Message(BaseModel):
-    content: str | list[_Part | str] | None = None
-    refusal: str | None = None
-    reasoning: Any = None
-    reasoning_content: Any = None
-
-    @property
-    def parts(self) -> list[_Part]:
-        listed = [self.content] if isinstance(self.content, str) else self.content or []
-        return [_Part(text=part) if isinstance(part, str) else part for part in listed]
-
-
-class _Token(BaseModel):
-    token: str = ""
-    logprob: float | None = None
-
-
-class _Logprobs(BaseModel):
-    content: list[_Token] | None = None
-
-
-class _Choice(BaseModel):
-    message: _Message | None = None
-    finish_reason: str | None = None
-    native_finish_reason: str | None = None
-    """OpenRouter's: the provider's own word."""
-    logprobs: _Logprobs | None = None
-    error: Any = None
-
-
-class _Details(BaseModel):
-    reasoning_tokens: int | None = None
-
-
-class _Usage(BaseModel):
-    prompt_tokens: int | None = None
-    completion_tokens: int | None = None
-    total_tokens: int | None = None
-    completion_tokens_details: _Details | None = None
-
-    @property
-    def thought_tokens(self) -> int:
-        """Gemini counts them in the total alone."""
-        unlisted = (self.total_tokens or 0) - (self.prompt_tokens or 0) - (self.completion_tokens or 0)
-        details = self.completion_tokens_details or _Details()
-        return max(details.reasoning_tokens or 0, unlisted)
-
-    @property
-    def billed(self) -> Usage:
-        prompt = self.prompt_tokens or 0
-        return Usage(prompt, max(self.completion_tokens or 0, (self.total_tokens or 0) - prompt, self.thought_tokens))
-
-
-class _Completion(BaseModel):
-    choices: list[_Choice] | None = None
-    usage: _Usage | None = None
-    model: str | None = None
-    system_fingerprint: str | None = None
-    error: Any = None
-
-
-_BODY: TypeAdapter[_Completion | tuple[_Completion]] = TypeAdapter(_Completion | tuple[_Completion])
-"""Gemini puts a body in a list."""
-
-
 def read_completion(body: str, request: Request, model: str = "The model", reasoning_tokens: int = 0) -> Result:
     """`reasoning_tokens` is the room that the request gave to thoughts. An error in the body is read as any other."""
     try:
-        parsed = _BODY.validate_json(body)
-    except ValidationError:  # a proxy's page: the model never saw the request
+        completion = json.loads(body)
+        (completion,) = completion if isinstance(completion, list) else [completion]  # Gemini puts a body in a list
+        counts, choice = completion.get("usage") or {}, (completion.get("choices") or [{}])[0]
+        prompt, reply, total = (int(counts.get(f"{name}_tokens") or 0) for name in ("prompt", "completion", "total"))
+        listed = (counts.get("completion_tokens_details") or {}).get("reasoning_tokens") or 0
+        thought = max(listed, total - prompt - reply)  # Gemini counts them in the total alone
+        usage = Usage(prompt, max(reply, total - prompt, thought))
+        if error := completion.get("error") or choice.get("error"):
+            return replace(read_error_in_body(error, model), usage=usage)
+        if not completion.get("choices"):
+            return Failure("malformed" if counts else "unavailable", f"no choices in: {excerpt(body)}", usage)
+        result = replace(_read_choice(choice, request, thought, reasoning_tokens), usage=usage)
+        served_by = " ".join(filter(None, map(completion.get, ("model", "system_fingerprint"))))
+        return replace(result, served_by=served_by) if isinstance(result, Reply) else result
+    except (ValueError, TypeError, AttributeError, LookupError):  # a proxy's page: the model never saw the request
         return Failure("unavailable", f"the response is not a chat completion; check base_url: {excerpt(body)}")
-    completion = parsed[0] if isinstance(parsed, tuple) else parsed
-    counts = completion.usage or _Usage()
-    choice = completion.choices[0] if completion.choices else None
-    if error := completion.error or (choice and choice.error):
-        return replace(read_error_in_body(error, model), usage=counts.billed)
-    if choice is None:
-        said = f"the response has no choices: {excerpt(body)}"
-        return Failure("malformed" if completion.usage else "unavailable", said, counts.billed)
-    result = _without_reply(choice) or _read_choice(choice, request, counts.thought_tokens, reasoning_tokens)
-    if isinstance(result, Reply):
-        result = replace(result, served_by=" ".join(filter(None, (completion.model, completion.system_fingerprint))))
-    return replace(result, usage=counts.billed)
+
+
+def _read_choice(choice: dict[str, Any], request: Request, thought_tokens: int, room: int) -> Result:
+    message, finish = choice.get("message") or {}, (choice.get("finish_reason") or "").lower()
+    content = message.get("content")
+    parts: list[Any] = content if isinstance(content, list) else [content or ""]
+    parts = [{"text": part} if isinstance(part, str) else part for part in parts]
+    reasons = ", ".join(dict.fromkeys(filter(None, map(choice.get, ("finish_reason", "native_finish_reason")))))
+    if refusal := message.get("refusal") or "".join(part.get("refusal") or "" for part in parts):
+        return Failure("refused", excerpt(refusal))
+    if re.search(_FINISH_FILTERED, reasons, re.IGNORECASE):
+        return Failure("refused", f"the content filter stopped the reply ({reasons})")
+    if finish in _FINISH_BROKEN:
+        return Failure("unavailable", f"the provider broke off the reply ({reasons})")
+    if not reasons and not content:  # as Ollama does when its runner dies
+        return Failure("unavailable", "the reply has neither text nor a finish_reason")
+    thoughts, answer, has_ended = _separated(message, parts)
+    text = answer.lstrip()
+    if request.start:  # some servers echo it
+        text = text.removeprefix(request.start.lstrip()) if text.startswith(request.start.lstrip()) else answer
+    end = min((text.index(stop) for stop in request.stop if stop in text), default=None)
+    at_limit, has_thought = finish in _FINISH_CUT_OFF and not has_ended, bool(thoughts or thought_tokens)
+    cut_off = at_limit and end is None
+    # Thoughts that the chat template opened carry no mark until they close.
+    is_still_thinking = at_limit and (not answer.strip() or (room > 0 and not has_thought))
+    if is_still_thinking or (cut_off and has_thought and (room == 0 or thought_tokens > room)):
+        return Failure("malformed", OUT_OF_ROOM)
+    if thoughts and not answer.strip():
+        return Failure("malformed", "the reply has thoughts and no answer; check the server's reasoning parser")
+    if content is None:
+        return Failure("malformed", f"the reply has no text (finish_reason {finish})")
+    listed = (choice.get("logprobs") or {}).get("content")
+    tokens = [(one.get("token", ""), one["logprob"]) for one in listed or () if one.get("logprob") is not None]
+    is_whole = listed is not None and len(tokens) == len(listed) and (tokens or not answer.strip())
+    logprob = answer_logprob(tokens, thoughts, answer.strip(), request.stop) if is_whole else None
+    if request.logprob and logprob is None:
+        return Failure("unsupported", NO_LOGPROBS)
+    fields = field_logprobs(tokens) if json_object(text) else {}
+    return Reply(text[:end].rstrip(), "length" if cut_off else "stop", logprob=logprob, field_logprobs=fields)
+
+
+def _separated(message: dict[str, Any], parts: list[dict[str, Any]]) -> tuple[str, str, bool]:
+    """The thoughts, the answer, and whether the model ended its turn and the server let it write on."""
+    said = [part for part in parts if part.get("type", "text") in ("text", "output_text") and not part.get("thought")]
+    thoughts, answer = without_thoughts("".join(part.get("text") or "" for part in said))
+    answer, *past_the_end = _END_OF_TURN.split(answer)
+    answer = answer if "<s>" in answer else re.sub(r"</s>\s*\Z", "", answer)
+    apart = str(message.get("reasoning") or message.get("reasoning_content") or "")
+    in_parts = "".join(part.get("text") or part.get("type", "text") for part in parts if part not in said)
+    return thoughts.strip() or apart.strip() or in_parts, _BOX.sub("", answer), bool(past_the_end)
 
 
 def read_error_in_body(error: Any, model: str) -> Failure:
@@ -316,61 +270,3 @@ def read_error_in_body(error: Any, model: str) -> Failure:
         return read_error(int(code), json.dumps(error), model)
     failure = read_error(200, json.dumps(error), model)
     return replace(failure, kind="unavailable") if failure.kind == "rejected" else failure
-
-
-def _without_reply(choice: _Choice) -> Failure | None:
-    """Why the choice's text, if it has any, is no reply."""
-    message = choice.message or _Message()
-    reasons = ", ".join(dict.fromkeys(filter(None, (choice.finish_reason, choice.native_finish_reason))))
-    if refusal := message.refusal or "".join(part.refusal or "" for part in message.parts):
-        return Failure("refused", excerpt(refusal))
-    if re.search(_FINISH_FILTERED, reasons, re.IGNORECASE):
-        return Failure("refused", f"the content filter stopped the reply ({reasons})")
-    if (choice.finish_reason or "").lower() in _FINISH_BROKEN:
-        return Failure("unavailable", f"the provider broke off the reply ({reasons})")
-    if not reasons and not message.content:  # as Ollama does when its runner dies
-        return Failure("unavailable", "the reply has neither text nor a finish_reason")
-    return None
-
-
-def _read_choice(choice: _Choice, request: Request, thought_tokens: int, room: int) -> Result:
-    message = choice.message or _Message()
-    content = _content_of(message)
-    text = content.answer.lstrip()
-    if request.start:  # some servers echo it
-        echoed = request.start.lstrip()
-        text = text.removeprefix(echoed) if text.startswith(echoed) else content.answer
-    end = min((text.index(stop) for stop in request.stop if stop in text), default=None)
-    at_limit = (choice.finish_reason or "").lower() in _FINISH_CUT_OFF and not content.ended
-    cut_off = at_limit and end is None
-    has_thought = bool(content.thoughts or thought_tokens)
-    # Thoughts that the chat template opened carry no mark until they close.
-    is_still_thinking = at_limit and (not content.answer.strip() or (room > 0 and not has_thought))
-    left_no_room = cut_off and has_thought and (room == 0 or thought_tokens > room)
-    if is_still_thinking or left_no_room:
-        return Failure("malformed", OUT_OF_ROOM)
-    if content.thoughts and not content.answer.strip():
-        return Failure("malformed", "the reply has thoughts and no answer; check the server's reasoning parser")
-    if message.content is None:
-        return Failure("malformed", f"the reply has no text (finish_reason {choice.finish_reason})")
-    logprob = _logprob_of(choice, content, request)
-    if request.logprob and logprob is None:
-        return Failure("unsupported", NO_LOGPROBS)
-    listed = choice.logprobs.content if choice.logprobs and json_object(text) else None
-    fields = field_logprobs([(one.token, one.logprob or 0.0) for one in listed or ()])
-    return Reply(text[:end].rstrip(), "length" if cut_off else "stop", logprob=logprob, field_logprobs=fields)
-
-
-def _content_of(message: _Message) -> Content:
-    content = separated("".join(part.text or "" for part in message.parts if part.is_answer))
-    apart = message.reasoning or message.reasoning_content or ""
-    in_parts = "".join(part.text or part.type for part in message.parts if not part.is_answer)
-    return replace(content, thoughts=content.thoughts or str(apart).strip() or in_parts)
-
-
-def _logprob_of(choice: _Choice, content: Content, request: Request) -> float | None:
-    listed = choice.logprobs.content if choice.logprobs else None
-    if listed is None or (content.answer.strip() and not listed):
-        return None
-    tokens = [(one.token, one.logprob) for one in listed if one.logprob is not None]
-    return answer_logprob(tokens, content, request.stop) if len(tokens) == len(listed) else None

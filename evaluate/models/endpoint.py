@@ -16,23 +16,22 @@ from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, field_validator,
 
 from evaluate.errors import UserError
 from evaluate.models.completions import rejected_parameter, without_key
+from evaluate.models.engine.runtime import Once
 from evaluate.models.protocol import Failure, Request, Result
 
 log = logging.getLogger(__name__)
 OPENAI = "https://api.openai.com/v1"
-_FIRST_USE = threading.Lock()
+_INSTEAD = {"max_tokens": "with max_completion_tokens", "temperature": "without it, so its replies may vary"}
 
 
-class _Connection:
-    """What an endpoint's threads share within one process. A copy or a pickle starts afresh, without the client."""
+class _Session:
+    """What an endpoint's threads share within one process. A pickle starts afresh."""
 
     def __init__(self, concurrency: int) -> None:
-        self.lock, self.slots, self._concurrency = threading.Lock(), threading.Semaphore(concurrency), concurrency
+        self.lock, self.slots = threading.Lock(), threading.Semaphore(concurrency)
         self.client: Any = None
         self.client_is_given = False
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Connection, (self._concurrency,)
+        self.said: set[str] = set()
 
 
 class Endpoint(BaseModel):
@@ -61,9 +60,8 @@ class Endpoint(BaseModel):
     timeout: float = Field(120, gt=0)
     retries: int = Field(5, ge=0)
 
-    _connection: _Connection | None = PrivateAttr(None)
+    _opened: Once[_Session] = PrivateAttr(default_factory=Once)
     _rejected: frozenset[str] = PrivateAttr(frozenset())
-    _said: frozenset[str] = PrivateAttr(frozenset())
 
     @field_validator("base_url")
     @classmethod
@@ -87,10 +85,8 @@ class Endpoint(BaseModel):
         return self
 
     @property
-    def _traffic(self) -> _Connection:
-        with _FIRST_USE:
-            self._connection = self._connection or _Connection(self.concurrency)
-            return self._connection
+    def _session(self) -> _Session:
+        return self._opened.get(lambda: _Session(self.concurrency))
 
     @property
     def url(self) -> str:
@@ -111,18 +107,12 @@ class Endpoint(BaseModel):
 
     @property
     def key_variable(self) -> str | None:
-        if self._traffic.client_is_given:
+        if self._session.client_is_given:
             return None
         return self.api_key_env or ("OPENAI_API_KEY" if self.url == OPENAI else None)
 
     def key(self) -> str:
-        if (variable := self.key_variable) is None:
-            return "no-key"
-        key = os.environ.get(variable, "").strip()
-        if not (key and key.isascii() and key.isprintable()):
-            shown = variable if variable.isupper() else "named by api_key_env"  # or else it may be the key itself
-            raise UserError(f"{self.name} needs a key, and the variable {shown} holds none. Export it.")
-        return key
+        return key_in(self.key_variable, "api_key_env", self.name) if self.key_variable else "no-key"
 
     def use_client(self, client: Any) -> None:
         """Send through a ready `openai` client, with its address, key, headers and time-out. A pickle leaves it out."""
@@ -130,15 +120,15 @@ class Endpoint(BaseModel):
 
         address = str(client.base_url).rstrip("/")
         self.base_url = _azure_resource(address) if isinstance(client, openai.AzureOpenAI) else address
-        self._traffic.client = client.with_options(max_retries=self.retries)
-        self._traffic.client_is_given = True
+        self._session.client = client.with_options(max_retries=self.retries)
+        self._session.client_is_given = True
 
     def client(self) -> Any:
         """The `openai` client for this endpoint. `concurrency` does not count its requests."""
-        with self._traffic.lock:
-            if self._traffic.client is None:
-                self._traffic.client = self.new_client(self.key())
-            return self._traffic.client
+        with self._session.lock:
+            if self._session.client is None:
+                self._session.client = self.new_client(self.key())
+            return self._session.client
 
     def complete(self, requests: Sequence[Request]) -> list[Result]:
         if len(requests) <= 1:
@@ -153,9 +143,6 @@ class Endpoint(BaseModel):
     def _attempt(self, request: Request, without: frozenset[str]) -> Result:
         """Sends the request through `send`, less these parameters."""
         raise NotImplementedError
-
-    def _going_on_without(self, parameter: str) -> str:
-        return "Going on without it."
 
     def read(self, status: int, body: str, request: Request, without: frozenset[str]) -> Result:
         """What a response means. Raises `UserError` where no request can succeed."""
@@ -178,23 +165,25 @@ class Endpoint(BaseModel):
                 objections[parameter] = result.message
             return parameter is None
         for parameter, message in objections.items():
-            with self._traffic.lock:
+            with self._session.lock:
                 self._rejected |= {parameter}
-            self._say_once(parameter, f"rejects {parameter} ({message}). {self._going_on_without(parameter)}")
+            self._say_once(
+                parameter, f"rejects {parameter} ({message}). Going on {_INSTEAD.get(parameter, 'without it')}."
+            )
         return True
 
     def _complete(self, request: Request) -> Result:
         objections: dict[str, str] = {}
-        with self._traffic.slots:
+        with self._session.slots:
             while True:
                 result = self._attempt(request, without := self.left_out(objections))
                 if self.is_settled(request, result, objections, without):
                     return result
 
     def _say_once(self, subject: str, text: str) -> None:
-        with self._traffic.lock:
-            if subject not in self._said:
-                self._said |= {subject}
+        with self._session.lock:
+            if subject not in self._session.said:
+                self._session.said.add(subject)
                 log.warning("%s %s", self.name, text)
 
     def send(self, post: Callable[[Any], Any], request: Request, without: frozenset[str]) -> Result:
@@ -228,9 +217,7 @@ class Endpoint(BaseModel):
         if asked := re.search(r"(?:retryDelay\W+|(?:retry|try again) (?:in|after) )(\d+(?:\.\d+)?) ?s", response.text):
             response.headers.setdefault("retry-after", asked[1])
         if response.status_code == 429:
-            self._say_once(
-                "rate limit", "is at its rate limit, so calls wait and try again. A lower concurrency helps."
-            )
+            self._say_once("429", "is at its rate limit, so calls wait and try again. A lower concurrency helps.")
         if response.is_success:
             response.status_code = 502
 
@@ -241,13 +228,10 @@ class Endpoint(BaseModel):
         options["http_client"] = openai.DefaultHttpxClient(event_hooks={"response": [self._advise_retry]})
         if self.url != OPENAI:  # the client would send these from the environment to any host
             options["default_headers"] = {"OpenAI-Organization": openai.omit, "OpenAI-Project": openai.omit}
-        if self.url.endswith("/v1"):
-            return openai.OpenAI(base_url=self.url, **options)
-        if self.api_version:
+        if self.api_version and not self.url.endswith("/v1"):
             return openai.AzureOpenAI(azure_endpoint=_azure_resource(self.url), api_version=self.api_version, **options)
-        if self.host.endswith(".azure.com") and not urlsplit(self.url).path:
-            return openai.OpenAI(base_url=f"{self.url}/openai/v1", **options)
-        return openai.OpenAI(base_url=self.url, **options)
+        is_resource = self.host.endswith(".azure.com") and not urlsplit(self.url).path
+        return openai.OpenAI(base_url=f"{self.url}/openai/v1" if is_resource else self.url, **options)
 
     def __eq__(self, other: object) -> bool:
         """By the settings, whatever each has learned of the service since."""
@@ -256,12 +240,20 @@ class Endpoint(BaseModel):
     def __copy__(self) -> Self:
         """`model_copy` may give it another name or address, so it keeps nothing but a client that was given."""
         copied = super().__copy__()
-        copied._connection, copied._rejected, copied._said = None, frozenset(), frozenset()
-        if self._traffic.client_is_given:
-            copied.use_client(self._traffic.client)
+        copied._opened, copied._rejected = Once(), frozenset()
+        if self._session.client_is_given:
+            copied.use_client(self._session.client)
         return copied
 
 
 def _azure_resource(url: str) -> str:
     """The portal also shows addresses that go on to the deployment."""
     return re.sub(r"(?<!/)/openai(/deployments/.*)?$", "", url)
+
+
+def key_in(variable: str, setting: str, who: str) -> str:
+    key = os.environ.get(variable, "").strip()
+    if not (key and key.isascii() and key.isprintable()):
+        shown = variable if variable.isupper() else f"named by {setting}"  # or else it may be the key itself
+        raise UserError(f"{who} needs a key, and the variable {shown} holds none. Export it.")
+    return key

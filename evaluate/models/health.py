@@ -9,7 +9,8 @@ from PIL import Image
 from evaluate.data.images import Picture
 from evaluate.errors import UserError
 from evaluate.models.endpoint import Endpoint
-from evaluate.models.protocol import Failure, Request, Result, Turn
+from evaluate.models.meter import MeteredModel
+from evaluate.models.protocol import Failure, Model, Request, Result, Turn
 
 log = logging.getLogger(__name__)
 OPENING = "Reply with the word OK."
@@ -18,25 +19,17 @@ _PROBE_TOKENS, _ANSWER_TOKENS = 4, 64
 _PATIENCE, _TEACHER_PATIENCE, _FEWEST = 24, 12, 3
 
 
-def opening_request(with_image: bool) -> Request:
-    """It holds nothing of the user's."""
+def opening_call(role: str, meter: MeteredModel, model: Model, with_image: bool) -> None:
+    """Raises if the work would fail too. It holds nothing of the user's.
+
+    A reply that is refused or cut off may be this request's fault alone.
+    """
     images = [Picture.of(Image.new("RGB", (64, 64), "white"))] if with_image else []
-    return Request((Turn("user", OPENING, images),), max_tokens=16)
-
-
-def is_probe(request: Request) -> bool:
-    """Whether it only tests what a model can do. Its reply says nothing of how the model does at the work."""
-    return request.max_tokens <= _PROBE_TOKENS and not request.images
-
-
-def call_once(role: str, request: Request, ask: Callable[[Sequence[Request]], list[Result]]) -> Result:
-    """Raises if the work would fail too. A reply that is refused or cut off may be this request's fault alone."""
-    (result,) = ask([request])
+    (result,) = meter.complete([Request((Turn("user", OPENING, images),), max_tokens=16)], check=model)
     if isinstance(result, Failure) and result.kind in ("unavailable", "rejected", "unsupported"):
-        text_only = request.images and not result.retryable
+        text_only = with_image and not result.retryable
         remedy = f"If it takes no images, set {role}.images=false." if text_only else "Check its name and base_url."
         raise UserError(f"The {role} failed its first call ({result.message}). {remedy}")
-    return result
 
 
 def list_models(role: str, endpoint: Endpoint) -> None:
@@ -68,11 +61,18 @@ class ReplyWatch:
         self._cut_off: dict[str, int] = {}
 
     def note(self, requests: Sequence[Request], results: Sequence[Result]) -> None:
-        if self._has_usable:
-            return
         with self._lock:
             for request, result in zip(requests, results, strict=True):
-                self._sort(request, result)
+                if self._has_usable or (request.max_tokens <= _PROBE_TOKENS and not request.images):
+                    continue
+                if isinstance(result, Failure):
+                    self._empty |= {request.key: result.message} if result.kind == "malformed" else {}
+                elif not result.text.strip() and not result.scores:
+                    self._empty[request.key] = ""
+                elif result.finish == "length" and not request.start and self._role != "judge":  # one word is enough
+                    self._cut_off[request.key] = request.max_tokens
+                else:
+                    self._has_usable = True
             if self._stops and not self._has_usable and self._is_enough():
                 self._stop()
 
@@ -87,19 +87,6 @@ class ReplyWatch:
     def _stop(self) -> None:
         self._forget([*self._empty, *self._cut_off])
         raise UserError(self._cause())
-
-    def _sort(self, request: Request, result: Result) -> None:
-        if is_probe(request):
-            return
-        if isinstance(result, Failure):
-            if result.kind == "malformed":
-                self._empty[request.key] = result.message
-        elif not result.text.strip() and not result.scores:
-            self._empty[request.key] = ""
-        elif result.finish == "length" and not request.start and self._role != "judge":  # its first word is enough
-            self._cut_off[request.key] = request.max_tokens
-        else:
-            self._has_usable = True
 
     def _is_enough(self) -> bool:
         if self._role == "teacher":

@@ -42,13 +42,11 @@ class HostedModel(Endpoint):
     """Whether one below 0 has come. Some servers give 0 for every token."""
 
     @classmethod
-    def from_identity(cls, identity: dict[str, Any], **settings: Any) -> Self:
-        """The model that an experience names as its student. `settings` take precedence."""
+    def from_identity(cls, identity: dict[str, Any]) -> Self:
+        """The model that an experience names as its student."""
         stored = {key: value for key, value in identity.items() if key in cls.model_fields}
-        by_default = cls(**stored | {"reasoning_tokens": None})
-        if stored.get("reasoning_tokens") == by_default.thinking:  # then it may have found its room only on calling
-            del stored["reasoning_tokens"]
-        return cls(**stored | settings)
+        by_default = cls(**stored | {"reasoning_tokens": None})  # which may find its room only on calling
+        return by_default if stored.get("reasoning_tokens") == by_default.thinking else cls(**stored)
 
     @property
     def thinking(self) -> int:
@@ -61,17 +59,11 @@ class HostedModel(Endpoint):
         identity |= {"image_size": self.image_size, "reasoning_tokens": self.thinking}
         optional = ("reasoning_effort", "extra_body", "repetition_penalty")
         identity |= {key: getattr(self, key) for key in optional if getattr(self, key)}
-        prices = self.prompt_price or 0, self.completion_price or 0
-        return ModelInfo(
-            identity,
-            Abilities(self.images, logprob=not self.thinking, start=not self.thinking),
-            batch_size=1,
-            concurrency=self.concurrency,
-            tariff=Tariff(
-                *prices, image_tokens=self.image_tokens, reasoning_tokens=self._reasoning_limit(self._rejected)
-            ),
-            connection={"api_version": self.api_version} if self.api_version else {},
-        )
+        abilities = Abilities(self.images, logprob=not self.thinking, start=not self.thinking)
+        prices, room = (self.prompt_price or 0, self.completion_price or 0), self._reasoning_limit(self.left_out({}))
+        tariff = Tariff(*prices, image_tokens=self.image_tokens, reasoning_tokens=room)
+        connection = {"api_version": self.api_version} if self.api_version else {}
+        return ModelInfo(identity, abilities, 1, self.concurrency, tariff=tariff, connection=connection)
 
     def _reasoning_limit(self, without: frozenset[str]) -> int:
         if self.reasoning_tokens is not None:
@@ -79,20 +71,11 @@ class HostedModel(Endpoint):
         if self.reasoning_effort and "reasoning_effort" not in without:
             return 0 if self.reasoning_effort == "none" else REASONING_TOKENS
         rejects_max_tokens = "max_tokens" in without  # as OpenAI's reasoning models do, under any name
-        if rejects_max_tokens or re.match(REASONING_NAMES, self.name):
-            return REASONING_TOKENS
-        return 0
+        return REASONING_TOKENS if rejects_max_tokens or re.match(REASONING_NAMES, self.name) else 0
 
     def _optional_parameters(self, request: Request) -> Collection[str]:
         optional = {"max_tokens", "temperature", "seed", "reasoning_effort", "repetition_penalty"}
         return self._parameters(request, frozenset()).keys() & optional
-
-    def _going_on_without(self, parameter: str) -> str:
-        if parameter == "max_tokens":
-            return f"Going on with max_completion_tokens, and reasoning_tokens={self._reasoning_limit(self._rejected)}."
-        if parameter == "temperature":
-            return "Going on without it, so its replies may vary from call to call."
-        return super()._going_on_without(parameter)
 
     def _complete(self, request: Request) -> Result:
         result = super()._complete(request)
@@ -157,15 +140,12 @@ class HostedModel(Endpoint):
         parameters: dict[str, Any] = {
             "max_completion_tokens" if needs_newer else "max_tokens": request.max_tokens + room,
             "temperature": request.temperature,
+            "seed": request.seed if request.temperature else None,
+            "reasoning_effort": self.reasoning_effort,
+            "repetition_penalty": self.repetition_penalty,
+            "logprobs": request.logprob or None,
         }
-        if request.temperature:
-            parameters["seed"] = request.seed
-        if self.reasoning_effort:
-            parameters["reasoning_effort"] = self.reasoning_effort
-        if self.repetition_penalty:
-            parameters["repetition_penalty"] = self.repetition_penalty
-        if request.logprob:
-            parameters["logprobs"] = True
+        parameters = {name: value for name, value in parameters.items() if value is not None}
         if request.start:
             parameters |= {"continue_final_message": True, "add_generation_prompt": False}
         parameters |= self.extra_body or {}

@@ -55,6 +55,10 @@ class Usage:
     seconds: float = 0.0
     """This request's share of the time that its batch took."""
 
+    @property
+    def tokens(self) -> int:
+        return self.prompt_tokens + self.completion_tokens
+
 
 @dataclass(frozen=True, slots=True)
 class Reply:
@@ -146,6 +150,10 @@ class ModelInfo:
     tariff: Tariff = Tariff()
     connection: dict[str, Any] = field(default_factory=dict)
     """What an export needs beyond `identity` to reach the model. It changes no reply, and holds no secret."""
+
+    @property
+    def name(self) -> str:
+        return str(self.identity["name"])
 
 
 class Model(Protocol):

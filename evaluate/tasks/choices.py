@@ -12,18 +12,15 @@ _FILLERS = frozenset("a an the is are that".split())
 _VERDICT = re.compile(r"\b(?:answer|choice|choose|pick|select)\b(?:\s+(?:is|would be))?\W*?(?=[(\w])", re.IGNORECASE)
 
 
-def listed(options: Sequence[str]) -> str:
+def lettered(options: Sequence[str]) -> str:
     return "Choices:\n" + "\n".join(f"{letter}. {option}" for letter, option in zip(LETTERS, options, strict=False))
 
 
 def options_in(instruction: str) -> list[str]:
     """Those that a question lists on lines of their own, from A on."""
     found = re.findall(r"(?m)^\(?([A-Z])[.):] +(.+)$", instruction)
-    return (
-        [text.strip() for _, text in found]
-        if "".join(letter for letter, _ in found) == LETTERS[: max(2, len(found))]
-        else []
-    )
+    is_in_order = "".join(letter for letter, _ in found) == LETTERS[: max(2, len(found))]
+    return [text.strip() for _, text in found] if is_in_order else []
 
 
 def chosen(reply: str, options: Sequence[str]) -> int | None:

@@ -10,26 +10,27 @@ import random
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from PIL import Image, ImageOps
+from pydantic import TypeAdapter
 
 from evaluate.data.images import Picture
 from evaluate.data.paths import ImageFolder
 from evaluate.data.records import Columns, Record, Table, cell_value, text_of
 from evaluate.data.sample import Sample
-from evaluate.data.scenes import COLOURS, VAGUE_KINDS, Scene, named, scene, vaguely_named
+from evaluate.data.scenes import COLOURS, VAGUE_KINDS, Scene, named, scene, vaguely_named, write_scenes
 from evaluate.data.tables import data_file, read_records
 from evaluate.errors import UserError
-from evaluate.files import digest, json_lines, read_json, write_atomically
+from evaluate.files import digest, read_json
 from evaluate.models.lockstep import CallFailed, gather
 from evaluate.models.protocol import Failure
-from evaluate.tasks.choices import chosen, listed
+from evaluate.tasks.choices import chosen, lettered
 from evaluate.tasks.drawing import RIGHT, WRONG, label
 from evaluate.tasks.protocol import Helpers, Measure, Question, Response, Solver, Task
 
-VERSION = 1
 DEFAULT_ROWS = 60
 _ROWS_PER_PAIR = 3
 Prediction = dict[str, list[int | None]]
@@ -43,27 +44,20 @@ _IMAGES = ("the first image", "the second image")
 _PANEL = 320
 
 
-def write_builtin(folder: Path, seed: int, rows: int | None) -> Path:
-    folder = folder / f"matching-v{VERSION}-seed{seed}"
-    lines = []
-    for index in range(math.ceil((rows or DEFAULT_ROWS) / _ROWS_PER_PAIR)):
-        rng, tag = random.Random(f"matching {seed} {index}"), ("swapped colours", "replaced colour")[index % 2]
-        pair = _pair(scene(seed, index), tag, rng)
+def _builtin_rows(folder: Path, seed: int, index: int) -> list[dict[str, Any]]:
+    rng, tag = random.Random(f"matching {seed} {index}"), ("swapped colours", "replaced colour")[index % 2]
+    pair, rows = _pair(scene(seed, index), tag, rng), []
+    for number, kind in enumerate(["", *rng.sample(VAGUE_KINDS, _ROWS_PER_PAIR - 1)]):
+        row: dict[str, Any] = {"id": f"{index}-{number}", "tag": tag, "ambiguous": bool(kind), "ambiguity": kind}
         for side, made in enumerate(pair):
-            if not (file := folder / "images" / f"{index}_{side}.png").exists():
-                write_atomically(file, made.png())
-        for number, kind in enumerate(["", *rng.sample(VAGUE_KINDS, _ROWS_PER_PAIR - 1)]):
-            row: dict[str, Any] = {"id": f"{index}-{number}", "tag": tag, "ambiguous": bool(kind), "ambiguity": kind}
-            for side, made in enumerate(pair):
-                clear = " and ".join(f"the {named(thing)}" for thing in made.things)
-                row |= {f"image_{side}": f"{index}_{side}", f"caption_{side}": clear}
-                if kind:
-                    vague = " and ".join(f"the {vaguely_named(thing, kind, rng)}" for thing in made.things)
-                    row |= {f"caption_{side}": vague, f"clear_{side}": clear}
-            lines.append(row)
-    file = folder / f"{len(lines)}-rows.jsonl"
-    write_atomically(file, json_lines(lines))
-    return file
+            made.save(folder / "images" / f"{index}_{side}.png")
+            clear = " and ".join(f"the {named(thing)}" for thing in made.things)
+            row |= {f"image_{side}": f"{index}_{side}", f"caption_{side}": clear}
+            if kind:
+                vague = " and ".join(f"the {vaguely_named(thing, kind, rng)}" for thing in made.things)
+                row |= {f"caption_{side}": vague, f"clear_{side}": clear}
+        rows.append(row)
+    return rows
 
 
 def _pair(made: Scene, tag: str, rng: random.Random) -> tuple[Scene, Scene]:
@@ -85,15 +79,6 @@ class Order:
         return str(self.swapped)
 
 
-def read_items(path: Path, columns: Columns) -> Table:
-    file = data_file(path, list(path.glob("examples.jsonl")))
-    records = read_records(file, ("image_0", "caption_0", "image", "instruction"), columns)
-    nested = (file.parent / "images").is_dir() and not (records and "image" in records[0].fields)
-    return Table(
-        file, [_joined(record, number) for number, record in enumerate(records)], file.parent / ("images" * nested)
-    )
-
-
 def _joined(record: Record, number: int) -> Record:
     fields = dict(record.fields)
     try:
@@ -111,11 +96,6 @@ def _joined(record: Record, number: int) -> Record:
 
 
 def tags_in(file: Path) -> dict[str, list[str]]:
-    return _tags_in(file, file.stat().st_mtime_ns)
-
-
-@functools.lru_cache(maxsize=1)
-def _tags_in(file: Path, _changed: int) -> dict[str, list[str]]:
     """By id. From a JSON object of ids to tags or of tags to ids, or from rows with `id` and `tag`."""
     content = read_json(file) if file.suffix == ".json" else None
     tags: dict[str, list[str]] = {}
@@ -141,6 +121,8 @@ class Matching(Task):
     name: ClassVar[str] = "matching"
     builtin_test_groups: ClassVar[int] = 10
     noun: ClassVar[str] = "caption"
+    max_tokens: ClassVar[int] = 64
+    asks_once: ClassVar[bool] = False
     target_columns: ClassVar[tuple[str, ...]] = ("caption_0",)
     frozen_keys: ClassVar[frozenset[str]] = frozenset({"letters"})
     legend: ClassVar[str] = "Image 1 is on the left. Right choices are green, and wrong ones orange."
@@ -163,28 +145,26 @@ class Matching(Task):
             return "{instruction}\nYou must choose. Answer with the letter.", "Question: {instruction}\nAnswer briefly."
         return "{instruction}\nReply with the one that it shows.", "{instruction}\nGive a very brief answer."
 
-    @property
-    def max_tokens(self) -> int:
-        return 64
-
-    @property
-    def asks_once(self) -> bool:
-        return False
-
     def fingerprint(self) -> str:
-        return digest(tags_in(self.tag_file)) if self.tag_file else ""
+        return digest(self._more_tags) if self.tag_file else ""
+
+    @functools.cached_property
+    def _more_tags(self) -> dict[str, list[str]]:
+        return tags_in(self.tag_file) if self.tag_file else {}
 
     def most_calls(self, per_question: int) -> int:
         return 4 * per_question
 
     def builtin(self, folder: Path, seed: int, rows: int | None) -> Path:
-        return write_builtin(folder, seed, rows)
-
-    def first_builtin(self, folder: Path, seed: int, rows: int | None) -> Path:
-        return write_builtin(folder, seed, rows or 36)
+        folder, count = folder / f"matching-v1-seed{seed}", math.ceil((rows or DEFAULT_ROWS) / _ROWS_PER_PAIR)
+        return write_scenes(folder, seed, count, partial(_builtin_rows, folder, seed))
 
     def read(self, path: Path, columns: Columns) -> Table:
-        return read_items(path, columns)
+        file = data_file(path, list(path.glob("examples.jsonl")))
+        records = read_records(file, ("image_0", "caption_0", "image", "instruction"), columns)
+        is_nested = (file.parent / "images").is_dir() and not (records and "image" in records[0].fields)
+        images = file.parent / "images" if is_nested else file.parent
+        return Table(file, [_joined(record, number) for number, record in enumerate(records)], images)
 
     def read_target(self, fields: dict[str, Any]) -> Prediction:
         return {"captions": list(_PAIRED), "images": list(_PAIRED)}
@@ -196,11 +176,11 @@ class Matching(Task):
         return record.setting
 
     def read_prediction(self, value: Any) -> Prediction:
-        value = cell_value(value, "prediction")
-        sides = value if isinstance(value, dict) else {}
-        if not (_is_pair(sides.get("captions")) and (_is_pair(sides.get("images")) or sides.get("images") == [])):
-            raise ValueError('write the prediction as {"captions": [0, 1], "images": [0, 1]}, with null for undecided.')
-        return {key: [None if n is None else int(n) for n in value[key]] for key in ("captions", "images")}
+        match cell_value(value, "prediction"):
+            case {"captions": [_, _] as captions, "images": [] | [_, _] as images}:
+                if all(choice in (0, 1, None) for choice in (*captions, *images)):
+                    return TypeAdapter(Prediction).validate_python({"captions": captions, "images": images})
+        raise ValueError('write the prediction as {"captions": [0, 1], "images": [0, 1]}, with null for undecided.')
 
     def check(self, sample: Sample) -> None:
         if len(sample.images) != 2:
@@ -212,8 +192,7 @@ class Matching(Task):
 
     def tags(self, sample: Sample) -> list[str]:
         own = ",".join(str(sample.extra.get(column, "")) for column in ("collapsed_tag", "tag", "secondary_tag"))
-        more = tags_in(self.tag_file).get(sample.id, []) if self.tag_file else []
-        return list(dict.fromkeys(tag.strip() for tag in [*own.split(","), *more]))
+        return list(dict.fromkeys(tag.strip() for tag in [*own.split(","), *self._more_tags.get(sample.id, [])]))
 
     async def solve(self, sample: Sample, solver: Solver) -> Prediction:
         return await self._matched(sample, sample.instruction.split("\n"), sample.setting.swapped, solver)
@@ -239,9 +218,6 @@ class Matching(Task):
 
         return {"random": [guess(random.Random(sample.id)) for sample in samples]}
 
-    def reference(self, sample: Sample) -> str:
-        return self.in_words(sample, sample.target)
-
     def in_words(self, sample: Sample, prediction: Prediction) -> str:
         return "; ".join(
             f"{subject} {number} goes with {'neither' if choice is None else f'{other} {choice + 1}'}"
@@ -254,14 +230,9 @@ class Matching(Task):
         sheet = Image.new("RGB", (2 * _PANEL + 8, _PANEL), "white")
         for side, photo in enumerate(sample.images):
             sheet.paste(ImageOps.pad(photo.open(), (_PANEL, _PANEL), color="white"), (side * (_PANEL + 8), 0))
-            for key, y, words in (
-                ("captions", 0, "image {} picks caption {}"),
-                ("images", _PANEL, "caption {} picks image {}"),
-            ):
-                if not prediction[key]:
-                    continue
-                choice = prediction[key][side]
-                text = words.format(side + 1, "?" if choice is None else choice + 1)
+        for key, y, subject, other in (("captions", 0, "image", "caption"), ("images", _PANEL, "caption", "image")):
+            for side, choice in enumerate(prediction[key]):
+                text = f"{subject} {side + 1} picks {other} {'?' if choice is None else choice + 1}"
                 label(sheet, ((side + 0.5) * (_PANEL + 4), y), text, RIGHT if choice == side else WRONG)
         return sheet
 
@@ -278,41 +249,31 @@ class Matching(Task):
         captions = await gather(solver.reword(Question(caption, (), history=unseen)) for caption in captions)
         order = _PAIRED[::-1] if swapped else _PAIRED
 
-        async def choice(lettered: str, plain: str, shown: Sequence[Picture], options: Sequence[str]) -> int | None:
-            text = f"{lettered}\n{listed(options)}" if self.letters else plain
+        async def choice(which: str, plain: str, shown: Sequence[Picture], options: Sequence[str]) -> int | None:
+            text = f"{which}\n{lettered(options)}" if self.letters else plain
             question = Question(text, tuple(shown), options=tuple(options), history=sample.history)
             index = chosen(await solver.decide(question), options)
             if index is None:
                 solver.note_unparsed()
             return None if index is None else order[index]
 
-        async def caption_for_each_image() -> list[int | None]:
-            if len(captions) < 2:
-                return []
+        async def caption_for(image: Picture) -> int | None:
             offered = [captions[side] for side in order]
             either = f'Does this image show "{offered[0]}" or "{offered[1]}"?'
-            return await gather(
-                choice("Which caption fits the image?", either, [one], offered) for one in sample.images
-            )
+            return await choice("Which caption fits the image?", either, [image], offered)
 
-        async def image_for_each_caption() -> list[int | None]:
-            if len(sample.images) < 2:
-                return []
-            shown = [sample.images[side] for side in order]
-            asked = [f'Which image shows "{caption}"' for caption in captions]
+        async def image_for(caption: str) -> int | None:
+            asked, shown = f'Which image shows "{caption}"', [sample.images[side] for side in order]
+            return await choice(f"{asked}?", f"{asked}, the first or the second?", shown, _IMAGES)
+
+        async def images() -> list[int | None]:
             try:
-                return await gather(
-                    choice(f"{one}?", f"{one}, the first or the second?", shown, _IMAGES) for one in asked
-                )
+                return await gather(map(image_for, captions if len(sample.images) == 2 else ()))
             except CallFailed as error:
-                text_is_enough = self.metric == "text" and len(captions) == 2
-                if text_is_enough and error.failure.kind in ("unsupported", "rejected"):
-                    return []
+                if self.metric == "text" and len(captions) == 2 and error.failure.kind in ("unsupported", "rejected"):
+                    return []  # the text score needs none of these
                 raise
 
-        by_image, by_caption = await gather([caption_for_each_image(), image_for_each_caption()])
+        choosing = sample.images if len(captions) == 2 else ()
+        by_image, by_caption = await gather([gather(map(caption_for, choosing)), images()])
         return {"captions": by_image, "images": by_caption}
-
-
-def _is_pair(choices: Any) -> bool:
-    return isinstance(choices, list) and len(choices) == 2 and all(choice in (0, 1, None) for choice in choices)

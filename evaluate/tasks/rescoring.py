@@ -40,20 +40,26 @@ def by_own_metric(task: Task) -> Task:
 
 
 @dataclass(frozen=True)
-class _Abstaining:
-    """An answer scores as it always does. Declining scores the terms' credit, or 1 where it is the right answer.
-
-    That is the metric `utility`. The task's own measures give no credit, and stay the metric where there is none.
-    """
+class _Rescored:
+    """Leaves all that it does not define to the task."""
 
     task: Task
-    terms: Abstention
-    by_utility: bool = True
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or name == "task":  # which pickle asks for before the fields are set
             raise AttributeError(name)
         return getattr(self.task, name)
+
+
+@dataclass(frozen=True)
+class _Abstaining(_Rescored):
+    """An answer scores as it always does. Declining scores the terms' credit, or 1 where it is the right answer.
+
+    That is the metric `utility`. The task's own measures give no credit, and stay the metric where there is none.
+    """
+
+    terms: Abstention
+    by_utility: bool = True
 
     @property
     def metric(self) -> str:
@@ -120,20 +126,14 @@ def with_metric(task: Task, function: MetricFunction) -> Task:
 
 
 @dataclass(frozen=True)
-class _ScoredByFunction:
+class _ScoredByFunction(_Rescored):
     """Leaves all but the scoring to the task, whose own measures are reported too where they cost no call."""
 
-    task: Task
     function: MetricFunction
     extra_columns: tuple[str, ...] = ()
 
     needs_targets = False
     needs_judge = False
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or name == "task":  # which pickle asks for before the fields are set
-            raise AttributeError(name)
-        return getattr(self.task, name)
 
     @property
     def metric(self) -> str:

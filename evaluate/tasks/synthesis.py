@@ -4,24 +4,26 @@ In the built-in set, a vague prompt names the thing to draw by way of a referenc
 """
 
 import base64
+import json
 import math
 import random
 import tempfile
 from collections.abc import Collection
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from PIL.Image import Image
-from pydantic import BaseModel, Field, ValidationError, field_validator
+from pydantic import Field, field_validator
 
 from evaluate.data.images import Picture, as_png
 from evaluate.data.records import Columns, Table, cell_value, text_of
 from evaluate.data.rows import renamed
 from evaluate.data.sample import Sample
-from evaluate.data.scenes import VAGUE_KINDS, named, scene, vaguely_named
+from evaluate.data.scenes import VAGUE_KINDS, named, scene, vaguely_named, write_scenes
 from evaluate.errors import UserError
-from evaluate.files import json_lines, write_atomically
+from evaluate.files import write_atomically
 from evaluate.models.completions import excerpt, read_error, read_error_in_body
 from evaluate.models.endpoint import Endpoint
 from evaluate.models.lockstep import CallFailed, call, gather
@@ -29,7 +31,6 @@ from evaluate.models.protocol import Abilities, Failure, Model, ModelInfo, Reply
 from evaluate.tasks.choices import affirmed, holds
 from evaluate.tasks.protocol import Helpers, Measure, Question, Solver, Task
 
-VERSION = 1
 DEFAULT_ROWS = 48
 _ROWS_PER_SCENE = 3
 _MOST_TOKENS_DRAWN = 8192
@@ -38,47 +39,18 @@ Checks = tuple[tuple[str, bool], ...]
 """Questions, each with whether its answer should be yes."""
 
 
-def write_builtin(folder: Path, seed: int, rows: int | None) -> Path:
-    folder = folder / f"synthesis-v{VERSION}-seed{seed}"
-    lines = []
-    for index in range(math.ceil((rows or DEFAULT_ROWS) / _ROWS_PER_SCENE)):
-        made, image, rng = scene(seed, index), f"images/{index}.png", random.Random(f"synthesis {seed} {index}")
-        if not (folder / image).exists():
-            write_atomically(folder / image, made.png())
-        for number, kind in enumerate(["", rng.choice(VAGUE_KINDS), "relativity"]):
-            thing = made.things[0] if kind == "relativity" else rng.choice(made.things)
-            clear = f"One {named(thing)} on a white background."
-            checks = [f"Is there a {thing.shape} in the image?", f"Is the shape in the image {thing.colour}?"]
-            row = {"id": f"{index}-{number}", "image": image, "instruction": clear, "checks": checks}
-            if kind:
-                name = "bigger one" if kind == "relativity" else vaguely_named(thing, kind, rng)
-                row |= {
-                    "instruction": f"just the {name}, on its own",
-                    "ambiguous": "yes",
-                    "ambiguity": kind,
-                    "clear": clear,
-                }
-            lines.append(row)
-    file = folder / f"{len(lines)}-rows.jsonl"
-    write_atomically(file, json_lines(lines))
-    return file
-
-
-class _Image(BaseModel):
-    b64_json: str | None = None
-    url: str | None = None
-
-
-class _ImageUsage(BaseModel):
-    input_tokens: int | None = None
-    output_tokens: int | None = None
-
-
-class _Images(BaseModel):
-    data: list[_Image] | None = None
-    usage: _ImageUsage | None = None
-    model: str | None = None
-    error: Any = None
+def _builtin_rows(seed: int, index: int) -> list[dict[str, Any]]:
+    made, rng, rows = scene(seed, index), random.Random(f"synthesis {seed} {index}"), []
+    for number, kind in enumerate(["", rng.choice(VAGUE_KINDS), "relativity"]):
+        thing = made.things[0] if kind == "relativity" else rng.choice(made.things)
+        clear = f"One {named(thing)} on a white background."
+        checks = [f"Is there a {thing.shape} in the image?", f"Is the shape in the image {thing.colour}?"]
+        row = dict[str, Any](id=f"{index}-{number}", image=f"images/{index}.png", instruction=clear, checks=checks)
+        if kind:
+            name = "bigger one" if kind == "relativity" else vaguely_named(thing, kind, rng)
+            row |= {"instruction": f"just the {name}, on its own", "ambiguous": True, "ambiguity": kind, "clear": clear}
+        rows.append(row)
+    return rows
 
 
 class Generator(Endpoint):
@@ -118,24 +90,23 @@ class Generator(Endpoint):
         if status != 200:
             return read_error(status, body, self.label)
         try:
-            images = _Images.model_validate_json(body)
-        except ValidationError:
+            images = json.loads(body)
+            counts, image = images.get("usage") or {}, (images.get("data") or [{}])[0]
+            usage = Usage(int(counts.get("input_tokens") or 0), int(counts.get("output_tokens") or 0))
+            encoded = (image.get("b64_json") or image.get("url") or "").rpartition(";base64,")[2]  # or a data URL
+        except (ValueError, TypeError, AttributeError, LookupError):
             return Failure("unavailable", f"the response is no list of images; check base_url: {excerpt(body)}")
-        counts = images.usage or _ImageUsage()
-        usage = Usage(counts.input_tokens or 0, counts.output_tokens or 0)
-        if images.error:
-            return replace(read_error_in_body(images.error, self.label), usage=usage)
+        if images.get("error"):
+            return replace(read_error_in_body(images["error"], self.label), usage=usage)
         usage = replace(usage, prompt_tokens=usage.prompt_tokens or 1)  # paid for, if not by the token
-        image = images.data[0] if images.data else _Image()
-        encoded = (image.b64_json or image.url or "").rpartition(";base64,")[2]  # either may be a data URL
         try:
             picture = Picture.of(base64.b64decode(encoded))
         except (ValueError, UserError):
             return Failure("malformed", f"the response has no image in data[0].b64_json: {excerpt(body)}", usage)
-        with self._traffic.lock:
+        with self._session.lock:
             self.folder = self.folder or Path(tempfile.mkdtemp(prefix="visual-o1-"))
         write_atomically(file := self.folder / f"{picture.digest[:24]}.png", as_png(picture.open()))
-        return Reply(str(file), usage=usage, served_by=images.model or "")
+        return Reply(str(file), usage=usage, served_by=str(images.get("model") or ""))
 
 
 class Synthesis(Task):
@@ -143,6 +114,10 @@ class Synthesis(Task):
     noun: ClassVar[str] = "image prompt"
     target_columns: ClassVar[tuple[str, ...]] = ("checks",)
     needs_image: ClassVar[bool] = False
+    needs_judge: ClassVar[bool] = True
+    asks_once: ClassVar[bool] = False
+    frames: ClassVar[tuple[str, ...]] = ("{instruction}",)
+    """What the generator is sent."""
     examples: ClassVar[tuple[tuple[str, str], ...]] = (
         ("same but at night", "A red lighthouse on a cliff at night."),
         ("that pup, only fancier", "A beagle wearing a bow tie."),
@@ -158,29 +133,14 @@ class Synthesis(Task):
     def _none_until_named(cls, generator: Any) -> Any:
         return None if isinstance(generator, dict) and not generator.get("name") else generator
 
-    @property
-    def frames(self) -> tuple[str, ...]:
-        """What the generator is sent."""
-        return ("{instruction}",)
-
-    @property
-    def needs_judge(self) -> bool:
-        return True
-
-    @property
-    def asks_once(self) -> bool:
-        return False
-
     def helpers(self, cache_dir: Path | None) -> dict[str, Model]:
         if self.generator is None:
-            raise UserError(
-                "task=synthesis needs an images endpoint. Set task.generator.name, and task.generator.base_url unless "
-                "it is OpenAI's."
-            )
+            raise UserError("task=synthesis needs an images endpoint. Set task.generator.name, and any base_url of it.")
         return {"generator": self.generator.model_copy(update={"folder": cache_dir and cache_dir / "generated"})}
 
     def builtin(self, folder: Path, seed: int, rows: int | None) -> Path:
-        return write_builtin(folder, seed, rows)
+        count = math.ceil((rows or DEFAULT_ROWS) / _ROWS_PER_SCENE)
+        return write_scenes(folder / f"synthesis-v1-seed{seed}", seed, count, partial(_builtin_rows, seed))
 
     def read(self, path: Path, columns: Columns) -> Table:
         table = super().read(path, columns)
@@ -195,9 +155,7 @@ class Synthesis(Task):
             question, answer = (one.get("question"), one.get("answer", True)) if isinstance(one, dict) else (one, True)
             wanted = answer if isinstance(answer, bool) else affirmed(str(answer))
             if wanted is None or not text_of(question, "each check"):
-                raise ValueError(
-                    'write a check as a question whose answer is yes, or {"question": ..., "answer": "no"}.'
-                )
+                raise ValueError('a check is a question whose answer is yes, or {"question": ..., "answer": "no"}.')
             checks.append((text_of(question, "each check"), wanted))
         return tuple(checks) or None
 
@@ -239,7 +197,6 @@ class Synthesis(Task):
 
     def keep(self, prediction: str, folder: Path) -> str:
         picture = Picture.of(prediction)
-        write_atomically(
-            file := folder / "generated" / f"{picture.digest[:24]}{Path(prediction).suffix}", picture.read()
-        )
+        file = folder / "generated" / f"{picture.digest[:24]}{Path(prediction).suffix}"
+        write_atomically(file, picture.read())
         return str(file)

@@ -4,10 +4,9 @@ import logging
 import math
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import replace
+from typing import Literal
 
-from evaluate.data.images import Picture
 from evaluate.data.sample import Sample
 from evaluate.errors import UserError
 from evaluate.models.lockstep import CallFailed, gather, run
@@ -28,23 +27,6 @@ _NOISE = 0.25
 """The chance that a word is deleted or changed."""
 
 
-@dataclass(frozen=True, slots=True)
-class Demonstration:
-    images: tuple[Picture, ...]
-    instruction: str
-    answer: str
-    history: tuple[Turn, ...] = ()
-
-    def question(self) -> Question:
-        return Question(self.instruction, self.images, history=self.history)
-
-    def as_row(self) -> dict[str, Any]:
-        row = {"image": [one.name for one in self.images], "instruction": self.instruction, "answers": [self.answer]}
-        if not self.history:
-            return row
-        return row | {"history": [{"role": turn.role, "content": turn.text} for turn in self.history]}
-
-
 def drawn(rows: Sequence[Sample], count: int, seed: int) -> list[Sample]:
     """Whole shuffled passes over the rows."""
     rng = random.Random(seed)
@@ -52,11 +34,12 @@ def drawn(rows: Sequence[Sample], count: int, seed: int) -> list[Sample]:
     return [row for _ in range(passes) for row in rng.sample(list(rows), len(rows))][:count]
 
 
-def as_they_are(task: Task, rows: Sequence[Sample]) -> list[Demonstration]:
-    return [Demonstration(row.images, row.instruction, task.as_reply(task.reference(row)), row.history) for row in rows]
+def as_it_is(task: Task, row: Sample) -> Sample:
+    """A sample to train on: a row whose target is the reply to learn."""
+    return replace(row, target=task.as_reply(task.reference(row)))
 
 
-def noised(task: Task, rows: Sequence[Sample], seed: int) -> list[Demonstration]:
+def noised(task: Task, rows: Sequence[Sample], seed: int) -> list[Sample]:
     rng = random.Random(seed)
     vocabulary = sorted({word for row in rows for word in row.instruction.split()})
 
@@ -72,19 +55,14 @@ def noised(task: Task, rows: Sequence[Sample], seed: int) -> list[Demonstration]
                 kept.append(replacement)
         return " ".join(kept) or others[0]
 
-    return [
-        Demonstration(row.images, spoiled(row.instruction), task.as_reply(task.reference(row)), row.history)
-        for row in rows
-    ]
+    return [replace(as_it_is(task, row), instruction=spoiled(row.instruction)) for row in rows]
 
 
-def by_the_student(
-    evaluator: Evaluator, base: Prompt, rows: Sequence[Sample], seed: int, extra: bool
-) -> list[Demonstration]:
+def by_the_student(evaluator: Evaluator, base: Prompt, rows: Sequence[Sample], seed: int, extra: bool) -> list[Sample]:
     """Each row's instruction made vague. With `extra`, the student first makes up a question and its answer."""
     task = evaluator.task
 
-    async def demonstration(number: int, row: Sample) -> Demonstration | Failure | None:
+    async def demonstration(number: int, row: Sample) -> Sample | Failure | None:
         dialogue, own_seed = Dialogue(evaluator.student), seed * len(rows) + number
         clear, answer = row.instruction, task.as_reply(task.reference(row))
         try:
@@ -97,19 +75,16 @@ def by_the_student(
             vague = await dialogue.text("blur", _blurring(task, clear, own_seed))
         except CallFailed as error:
             return error.failure
-        if not (words(vague) and answer):
-            return None
         history = () if extra else row.history  # a made-up question follows nothing
-        return Demonstration(row.images, vague, answer, history)
+        made = replace(row, instruction=vague, target=answer, history=history, last_turns=())
+        return made if words(vague) and answer else None
 
     made = run(gather(demonstration(number, row) for number, row in enumerate(rows)))
     check_failures([one for one in made if isinstance(one, Failure)], len(rows), evaluator.max_failed_share)
-    if not (demonstrations := [one for one in made if isinstance(one, Demonstration)]):
+    if not (demonstrations := [one for one in made if isinstance(one, Sample)]):
         raise UserError("The student made no usable sample. Raise samples, or choose another augmentation.")
-    if len(demonstrations) < len(rows):
-        log.info(
-            "%d of %d samples failed, were cut off or were no question.", len(rows) - len(demonstrations), len(rows)
-        )
+    if lost := len(rows) - len(demonstrations):
+        log.info("%d of %d samples failed, were cut off or were no question.", lost, len(rows))
     return demonstrations
 
 

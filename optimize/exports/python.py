@@ -10,29 +10,20 @@ from importlib import import_module
 from typing import Any
 
 from evaluate.errors import UserError
+from evaluate.models.hosted import HostedModel
 from optimize.experience import Experience
 from optimize.exports import standalone
 from optimize.strategies.composed import Composed, part_in
-from optimize.strategies.direct import Direct
-from optimize.strategies.empirical import Empirical
+from optimize.strategies.empirical import as_composed
 from optimize.strategies.parts.choosers import Vote
 from optimize.strategies.parts.empirical import ExperienceRewriter, Synthesis
 from optimize.strategies.parts.few_shot import FewShotRewriter, SecondModelRewriter
 from optimize.strategies.parts.gates import ConfidenceGate, VaguenessGate
 from optimize.strategies.parts.lessons import Lessons
+from optimize.strategies.parts.protocol import Rewriter
 
 _BASIC_PARTS = (Lessons, ExperienceRewriter, Synthesis)
 _PARTS = (*_BASIC_PARTS, VaguenessGate, ConfidenceGate, FewShotRewriter, SecondModelRewriter, Vote)
-_MODEL_KEYS = (
-    "name",
-    "base_url",
-    "api_version",
-    "image_size",
-    "reasoning_tokens",
-    "reasoning_effort",
-    "extra_body",
-    "repetition_penalty",
-)
 
 
 def as_python(experience: Experience, file_name: str) -> str:
@@ -44,9 +35,7 @@ def as_python(experience: Experience, file_name: str) -> str:
     file_name = re.sub(r"[^\w.-]", "_", file_name)
     introduction = str(standalone.__doc__).replace("THIS_FILE", file_name).replace("THIS_MODULE", file_name[:-3])
     standard = {line for line in imports if line.split()[1].partition(".")[0] in sys.stdlib_module_names}
-    head = [
-        "\n".join(sorted(lines, key=lambda line: (line[0] == "f", line))) for lines in (standard, imports - standard)
-    ]
+    head = ["\n".join(sorted(one, key=lambda line: (line[0] == "f", line))) for one in (standard, imports - standard)]
     code = "\n\n".join(definitions.values()).replace("return Query(", f"return {kind}(")
     code = code.replace('"Lesson"', "Any")
     ending = 'if __name__ == "__main__":\n    main()\n'
@@ -76,31 +65,24 @@ def _data(experience: Experience, strategy: Composed) -> str:
         "vagueness": fields(part_in(strategy, VaguenessGate)),
     }
     models: dict[str, Any] = {"student": experience.student, "disambiguator": experience.disambiguator}
-    models = {role: {key: one[key] for key in _MODEL_KEYS if key in one} for role, one in models.items() if one}
-    listed = [
-        f"\n    {one.model_dump(mode='json', exclude={'id', 'source', 'evidence'})!r}," for one in lessons.lessons
-    ]
+    models = {role: {k: one[k] for k in HostedModel.model_fields if k in one} for role, one in models.items() if one}
+    hidden = {"id", "source", "evidence"}
+    listed = [f"\n    {one.model_dump(mode='json', exclude=hidden)!r}," for one in lessons.lessons]
     named = [f"\n    {name!r}: {value!r}," for name, value in parts.items()]
     prompt = fields(strategy.prompt)
     return f"LESSONS = [{''.join(listed)}\n]\nPROMPT = {prompt!r}\nPARTS = {{{''.join(named)}\n}}\nMODELS = {models!r}"
 
 
 def _as_parts(experience: Experience) -> Composed:
-    strategy = experience.strategy
-    if type(strategy) is Direct:
-        strategy = Composed(prompt=strategy.prompt, parts=())
-    strategy = strategy.composed if type(strategy) is Empirical else strategy
-    classes: list[Any] = [type(one) for one in strategy.parts] if type(strategy) is Composed else [type(strategy)]
-    unfit = [
-        one.__name__
-        for one in classes
-        if one not in _PARTS or (classes.count(one) > 1 and "Rewriter" not in one.__name__)
-    ]
+    strategy = as_composed(experience.strategy)
+    classes: list[Any] = [type(one) for one in (strategy.parts if strategy else [experience.strategy])]
+    twice = {one for one in classes if classes.count(one) > 1 and not issubclass(one, Rewriter)}
+    unfit = [one.__name__ for one in classes if one not in _PARTS or one in twice]
     if experience.task_settings.get("pick") == "marks":
         unfit.append("Set-of-Mark")
-    if isinstance(strategy, Composed) and part_in(strategy, Lessons) and _has_examples(strategy):
+    if strategy and part_in(strategy, Lessons) and _has_examples(strategy):
         unfit.append("lessons together with worked examples")
-    if unfit or not isinstance(strategy, Composed):
+    if unfit or not strategy:
         raise UserError(
             f"One plain file cannot hold this experience's {unfit[0]}. Run it with visual-o1 serve, with "
             "visual_o1.Experience from the package, or as an MLflow model with format=mlflow."

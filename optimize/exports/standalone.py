@@ -74,17 +74,13 @@ class ChatModel:
         if isinstance(image, Image.Image):
             _on_white(image).save(file := io.BytesIO(), "PNG", compress_level=1)
             image = file.getvalue()
-        data, side = (
-            image if isinstance(image, bytes) else Path(image).read_bytes(),
-            self.settings.get("image_size", 1024),
-        )
+        data = image if isinstance(image, bytes) else Path(image).read_bytes()
+        side = self.settings.get("image_size", 1024)
         size = (photo := Image.open(io.BytesIO(data))).size
         if not (sent := max(size) <= side and without_metadata(photo, data)):
             photo.draft(None, (math.ceil(size[0] * (share := min(1, side / max(size)))), math.ceil(size[1] * share)))
-            resampling, scaled = (
-                Image.Resampling.LANCZOS if photo.size == size else Image.Resampling.HAMMING,
-                _on_white(photo),
-            )
+            resampling = Image.Resampling.LANCZOS if photo.size == size else Image.Resampling.HAMMING
+            scaled = _on_white(photo)
             scaled.thumbnail((side, side), resampling)
             scaled.save(file := io.BytesIO(), "JPEG", quality=90)
             sent = file.getvalue()
@@ -171,9 +167,7 @@ class WithExamples(Query):
 
     @property
     def earlier(self) -> list[Any]:
-        return [
-            turn for turn in self.history if turn["role"] == "user" or (turn["role"] == "assistant" and turn["content"])
-        ]
+        return [one for one in self.history if one["role"] == "user" or (one["role"] == "assistant" and one["content"])]
 
     def is_vague(self) -> bool:
         if not (gate := PARTS["vagueness"]):
@@ -204,9 +198,8 @@ class WithExamples(Query):
             examples = sorted(examples, key=lambda one: (one in alike, near(one["instruction"])))[-part["nearest"] :]
         for turn in self.earlier:
             parts = turn["content"] if isinstance(turn["content"], list) else [{"text": turn["content"]}]
-            quoted += (
-                f"Earlier, the {turn['role']}: " + "\n".join(filter(None, (one.get("text") for one in parts))) + "\n"
-            )
+            said = "\n".join(filter(None, (one.get("text") for one in parts)))
+            quoted += f"Earlier, the {turn['role']}: {said}\n"
         own, turns = {"earlier": quoted, "instruction": self.instruction, "clear": ""}, list[Any]()
         for one in [*(examples if part["nearest"] else alike or examples), own]:
             asked = one["earlier"] + fill(part["template"], instruction=one["instruction"], noun=PROMPT["noun"])

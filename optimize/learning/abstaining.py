@@ -8,9 +8,9 @@ runs, which start at different coverages and share the 5%.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import takewhile
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from evaluate.data.sample import Sample
 from evaluate.declining import Abstention
@@ -20,13 +20,13 @@ from evaluate.results import Outcomes, measured, scored
 from evaluate.statistics import MIN_GROUPS, Estimate, estimate
 from evaluate.tasks.protocol import Measure
 from evaluate.tasks.rescoring import by_own_metric
-from optimize.learning.protocol import CrossFitted, Fitted, Problem
+from optimize.learning.protocol import Problem
 from optimize.selection.leaderboard import Candidate, Leaderboard
 from optimize.strategies.composed import Composed, part_in
 from optimize.strategies.direct import Direct, Plain
-from optimize.strategies.empirical import Empirical
+from optimize.strategies.empirical import as_composed
 from optimize.strategies.parts.declining import Decliner, Features
-from optimize.strategies.parts.protocol import folds, logistic_weights
+from optimize.strategies.parts.protocol import logistic_weights
 
 _CHANCE = 0.05
 _STARTS = (0.1, 0.3, 0.7)
@@ -83,8 +83,7 @@ def _is_under(error: Estimate, limit: float, chance: float) -> bool:
     return two_sided is not None and two_sided / 2 < chance
 
 
-@dataclass(frozen=True, slots=True)
-class Answered:
+class Answered(NamedTuple):
     """A row that the student answered."""
 
     row: Sample
@@ -94,57 +93,29 @@ class Answered:
     """By the task's own metric: above 0 only where the question has no answer."""
 
 
-@dataclass(frozen=True, slots=True)
-class Calibrated:
-    """A decliner, and for each group a version that has not seen it."""
-
-    whole: Decliner
-    without: dict[str, Decliner]
-
-    @classmethod
-    def on(cls, blank: Decliner, answers: Sequence[Answered]) -> "Calibrated":
-        without: dict[str, Decliner] = {}
-        for _, held_out in folds([answer.row for answer in answers]):
-            groups = {row.group for row in held_out}
-            fitted = _fit(blank, [answer for answer in answers if answer.row.group not in groups])
-            without |= dict.fromkeys(groups, fitted)
-        return cls(_fit(blank, answers), without)
-
-    def part(self, **update: object) -> Fitted:
-        """With these fields changed, in every version."""
-        return Fitted(self.whole, self.without).updated(**update)
-
-    def safe_threshold(self, answers: Sequence[Answered], max_error: float) -> float | None:
-        rated = []
-        for answer in answers:
-            confidence = self.without[answer.row.group].confidence(answer.features)
-            rated.append(Rated(confidence, answer.score, answer.row.group))
-        return lowest_safe_threshold(rated, max_error)
-
-
 def _fit(blank: Decliner, answers: Sequence[Answered]) -> Decliner:
     """The weights hold the instructions' words, so private rows are left out."""
     answers = [answer for answer in answers if not answer.row.private]
-    update = {"right": _logistic([(one.features, one.score, 1 - one.score) for one in answers])}
-    if any(one.score_of_declining for one in answers):
-        wrong = [(one, 1 - one.score) for one in answers]
-        update["unanswerable"] = _logistic(
-            [(one.features, w * one.score_of_declining, w * (1 - one.score_of_declining)) for one, w in wrong]
-        )
-    return blank.model_copy(update=update)
 
+    def logistic(yes: list[float], no: list[float]) -> dict[str, float]:
+        """A row counts for both, since a score may lie between 0 and 1. One more lets all be right, or wrong."""
+        features = [*(one.features for one in answers), {"#bias": 3.0}]
+        labels = [True] * len(features) + [False] * len(features)
+        return logistic_weights(features * 2, labels, _MAX_WEIGHTS, [*yes, 0.5, *no, 0.5])[True]
 
-def _logistic(cases: Sequence[tuple[Features, float, float]]) -> dict[str, float]:
-    """Each case has a weight for "yes" and one for "no", since a score may lie between 0 and 1."""
-    features, yes, no = zip(*cases, ({"#bias": 3.0}, 0.5, 0.5), strict=True)  # so that all may be right, or wrong
-    return logistic_weights(features * 2, [True] * len(yes) + [False] * len(no), _MAX_WEIGHTS, yes + no)[True]
+    fitted = blank.changed(right=logistic([one.score for one in answers], [1 - one.score for one in answers]))
+    if not any(one.score_of_declining for one in answers):
+        return fitted
+    yes = [(1 - one.score) * one.score_of_declining for one in answers]
+    no = [(1 - one.score) * (1 - one.score_of_declining) for one in answers]
+    return fitted.changed(unanswerable=logistic(yes, no))
 
 
 def without_decliner(strategy: Plain | None) -> Plain | None:
     if not (isinstance(strategy, Composed) and part_in(strategy, Decliner)):
         return strategy
     parts = tuple(part for part in strategy.parts if not isinstance(part, Decliner))
-    return strategy.model_copy(update={"parts": parts}) if parts else Direct(prompt=strategy.prompt)
+    return strategy.changed(parts=parts) if parts else Direct(prompt=strategy.prompt)
 
 
 class Abstainer:
@@ -165,8 +136,8 @@ class Abstainer:
         if self._terms.answer_field and 2 * sum(map(bool, map(stated_confidence, replies))) > len(replies):
             self.calls = 0  # the reply's own confidence takes the second opinions' place
         if self.calls:
-            self._blank = self._blank.model_copy(update={"frames": self._other_frames()})
-            trial, unlisted = _ending_in(base, Fitted(self._blank, {}), "trial"), self._problem.leaderboard(rows)
+            self._blank = self._blank.changed(frames=self._other_frames())
+            trial, unlisted = _ending_in(base, self._blank), self._problem.leaderboard(rows)
             unlisted.on_scored, unlisted.outcomes[trial] = None, self._asked_again
             rows = unlisted.score([trial], rows)
         self._leaderboard.score([base], rows)
@@ -186,11 +157,13 @@ class Abstainer:
             leaderboard.add([winner], "the budget left no rows to learn when to decline")
             return winner
         shared = _first_scored(rows, leaderboard.outcomes[winner])
-        if _as_parts(winner) and 2 * len(shared) >= len(rows) and self._shares_the_frame(winner):
+        # Second opinions were asked for under the best frame's system text and room, which an incumbent may lack.
+        shares_the_frame = not self.calls or winner.strategy.prompt == leaderboard.base.strategy.prompt
+        if as_composed(winner.strategy) and 2 * len(shared) >= len(rows) and shares_the_frame:
             rows = shared
         else:
             winner = leaderboard.base
-        (outcomes,) = evaluator.score([_ending_in(winner, Fitted(self._blank, {}), "").scored], rows)
+        (outcomes,) = evaluator.score([_ending_in(winner, self._blank).scored], rows)
         answers = self._answered(rows, outcomes)
         candidates = [_ending_in(winner, part, name) for name, part in self._decliners(answers).items()]
         for candidate, found in zip(candidates, evaluator.score([one.scored for one in candidates], rows), strict=True):
@@ -198,22 +171,18 @@ class Abstainer:
             leaderboard.spent[candidate] = max(leaderboard.spent.values(), default=0)
         return leaderboard.best(candidates)
 
-    def _decliners(self, answers: Sequence[Answered]) -> dict[str, Fitted]:
+    def _decliners(self, answers: Sequence[Answered]) -> dict[str, Decliner]:
         """By name. A limit leaves no choice. Under a cost, holding nothing back competes, and wins a tie."""
-        calibrated = Calibrated.on(self._blank, answers)
-        if self._terms.max_error is None:
-            return {
-                "with a confidence": calibrated.part(unanswerable={}),
-                "declining": calibrated.part(threshold=round(self._terms.credit, 4)),
-            }
-        threshold = calibrated.safe_threshold(answers, self._terms.max_error)
-        part = calibrated.part(threshold=threshold or 0.0, within_limit=threshold is not None, unanswerable={})
+        by_id, limit = {answer.row.id: answer for answer in answers}, self._terms.max_error
+        rows = [answer.row for answer in answers]
+        fitted = self._blank.cross_fit(rows, lambda kept: _fit(self._blank, [by_id[row.id] for row in kept]))
+        if limit is None:
+            declining = fitted.changed(threshold=round(self._terms.credit, 4))
+            return {"with a confidence": fitted.changed(unanswerable={}), "declining": declining}
+        rated = [Rated(fitted.without(row.group).confidence(seen), score, row.group) for row, seen, score, _ in answers]
+        threshold = lowest_safe_threshold(rated, limit)
+        part = fitted.changed(threshold=threshold or 0.0, within_limit=threshold is not None, unanswerable={})
         return {"declining" if threshold else "with a confidence": part}
-
-    def _shares_the_frame(self, winner: Candidate) -> bool:
-        """Second opinions were asked for under the best frame's system text and room, which an incumbent may lack."""
-        ours, theirs = winner.strategy.prompt, self._leaderboard.base.strategy.prompt
-        return not self.calls or ours == theirs
 
     def _answered(self, rows: Sequence[Sample], outcomes: Outcomes) -> list[Answered]:
         evaluator = self._problem.evaluator
@@ -234,23 +203,6 @@ def _first_scored(rows: Sequence[Sample], outcomes: Outcomes) -> list[Sample]:
     return scored(list(takewhile(lambda row: row.id in outcomes, rows)), outcomes)
 
 
-def _as_parts(candidate: Candidate) -> CrossFitted | None:
-    """None for a strategy of the user's own that is not made of parts."""
-    strategy = candidate.scored
-    if isinstance(strategy, CrossFitted):
-        return strategy
-    if type(strategy) is Direct:
-        return CrossFitted.of(Composed(prompt=strategy.prompt, parts=()), [])
-    if type(strategy) is Composed:
-        return CrossFitted.of(strategy, [Fitted(part, {}) for part in strategy.parts])
-    if type(strategy) is Empirical:
-        return CrossFitted.of(strategy.composed, [Fitted(part, {}) for part in strategy.composed.parts])
-    return None
-
-
-def _ending_in(candidate: Candidate, decliner: Fitted, suffix: str) -> Candidate:
-    base = _as_parts(candidate)
-    assert base is not None
-    parts = [Fitted(part, without) for part, without in zip(base.strategy.parts, base.without, strict=True)]
-    stand_in = CrossFitted.of(base.strategy, [*parts, decliner])
-    return Candidate(f"{candidate.name}, {suffix}", "learned", stand_in.strategy, stand_in=stand_in)
+def _ending_in(candidate: Candidate, decliner: Decliner, suffix: str = "") -> Candidate:
+    base = cast(Composed, as_composed(candidate.scored))
+    return Candidate(f"{candidate.name}, {suffix}", "learned", base.changed(parts=(*base.parts, decliner)))

@@ -9,9 +9,9 @@ from evaluate.tasks.protocol import Task
 from optimize.experience import Experience, Source, as_one_prompt, second_model_parts
 from optimize.learning.protocol import Findings
 from optimize.selection.leaderboard import Candidate
-from optimize.strategies.composed import lessons_in
+from optimize.strategies.composed import lessons_of
 from optimize.strategies.empirical import advice_in
-from optimize.strategies.parts.lessons import Lessons, notes
+from optimize.strategies.parts.lessons import notes
 from optimize.teacher.reflection import Reflection
 
 
@@ -22,19 +22,14 @@ class Freezer:
     task: Task
     findings: Findings
     summary: dict[str, Any]
-    student: ModelInfo
     data_hash: str
     learned_from: Collection[str]
+    student: ModelInfo
     disambiguator: ModelInfo | None = None
 
     def __call__(self, candidate: Candidate) -> Experience:
         second = self.disambiguator if second_model_parts(candidate.strategy) else None
-        source = Source(
-            run_id=self.summary["run_id"],
-            candidate=candidate.name,
-            data_hash=self.data_hash,
-            learned_from=tuple(sorted(self.learned_from)),
-        )
+        seen, run_id = tuple(sorted(self.learned_from)), self.summary["run_id"]
         experience = Experience(
             task=self.task.name,
             task_settings=self.task.model_dump(include=set(self.task.frozen_keys), exclude_none=True),
@@ -42,7 +37,7 @@ class Freezer:
             needs=tuple(sorted(candidate.strategy.needs)),
             student=self.student.identity | self.student.connection,
             disambiguator=second.identity | second.connection if second else None,
-            source=source,
+            source=Source(run_id=run_id, candidate=candidate.name, data_hash=self.data_hash, learned_from=seen),
         )
         return experience.with_scores(self._scores(candidate))
 
@@ -52,8 +47,8 @@ class Freezer:
         scores = {
             "metric": self.task.metric,
             "direct_prompt": leaderboard.direct.strategy.prompt.model_dump(),
-            "selection": {"on": _selection_rows(self.findings), **leaderboard.standing(candidate).scores()},
-            "validation": leaderboard.standing(candidate, validation).scores(),
+            "selection": {"on": _selection_rows(self.findings), **leaderboard.standing(candidate)},
+            "validation": leaderboard.standing(candidate, validation),
         }
         for entry, tested in (("framed", leaderboard.framed), ("selected", self.findings.selected)):
             if candidate is tested:
@@ -76,7 +71,7 @@ def marked_reflections(findings: Findings) -> list[Reflection]:
     """The teacher's rounds, each saying whether the selected candidate holds what it wrote, or builds on it."""
     strategy = findings.selected.strategy
     accepted = [one for one in findings.reflections if one.status == "accepted"]
-    lessons = (lessons_in(strategy) or Lessons()).lessons
+    lessons = lessons_of(strategy)
     texts = {lesson.text for lesson in lessons}
     held = [one for one in accepted if one.sample_ids and not texts.isdisjoint(one.after.split("\n"))]
     held += [one for one in accepted if texts and one.after == notes(lessons)]
@@ -89,11 +84,11 @@ def marked_reflections(findings: Findings) -> list[Reflection]:
 def learning_summary(findings: Findings) -> dict[str, Any]:
     """That part of summary.json."""
     leaderboard, reflections = findings.leaderboard, marked_reflections(findings)
-    candidates = []
-    for candidate in leaderboard.candidates:
-        standing = leaderboard.standing(candidate)
-        more = {"calls_spent": leaderboard.spent.get(candidate), "note": standing.note}
-        candidates.append({"name": candidate.name, "kind": candidate.kind, **standing.scores(), **more})
+    candidates = [
+        {"name": one.name, "kind": one.kind, **leaderboard.standing(one)}
+        | {"calls_spent": leaderboard.spent.get(one), "note": leaderboard.notes.get(one, "")}
+        for one in leaderboard.candidates
+    ]
     return {
         "selected": findings.selected.name,
         "selection_rows": _selection_rows(findings),

@@ -19,7 +19,7 @@ from optimize.strategies.parts.few_shot import is_follow_up
 from optimize.strategies.parts.lessons import Lessons, Source
 from optimize.teacher.edits import Edits, Pattern, edit, objection
 from optimize.teacher.questions import as_rule, restate, write_questions
-from optimize.teacher.reflection import Case, FreeForm, Reflection, Teacher
+from optimize.teacher.reflection import Case, Reflection, Teacher
 from optimize.words import has_phrase, words
 
 MOST_PATTERNS = 24
@@ -40,7 +40,7 @@ def most_teacher_calls(params: Hyperparameters, rows: int) -> int:
     return {"free": free, "guided": guided}.get(params.teaching.form, max(free, guided + attempts * MOST_PATTERNS))
 
 
-def reflect(teacher: Teacher, pattern: Pattern, is_guided: bool) -> Edits:
+def reflect(teacher: Teacher, is_guided: bool, pattern: Pattern) -> Edits:
     return run((write_questions if is_guided else edit)(teacher, pattern))
 
 
@@ -50,14 +50,13 @@ class Learner:
     def __init__(self, problem: Problem, leaderboard: Leaderboard) -> None:
         self._problem, self._params, self._task = problem, problem.params, problem.evaluator.task
         self._teacher = self._params.teacher(problem.teacher)
-        self._is_guided = not isinstance(self._teacher.form, FreeForm)
+        self._is_guided = self._teacher.is_guided
         self._rounds = self._params.rounds if self._params.reflects else 0
         frame, kept = leaderboard.framed, int(problem.calls_left() * (1 - _SHARE_OF_CALLS))
         self._plain = leaderboard.outcomes[frame]
         rows = [row for row in leaderboard.rows if not problem.has_no_answer(row)]
-        self.trials = Trials(
-            problem.evaluator, frame.strategy.prompt, rows, self._plain, lambda: problem.calls_left() - kept
-        )
+        prompt = frame.strategy.prompt
+        self.trials = Trials(problem.evaluator, prompt, rows, self._plain, lambda: problem.calls_left() - kept)
         self._readable = [row for row in self.trials.rows if not row.private]
         train = [row for row in self._readable if row.split == "train" and self.trials.is_target(row)]
         self._wrong = [row for row in train if row.clear or self._is_wrong(row)]
@@ -77,9 +76,8 @@ class Learner:
         self._test()
         for number in range(1, self._rounds + 1):
             patterns = self._patterns(vocabulary, number)
-            found = self._problem.evaluator.executor(
-                [partial(reflect, self._teacher, one, self._is_guided) for one in patterns]
-            )
+            rounds = [partial(reflect, self._teacher, self._is_guided, pattern) for pattern in patterns]
+            found = self._problem.evaluator.executor(rounds)
             for pattern, edits in zip(patterns, found, strict=True):
                 self._merge(pattern, edits, number)
             if found and self._params.teaching.form == "auto" and not any(edits.is_readable for edits in found):
@@ -161,15 +159,12 @@ class Learner:
         chains += [("", others[first : first + MOST_SHOWN]) for first in range(0, len(others), MOST_SHOWN)][:2]
         patterns = []
         for chain, (cue, found) in enumerate(chains[:MOST_PATTERNS]):
-            testable = (
-                sum(has_phrase(row.instruction, cue) for row in self.trials.rows) if cue else len(self.trials.rows)
-            )
+            testable = sum(not cue or has_phrase(row.instruction, cue) for row in self.trials.rows)
             found = found[: max(1, min(MOST_SHOWN - self._is_guided, testable // 3))]
             self._shown |= {row.id for row in found}
             self._cues.add(cue)
-            lessons = [
-                one for one in self.tested if one.kept or any(one.lesson.phrase_in(r.instruction) for r in found)
-            ]
+            said = [row.instruction for row in found]
+            lessons = [one for one in self.tested if one.kept or any(map(one.lesson.phrase_in, said))]
             own_system = next((turn.text for turn in found[0].history if turn.role == "system"), "")
             pattern = Pattern(
                 cue=cue,

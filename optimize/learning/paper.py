@@ -40,11 +40,10 @@ def chain(first: Empirical, student: Model, teacher: Teacher, samples: Sequence[
             same, reason = strategy.experience, f"the student's call failed ({error})"
             rounds.append(Reflection(seed, number, sample.id, "", same, same, "rejected", ((reason, ""),)))
             continue
-        case = Case(
-            sample.id, sample.images, sample.instruction, reply.text, noun=first.prompt.noun, history=sample.history
-        )
+        case = Case(sample.id, sample.images, sample.instruction, reply.text, history=sample.history)
+        case = replace(case, noun=first.prompt.noun)
         reflection = run(teacher.reflect(strategy.experience, case, seed, number))  # equation 4
-        strategy = strategy.model_copy(update={"experience": reflection.after})  # equation 6
+        strategy = strategy.changed(experience=reflection.after)  # equation 6
         rounds.append(reflection)
     return rounds
 
@@ -64,13 +63,8 @@ def run_chains(problem: Problem, first: Empirical) -> list[Candidate]:
 
     seeds, teacher = range(params.seed, params.seed + params.seeds), params.teacher(problem.teacher)
     chains = problem.evaluator.executor([partial(chain, first, student, teacher, drawn(seed), seed) for seed in seeds])
-    candidates = []
-    for one in itertools.chain(*chains):
-        strategy = first.model_copy(update={"experience": one.after})
-        candidates.append(
-            Candidate(f"seed {one.chain} round {one.round}", "learned", strategy, one.chain, one.round, one)
-        )
-    return candidates
+    found = [(one, first.changed(experience=one.after)) for one in itertools.chain(*chains)]
+    return [Candidate(f"seed {r.chain} round {r.round}", "learned", one, r.chain, r.round, r) for r, one in found]
 
 
 class Paper:
@@ -106,9 +100,8 @@ class Paper:
         details: dict[str, Any] = {**until_capped(steps)}
         reflections = [candidate.reflection for candidate in rounds if candidate.reflection]
         last = list({candidate.seed: candidate for candidate in rounds}.values())
-        return Findings(
-            leaderboard, leaderboard.gate(finalists), reflections, details | {"seeds": over_seeds(leaderboard, last)}
-        )
+        details["seeds"] = over_seeds(leaderboard, last)
+        return Findings(leaderboard, leaderboard.gate(finalists), reflections, details)
 
 
 def over_seeds(leaderboard: Leaderboard, last: Sequence[Candidate]) -> dict[str, Any]:
@@ -125,14 +118,9 @@ def over_seeds(leaderboard: Leaderboard, last: Sequence[Candidate]) -> dict[str,
 
 
 def seed_figures(scores: Sequence[float], others: dict[str, float]) -> dict[str, Any]:
-    figures = {
-        "scores": list(scores),
-        "mean": statistics.fmean(scores),
-        "max": max(scores),
-        "min": min(scores),
-        "variance": statistics.variance(scores) if len(scores) > 1 else None,
-        "t_test": "variation over seeds only",
-    }
+    figures: dict[str, Any] = {"scores": list(scores), "mean": statistics.fmean(scores)}
+    figures |= {"max": max(scores), "min": min(scores), "t_test": "variation over seeds only"}
+    figures["variance"] = statistics.variance(scores) if len(scores) > 1 else None
     for name, base in others.items():
         figures |= {name: base, f"p_against_{name}": t_test([score - base for score in scores])}
     return figures
@@ -146,8 +134,8 @@ class Arm(Ablation):
 
 def last_experiences(problem: Problem, arm: Arm) -> list[Empirical]:
     """One for each seed. An arm has the run's ablations, and its own on top."""
-    ablation = problem.params.ablation.model_copy(update=arm.model_dump(exclude={"rounds"}, exclude_unset=True))
-    params = problem.params.model_copy(update={"rounds": arm.rounds, "ablation": ablation})
+    ablation = problem.params.ablation.changed(**arm.model_dump(exclude={"rounds"}, exclude_unset=True))
+    params = problem.params.changed(rounds=arm.rounds, ablation=ablation)
     first = params.empirical(params.prompt)
     last = {one.seed: one.strategy for one in run_chains(replace(problem, params=params), first)}
     return [strategy for strategy in last.values() if isinstance(strategy, Empirical)] or [first]

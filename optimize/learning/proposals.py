@@ -2,23 +2,23 @@
 
 import functools
 import random
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from evaluate.data.sample import Sample
 from evaluate.models.protocol import Turn
 from evaluate.tasks.protocol import Task
-from optimize.learning.protocol import CrossFitted, Fitted, Problem
+from optimize.learning.protocol import Problem
 from optimize.selection.leaderboard import Candidate
-from optimize.strategies.composed import Composed
+from optimize.strategies.composed import Composed, quoted_in
 from optimize.strategies.direct import Plain
 from optimize.strategies.parts.choosers import Selector, Vote
 from optimize.strategies.parts.empirical import Synthesis
 from optimize.strategies.parts.few_shot import Example, FewShotRewriter, SecondModelRewriter, is_follow_up, quoted_turns
 from optimize.strategies.parts.gates import AgreementGate, ConfidenceGate, VaguenessGate
 from optimize.strategies.parts.lessons import Lessons
-from optimize.strategies.parts.protocol import Part
+from optimize.strategies.parts.protocol import Chooser, Part
 from optimize.strategies.protocol import SECOND_MODEL, Prompt
 from optimize.words import unspaced_characters, words
 
@@ -44,28 +44,6 @@ def starter(task: Task, follow_ups: bool = False) -> tuple[Example, ...]:
     return tuple(general)
 
 
-def bank_of(rewrites: Iterable[tuple[Sample, str, str]]) -> Bank:
-    """From triples of a row, an instruction of it and the clear wording."""
-    bank: Bank = {}
-    for row, instruction, clear in rewrites:
-        clear = " ".join(clear.split())
-        if clear and words(clear) != words(instruction) and max(len(clear), len(instruction)) <= _LONGEST:
-            example = Example(instruction=instruction, clear=clear, earlier=quoted_turns(row.history))
-            bank.setdefault(example, set()).add(row.group)
-    return dict(list(bank.items())[:MOST])
-
-
-def held_out(rewriter: FewShotRewriter, bank: Bank) -> Fitted:
-    """No row meets an example from its own group."""
-
-    def without(group: str) -> FewShotRewriter:
-        kept = tuple(example for example in rewriter.examples if group not in bank.get(example, ()))
-        return rewriter.model_copy(update={"examples": kept})
-
-    groups = {group for example in rewriter.examples for group in bank.get(example, ())}
-    return Fitted(rewriter, {group: without(group) for group in groups})
-
-
 def draw(bank: Bank, seed: int) -> tuple[Example, ...]:
     """A set for instructions that stand alone, and one for follow-ups. A request is shown only those of its kind."""
     alone, follow_ups = ([one for one in bank if bool(one.earlier) == kind] for kind in (False, True))
@@ -84,11 +62,8 @@ def _varied(examples: list[Example], seed: int) -> tuple[Example, ...]:
 
 def example_changes(start: Plain, selected: Plain) -> dict[str, list[str]]:
     """For summary.json: the examples that only the selected strategy has, and those of the starting one alone."""
-    old, new = (
-        [" -> ".join(pair) for part in getattr(strategy, "parts", ()) for pair in part.quoted]
-        for strategy in (start, selected)
-    )
-    return {"added": sorted({*new} - {*old}), "dropped": sorted({*old} - {*new})}
+    old, new = ({" -> ".join(pair) for pair in quoted_in(strategy)} for strategy in (start, selected))
+    return {"added": sorted(new - old), "dropped": sorted(old - new)}
 
 
 class Proposals:
@@ -108,10 +83,14 @@ class Proposals:
             for example in rewriter.examples
         }
         labelled = self._train + [row for row in self._unscored if row.split == "train"]
-        for example, groups in bank_of((row, *pair) for row in labelled for pair in self._task.wordings(row)).items():
-            if example in self._bank or len(self._bank) < MOST:
-                self._bank[example] = self._bank.get(example, set()) | groups
-        self.lessons: list[Fitted] = []
+        for row in labelled:
+            for vague, clear in self._task.wordings(row):
+                example = Example(instruction=vague, clear=" ".join(clear.split()), earlier=quoted_turns(row.history))
+                is_usable = example.clear and words(clear) != words(vague) and max(len(clear), len(vague)) <= _LONGEST
+                if is_usable and (example in self._bank or len(self._bank) < MOST):
+                    self._bank.setdefault(example, set()).add(row.group)
+        self._shared: dict[str, Any] = {"by_character": self._by_character, "follow_ups_by_text": self._has_follow_ups}
+        self.lessons: list[Part] = []
         """The part that every candidate opens with, once there are lessons."""
 
     def rewriters(self) -> dict[str, FewShotRewriter]:
@@ -124,7 +103,7 @@ class Proposals:
         if len(self._bank) < SHOWN or self._has_follow_ups:
             settings["general examples"] = {"examples": starter(self._task, self._has_follow_ups)}
         own = [one for one in self._old if not isinstance(one, SecondModelRewriter)]
-        new = {name: FewShotRewriter(**one, **self._shared_settings) for name, one in settings.items()}
+        new = {name: FewShotRewriter(**one, **self._shared) for name, one in settings.items()}
         return {f"the starting examples {number}": one for number, one in enumerate(own, 1)} | new
 
     def second_model_rewriters(self) -> dict[str, FewShotRewriter]:
@@ -133,43 +112,35 @@ class Proposals:
         sets = {"general examples": starter(self._task, self._has_follow_ups)}
         if len(self._bank) >= SHOWN:
             sets["your examples"] = draw(self._bank, self._params.seed)
-        return {
-            f"disambiguator, {name}": SecondModelRewriter(examples=one, with_image=sees, **self._shared_settings)
-            for name, one in sets.items()
-        }
-
-    @property
-    def _shared_settings(self) -> dict[str, Any]:
-        return {"by_character": self._by_character, "follow_ups_by_text": self._has_follow_ups}
+        blank = SecondModelRewriter(with_image=sees, **self._shared)
+        return {f"disambiguator, {name}": blank.changed(examples=examples) for name, examples in sets.items()}
 
     def incumbent(self) -> Candidate | None:
         """Like the others, it is scored without the examples from a row's own group."""
         start = self._problem.start
-        if not isinstance(start, Composed):
-            return Candidate("incumbent", "incumbent", start) if start else None
-        return Candidate("incumbent", "incumbent", start, stand_in=CrossFitted.of(start, self._fitted(start.parts)))
+        if isinstance(start, Composed):
+            start = start.changed(parts=tuple(map(self._held_out, start.parts)))
+        return Candidate("incumbent", "incumbent", start) if start else None
 
     def incumbent_with_lessons(self) -> list[Candidate]:
         """Where it has other parts, and there are lessons to put before them."""
         start = self._problem.start
-        if not (self.lessons and isinstance(start, Composed)):
+        parts = [self._held_out(part) for part in getattr(start, "parts", ()) if not isinstance(part, Lessons)]
+        if not (start and self.lessons and parts):
             return []
-        parts = self._fitted([part for part in start.parts if not isinstance(part, Lessons)])
-        stand_in = CrossFitted.of(start, [*self.lessons, *parts])
-        name = "the starting experience, with the lessons"
-        return [Candidate(name, "learned", stand_in.strategy, stand_in=stand_in)] if parts else []
+        strategy = start.changed(parts=(*self.lessons, *parts))
+        return [Candidate("the starting experience, with the lessons", "learned", strategy)]
 
     def each_alone(self, rewriters: dict[str, FewShotRewriter], prompt: Prompt) -> dict[Candidate, FewShotRewriter]:
         """For each, a candidate that answers every row by its wording."""
-        return {self._candidate(name, prompt, self._fitted([one])): one for name, one in rewriters.items()}
+        return {self._candidate(name, prompt, one): one for name, one in rewriters.items()}
 
     def uses_of(self, rewriter: FewShotRewriter, prompt: Prompt, logprob: bool) -> list[Candidate]:
         """Only for instructions that look vague: its rewrite alone, and weighed against the original."""
-        gate = self._vagueness_gate
-        proposed = [self._candidate("answer the best rewrite", prompt, gate + self._fitted([rewriter]))]
+        proposed = [self._candidate("answer the best rewrite", prompt, *self._vagueness_gate, rewriter)]
         if logprob and self._task.asks_once:
-            parts = gate + self._fitted([ConfidenceGate(threshold=_SURE), rewriter, Vote(by="confidence")])
-            proposed.append(self._candidate("surest answer to the original and 1 rewrite", prompt, parts, True))
+            parts = (*self._vagueness_gate, ConfidenceGate(threshold=_SURE), rewriter, Vote(by="confidence"))
+            proposed.append(self._candidate("surest answer to the original and 1 rewrite", prompt, *parts))
         return proposed
 
     def selectors(self, prompt: Prompt, other_frame: str | None, logprob: bool) -> list[Candidate]:
@@ -179,49 +150,45 @@ class Proposals:
         may_change_frame = bool(self._params.frames) and not self._params.keep_style
         if not (may_change_frame and self._task.kind_frames and other_frame and Selector.can_learn_from(rows)):
             return []
-        selector = Fitted.on(Selector(kind_frames=self._task.kind_frames, by_probability=logprob), rows)
-        gates = self._vagueness_gate + self._fitted([ConfidenceGate(threshold=0.7)] if logprob else [])
-        return [
-            self._candidate(
-                f"selector over {2 + len(more)} frames", prompt, [*gates, selector.updated(frames=more)], True
-            )
-            for more in ((), (other_frame,))
-        ]
+        selector = Selector(kind_frames=self._task.kind_frames, by_probability=logprob).cross_fit(rows)
+        gates = self._vagueness_gate + ([ConfidenceGate(threshold=0.7)] if logprob else [])
+        both = enumerate([selector, selector.changed(frames=(other_frame,))], 2)
+        return [self._candidate(f"selector over {count} frames", prompt, *gates, one) for count, one in both]
 
     def second_model_rules(
         self, prompt: Prompt, rewriter: FewShotRewriter, logprob: bool, other_frame: str | None
     ) -> list[Candidate]:
         """Rules on when to call the second model, from the one that calls it least to the one that does so most."""
-        gate, fitted = self._vagueness_gate, self._fitted([rewriter])
-        always = self._candidate("disambiguator on each vague row", prompt, [*gate, *fitted])
-        if not self._task.asks_once:
-            return [always]
-        if not logprob:
-            unsure = [self._fitted([AgreementGate(frame=other_frame)])] if other_frame else []
-            name = "disambiguator where two frames disagree"
-            return [*(self._candidate(name, prompt, [*gate, *one, *fitted]) for one in unsure), always]
-        proposed = []
-        for threshold in _UNSURE:
-            parts = [*gate, *self._fitted([ConfidenceGate(threshold=threshold)]), *fitted]
-            name = f"disambiguator under {threshold:.0%}"
-            proposed.append(self._candidate(f"{name}, its rewrite's answer", prompt, parts))
-            surest = [*parts, *self._fitted([Vote(by="confidence")])]
-            proposed.append(self._candidate(f"{name}, the surer answer", prompt, surest, keep_original=True))
-        return proposed
+        rules: dict[str, list[Part]] = {}
+        for threshold in _UNSURE if logprob and self._task.asks_once else ():
+            parts: list[Part] = [ConfidenceGate(threshold=threshold), rewriter]
+            rules[f"under {threshold:.0%}, its rewrite's answer"] = parts
+            rules[f"under {threshold:.0%}, the surer answer"] = [*parts, Vote(by="confidence")]
+        if not logprob and self._task.asks_once and other_frame:
+            rules["where two frames disagree"] = [AgreementGate(frame=other_frame), rewriter]
+        if not (logprob and self._task.asks_once):
+            rules["on each vague row"] = [rewriter]
+        gate = self._vagueness_gate
+        return [self._candidate(f"disambiguator {name}", prompt, *gate, *parts) for name, parts in rules.items()]
 
     @functools.cached_property
-    def _vagueness_gate(self) -> list[Fitted]:
+    def _vagueness_gate(self) -> list[Part]:
         """None without enough rows of both kinds."""
         rows = [replace(row, instruction=text) for row in self._readable for text, _ in self._task.wordings(row)]
-        if not VaguenessGate.can_learn_from(rows):
-            return []
-        return [Fitted.on(VaguenessGate(by_character=self._by_character), rows)]
+        gate = VaguenessGate(by_character=self._by_character)
+        return [gate.cross_fit(rows)] if gate.can_learn_from(rows) else []
 
-    def _fitted(self, parts: Sequence[Part]) -> list[Fitted]:
-        return [held_out(p, self._bank) if isinstance(p, FewShotRewriter) else Fitted(p, {}) for p in parts]
+    def _held_out(self, part: Part) -> Part:
+        """No row meets an example from its own group."""
+        if not isinstance(part, FewShotRewriter):
+            return part
+        groups = {group for example in part.examples for group in self._bank.get(example, ())}
+        kept = {group: [one for one in part.examples if group not in self._bank.get(one, ())] for group in groups}
+        return part.with_versions({group: part.changed(examples=tuple(others)) for group, others in kept.items()})
 
-    def _candidate(self, name: str, prompt: Prompt, parts: list[Fitted], keep_original: bool = False) -> Candidate:
-        if self._params.keep_style:
-            parts = [*parts, Fitted(Synthesis(always=False), {})]
-        stand_in = CrossFitted.of(Composed(prompt=prompt, parts=(), keep_original=keep_original), self.lessons + parts)
-        return Candidate(name, "learned", stand_in.strategy, stand_in=stand_in)
+    def _candidate(self, name: str, prompt: Prompt, *parts: Part) -> Candidate:
+        """Where answers are weighed, the original's is among them."""
+        weighs = any(isinstance(part, Chooser) for part in parts)
+        ending = [Synthesis(always=False)] if self._params.keep_style else []
+        every = (*self.lessons, *map(self._held_out, parts), *ending)
+        return Candidate(name, "learned", Composed(prompt=prompt, parts=every, keep_original=weighs))

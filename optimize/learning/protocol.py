@@ -1,9 +1,10 @@
 """What a method is given, how many calls it may make, and what it finds."""
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 from pydantic import Field
@@ -14,7 +15,6 @@ from evaluate.errors import CapReached, UserError
 from evaluate.files import digest
 from evaluate.models.protocol import Model
 from evaluate.tasks.protocol import Task
-from evaluate.tasks.question import Question
 from optimize.scoring import Evaluator
 from optimize.selection.leaderboard import MIN_ROWS, Candidate, Leaderboard
 from optimize.strategies.composed import Composed
@@ -22,58 +22,8 @@ from optimize.strategies.direct import Direct, Frozen, Plain, Prompt
 from optimize.strategies.empirical import Empirical
 from optimize.strategies.parts.empirical import FIRST_EXPERIENCE
 from optimize.strategies.parts.lessons import Lesson
-from optimize.strategies.parts.protocol import Part
-from optimize.strategies.protocol import Dialogue, Strategy
-from optimize.teacher.reflection import FreeForm, GuidedForm, Reflection, Teacher, UpToCap
-
-
-@dataclass(frozen=True, slots=True)
-class Fitted:
-    """A part, and for each group that it learned from, a version that has not seen that group."""
-
-    whole: Part
-    without: Mapping[str, Part]
-
-    @classmethod
-    def on(cls, part: Part, rows: Sequence[Sample]) -> "Fitted":
-        return cls(*part.cross_fit(rows))
-
-    def updated(self, **fields: object) -> "Fitted":
-        """With these fields changed, in every version."""
-        without = {group: part.model_copy(update=fields) for group, part in self.without.items()}
-        return Fitted(self.whole.model_copy(update=fields), without)
-
-
-class CrossFitted(Plain):
-    """Answers each row as the strategy would, had it never seen that row's group."""
-
-    strategy: Composed
-    without: tuple[Mapping[str, Part], ...]
-    """For each of its parts."""
-
-    @classmethod
-    def of(cls, outline: Composed, parts: Sequence[Fitted]) -> "CrossFitted":
-        strategy = outline.model_copy(update={"parts": tuple(part.whole for part in parts)})
-        without = tuple(part.without for part in parts)
-        return cls.model_construct(prompt=strategy.prompt, strategy=strategy, without=without)
-
-    @property
-    def needs(self) -> frozenset[str]:
-        return self.strategy.needs
-
-    @property
-    def max_calls(self) -> int:
-        return self.strategy.max_calls
-
-    async def clarify(self, question: Question, dialogue: Dialogue) -> str:
-        return await self._for(dialogue.group).clarify(question, dialogue)
-
-    async def answer(self, question: Question, dialogue: Dialogue) -> str:
-        return await self._for(dialogue.group).answer(question, dialogue)
-
-    def _for(self, group: str) -> Composed:
-        parts = (without.get(group, part) for part, without in zip(self.strategy.parts, self.without, strict=True))
-        return self.strategy.model_copy(update={"parts": tuple(parts)})
+from optimize.strategies.protocol import Strategy
+from optimize.teacher.reflection import GUIDED_DRAFTS, Reflection, Teacher, UpToCap
 
 
 class Teaching(Frozen):
@@ -82,14 +32,9 @@ class Teaching(Frozen):
     max_tokens: int = Field(120, ge=20)
     """The length past which an experience is summarised."""
 
-    def teacher(self, model: Model) -> Teacher:
-        info = model.info()
-        guided = self.form == "guided" or (self.form == "auto" and info.small and info.abilities.start)
-        return Teacher(UpToCap(model), GuidedForm() if guided else FreeForm(), self.attempts, self.max_tokens)
-
     def most_calls(self, rounds: int) -> int:
         """A reflection and a summary in each round, from as many drafts as either form takes."""
-        return rounds * 2 * self.attempts * (1 if self.form == "free" else GuidedForm.drafts)
+        return rounds * 2 * self.attempts * (1 if self.form == "free" else GUIDED_DRAFTS)
 
 
 class Ablation(Frozen):
@@ -133,24 +78,23 @@ class Hyperparameters(Frozen):
         return bool(self.rounds) and not self.ablation.no_reflection
 
     def teacher(self, model: Model) -> Teacher:
+        info, teaching = model.info(), self.teaching
+        is_guided = teaching.form == "guided" or (teaching.form == "auto" and info.small and info.abilities.start)
         sees, summarises = not self.ablation.no_teacher_image, not self.ablation.no_summary
-        return replace(self.teaching.teacher(model), sees=sees, summarises=summarises, keep_style=self.keep_style)
+        limits = teaching.attempts, teaching.max_tokens
+        return Teacher(UpToCap(model), is_guided, *limits, sees, summarises, self.keep_style)
 
     def empirical(self, prompt: Prompt, experience: str = FIRST_EXPERIENCE) -> Empirical:
         strategy = Empirical(prompt=prompt, experience=experience)
-        return strategy.model_copy(update={"synthesis": None}) if self.ablation.no_synthesis else strategy
+        return strategy.changed(synthesis=None) if self.ablation.no_synthesis else strategy
 
 
 def first_part(rows: Sequence[Sample], most: int) -> list[Sample]:
     """About `most` rows, vague and clear in their shares. A rare kind gets more than its share."""
     totals = Counter(row.ambiguous for row in rows)
     room = {kind: max(math.ceil(most * total / len(rows)), most // 6) for kind, total in totals.items()}
-    kept = []
-    for row in rows:
-        room[row.ambiguous] -= 1
-        if room[row.ambiguous] >= 0:
-            kept.append(row)
-    return kept
+    places = {kind: itertools.count() for kind in room}
+    return [row for row in rows if next(places[row.ambiguous]) < room[row.ambiguous]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -182,8 +126,8 @@ class Problem:
         """
         groups = sorted(by_group(rows).values(), key=lambda group: digest(["board", self.params.seed, group[0].group]))
         direct = Candidate("direct", "direct", Direct(prompt=self.params.prompt))
-        ordered = [row for group in groups for row in group]
-        leaderboard = Leaderboard(self.evaluator, first_part(ordered, most or len(rows)), direct, self.calls_left)
+        ordered = first_part([row for group in groups for row in group], most or len(rows))
+        leaderboard = Leaderboard(self.evaluator, ordered, direct, self.calls_left)
         leaderboard.on_scored = self.on_scored
         return leaderboard
 
@@ -193,7 +137,7 @@ class Problem:
         return bool(reference) and (self.params.abstention or Abstention()).is_declining(reference)
 
     def frames(self) -> list[Candidate]:
-        prompts = (self.params.prompt.model_copy(update={"template": frame}) for frame in self.params.frames)
+        prompts = (self.params.prompt.changed(template=frame) for frame in self.params.frames)
         return [Candidate(f"frame {number}", "frame", Direct(prompt=one)) for number, one in enumerate(prompts, 1)]
 
     def own_candidates(self, prompt: Prompt) -> list[Candidate]:
@@ -201,12 +145,10 @@ class Problem:
         rows = [row for row in (*self.train, *self.unscored) if row.split == "train" and not row.private]
         candidates = []
         for name, given in self.strategies.items():
-            strategy = given.model_copy(update={"prompt": prompt})
+            strategy = given.changed(prompt=prompt)
             if isinstance(strategy, Composed):
-                stand_in = CrossFitted.of(strategy, [Fitted.on(part, rows) for part in strategy.parts])
-                candidates.append(Candidate(name, "learned", stand_in.strategy, stand_in=stand_in))
-            else:
-                candidates.append(Candidate(name, "learned", strategy))
+                strategy = strategy.changed(parts=tuple(part.cross_fit(rows) for part in strategy.parts))
+            candidates.append(Candidate(name, "learned", strategy))
         return candidates
 
 

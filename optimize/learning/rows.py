@@ -46,7 +46,7 @@ def labelled_by_agreement(evaluator: Evaluator, params: Hyperparameters, rows: S
     A row is left out if the student gives it no answer.
     """
     templates = (params.prompt.template, *params.frames)
-    prompts = [Direct(prompt=params.prompt.model_copy(update={"template": template})) for template in templates]
+    prompts = [Direct(prompt=params.prompt.changed(template=template)) for template in templates]
     found = evaluator.score(prompts, [replace(row, instruction=row.clear or row.instruction) for row in rows])
     check_failures([one.failure for one in found[0].values() if one.failure], len(rows), evaluator.max_failed_share)
     labelled = []
@@ -84,9 +84,7 @@ def with_unseen_test(
     for group, other in zip(leaving, spare, strict=False):
         moves |= {group: other.split, other.group: "test"}
     if overruled := set(leaving) & set(fixed):
-        log.warning(
-            "%d photos or groups are moved out of your test split, since start learned from them.", len(overruled)
-        )
+        log.warning("%d photos or groups leave your test split, since start learned from them.", len(overruled))
     moved = [replace(row, split=moves.get(row.group, row.split)) for row in rows]
     if not any(row.split == "test" for row in moved):
         raise UserError("start has learned from all of these photos, so none can test it. Add rows about new photos.")
@@ -105,12 +103,7 @@ def rows_to_revisit(
         is_open = row.ambiguous and not matched and any(lesson.when for lesson in old.lessons)
         is_evidence = any(counts[name] <= _ROWS_PER_LESSON for name in matched)
         is_sampled = not matched and int(digest(row.group)[:2], 16) < 256 * _SAMPLED
-        if (
-            row.id not in known
-            or is_open
-            or is_evidence
-            or is_sampled
-            or any(one.phrase_in(row.instruction) for one in given)
-        ):
+        is_given = any(lesson.phrase_in(row.instruction) for lesson in given)
+        if row.id not in known or is_open or is_evidence or is_sampled or is_given:
             kept.append(row)
     return kept

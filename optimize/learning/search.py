@@ -1,7 +1,7 @@
 """`method=search`: the frame, then lessons, then a final among the parts for what those leave open.
 
 `proposals` makes the candidates, and this module accepts or drops them. They are scored on train and validation
-together, each row by a stand-in that has not learned from its group.
+together, each row by a version that has not learned from its group.
 """
 
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from evaluate.tasks.rescoring import by_own_metric
 from optimize.learning.abstaining import SECOND_OPINIONS, Abstainer, without_decliner
 from optimize.learning.lessons import MOST_PATTERNS, MOST_SHOWN, Learner, most_teacher_calls
 from optimize.learning.proposals import Proposals, example_changes
-from optimize.learning.protocol import Findings, Fitted, Hyperparameters, Needs, Problem, first_part, until_capped
+from optimize.learning.protocol import Findings, Hyperparameters, Needs, Problem, first_part, until_capped
 from optimize.learning.rows import rows_to_revisit
 from optimize.learning.ways import Ways, lesson_summary, race_ways
 from optimize.selection.leaderboard import MIN_ROWS, PER_CALL, Candidate, Leaderboard
@@ -88,7 +88,7 @@ def _point(leaderboard: Leaderboard, candidate: Candidate, rows: Sequence[Sample
         "score": leaderboard.mean(candidate, rows),
         "gain": described(lead) if lead and candidate is not leaderboard.base else None,
         "calls": len(usages) / len(rows),
-        "tokens": sum(usage.prompt_tokens + usage.completion_tokens for usage in usages) / len(rows),
+        "tokens": sum(usage.tokens for usage in usages) / len(rows),
         "money": sum(map(tariff.money, usages)) / len(rows),
         "seconds": max(0.0, sum(step.usage.seconds for step in steps) / len(rows) - plain_seconds),
     }
@@ -206,18 +206,18 @@ class _Search:
         self.leaderboard.taught = self.ways.best
         if not (self.ways.best and (part := lessons_in(self.ways.best.strategy))):
             return True
-        self.proposals.lessons = [Fitted(part, {})]
+        self.proposals.lessons = [part]
         before, self.answerable = len(self.answerable), [r for r in self.answerable if not part.settles(r.instruction)]
         follow_ups = sum(is_follow_up(row.history) for row in self.answerable)
-        if self.continues:  # its rows are no sample of the data, and the earlier run has tried the other parts
-            return self.params.second_model or follow_ups >= MIN_ROWS
-        return self.params.second_model or follow_ups >= MIN_ROWS or 2 * len(self.answerable) > before
+        # A continued run's rows are no sample of the data, and the earlier run has tried the other parts.
+        is_mostly_open = not self.continues and 2 * len(self.answerable) > before
+        return self.params.second_model or follow_ups >= MIN_ROWS or is_mostly_open
 
     def second_best_frame(self) -> str | None:
         """Of those that stayed in the race longest, the one with the best score."""
         board = self.leaderboard
         frames = [one for one in board.candidates if one.kind in ("direct", "frame") and board.outcomes[one]]
-        frames.sort(key=lambda one: (-len(board.outcomes[one]), -(board.standing(one).target or 0)))
+        frames.sort(key=lambda one: (-len(board.outcomes[one]), -board.standing(one).get("target", 0)))
         others = (one.strategy.prompt.template for one in frames)
         return next((frame for frame in others if frame != board.framed.strategy.prompt.template), None)
 

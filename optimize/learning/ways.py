@@ -11,12 +11,12 @@ from optimize.learning.protocol import Problem
 from optimize.lessons.trials import Tested
 from optimize.selection.leaderboard import PER_CALL, Candidate, Leaderboard
 from optimize.selection.racing import laps
-from optimize.strategies.composed import Composed, lessons_in
+from optimize.strategies.composed import Composed, lessons_in, lessons_of
 from optimize.strategies.direct import Plain
 from optimize.strategies.parts.lessons import WAYS, Lesson, Lessons, notes
 from optimize.teacher.checks import token_count
 from optimize.teacher.edits import joined, merge
-from optimize.teacher.reflection import FreeForm, Reflection
+from optimize.teacher.reflection import Reflection
 
 _HEAT_ROWS = 12
 _FOR_A_SMALL_STUDENT = ("prompt", "rule", "matching", "call")
@@ -40,7 +40,7 @@ def race_ways(problem: Problem, leaderboard: Leaderboard, part: Lessons, most_ca
     has_rules = any(one.has_rule for one in part.lessons)
     usable = {"matching": has_cues, "rule": has_rules, "call": has_cues and most_calls > 1}
     order = _FOR_A_SMALL_STUDENT if problem.evaluator.student.info().small else WAYS
-    ways = [_candidate(frame, part.model_copy(update={"way": way})) for way in order if usable.get(way, True)]
+    ways = [_candidate(frame, part.changed(way=way)) for way in order if usable.get(way, True)]
     rows = scored(leaderboard.rows, leaderboard.outcomes[frame])
     heat = [row for row in rows if leaderboard.is_target(row) and part.matching(row.instruction)]
 
@@ -60,11 +60,8 @@ def race_ways(problem: Problem, leaderboard: Leaderboard, part: Lessons, most_ca
     plain = [row.id for row in scored(rows, ours) if not part.settles(row.instruction)]
     does_harm = any(ours[name].measures[metric] < theirs[name].measures[metric] for name in plain)
     harmless = [one for one in alive if not (one is in_prompt and does_harm)]
-    alive = [
-        one
-        for at, one in enumerate(alive)
-        if all(leaderboard.margin(one, other, heat).exceeds(0) for other in alive[:at] if other in harmless)
-    ]
+    simpler = {one: [other for other in alive[:at] if other in harmless] for at, one in enumerate(alive)}
+    alive = [one for one in alive if all(leaderboard.margin(one, other, heat).exceeds(0) for other in simpler[one])]
     leaderboard.add([one for one in ways if one not in alive], "no better than a simpler way")
     leaderboard.score(alive, rows)
     if may_be_pasted and (summary := _summarised(problem, leaderboard, in_prompt, reflections)):
@@ -96,9 +93,9 @@ def _summarised(
     if token_count(before) <= teacher.max_tokens or not (teacher.summarises and params.reflects):
         return None
     rejected: list[tuple[str, str]] = []
-    is_free = isinstance(teacher.form, FreeForm)
-    merged = run(merge(teacher, part.lessons, params.seed, rejected)) if is_free else _synonyms_joined(part.lessons)
-    shorter = _candidate(leaderboard.framed, part.model_copy(update={"lessons": tuple(merged)}), "summarised, ")
+    merged = _synonyms_joined(part.lessons) if teacher.is_guided else None
+    merged = merged or run(merge(teacher, part.lessons, params.seed, rejected))
+    shorter = _candidate(leaderboard.framed, part.changed(lessons=tuple(merged)), "summarised, ")
     after, rows = notes(merged), scored(leaderboard.rows, leaderboard.outcomes[whole])
     if token_count(after) >= token_count(before):
         reason = "summary: not shorter"
@@ -108,13 +105,11 @@ def _summarised(
         loss = leaderboard.margin(whole, shorter, rows)
         holds = loss.value <= 0.01 and not loss.exceeds(1) and shorter not in leaderboard.broken
         reason = "" if holds else "summary: the scores do not hold"
-    logged = Reflection(params.seed, params.rounds + 1, "", "", before, after, "accepted", tuple(rejected), before)
+    logged = Reflection(params.seed, params.rounds + 1, "", "", before, after, "accepted", tuple(rejected))
     if reason:
         leaderboard.add([shorter], reason.removeprefix("summary: "))
-        logged = replace(
-            logged, after=before, status="rejected", rejected=(*rejected, (reason, after)), before_summary=None
-        )
-    log.append(logged)
+        logged = replace(logged, after=before, status="rejected", rejected=(*rejected, (reason, after)))
+    log.append(replace(logged, before_summary=None if reason else before))
     return None if reason else shorter
 
 
@@ -132,9 +127,7 @@ def _synonyms_joined(lessons: Sequence[Lesson]) -> list[Lesson]:
 
 def lesson_summary(tested: Sequence[Tested], selected: Plain, start: Plain | None) -> list[dict[str, Any]]:
     """For summary.json: every lesson that was tried, the frozen ones first, and what changed since `start`."""
-    frozen, old = (
-        {one.id: one for one in (lessons_in(strategy) or Lessons()).lessons} for strategy in (selected, start)
-    )
+    frozen, old = ({one.id: one for one in lessons_of(strategy)} for strategy in (selected, start))
     known = {(one.lesson.id, one.lesson.text): one for one in tested}
     entries, ids = [], set[str]()
     for key in dict.fromkeys([*((one.id, one.text) for one in frozen.values()), *known]):

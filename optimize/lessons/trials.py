@@ -183,7 +183,7 @@ class Trials:
 
     def change_context(self, **changes: object) -> None:
         """Forgets the outcomes that no longer hold."""
-        old, self.context = self.context, self.context.model_copy(update=changes)
+        old, self.context = self.context, self.context.changed(**changes)
         if old.lessons != self.context.lessons:
             self.base = {} if self.context.lessons else dict(self._plain)
         for trial in self.all:
@@ -192,7 +192,7 @@ class Trials:
                 trial.outcomes = {}
 
     def matching(self, trial: Trial) -> list[Sample]:
-        part = self.context.model_copy(update={"lessons": (trial.lesson,)})
+        part = self.context.changed(lessons=(trial.lesson,))
         if (key := (trial.lesson.when, trial.lesson.shorthand_only, part.plain)) not in self._matching:
             self._matching[key] = [row for row in self.rows if part.matching(row.instruction)]
         return self._matching[key]
@@ -241,7 +241,7 @@ class Trials:
         entries = [(base, self.base, list({row.id: row for rows in wanted.values() for row in rows}.values()))]
         for trial, rows in wanted.items():
             lessons = (*self.context.lessons, trial.lesson) if trial.lesson.when else (trial.lesson,)
-            part = self.context.model_copy(update={"lessons": lessons, "way": trial.way})
+            part = self.context.changed(lessons=lessons, way=trial.way)
             entries.append((Composed(prompt=self._prompt, parts=(part,)), trial.outcomes, rows))
         cost = self._evaluator.task.most_calls(1)
         while True:
@@ -281,13 +281,10 @@ def decide(trials: Trials, groups: Sequence[list[Trial]]) -> list[Tested]:
     """
     effects = {one: trials.effects(one) for group in groups for one in group}
     tries = {one: len(group) for group in groups for one in group}
-    best = [
-        min(by_luck(effects[one]) * len(group) for one in group) for group in groups if any(map(effects.get, group))
-    ]
-    allowed = luck_allowed(best)
-    leaders = [
-        sorted(group, key=lambda one: (one.lost, -net(effects[one]) - _HEAD_START[one.origin])) for group in groups
-    ]
+    tested = [group for group in groups if any(map(effects.get, group))]
+    allowed = luck_allowed([min(by_luck(effects[one]) * len(group) for one in group) for group in tested])
+    merit = {one: (one.lost, -net(found) - _HEAD_START[one.origin]) for one, found in effects.items()}
+    leaders = [sorted(group, key=merit.__getitem__) for group in groups]
     leaders.sort(key=lambda group: -sum(one.after for one in effects[group[0]]) / (len(effects[group[0]]) + 3))
     found: dict[tuple[str, str], Tested] = {}
     fixed, reworded = set[str](), set[str]()
@@ -303,7 +300,7 @@ def decide(trials: Trials, groups: Sequence[list[Trial]]) -> list[Tested]:
                 is_taken = True
                 fixed |= {one.row.id for one in own if one.change > 0}
                 reworded |= {row.id for row in trials.matching(trial) if trial.lesson.wording and helps}
-            lesson = trial.lesson.model_copy(update={"evidence": counts(own)}) if own else trial.lesson
+            lesson = trial.lesson.changed(evidence=counts(own)) if own else trial.lesson
             key = lesson.id, lesson.text
             if kept or key not in found:
                 found[key] = Tested(lesson, trial.origin, status, kept)
@@ -342,16 +339,15 @@ def guard_plain_requests(trials: Trials, readable: set[str], known: Sequence[str
         own[trial] = [row.instruction for row in found] if net(effects) > 0 or trial.origin != "learned" else []
     shorthand = sorted({text for texts in own.values() for text in texts})
     cues = [trial.lesson for trial, texts in own.items() if texts]
-    plain = [
-        row for row in rows if not row.ambiguous and (any_vague or not any(c.phrase_in(row.instruction) for c in cues))
-    ]
-    markers = plain_markers(shorthand, [row.instruction for row in plain], known)
+    plain = [row.instruction for row in rows if not row.ambiguous]
+    plain = [text for text in plain if any_vague or not any(lesson.phrase_in(text) for lesson in cues)]
+    markers = plain_markers(shorthand, plain, known)
     for trial, texts in own.items():
         marked = sum(any(has_phrase(text, marker) for marker in markers) for text in texts)
         if texts or trial.origin != "start":
             only = 4 * marked < len(texts) if texts else bool(trial.lesson.wording)
-            trial.lesson = trial.lesson.model_copy(update={"shorthand_only": only})
-    for text in (row.instruction for row in plain):  # a plain sense that no marker shows is known by its neighbour
+            trial.lesson = trial.lesson.changed(shorthand_only=only)
+    for text in plain:  # a plain sense that no marker shows is known by its neighbour
         phrase = next(filter(None, (lesson.phrase_in(text) for lesson in cues)), None)
         if phrase and not any(has_phrase(text, marker) for marker in markers):
             before, after = map(words, around(text, phrase))

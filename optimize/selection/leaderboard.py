@@ -4,7 +4,8 @@ import functools
 import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from statistics import fmean
+from typing import Literal
 
 import numpy as np
 
@@ -13,8 +14,8 @@ from evaluate.results import Outcome, Outcomes, check_failures, compare, scored
 from evaluate.statistics import noise_between_equals, ratio
 from evaluate.tasks.protocol import Measure
 from optimize.scoring import Evaluator
+from optimize.strategies.composed import Composed
 from optimize.strategies.direct import Plain
-from optimize.strategies.protocol import Strategy
 from optimize.teacher.reflection import Reflection
 
 _ROWS_FOR_A_SHARE = 100
@@ -95,35 +96,18 @@ def too_many(failed_ids: Collection[str], rows_scored: int, rows: Sequence[Sampl
 class Candidate:
     name: str
     kind: Literal["direct", "frame", "lessons", "learned", "incumbent"]
-    strategy: Plain
+    scored: Plain
+    """Its parts may be cross-fitted, since they have learned from the rows that it is scored on."""
     seed: int | None = None
     round: int | None = None
     reflection: Reflection | None = None
-    stand_in: Strategy | None = None
-    """Scored in its place, where the strategy itself has learned from the rows that it is scored on."""
 
-    @property
-    def scored(self) -> Any:
-        return self.stand_in or self.strategy
-
-
-@dataclass(frozen=True, slots=True)
-class Standing:
-    rows: int
-    target: float | None
-    general: float | None
-    net_score: float | None
-    """The score on the target rows, less any loss on the general rows."""
-    calls: float | None
-    """For each target row."""
-    note: str
-
-    def scores(self) -> dict[str, float]:
-        """As summary.json and MLflow name them."""
-        values = {"rank": self.net_score} | {
-            name: getattr(self, name) for name in ("target", "general", "calls", "rows")
-        }
-        return {name: value for name, value in values.items() if value is not None}
+    @functools.cached_property
+    def strategy(self) -> Plain:
+        """What is frozen."""
+        if not isinstance(self.scored, Composed):
+            return self.scored
+        return self.scored.changed(parts=tuple(part.with_versions({}) for part in self.scored.parts))
 
 
 class Leaderboard:
@@ -215,47 +199,41 @@ class Leaderboard:
         shared = scored(rows, self._charged(candidate), self._charged(other))
         return (self.mean(candidate, shared) or 0) - (self.mean(other, shared) or 0)
 
-    def _noise(self, candidate: Candidate, other: Candidate, rows: Sequence[Sample]) -> float:
-        lead = compare(self._charged(candidate), self._charged(other), rows, self.evaluator.task.metric)
-        return noise_between_equals(lead) if lead else 0.0
-
     def _by_kind(self, rows: Sequence[Sample]) -> tuple[list[Sample], list[Sample]]:
         """The target rows, and the general ones."""
         return [row for row in rows if self.is_target(row)], [row for row in rows if not self.is_target(row)]
 
-    def standing(self, candidate: Candidate, rows: Sequence[Sample] | None = None) -> Standing:
-        """A frame's loss is against direct. A learned candidate may not give back what the frame won, either."""
+    def standing(self, candidate: Candidate, rows: Sequence[Sample] | None = None) -> dict[str, float]:
+        """Its figures, as summary.json and MLflow name them. `calls` are for each target row.
+
+        `rank` is its score on the target rows, less any loss on the general rows. A frame's loss is against direct.
+        A learned candidate may not give back what the frame won, either.
+        """
         outcomes = self._charged(candidate)
         rows = scored(self.rows if rows is None else rows, outcomes)
-        targets, general = self._by_kind(rows)
-        loss = max(0.0, self._gain(self.direct, candidate, general))
-        if candidate.kind in _ON_THE_FRAME:
-            loss = max(loss, self._gain(self.framed, candidate, general))
-        target = self.mean(candidate, targets)
-        net_score = None if target is None else round(target - loss, 9)
-        calls = sum(len(outcomes[row.id].steps) for row in targets) / len(targets) if targets else None
-        return Standing(
-            len(rows), target, self.mean(candidate, general), net_score, calls, self.notes.get(candidate, "")
-        )
+        (targets, general), figures = self._by_kind(rows), dict[str, float]()
+        holders = [self.direct, self.framed] if candidate.kind in _ON_THE_FRAME else [self.direct]
+        loss = max(0.0, *(self._gain(holder, candidate, general) for holder in holders))
+        if (target := self.mean(candidate, targets)) is not None:
+            calls = fmean(len(outcomes[row.id].steps) for row in targets)
+            figures = {"rank": round(target - loss, 9), "target": target, "calls": calls}
+        return figures | ({"general": self.mean(candidate, general) or 0.0} if general else {}) | {"rows": len(rows)}
 
     def _merit(self, candidate: Candidate, rows: Sequence[Sample], per_call: float) -> float:
-        """Its net score, with credit for what its frame gains on the general rows, less the price of its calls."""
+        """Its rank, with credit for what its frame gains on the general rows, less the price of its calls."""
         standing = self.standing(candidate, rows)
-        if standing.net_score is None:
-            return -math.inf
         frame = self.framed if candidate.kind in _ON_THE_FRAME else candidate
         general_gain = max(0.0, self._gain(frame, self.direct, self._by_kind(rows)[1]))
-        return standing.net_score + _GENERAL_CREDIT * general_gain - per_call * (standing.calls or 0)
+        return standing.get("rank", -math.inf) + _GENERAL_CREDIT * general_gain - per_call * standing.get("calls", 0)
 
     def margin(self, one: Candidate, other: Candidate, rows: Sequence[Sample], per_call: float = 0.0) -> Margin:
         """By how much `one` leads `other`, on those of the rows that both were scored on."""
-        shared = scored(rows, self._charged(one), self._charged(other))
-        targets, general = self._by_kind(shared)
+        pair, metric = (self._charged(one), self._charged(other)), self.evaluator.task.metric
+        targets, general = self._by_kind(shared := scored(rows, *pair))
         if not targets:
             return Margin(0.0, 0.0)
-        noise = self._noise(one, other, targets)
-        if one.kind not in _ON_THE_FRAME:  # luck on the general rows can lift only a frame
-            noise = math.hypot(noise, self._noise(one, other, general))
+        lifted = [targets] if one.kind in _ON_THE_FRAME else [targets, general]  # luck there can lift only a frame
+        noise = math.hypot(*(noise_between_equals(lead) for kind in lifted if (lead := compare(*pair, kind, metric))))
         return Margin(self._merit(one, shared, per_call) - self._merit(other, shared, per_call), noise)
 
     def ordered(self, candidates: Sequence[Candidate], per_call: float = 0.0) -> list[Candidate]:
@@ -276,8 +254,8 @@ class Leaderboard:
         The more learned candidates were tried, the luckier the best of them is, and the larger a lead it needs.
         """
         holders, fallback = [self.base], self.base
-        incumbent = self.incumbent
-        if incumbent and self._has_a_standing(incumbent):
+        incumbent = None if self.incumbent in self.broken else self.incumbent
+        if incumbent and len(self.outcomes.get(incumbent, ())) >= min(MIN_ROWS, len(self.rows)):
             holders.append(incumbent)
             # Lessons differ from the incumbent's only on evidence or by the user's wish, so they win a tie.
             as_good = self.taught and not self.leads_beyond_luck(incumbent, self.taught, per_call)
@@ -300,7 +278,3 @@ class Leaderboard:
             return dunnett_quantile(1, _EXPECTED_BY_LUCK)
         tried = sum(one.kind == "learned" and bool(outcomes) for one, outcomes in self.outcomes.items())
         return max(dunnett_quantile(1, _BY_LUCK), dunnett_quantile(max(1, tried), _BEST_BY_LUCK))
-
-    def _has_a_standing(self, candidate: Candidate) -> bool:
-        enough_rows = len(self.outcomes.get(candidate, ())) >= min(MIN_ROWS, len(self.rows))
-        return enough_rows and candidate not in self.broken

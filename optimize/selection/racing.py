@@ -1,6 +1,7 @@
 """Scores candidates on the same growing set of rows, and stops when more rows cannot change the choice."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from evaluate.data.sample import Sample
 from optimize.selection.leaderboard import Candidate, Leaderboard, dunnett_quantile
@@ -49,9 +50,8 @@ def _near_the_leader(
         return alive
     leader, *others = leaderboard.ordered(alive, per_call)
     luck = dunnett_quantile(max(1, len(others)), _DROPPED_BY_LUCK)
-    at_best = {
-        one: leaderboard.margin(one, leader, so_far, per_call).at_best(luck, len(so_far) / rows) for one in others
-    }
+    seen = len(so_far) / rows
+    at_best = {one: leaderboard.margin(one, leader, so_far, per_call).at_best(luck, seen) for one in others}
     # A lead that all the rows could not tell from luck is not worth them. One lap is too few to know that noise.
     least = 0.5 if len(so_far) > FIRST_ROWS else 0
     return [leader, *(one for one, lead in at_best.items() if lead.value > _NEGLIGIBLE and lead.exceeds(least))]
@@ -59,10 +59,7 @@ def _near_the_leader(
 
 def race(leaderboard: Leaderboard, candidates: Sequence[Candidate], rows: Sequence[Sample], share: float) -> Candidate:
     """The winner. It spends at most that share of the calls left."""
-
-    def survivors(alive: list[Candidate], so_far: Sequence[Sample]) -> list[Candidate]:
-        return _near_the_leader(leaderboard, alive, so_far, len(rows))
-
+    survivors = partial(_near_the_leader, leaderboard, rows=len(rows))
     alive, done = laps(leaderboard, list(candidates), rows, survivors, share=share)
     return leaderboard.best(alive) if done else alive[0]
 

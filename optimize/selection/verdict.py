@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 from evaluate.data.sample import Sample, target_rows
 from evaluate.errors import UserError
-from evaluate.results import Outcomes, described, scored
-from evaluate.statistics import MIN_GROUPS, Estimate, difference
+from evaluate.results import Outcome, Outcomes, compare, described, scored
+from evaluate.statistics import MIN_GROUPS, Estimate
 from evaluate.tasks.protocol import Measure
 
 Safety = Literal["safe", "harmed", "undetermined"]
@@ -34,31 +34,15 @@ def lead_over(ours: Outcomes, theirs: Outcomes, samples: Sequence[Sample], metri
 
     A row on which ours fails counts as wrong. One on which the rival fails is left out, so no lead rests on a failure.
     """
-    rows, our_measures, their_measures = [], [], []
-    for row in scored(samples, theirs):
-        our = ours.get(row.id)
-        if our is None or not (our.measures or our.failure):
-            continue
-        their_measure = theirs[row.id].measures[metric]
-        rows.append(row)
-        our_measures.append(our.measures[metric] if our.measures else Measure(0.0, their_measure.weight))
-        their_measures.append(their_measure)
-    if not rows:
-        return None
-    return difference(our_measures, their_measures, [row.group for row in rows])
-
-
-def own_failures(ours: Outcomes, theirs: Outcomes, samples: Sequence[Sample]) -> list[Sample]:
-    """The rows on which ours fails although the rival answers."""
-    return [row for row in scored(samples, theirs) if row.id in ours and ours[row.id].failure]
+    failed = [row.id for row in scored(samples, theirs) if row.id in ours and ours[row.id].failure]
+    wrong = {name: Outcome(measures={metric: Measure(0.0, theirs[name].measures[metric].weight)}) for name in failed}
+    return compare(ours | wrong, theirs, samples, metric)
 
 
 def safety_of(lead: Estimate | None, tolerance: float) -> Safety:
-    if lead is None:
-        return "undetermined"
-    if lead.is_above(-tolerance):
+    if lead and lead.is_above(-tolerance):
         return "safe"
-    return "harmed" if lead.is_below(0.0) else "undetermined"
+    return "harmed" if lead and lead.is_below(0.0) else "undetermined"
 
 
 @dataclass(frozen=True, slots=True)
@@ -136,22 +120,12 @@ def weigh(
     """`rivals` holds "direct". `watched` holds "general", and names the rows that must not get worse."""
     over = {name: lead_over(ours, rival, targets, metric) or Estimate(0.0, 0.0, 0) for name, rival in rivals.items()}
     slices = {name: lead_over(ours, rivals["direct"], rows, metric) for name, rows in watched.items()}
-    worse_than_incumbent = {}
-    if "incumbent" in rivals:
-        for name, rows in watched.items():
-            lead = lead_over(ours, rivals["incumbent"], rows, metric)
-            if lead and safety_of(lead, tolerance) == "harmed":
-                worse_than_incumbent[name] = lead
+    against = {name: lead_over(ours, rivals.get("incumbent", {}), rows, metric) for name, rows in watched.items()}
+    worse_than_incumbent = {name: one for name, one in against.items() if one and safety_of(one, tolerance) == "harmed"}
     rows = list({row.id: row for row in (*targets, *watched["general"])}.values())
-    failed = len(own_failures(ours, rivals["direct"], rows))
+    failed = sum(row.id in ours and bool(ours[row.id].failure) for row in scored(rows, rivals["direct"]))
     safety = {name: safety_of(lead, tolerance) for name, lead in slices.items()}
     return Evidence(over, slices, safety, worse_than_incumbent, failed, tolerance, failed > _MOST_FAILED * len(rows))
-
-
-@dataclass(frozen=True, slots=True)
-class Withheld:
-    flaw: Flaw
-    sentence: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -167,7 +141,9 @@ class Verdict:
     """Whether the target rows are the vague ones. Where none is vague, they are all the rows."""
     only_a_frame: bool = False
     """Whether the selected candidate does just what the frame does."""
-    withheld: Withheld | None = None
+    flaw: Flaw | None = None
+    withheld: str = ""
+    """That flaw of the test in words."""
     caveats: tuple[str, ...] = ()
     doubt: str = ""
     """Why a gain is unproven although its interval lies above 0. Nothing is deployed under a doubt."""
@@ -183,7 +159,7 @@ class Verdict:
     @property
     def keeps(self) -> Literal["incumbent", "direct"]:
         """What the user is to run if nothing is deployed."""
-        return "incumbent" if "incumbent" in self.over and not self.incumbent_does_harm else "direct"
+        return "incumbent" if "incumbent" in self.selected.over and not self.incumbent_does_harm else "direct"
 
     @property
     def action(self) -> Action:
@@ -205,7 +181,7 @@ class Verdict:
     def reason(self) -> Flaw | Obstacle | Literal["error limit"] | None:
         """Why nothing is deployed."""
         if self.withheld:
-            return self.withheld.flaw
+            return self.flaw
         if self.unmet_limit:
             return "error limit"
         if self.action != "keep":
@@ -218,17 +194,6 @@ class Verdict:
         return self.action in ("deploy", "deploy frame")
 
     @property
-    def over(self) -> dict[str, Estimate]:
-        return self.selected.over
-
-    @property
-    def slices(self) -> dict[str, Estimate | None]:
-        return self.selected.slices
-
-    def safety(self, name: str) -> Safety:
-        return self.selected.safety[name]
-
-    @property
     def in_question(self) -> Evidence:
         """That of the contender which the advice is about."""
         return self.frame if self.frame and self.action == "deploy frame" else self.selected
@@ -238,22 +203,26 @@ class Verdict:
         if self.withheld or self.doubt or self.reason in GRAVE:
             return {}
         rival = next((name for name in ("incumbent", "direct", "framed") if not self.selected.beats(name)), None)
-        if rival and (count := self._more_photos(self.over[rival], 0.0)):
+        if rival and (count := self._more_photos(self.selected.over[rival], 0.0)):
             return {rival: count}
         return {}
 
     def more_for_safety(self) -> dict[str, int]:
         """By slice, for what is deployed: about how many more photos would rule out a loss."""
         evidence = self.in_question
-        if not self.champion:
-            return {}
-        return {
-            name: count
-            for name, lead in evidence.slices.items()
-            if lead
-            and evidence.safety[name] == "undetermined"
-            and (count := self._more_photos(lead, -evidence.tolerance))
-        }
+        leads = {name: one for name, one in evidence.slices.items() if one and evidence.safety[name] == "undetermined"}
+        counts = {name: self._more_photos(lead, -evidence.tolerance) for name, lead in leads.items()}
+        return {name: count for name, count in counts.items() if count and self.champion}
+
+    def without_claims(self, flaw: Flaw, why: str) -> "Verdict":
+        """The figures stay. Against a broken baseline they prove no gain and no safety."""
+
+        def doubted(evidence: Evidence) -> Evidence:
+            unsure: dict[str, Safety] = {name: "undetermined" for name, one in evidence.safety.items() if one == "safe"}
+            return evidence if flaw == "too few photos" else replace(evidence, safety=evidence.safety | unsure)
+
+        verdict = replace(self, selected=doubted(self.selected), frame=self.frame and doubted(self.frame))
+        return replace(verdict, gain="none" if self.gain == "none" else "unproven", flaw=flaw, withheld=why)
 
     def _more_photos(self, lead: Estimate, bound: float) -> int | None:
         if (needed := lead.groups_to_clear(bound)) is None:
@@ -313,18 +282,18 @@ def judge_test(
     verdict, direct = judged_on(rows), outcomes["direct"]
     targets = [row for row in rows if row.id in target_ids]
     if broken := _broken_baseline(direct, rows) or _broken_baseline(direct, targets):
-        return _without_claims(verdict, broken)
-    if (groups := verdict.over["direct"].groups) < MIN_GROUPS:
+        return verdict.without_claims(*broken)
+    if (groups := verdict.selected.over["direct"].groups) < MIN_GROUPS:
         tested = f"The rows to improve were tested on {groups} photo{'s' * (groups != 1)}"
         in_all = f", which is about {math.ceil(MIN_GROUPS / test_share)} before the data is split" * (test_share < 1)
         why = f"too little data. {tested}, and it takes at least {MIN_GROUPS}{in_all}."
-        return _without_claims(verdict, Withheld("too few photos", why))
+        return verdict.without_claims("too few photos", why)
     finished, more = [row for row in rows if not direct[row.id].cut_off], []
     if len(finished) < len(rows):
         some = f"{len(rows) - len(finished)} of {len(rows)} rows"
         if verdict.champion and not judged_on(finished).champion:
             why = f"the gain rests on the {some} where your prompt's answer was cut off at prompt.max_tokens."
-            return _without_claims(verdict, Withheld("baseline cut off", why))
+            return verdict.without_claims("baseline cut off", why)
         more.append(f"Your prompt's answer ran past prompt.max_tokens on {some}, and scores 0 there.")
     if failed := sum(direct[row.id].failure is not None for row in rows):
         some = f"{failed} of {len(rows)} rows"
@@ -366,27 +335,13 @@ def _judge(
     return replace(verdict, incumbent_does_harm=loses or incumbent.obstacle in ("harmed", "fails"))
 
 
-def _broken_baseline(direct: Outcomes, rows: Sequence[Sample]) -> Withheld | None:
+def _broken_baseline(direct: Outcomes, rows: Sequence[Sample]) -> tuple[Flaw, str] | None:
     cut_off = sum(direct[row.id].cut_off for row in rows)
     failures = [failure for row in rows if (failure := direct[row.id].failure)]
     if cut_off + len(failures) <= MAX_BROKEN_SHARE * len(rows):
         return None
     if cut_off >= len(failures):
         why = f"was cut off at prompt.max_tokens on {cut_off} of {len(rows)} rows, so it had no fair chance."
-        return Withheld("baseline cut off", f"your prompt's answer {why}")
+        return "baseline cut off", f"your prompt's answer {why}"
     why = f"failed on {len(failures)} of {len(rows)} rows ({failures[0].kind}: {failures[0].message})."
-    return Withheld("baseline failed", f"your prompt's call {why}")
-
-
-def _without_claims(verdict: Verdict, withheld: Withheld) -> Verdict:
-    """The figures stay. Against a broken baseline they prove no gain and no safety."""
-
-    def doubted(evidence: Evidence) -> Evidence:
-        if withheld.flaw == "too few photos":
-            return evidence
-        unsure: dict[str, Safety] = {name: "undetermined" for name, one in evidence.safety.items() if one == "safe"}
-        return replace(evidence, safety=evidence.safety | unsure)
-
-    gain: Gain = "none" if verdict.gain == "none" else "unproven"
-    frame = doubted(verdict.frame) if verdict.frame else None
-    return replace(verdict, gain=gain, selected=doubted(verdict.selected), frame=frame, withheld=withheld)
+    return "baseline failed", f"your prompt's call {why}"

@@ -18,6 +18,14 @@ _REMEDIES = {
     "baseline failed": "Put right what makes your prompt's calls fail, and run again.",
     "too few photos": "Run again with more photos.",
 }
+_AGAINST = {
+    "error limit": "it is not shown to keep to your limit on the error. {keep}. Learn again with more photos, a "
+    "stronger student or a higher abstain.max_error.",
+    "harmed": "it harms the {harmed} rows. {keep}, and learn again with more such rows.",
+    "fails": "its calls fail on too many rows. {keep}. predictions.jsonl has the errors.",
+    "no better than a baseline": "a baseline that takes no model does as well. Either the rows' answers are too "
+    "alike, or the student is too weak for them. {keep}.",
+}
 
 
 def counted(count: int, noun: str) -> str:
@@ -42,44 +50,29 @@ def as_json(verdict: Verdict) -> dict[str, Any]:
         "more_images": gains | {f"{name} rows": count for name, count in verdict.more_for_safety().items()},
         "text": " ".join(said),
         "sentences": said,
-        "advice": advice(verdict),
+        "advice": " ".join(filter(None, [advice(verdict), verdict.cap and _stopped_at(verdict.cap)])),
     }
-
-
-def advice(verdict: Verdict) -> str:
-    return _advice(verdict) + (f" {_stopped_at(verdict.cap)}" if verdict.cap else "")
 
 
 def _stopped_at(cap: str) -> str:
     return f"Learning ended early, at {cap}. Raise it and run the same command, which goes on from the replies so far."
 
 
-def _advice(verdict: Verdict) -> str:
+def advice(verdict: Verdict) -> str:
     if verdict.withheld:
-        return f"Change nothing yet. {_REMEDIES[verdict.withheld.flaw]}"
+        return f"Change nothing yet. {_REMEDIES[str(verdict.flaw)]}"
     if verdict.champion:
-        if verdict.action == "deploy frame":
-            deploy = "Deploy the answer frame: a new template around the instruction, which takes no extra call."
-        else:
-            deploy = f"Deploy {verdict.subject}."
-        evidence = verdict.in_question
-        if unsure := [name for name, safety in evidence.safety.items() if safety == "undetermined"]:
+        frame = "the answer frame: a new template around the instruction, which takes no extra call"
+        deploy = f"Deploy {frame if verdict.action == 'deploy frame' else verdict.subject}."
+        if unsure := [name for name, safety in verdict.in_question.safety.items() if safety == "undetermined"]:
             return f"{deploy} A loss on the {_listed(unsure)} rows is neither shown nor ruled out, so watch them."
         return deploy
     keep = f"Keep {_RIVALS['incumbent']}" if verdict.keeps == "incumbent" else "Keep your prompt"
     if verdict.incumbent_does_harm:
         keep += f", not {_RIVALS['incumbent']}, which does worse"
-    if verdict.reason == "error limit":
-        remedy = "Learn again with more photos, a stronger student or a higher abstain.max_error."
-        return f"Do not deploy it: it is not shown to keep to your limit on the error. {keep}. {remedy}"
-    if verdict.reason == "harmed":
-        harmed = _listed(verdict.selected.harmed)
-        return f"Do not deploy it: it harms the {harmed} rows. {keep}, and learn again with more such rows."
-    if verdict.reason == "fails":
-        return f"Do not deploy it: its calls fail on too many rows. {keep}. predictions.jsonl has the errors."
-    if verdict.reason == "no better than a baseline":
-        causes = "Either the rows' answers are too alike, or the student is too weak for them."
-        return f"Do not deploy it: a baseline that takes no model does as well. {causes} {keep}."
+    if verdict.reason in _AGAINST:
+        harmed = _listed(verdict.selected.harmed or [""])
+        return "Do not deploy it: " + _AGAINST[str(verdict.reason)].format(keep=keep, harmed=harmed)
     if verdict.cap:
         return f"{keep} for now."
     if verdict.reason == "incumbent stands":
@@ -93,7 +86,7 @@ def _advice(verdict: Verdict) -> str:
 
 def sentences(verdict: Verdict) -> list[str]:
     if verdict.withheld:
-        return [f"No verdict: {verdict.withheld.sentence}", *verdict.caveats]
+        return [f"No verdict: {verdict.withheld}", *verdict.caveats]
     evidence = verdict.in_question
     name = _FRAME if evidence is verdict.frame or verdict.only_a_frame else verdict.subject
     if name == "the experience" and "incumbent" in evidence.over:
@@ -136,13 +129,7 @@ def _gains(verdict: Verdict, evidence: Evidence, name: str) -> list[str]:
             said.append(f"{_capital(verdict.subject)} harms the {_listed(verdict.selected.harmed)} rows.")
         if evidence is verdict.selected and verdict.gain == "frame only":
             said.append(_why_not_the_frame(verdict, verdict.frame))
-    if verdict.reason == "harmed":
-        said.insert(0, f"{_capital(name)} harms the {_listed(evidence.harmed)} rows.")
-    if verdict.reason == "fails":
-        said.insert(0, f"{_capital(name)} fails on over a tenth of the rows.")
-    if verdict.reason == "no better than a baseline":
-        said.insert(0, f"{_capital(name)} does no better than a baseline that takes no model.")
-    return said
+    return [f"{_capital(name)} {fault}.", *said] if (fault := _grave(verdict.reason, evidence)) else said
 
 
 def _lead(verdict: Verdict, name: str, rival: str, evidence: Evidence) -> str:
@@ -162,12 +149,8 @@ def _lead(verdict: Verdict, name: str, rival: str, evidence: Evidence) -> str:
 def _why_not_the_frame(verdict: Verdict, frame: Evidence) -> str:
     if not verdict.frame_may_stand_in:
         return "The answer frame alone is not shown to keep to your limit on the error."
-    if frame.obstacle == "fails":
-        return "The answer frame alone fails on over a tenth of the rows."
-    if frame.obstacle == "harmed":
-        return f"The answer frame alone harms the {_listed(frame.harmed)} rows."
-    if frame.obstacle == "no better than a baseline":
-        return "The answer frame alone does no better than a baseline that takes no model."
+    if fault := _grave(frame.obstacle, frame):
+        return f"The answer frame alone {fault}."
     rival = "incumbent" if frame.obstacle == "incumbent stands" else "direct"
     return _lead(verdict, _RIVALS["framed"], rival, frame)
 
@@ -202,3 +185,12 @@ def _listed(names: Sequence[str]) -> str:
 def _capital(text: str) -> str:
     """A name such as `cot` keeps its spelling."""
     return "The " + text.removeprefix("the ") if text.startswith("the ") else text
+
+
+def _grave(obstacle: str | None, evidence: Evidence) -> str:
+    """What is said of a contender that more photos would not help, or ""."""
+    return {
+        "harmed": f"harms the {_listed(evidence.harmed or [''])} rows",
+        "fails": "fails on over a tenth of the rows",
+        "no better than a baseline": "does no better than a baseline that takes no model",
+    }.get(obstacle or "", "")

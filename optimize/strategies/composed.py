@@ -8,7 +8,7 @@ import pkgutil
 from collections import Counter
 from collections.abc import Callable, Iterator
 from importlib import import_module
-from typing import Annotated, Any, Literal, TypeVar, cast
+from typing import Annotated, Any, Literal, Self, TypeVar, cast
 
 from pydantic import BaseModel, BeforeValidator, PlainSerializer, SerializationInfo
 
@@ -16,7 +16,7 @@ from evaluate.errors import UserError
 from evaluate.models.lockstep import gather
 from evaluate.tasks.question import Question
 from optimize.strategies.direct import Plain
-from optimize.strategies.parts.lessons import Lessons
+from optimize.strategies.parts.lessons import Lesson, Lessons
 from optimize.strategies.parts.protocol import Answerer, Attempt, Chooser, Gate, Part, Rewriter
 from optimize.strategies.protocol import Dialogue
 
@@ -83,9 +83,10 @@ class Composed(Plain):
     async def answer(self, question: Question, dialogue: Dialogue) -> str:
         attempt = await self._attempt(question, dialogue)
         attempt.wordings = [attempt.settled or question.instruction]
-        attempt.passed_gates = not attempt.settled and await self._passes(attempt, self.parts_of(Gate))
+        attempt.passed_gates = not attempt.settled and await _passes(attempt, self.parts_of(Gate))
         if attempt.passed_gates and self.rewriters:
-            rewrites = await gather(self._rewrite(attempt, rewriter) for rewriter in self.rewriters)
+            rewrites = await gather(rewriter.rewrite(attempt) for rewriter in self.rewriters)
+            rewrites = [rewrite or question.instruction for rewrite in rewrites]
             attempt.wordings = [question.instruction, *rewrites] if self.keep_original else rewrites
         await gather(map(attempt.answer, dict.fromkeys(attempt.wordings)))
         answers = [await attempt.answer(wording) for wording in attempt.wordings]
@@ -98,10 +99,14 @@ class Composed(Plain):
         attempt = await self._attempt(question, dialogue)
         gates = [gate for gate in self.parts_of(Gate) if not gate.answers_original]
         wording = attempt.settled
-        if not wording and self.rewriters and await self._passes(attempt, gates):
-            wording = await self._rewrite(attempt, self.rewriters[0])
+        if not wording and self.rewriters and await _passes(attempt, gates):
+            wording = await self.rewriters[0].rewrite(attempt) or question.instruction
         phrase = attempt.answerer.phrase(attempt, wording) if wording else question.instruction
         return f"{phrase} ({' '.join(attempt.told)})" if attempt.told else phrase
+
+    def without(self, group: str) -> Self:
+        """As it would be, had it never learned from that group."""
+        return self.changed(parts=tuple(part.without(group) for part in self.parts))
 
     def parts_of(self, kind: Callable[..., P]) -> list[P]:
         """`kind` is a class of parts, which may be abstract."""
@@ -122,9 +127,8 @@ class Composed(Plain):
     @property
     def answers_once(self) -> bool:
         reads_it = self.parts_of(Chooser) or any(gate.answers_original for gate in self.parts_of(Gate))
-        return type(self._answerer).answer is Answerer.answer and not (
-            reads_it or self.keep_original or "logprob" in self.needs
-        )
+        is_plain = type(self._answerer).answer is Answerer.answer
+        return is_plain and not (reads_it or self.keep_original or "logprob" in self.needs)
 
     def sections(self, whole: bool = False) -> dict[str, str]:
         total, seen, sections = Counter(part.title for part in self.parts), Counter[str](), {}
@@ -139,9 +143,7 @@ class Composed(Plain):
     @property
     def rewriters(self) -> list[Rewriter]:
         """With nothing to choose among their answers, only the first is of use."""
-        if any(chooser.ranks for chooser in self.parts_of(Chooser)):
-            return self.parts_of(Rewriter)
-        return self.parts_of(Rewriter)[:1]
+        return self.parts_of(Rewriter)[: None if any(chooser.ranks for chooser in self.parts_of(Chooser)) else 1]
 
     @property
     def _answerer(self) -> Answerer:
@@ -153,14 +155,12 @@ class Composed(Plain):
             await lessons.apply(attempt)
         return attempt
 
-    async def _passes(self, attempt: Attempt, gates: list[Gate]) -> bool:
-        for gate in gates:
-            if not await gate.should_rewrite(attempt):
-                return False
-        return True
 
-    async def _rewrite(self, attempt: Attempt, rewriter: Rewriter) -> str:
-        return await rewriter.rewrite(attempt) or attempt.question.instruction
+async def _passes(attempt: Attempt, gates: list[Gate]) -> bool:
+    for gate in gates:
+        if not await gate.should_rewrite(attempt):
+            return False
+    return True
 
 
 def part_in(strategy: object, kind: type[P]) -> P | None:
@@ -170,3 +170,12 @@ def part_in(strategy: object, kind: type[P]) -> P | None:
 
 def lessons_in(strategy: Plain | None) -> Lessons | None:
     return part_in(strategy, Lessons)
+
+
+def lessons_of(strategy: Plain | None) -> tuple[Lesson, ...]:
+    return (lessons_in(strategy) or Lessons()).lessons
+
+
+def quoted_in(strategy: Plain) -> list[tuple[str, str]]:
+    """The pairs of an instruction and its clear wording that it holds."""
+    return [pair for part in getattr(strategy, "parts", ()) for pair in part.quoted]

@@ -21,10 +21,6 @@ def _decision(thought: Thought, question: Question, dialogue: Dialogue) -> str:
 class DescribeDecide(Reasoning):
     """Both in one turn."""
 
-    @property
-    def max_calls(self) -> int:
-        return 2  # the second only to clarify, or after another model's description
-
     async def think(self, question: Question, dialogue: Dialogue) -> Thought:
         return await self._open(prompt("describe_decide"), question, "reasoning", dialogue)
 
@@ -42,10 +38,6 @@ class DescribeThen(Reasoning):
     """Whether the second turn reasons before it answers."""
     image: bool
     """Whether the second turn sees the image. If not, it goes to the decider."""
-
-    @property
-    def max_calls(self) -> int:
-        return 2
 
     async def think(self, question: Question, dialogue: Dialogue) -> Thought:
         return await self._open(prompt("describe"), question, "description", dialogue)

@@ -39,11 +39,8 @@ class Plain(Frozen):
 
     def sections(self, whole: bool = False) -> dict[str, str]:
         """What it does, by title, for a person to read. Unless `whole`, long lists are cut short."""
-        settings = self.model_dump(exclude={"prompt", "name"})
-        if not settings:
-            return self.prompt.sections()
-        lines = [f"{name}: {value}" for name, value in settings.items()]
-        return {type(self).__name__: "\n".join(lines), **self.prompt.sections()}
+        lines = [f"{name}: {value}" for name, value in self.model_dump(exclude={"prompt", "name"}).items()]
+        return ({type(self).__name__: "\n".join(lines)} if lines else {}) | self.prompt.sections()
 
     async def clarify(self, question: Question, dialogue: Dialogue) -> str:
         return question.instruction
@@ -53,11 +50,8 @@ class Plain(Frozen):
 
 
 class Direct(Plain):
+    max_calls: ClassVar[int] = 1
     name: Literal["direct"] = "direct"
-
-    @property
-    def max_calls(self) -> int:
-        return 1
 
 
 @dataclass(frozen=True, slots=True)

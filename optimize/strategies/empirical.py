@@ -1,7 +1,7 @@
 """Visual-O1 with empirical experience: rewrite, then response synthesis."""
 
 from dataclasses import replace
-from typing import Literal
+from typing import ClassVar, Literal
 
 from pydantic import Field
 
@@ -9,7 +9,7 @@ from evaluate.models.protocol import Request
 from evaluate.tasks.question import Question
 from optimize.prompts import fill, prompt
 from optimize.strategies.composed import Composed
-from optimize.strategies.direct import Plain
+from optimize.strategies.direct import Direct, Plain
 from optimize.strategies.parts.empirical import FIRST_EXPERIENCE, REWRITE, SYNTHESIS, ExperienceRewriter, Synthesis
 from optimize.strategies.protocol import DISAMBIGUATOR, Dialogue
 
@@ -29,6 +29,9 @@ class _Rewriting(Plain):
 
 
 class Empirical(_Rewriting):
+    max_calls: ClassVar[int] = 2
+    answers_once: ClassVar[bool] = True
+
     name: Literal["empirical"] = "empirical"
     synthesis: str | None = SYNTHESIS
     """Without one, the rewrite takes the original's place."""
@@ -37,14 +40,6 @@ class Empirical(_Rewriting):
     def composed(self) -> Composed:
         parts = (self.rewriter, Synthesis(template=self.synthesis)) if self.synthesis else (self.rewriter,)
         return Composed(prompt=self.prompt, parts=parts)
-
-    @property
-    def max_calls(self) -> int:
-        return 2
-
-    @property
-    def answers_once(self) -> bool:
-        return True
 
     def sections(self, whole: bool = False) -> dict[str, str]:
         return self.composed.sections(whole)
@@ -59,9 +54,7 @@ class Empirical(_Rewriting):
 class Joint(_Rewriting):
     """Appendix G.2: one more call merges the rewrite with the original, whose purpose it keeps."""
 
-    @property
-    def max_calls(self) -> int:
-        return 3
+    max_calls: ClassVar[int] = 3
 
     async def clarify(self, question: Question, dialogue: Dialogue) -> str:
         request = self.rewrite_request(question)
@@ -72,6 +65,15 @@ class Joint(_Rewriting):
 
     async def answer(self, question: Question, dialogue: Dialogue) -> str:
         return await dialogue.text("answer", self.prompt.request(question, await self.clarify(question, dialogue)))
+
+
+def as_composed(strategy: Plain | None) -> Composed | None:
+    """The same requests, from parts. None for a strategy that is not made of any."""
+    if type(strategy) is Direct:
+        return Composed(prompt=strategy.prompt, parts=())
+    if type(strategy) is Empirical:
+        return strategy.composed
+    return strategy if type(strategy) is Composed else None
 
 
 def advice_in(strategy: Plain | None) -> str:

@@ -13,7 +13,7 @@ from evaluate.errors import UserError
 from evaluate.files import read_text
 from optimize.strategies.composed import Composed, from_stored, lessons_in, stored
 from optimize.strategies.direct import Direct, Plain
-from optimize.strategies.empirical import Empirical
+from optimize.strategies.empirical import Empirical, as_composed
 from optimize.strategies.parts.choosers import Likelihood, Vote
 from optimize.strategies.parts.few_shot import FewShotRewriter
 from optimize.strategies.parts.gates import ConfidenceGate, VaguenessGate
@@ -63,18 +63,14 @@ class ByClass(BaseModel, extra="allow"):
 
 
 SCHEMA = Direct | Empirical | Guarded | ByClass
-_FORMAT_1: dict[str, type[Direct | Empirical | Guarded]] = {
-    "direct": Direct,
-    "empirical": Empirical,
-    "guarded": Guarded,
-}
+_FORMAT_1: dict[str, type[Direct | Empirical]] = {"direct": Direct, "empirical": Empirical}
 
 
 def read_strategy(content: dict[str, Any]) -> Plain:
     if "class" in content:
         return from_stored(content, Plain)
-    strategy = _FORMAT_1.get(str(content.get("name")), Guarded).model_validate(content)
-    return strategy.composed() if isinstance(strategy, Guarded) else strategy
+    kind = _FORMAT_1.get(str(content.get("name")))
+    return kind.model_validate(content) if kind else Guarded.model_validate(content).composed()
 
 
 def write_strategy(strategy: Plain) -> dict[str, Any]:
@@ -119,14 +115,9 @@ def strategy_of(content: dict[str, Any]) -> Plain:
     if not (content.get("lessons") or lessons_in(strategy)) or "lessons" not in content:
         return cast(Plain, strategy)
     part = Lessons(**dict(lessons_in(strategy) or ()) | {"lessons": content["lessons"] or ()})
-    if type(strategy) is Direct:
-        return Composed(prompt=strategy.prompt, parts=(part,))
-    composed = strategy.composed if type(strategy) is Empirical else strategy
-    if not isinstance(composed, Composed):
+    if not (composed := strategy if isinstance(strategy, Composed) else as_composed(strategy)):
         raise UserError(f"{type(strategy).__name__} is not made of parts, and so takes no lessons. Remove them.")
-    return composed.model_copy(
-        update={"parts": (part, *(one for one in composed.parts if not isinstance(one, Lessons)))}
-    )
+    return composed.changed(parts=(part, *(one for one in composed.parts if not isinstance(one, Lessons))))
 
 
 class _Readable(yaml.SafeDumper):
@@ -151,6 +142,5 @@ def read_yaml(file: Path) -> Any:
         return yaml.safe_load(read_text(file))
     except yaml.YAMLError as error:
         cause = " ".join(str(error).replace('in "<unicode string>",', "in").split())
-        raise UserError(
-            f"{file} is not valid YAML ({cause:.300}). Mind the indentation, and quote a text with ': '."
-        ) from None
+        remedy = "Mind the indentation, and quote a text with ': '."
+        raise UserError(f"{file} is not valid YAML ({cause:.300}). {remedy}") from None

@@ -19,9 +19,8 @@ _NAME_WORDS = 5
 def named_objects(reply: str, cut_off: bool) -> list[str]:
     """The distinct items of a list, whether it has commas, numbers or bullets."""
     items = re.split(r"[,;\n]|\band\b|\b\d+[.)]\s", re.sub(r"^[^,\n]*?(:|\bare\b)", "", reply))
-    names = [
-        re.split(r":| - ", item.strip(" -*"))[0].strip(" *.\"'").lower() for item in items[: -1 if cut_off else None]
-    ]
+    whole = items[:-1] if cut_off else items
+    names = [re.split(r":| - ", item.strip(" -*"))[0].strip(" *.\"'").lower() for item in whole]
     return list(dict.fromkeys(name for name in names if 0 < len(name.split()) <= _NAME_WORDS))
 
 

@@ -27,10 +27,6 @@ class Instantial(Reasoning):
     reflection: bool = True
     """Without reasoning and reflection, only the synthesis is asked for."""
 
-    @property
-    def max_calls(self) -> int:
-        return 2
-
     async def think(self, question: Question, dialogue: Dialogue) -> Thought:
         parts = {"steps": self.reflection, "clear": self.explicit, "answer": self.synthesis}
         rules = [prompt(f"instantial_{name}") for name, used in parts.items() if used]
@@ -38,15 +34,10 @@ class Instantial(Reasoning):
         return await self._open(template, question, "reasoning", dialogue, budget=str(self.budget))
 
     async def clarify(self, question: Question, dialogue: Dialogue) -> str:
-        if self.explicit:
-            return await self._explicit(await self.think(question, dialogue), question, dialogue)
-        return await super().clarify(question, dialogue)
-
-    async def _explicit(self, thought: Thought, question: Question, dialogue: Dialogue) -> str:
-        if clear := tagged(thought.text, "clear_instruction", thought.cut_off):
-            return clear
-        dialogue.unparsed = True
-        return await self._restate(thought, question, dialogue)
+        thought = await self.think(question, dialogue)
+        clear = tagged(thought.text, "clear_instruction", thought.cut_off) if self.explicit else None
+        dialogue.unparsed |= self.explicit and not clear
+        return clear or await self._restate(thought, question, dialogue)
 
     async def answer(self, question: Question, dialogue: Dialogue) -> str:
         thought = await self.think(question, dialogue)

@@ -3,7 +3,7 @@
 import math
 import re
 from dataclasses import replace
-from typing import Protocol
+from typing import Any, Protocol, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -23,6 +23,9 @@ SECOND_MODEL = "second model"
 
 class Frozen(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
+
+    def changed(self, **fields: Any) -> Self:
+        return self.model_copy(update=fields)
 
 
 class Prompt(Frozen):
@@ -52,16 +55,14 @@ class Prompt(Frozen):
         return Request(self.chat(question, self.framed(question, wording)), self.max_tokens, logprob=logprob)
 
     def sections(self) -> dict[str, str]:
-        if self.system:
-            return {"system": self.system, "answer": self.template}
-        return {"answer": self.template}
+        return {"system": self.system, "answer": self.template} if self.system else {"answer": self.template}
 
 
 class Dialogue:
     """Makes one row's calls and keeps their record. A failed call raises `CallFailed`, which ends the row."""
 
-    def __init__(self, student: Model, helpers: Helpers | None = None, group: str = "") -> None:
-        self.student, self.helpers, self.group = student, helpers or {}, group
+    def __init__(self, student: Model, helpers: Helpers | None = None) -> None:
+        self.student, self.helpers = student, helpers or {}
         self.steps: list[Step] = []
         self.unparsed = False
         """Whether a reply lacked what it was asked for."""
@@ -132,13 +133,8 @@ class Strategy(Protocol):
 
 
 def require_abilities(who: str, needs: frozenset[str], model: ModelInfo, role: str = "student") -> None:
-    lacking = sorted(needs - model.abilities.names())
-    if not lacking:
-        return
-    message = (
-        f"{who} needs a {role} that supports {' and '.join(lacking)}, and {model.identity['name']} does not. "
-        f"Choose another {role}."
-    )
-    if "images" in lacking:
-        message += " A text-only model can be the teacher, the judge, the decider or a learned disambiguator."
-    raise UserError(message)
+    if lacking := " and ".join(sorted(needs - model.abilities.names())):
+        remedy = f"Choose another {role}."
+        if "images" in lacking:
+            remedy += " A text-only model can be the teacher, the judge, the decider or a learned disambiguator."
+        raise UserError(f"{who} needs a {role} that supports {lacking}, and {model.name} does not. {remedy}")

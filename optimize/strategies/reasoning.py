@@ -44,18 +44,14 @@ def final_answer(reply: str, cut_off: bool = False) -> str | None:
 def reward(reply: str) -> float | None:
     """A rating from 0 to 1: in its tags, after its name, or as the whole reply."""
     number = r"(\d*\.?\d+)"
-    found = re.search(number, tagged(reply, "reward") or "") or re.search(
-        rf"(?:[Rr]eward\W+|\A\s*(?=[\d.\s]+\Z)){number}", reply
-    )
+    named = rf"(?:[Rr]eward\W+|\A\s*(?=[\d.\s]+\Z)){number}"
+    found = re.search(number, tagged(reply, "reward") or "") or re.search(named, reply)
     return float(found[1]) if found and float(found[1]) <= 1 else None
 
 
-def without_tags(reply: str) -> str:
-    return re.sub(_ANY_TAG, " ", re.sub(r"<(reward|count)>[^<]*", "", reply))
-
-
 def last_sentence(reply: str) -> str:
-    sentences = [one for one in re.split(r"(?<=\w\w[.!?])\s+|\n", without_tags(reply)) if words(one)]
+    untagged = re.sub(_ANY_TAG, " ", re.sub(r"<(reward|count)>[^<]*", "", reply))
+    sentences = [one for one in re.split(r"(?<=\w\w[.!?])\s+|\n", untagged) if words(one)]
     return sentences[-1].strip() if sentences else ""
 
 
@@ -84,6 +80,10 @@ class Reasoning(Plain):
     max_tokens: int = Field(256, ge=1)
     """Room for one reply of reasoning or description."""
 
+    @property
+    def max_calls(self) -> int:
+        return 2
+
     @abstractmethod
     async def think(self, question: Question, dialogue: Dialogue) -> Thought: ...
 
@@ -93,9 +93,8 @@ class Reasoning(Plain):
 
     async def _restate(self, thought: Thought, question: Question, dialogue: Dialogue) -> str:
         turn = Turn("user", fill(prompt("restate"), noun=self.prompt.noun, instruction=question.instruction))
-        request = Request(
-            self.prompt.turns(*thought.history, *thought.turns, turn), _REWRITE_TOKENS + len(question.instruction) // 4
-        )
+        turns = self.prompt.turns(*thought.history, *thought.turns, turn)
+        request = Request(turns, _REWRITE_TOKENS + len(question.instruction) // 4)
         return await dialogue.text("rewrite", request, DISAMBIGUATOR) or question.instruction
 
     async def _go_on(
@@ -123,10 +122,6 @@ class ChainOfThought(Reasoning):
     """Where the reasoning does not mark its answer, a second call takes the answer from it."""
 
     wording: str
-
-    @property
-    def max_calls(self) -> int:
-        return 2
 
     async def think(self, question: Question, dialogue: Dialogue) -> Thought:
         return await self._open("{posed}\n{wording}", question, "reasoning", dialogue, wording=self.wording)

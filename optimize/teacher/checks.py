@@ -29,7 +29,7 @@ _THEIR_SUBJECTS = re.compile(
 _OPENING_QUOTES, _CLOSING_QUOTES = "\"'\u201c\u2018\u300c\u00ab", "\"'\u201d\u2019\u300d\u00bb"
 _QUOTED_WORDS = 4
 _QUOTED_CHARACTERS = 6
-_BREVITY = re.compile(
+BREVITY = re.compile(
     r"\b(?:(?:one|single|two|few)[ -]words?|brief(?:ly)?|concise(?:ly)?|terse(?:ly)?|yes or no"
     r"|(?:a|single|short) phrase|short(?:er|est)? (?:answer|repl|respons)\w*|(?:it|answers?|repl(?:y|ies)|be) short"
     r"|(?:with|only|just|as) (?:a|the) number)\b",
@@ -45,11 +45,6 @@ def token_count(text: str) -> int:
     return unspaced + math.ceil((len(text) - unspaced) / 4)
 
 
-def asks_for_brevity(text: str) -> int:
-    """How often it does."""
-    return len(_BREVITY.findall(text))
-
-
 def quotes(text: str, sample_texts: Sequence[str], known: str = "") -> bool:
     """Whether the text has four words in a row of the sample's (without spaces, six characters), or all of them.
 
@@ -58,7 +53,8 @@ def quotes(text: str, sample_texts: Sequence[str], known: str = "") -> bool:
     own, before = (f" {' '.join(words(one))} " for one in (text, known))
     for sample_text in sample_texts:
         theirs = words(sample_text)
-        size = min(_QUOTED_CHARACTERS if _is_unspaced(sample_text) else _QUOTED_WORDS, len(theirs))
+        is_unspaced = 2 * unspaced_characters(sample_text) > len(theirs)
+        size = min(_QUOTED_CHARACTERS if is_unspaced else _QUOTED_WORDS, len(theirs))
         for run in (" ".join(theirs[at : at + size]) for at in range(len(theirs) - size + 1)):
             if f" {run} " not in own or f" {run} " in before:
                 continue
@@ -97,10 +93,6 @@ def _instructs(text: str) -> bool:
         return bool(_THEIR_SUBJECTS.search(text))
     _say_unchecked()
     return len(text) >= _SHORTEST_RULE
-
-
-def _is_unspaced(text: str) -> bool:
-    return 2 * unspaced_characters(text) > len(words(text))
 
 
 @functools.cache

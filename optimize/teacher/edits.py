@@ -3,14 +3,14 @@
 import json
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, TypeVar
+from typing import Literal, TypeVar
 
-from pydantic import BaseModel, ValidationError, field_validator
+from pydantic import BaseModel, ValidationError
 
 from evaluate.models.protocol import Request, Turn
 from optimize.prompts import fill, placeholders, prompt
 from optimize.strategies.parts.lessons import Counts, Lesson, Source
-from optimize.teacher.checks import asks_for_brevity, token_count
+from optimize.teacher.checks import BREVITY, token_count
 from optimize.teacher.reflection import Ask, Case, Teacher
 from optimize.words import content_words, has_phrase, words
 
@@ -62,12 +62,7 @@ class _Edit(BaseModel):
 class _Reply(BaseModel):
     edits: list[_Edit]
     reason: str | None = None
-    filler: list[str] = []
-
-    @field_validator("filler", mode="before")
-    @classmethod
-    def _may_be_null(cls, filler: Any) -> Any:
-        return filler or []
+    filler: list[str] | None = None
 
 
 class _Merge(BaseModel):
@@ -86,7 +81,8 @@ async def edit(teacher: Teacher, pattern: Pattern) -> Edits:
         numbers = ", ".join(str(photos + one) for one in range(1, len(case.images) + 1))
         reports.append(f"Request {number}{f' (photo {numbers})' * bool(numbers)}\n{case.report()}")
         photos += len(case.images)
-    so_far = [f"{_listed(lesson)} ({status}: {_in_words(lesson.evidence)})" for lesson, status in pattern.lessons]
+    evidence = "applied to {applied}, fixed {fixed}, broke {broke}"
+    so_far = [f"{_listed(one)} ({found}: {evidence.format_map(dict(one.evidence))})" for one, found in pattern.lessons]
     values = {"system": json.dumps(pattern.system, ensure_ascii=False) if pattern.system else "none"}
     values |= {"lessons": "\n".join(so_far) or "none", "cases": "\n\n".join(reports), "noun": cases[0].noun}
     turn = Turn("user", fill(prompt("lesson_edits"), **values), tuple(image for case in cases for image in case.images))
@@ -107,12 +103,11 @@ async def edit(teacher: Teacher, pattern: Pattern) -> Edits:
         if reason := objection(lesson, cases, pattern.labels, teacher.keep_style):
             found.rejected.append((reason, lesson.text))
             continue
-        about = [not lesson.when or lesson.phrase_in(case.instruction) for case in cases]
-        found.written.append(
-            (lesson, frozenset(photo for photo, is_it in zip(pattern.photos, about, strict=True) if is_it))
-        )
+        seen = zip(pattern.photos, cases, strict=True)
+        photos_of = frozenset(photo for photo, case in seen if not lesson.when or lesson.phrase_in(case.instruction))
+        found.written.append((lesson, photos_of))
     said = {word for case in cases for word in words(case.instruction)}
-    found.filler = [word for phrase in reply.filler for word in words(phrase) if word in said]
+    found.filler = [word for phrase in reply.filler or () for word in words(phrase) if word in said]
     found.why = reply.reason or ""
     return found
 
@@ -121,14 +116,9 @@ def _lesson(one: _Edit, old: Lesson | None, source: Source) -> Lesson:
     when = [one.when] if isinstance(one.when, str) else one.when
     phrases = tuple(filter(words, when or (old.when if old else ())))
     wording = one.wording if phrases and placeholders(one.wording or "") <= {"rest"} else None
-    return Lesson(
-        id=old.id if old else "",
-        text=" ".join((one.text or "").split()),
-        when=phrases,
-        wording=wording or "",
-        replacement=(one.replacement or "") if phrases and not wording else "",
-        source=source,
-    )
+    rule = {"wording": wording or "", "replacement": (one.replacement or "") if phrases and not wording else ""}
+    text = " ".join((one.text or "").split())
+    return Lesson(id=old.id if old else "", text=text, when=phrases, source=source, **rule)
 
 
 def objection(lesson: Lesson, cases: Sequence[Case], labels: Collection[str] = (), keep_style: bool = False) -> str:
@@ -136,7 +126,7 @@ def objection(lesson: Lesson, cases: Sequence[Case], labels: Collection[str] = (
     written = " ".join([lesson.text, lesson.wording, lesson.replacement])
     if max(len(lesson.text), len(lesson.wording), len(lesson.replacement)) > _LONGEST:
         return "too long"
-    if keep_style and not lesson.when and asks_for_brevity(lesson.text):
+    if keep_style and not lesson.when and BREVITY.search(lesson.text):
         return "asks for a shorter answer than the user's"
     lists_labels = sum(has_phrase(written, label) for label in labels) > 1
     for case in cases:
@@ -177,7 +167,7 @@ def joined(members: Sequence[Lesson], text: str) -> Lesson:
     changes = {"text": text, "when": when, "evidence": evidence}
     if len({(one.wording, one.replacement) for one in members}) > 1:
         changes |= {"wording": "", "replacement": ""}
-    return members[0].model_copy(update=changes)
+    return members[0].changed(**changes)
 
 
 async def _asked(
@@ -199,7 +189,3 @@ async def _asked(
 
 def _listed(lesson: Lesson) -> str:
     return json.dumps(lesson.model_dump(include={"id", "when", "text"}), ensure_ascii=False)
-
-
-def _in_words(evidence: Counts) -> str:
-    return f"applied to {evidence.applied}, fixed {evidence.fixed}, broke {evidence.broke}"

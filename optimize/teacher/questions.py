@@ -97,13 +97,12 @@ async def as_rule(
     shown = [(_asking(Asked=asked, About=thing), question) for asked, thing, question in _MEANINGS]
     question = await _question(writer, _after(shown, _asking(Asked=meaning, About=rest_of(request, cue, filler))), [])
     found = generalised(request, question, cue, filler, "user")
-    return lesson.model_copy(update={"wording": found.wording, "replacement": ""}) if found and found.wording else None
+    return lesson.changed(wording=found.wording, replacement="") if found and found.wording else None
 
 
 def _asking(**facts: str) -> str:
-    return (
-        "".join(f"{label}: {' '.join(text.split())}\n" for label, text in facts.items() if text) + "Write the question."
-    )
+    lines = [f"{label}: {' '.join(text.split())}" for label, text in facts.items() if text]
+    return "\n".join([*lines, "Write the question."])
 
 
 def _after(shown: Sequence[tuple[str, str]], text: str, images: tuple[Picture, ...] = ()) -> Request:
@@ -113,9 +112,7 @@ def _after(shown: Sequence[tuple[str, str]], text: str, images: tuple[Picture, .
 
 async def _question(teacher: Teacher, request: Request, rejected: list[tuple[str, str]]) -> str:
     """The reply up to its question mark, or "" if it has none."""
-    reply = await teacher.draft(request)
-    if isinstance(reply, str):
-        rejected.append((reply, ""))
+    if not (reply := await teacher.draft(request, rejected)):
         return ""
     question, mark, _ = reply.text.strip().partition("?")
     if not (mark or (reply.finish == "stop" and is_question(question))):

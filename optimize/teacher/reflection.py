@@ -8,7 +8,7 @@ import json
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, Protocol
+from typing import Any, Literal
 
 from evaluate.data.images import Picture
 from evaluate.data.sample import Sample
@@ -24,6 +24,8 @@ from optimize.teacher.checks import objection, token_count
 from optimize.words import content_words, is_question, words
 
 SUMMARISE_AFTER_ROUND = 3
+GUIDED_DRAFTS = 3
+"""How many replies an attempt samples of a guided teacher. The likeliest of those that pass is taken."""
 _REASON = re.compile(r"\A\W*reason\W*?:\**\s*([^\n]*)\n+", re.IGNORECASE)
 _FAULTS = {
     "answered": (
@@ -67,20 +69,12 @@ class Case:
         return cls(row.id, row.images, row.instruction, outcome.rewrite, *scored, task.noun, row.history, row.clear)
 
     def report(self) -> str:
-        facts = [(f"Earlier, the {turn.role}", turn.text) for turn in self.history if turn.is_spoken]
-        facts.append(("Original request", self.instruction))
-        if self.meant:
-            facts.append(("What the user meant", self.meant))
-        if self.rewrite:
-            facts.append(("Its rewrite", self.rewrite))
-        if self.answer is not None:
-            facts.append(("Its answer", self.answer))
-        if self.reference:
-            facts.append(("Right answer", self.reference))
-        lines = [f"{label}: {json.dumps(text, ensure_ascii=False)}" for label, text in facts]
-        if self.answer is not None:
-            lines.append(f"Score: {self.score:.1f} of 1")
-        return "\n".join(lines)
+        facts: list[Any] = [(f"Earlier, the {turn.role}", turn.text) for turn in self.history if turn.is_spoken]
+        facts += [("Original request", self.instruction), ("What the user meant", self.meant or None)]
+        facts += [("Its rewrite", self.rewrite or None), ("Its answer", self.answer)]
+        facts += [("Right answer", self.reference or None)]
+        lines = [f"{label}: {json.dumps(text, ensure_ascii=False)}" for label, text in facts if text is not None]
+        return "\n".join(lines if self.answer is None else [*lines, f"Score: {self.score:.1f} of 1"])
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,10 +99,6 @@ class Reflection:
     sample_ids: tuple[str, ...] = ()
     """All the rows of a round on lessons, in which `after` has a line for each lesson that it wrote."""
 
-    @property
-    def reasons(self) -> list[str]:
-        return [reason for reason, _ in self.rejected]
-
 
 @dataclass(frozen=True, slots=True)
 class Ask:
@@ -117,33 +107,6 @@ class Ask:
     request: Request
     finish: Callable[[str], str]
     why: str = ""
-
-
-class Form(Protocol):
-    """A way of asking the teacher."""
-
-    @property
-    def drafts(self) -> int:
-        """How many replies an attempt samples. The likeliest of those that pass is taken."""
-
-    def reflection(self, experience: str, case: Case) -> Ask: ...
-
-    def summary(self, experience: str, max_tokens: int) -> Ask: ...
-
-
-class FreeForm:
-    """The paper's way, for a teacher that can follow a long prompt."""
-
-    drafts = 1
-
-    def reflection(self, experience: str, case: Case) -> Ask:
-        text = fill(prompt("reflection"), case=case.report(), experience=experience)
-        return Ask(Request((Turn("user", text, case.images),), 300 + token_count(experience)), unwrapped)
-
-    def summary(self, experience: str, max_tokens: int) -> Ask:
-        words = str(min(max_tokens, token_count(experience)) // 2)
-        text = fill(prompt("summary"), experience=experience, words=words)
-        return Ask(Request((Turn("user", text),), 50 + token_count(experience)), unwrapped)
 
 
 def unwrapped(reply: str) -> str:
@@ -175,7 +138,8 @@ class UpToCap:
 @dataclass(frozen=True, slots=True)
 class Teacher:
     model: Model
-    form: Form
+    is_guided: bool
+    """If not, it is asked in the paper's way, for a teacher that can follow a long prompt."""
     attempts: int
     max_tokens: int
     sees: bool = True
@@ -191,7 +155,7 @@ class Teacher:
         def unfit(text: str) -> str | None:
             return objection(text, sample_texts, experience + prompt("reflection"))
 
-        after, why = await self.ask(self.form.reflection(experience, case), unfit, [chain, round_], rejected)
+        after, why = await self.ask(self._reflection(experience, case), unfit, [chain, round_], rejected)
         logged = Reflection(chain, round_, case.sample_id, case.rewrite, experience, experience, "rejected")
         logged = replace(logged, instruction=case.instruction, why=why)
         if after is None:
@@ -204,18 +168,32 @@ class Teacher:
 
         summary = None
         if (self.summarises and round_ > SUMMARISE_AFTER_ROUND) or too_long:
-            summary, _ = await self.ask(
-                self.form.summary(after, self.max_tokens), unfit_summary, [chain, round_], rejected
-            )
+            summary, _ = await self.ask(self._summary(after), unfit_summary, [chain, round_], rejected)
         if too_long and summary is None:
             return replace(logged, rejected=(*rejected, ("too long, and no summary passed", after)))
-        return replace(
-            logged,
-            after=summary or after,
-            status="accepted",
-            rejected=tuple(rejected),
-            before_summary=summary and after,
-        )
+        logged = replace(logged, status="accepted", rejected=tuple(rejected))
+        return replace(logged, after=summary or after, before_summary=summary and after)
+
+    def _reflection(self, experience: str, case: Case) -> Ask:
+        """A guided rule joins the others. Once a fault has had all its openings, it replaces its first rule."""
+        if not self.is_guided:
+            text = fill(prompt("reflection"), case=case.report(), experience=experience)
+            return Ask(Request((Turn("user", text, case.images),), 300 + token_count(experience)), unwrapped)
+        fault, openings = _FAULTS[diagnose(case)]
+        fault, *openings = (fill(text, noun=case.noun) for text in (fault, *openings))
+        opening = next((opening for opening in openings if opening not in experience), openings[0])
+        kept = re.sub(rf"{re.escape(opening)}[^.]*\.", "", "" if experience == FIRST_EXPERIENCE else experience)
+        text = fill(prompt("guided_rule"), case=case.report(), fault=fault, noun=case.noun)
+        request = Request((Turn("user", text, case.images),), 24, stop=_SENTENCE_END, start=opening)
+        return Ask(request, lambda rest: " ".join(f"{kept} {opening}{rest}.".split()), fault)
+
+    def _summary(self, experience: str) -> Ask:
+        tokens, opening = min(self.max_tokens, token_count(experience)), "Rewrite the request"
+        if not self.is_guided:
+            turn = Turn("user", fill(prompt("summary"), experience=experience, words=str(tokens // 2)))
+            return Ask(Request((turn,), 50 + token_count(experience)), unwrapped)
+        turn = Turn("user", fill(prompt("guided_summary"), experience=experience))
+        return Ask(Request((turn,), tokens, stop=_SENTENCE_END, start=opening), lambda rest: f"{opening}{rest}.")
 
     def visible(self, case: Case) -> Case:
         return case if self.sees and self.model.info().abilities.images else replace(case, images=())
@@ -225,35 +203,29 @@ class Teacher:
     ) -> tuple[str | None, str]:
         """The first attempt's text that passes, with its reason. The others are added to `rejected`."""
         for attempt in range(self.attempts):
-            seeds = [int(digest([*seed, attempt, draft])[:7], 16) for draft in range(self.form.drafts)]
-            replies = await gather(self.draft(replace(ask.request, temperature=0.7, seed=one)) for one in seeds)
-            for reply in sorted(replies, key=_unlikeliness):
-                if isinstance(reply, str):
-                    rejected.append((reply, ""))
-                    continue
+            drafts = range(GUIDED_DRAFTS if self.is_guided else 1)
+            seeds = [int(digest([*seed, attempt, draft])[:7], 16) for draft in drafts]
+            requests = (replace(ask.request, temperature=0.7, seed=one) for one in seeds)
+            replies = filter(None, await gather(self.draft(request, rejected) for request in requests))
+            for reply in sorted(replies, key=lambda one: -(one.logprob or 0) / max(1, one.usage.completion_tokens)):
                 text = ask.finish(reply.text) if reply.text.strip() else ""
                 if not (reason := "cut off" if reply.finish == "length" else unfit(text)):
                     return text, given[1] if (given := _REASON.match(reply.text)) else ask.why
                 rejected.append((reason, text))
         return None, ask.why
 
-    async def draft(self, request: Request) -> Reply | str:
-        """A reply, or why there is none."""
+    async def draft(self, request: Request, rejected: list[tuple[str, str]]) -> Reply | None:
+        """Why there is no reply is added to `rejected`."""
         try:
             return await call(self.model, request)
         except CallFailed as error:
             if error.failure.kind == "unsupported" and len(request.images) > 1:  # a server may take only one
                 blind = tuple(turn.without_images() for turn in request.turns)
-                return await self.draft(replace(request, turns=blind))
-            if error.failure.kind in ("refused", "malformed", "context", "capped"):
-                return f"the call failed ({error})"
-            raise UserError(
-                f"The teacher gives no reply ({error}). Put that right; the same command resumes."
-            ) from None
-
-
-def _unlikeliness(reply: Reply | str) -> float:
-    return 0.0 if isinstance(reply, str) else -(reply.logprob or 0) / max(1, reply.usage.completion_tokens)
+                return await self.draft(replace(request, turns=blind), rejected)
+            if error.failure.kind not in ("refused", "malformed", "context", "capped"):
+                raise UserError(f"The teacher gives no reply ({error}). The same command resumes the run.") from None
+            rejected.append((f"the call failed ({error})", ""))
+            return None
 
 
 def diagnose(case: Case) -> str:
@@ -263,23 +235,3 @@ def diagnose(case: Case) -> str:
         return "answered"
     original = content_words(case.instruction)
     return "drifted" if 2 * len(original & content_words(case.rewrite)) < len(original) else "unspecific"
-
-
-class GuidedForm:
-    drafts = 3
-
-    def reflection(self, experience: str, case: Case) -> Ask:
-        """The new rule joins the others. Once a fault has had all its openings, it replaces its first rule."""
-        fault, openings = _FAULTS[diagnose(case)]
-        fault, *openings = (fill(text, noun=case.noun) for text in (fault, *openings))
-        opening = next((opening for opening in openings if opening not in experience), openings[0])
-        kept = re.sub(rf"{re.escape(opening)}[^.]*\.", "", "" if experience == FIRST_EXPERIENCE else experience)
-        text = fill(prompt("guided_rule"), case=case.report(), fault=fault, noun=case.noun)
-        request = Request((Turn("user", text, case.images),), 24, stop=_SENTENCE_END, start=opening)
-        return Ask(request, lambda rest: " ".join(f"{kept} {opening}{rest}.".split()), fault)
-
-    def summary(self, experience: str, max_tokens: int) -> Ask:
-        opening = "Rewrite the request"
-        turn = Turn("user", fill(prompt("guided_summary"), experience=experience))
-        request = Request((turn,), min(max_tokens, token_count(experience)), stop=_SENTENCE_END, start=opening)
-        return Ask(request, lambda rest: f"{opening}{rest}.")

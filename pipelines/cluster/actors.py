@@ -8,7 +8,7 @@ import os
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import ray
 
@@ -16,11 +16,12 @@ from evaluate.models import LocalModel
 from evaluate.models.endpoint import Endpoint
 from evaluate.models.protocol import Model, ModelInfo
 from pipelines.cluster.gateway import Gateway, ModelPool, Setup
-from pipelines.cluster.placement import place
-from pipelines.cluster.remote import Outbox, fetch, in_tasks, most_gpus, nodes, on_node, this_node
+from pipelines.cluster.placement import Place, place
+from pipelines.cluster.remote import Outbox, fetch, in_tasks, logged, most_gpus, nodes, on_node, this_node
 from pipelines.cluster.replicas import Replicas
 from pipelines.cluster.start import NotPortable, Pickled, is_embedded
 from pipelines.report.plan import where_it_runs
+from pipelines.tracking.client import Remote
 
 log = logging.getLogger("pipelines")
 
@@ -38,8 +39,9 @@ class GatewayActor(Gateway):
                 one.load()
         return infos
 
-    def messages(self) -> list[tuple[int, str]]:
-        return self._outbox.take()
+    def count(self) -> Any:
+        """With what it has logged since the last count."""
+        return super().count(), self._outbox.take()
 
 
 def pool_on_ray(
@@ -54,33 +56,33 @@ def pool_on_ray(
     undo.callback(ray.kill, actor)
     local = {role: model for role, model in models.items() if not isinstance(model, Endpoint)}
     infos = _call_actor(actor, "open_pickled", pickled | _started(local, pickled, undo), setup)
-    return ModelPool(partial(_call_actor, actor), infos, in_tasks)
+    return ModelPool(cast(Gateway, Remote(partial(_call_actor, actor))), infos, in_tasks)
 
 
 def _call_actor(actor: Any, method: str, *arguments: Any) -> Any:
-    return fetch(getattr(actor, method).remote(*arguments))
+    result = fetch(getattr(actor, method).remote(*arguments))
+    return logged(*result) if method == "count" else result
 
 
 def _started(models: dict[str, Model], pickled: dict[str, Pickled[Model]], undo: ExitStack) -> dict[str, Replicas]:
     """Each model's replicas, once they have said where they run. What the plan could not know is shown."""
-    cluster, replicas = nodes(), {}
-    for role, places in place(models, cluster, most_gpus()).items():
+    cluster, replicas = nodes(), dict[str, Replicas]()
+
+    def start(role: str, places: list[Place]) -> None:
         replicas[role] = Replicas(models[role], pickled[role], places)
         undo.callback(replicas[role].close)
+
+    for role, places in place(models, cluster, most_gpus()).items():
+        start(role, places)
     for role, model in models.items():
         device = replicas[role].info().identity.get("device")
         if not isinstance(model, LocalModel):
             continue
         if replicas[role].places[0].on_gpu and device == "cpu":
-            log.warning(
-                "The %s runs on the CPU: Ray sees a GPU that torch cannot use. Install a CUDA build of torch that "
-                "suits the driver, or set %s.device=cpu.",
-                *(role, role),
-            )
+            remedy = f"Install a CUDA build of torch that suits the driver, or set {role}.device=cpu."
+            log.warning("The %s runs on the CPU: Ray sees a GPU that torch cannot use. %s", role, remedy)
             replicas[role].close()  # one copy with all the cores is faster than one for each GPU
-            places = place({role: model}, [replace(node, gpus=0) for node in cluster])[role]
-            replicas[role] = Replicas(model, pickled[role], places)
-            undo.callback(replicas[role].close)
+            start(role, place({role: model}, [replace(node, gpus=0) for node in cluster])[role])
         info, copies = replicas[role].info(), len(replicas[role].places)
         if copies > 1 or not is_embedded():
             log.info("The %s runs %s, with replicas=%d.", role, where_it_runs(model, info), copies)

@@ -1,18 +1,16 @@
 """The gateway that every call of a run passes, and the run's handle on it. Neither needs Ray."""
 
-import logging
-from collections.abc import Callable, Iterator, Sequence
+import sys
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from typing import Any, cast
 
 from evaluate.errors import CapReached
 from evaluate.models import HostedModel
 from evaluate.models.cache import CachedModel, ReplyStore
 from evaluate.models.endpoint import Endpoint
-from evaluate.models.health import ReplyWatch, call_once, list_models, opening_request
+from evaluate.models.health import ReplyWatch, list_models, opening_call
 from evaluate.models.meter import MeteredModel, SpendingCap, Tally
 from evaluate.models.protocol import Model, ModelInfo, Request, Result, under_way
 from optimize.scoring import Executor, in_turn
@@ -50,8 +48,7 @@ class Gateway:
             role: MeteredModel(self.cached[first], caps.get(role), self._spending, role)
             for role, first in setup.served_as.items()
         }
-        self._models, self._served_as, self._setup = models, setup.served_as, setup
-        self._reached = ""
+        self._models, self._served_as, self._setup, self._reached = models, setup.served_as, setup, ""
         self._at_work: list[str] = []
         """The role of each call that is under way."""
         self._watches: dict[str, ReplyWatch] = {}
@@ -71,16 +68,13 @@ class Gateway:
         for role, model in self._models.items():
             meter = self._meters[role]
             if isinstance(model, HostedModel) and meter.cap != 0:
-                # The teacher is shown photos only late in a run, so a text-only one has to show now.
-                request = opening_request(with_image=model.images and self._served_as.get("teacher") == role)
-                if meter.cap is not None:
-                    meter.admit([request])
                 with suppress(CapReached):  # the work will say which cap is too low
-                    call_once(role, request, partial(meter.check, self.cached[role].afresh))
+                    # The teacher is shown photos only late in a run, so a text-only one has to show now.
+                    opening_call(role, meter, model, model.images and self._served_as.get("teacher") == role)
             elif isinstance(model, Endpoint) and meter.cap != 0:
                 list_models(role, model)
-        for meter in self._meters.values():
-            meter.read_tariff()
+        for meter in self._meters.values():  # a first call may have shown that a model thinks
+            meter.tariff = meter.info().tariff
 
     def complete(self, role: str, requests: Sequence[Request]) -> list[Result]:
         self._at_work.append(role)
@@ -105,19 +99,18 @@ class Gateway:
         if self._spending:
             self._spending.reserved_calls = kept
 
-    def calls_left(self) -> dict[str, float]:
-        """For the first model, under each cap's key."""
+    def calls_left(self) -> int:
+        """For the first model, under all caps."""
+        return int(min(sys.maxsize, *self._left().values()))
+
+    def _left(self) -> dict[str, float]:
         role, meter = next(iter(self._meters.items()))
         return {f"budget.{role}_calls": meter.calls_left()} | (self._spending.calls_left() if self._spending else {})
 
     def tightest_cap(self, ran_short: bool) -> str:
         """The key of the cap that has turned a call away, or with `ran_short`, that leaves the fewest."""
-        left = self.calls_left()
+        left = self._left()
         return self._reached or min(left, key=left.__getitem__) * ran_short
-
-    def messages(self) -> list[tuple[int, str]]:
-        """What it has logged in another process than the driver's, with the levels."""
-        return []
 
     def tallies(self) -> dict[str, Tally]:
         return {role: meter.tally() for role, meter in self._meters.items()}
@@ -125,8 +118,7 @@ class Gateway:
     def count(self) -> Count:
         """The first model's calls, with those that their callers are still waiting for."""
         role, meter = next(iter(self._meters.items()))
-        cached, at_work = meter.tally().cached, self._at_work.copy()
-        done = cached + self._computed(role)
+        done, at_work = meter.tally().cached + self._computed(role), self._at_work.copy()
         if at_work and all(self._served_as[one] != role for one in at_work):
             return Count(done, at_work[0], self._computed(self._served_as[at_work[0]]))
         return Count(done)
@@ -144,7 +136,7 @@ class Gateway:
 class RoleModel:
     """One role's model, for the driver and for tasks."""
 
-    call: Callable[..., Any]
+    gateway: Gateway
     role: str
     known: ModelInfo
 
@@ -152,40 +144,27 @@ class RoleModel:
         return self.known
 
     def complete(self, requests: Sequence[Request]) -> list[Result]:
-        return list(self.call("complete", self.role, list(requests)))
+        return self.gateway.complete(self.role, list(requests))
 
 
 class ModelPool:
-    """A run's models by role. `call` takes the name of one of the gateway's methods, and its arguments."""
+    """A run's models by role, and their gateway, which may be in another process."""
 
     progress: Progress
 
-    def __init__(self, call: Callable[..., Any], infos: dict[str, ModelInfo], executor: Executor = in_turn) -> None:
-        self.call, self.executor = call, executor
-        self.models: dict[str, Model] = {role: RoleModel(call, role, info) for role, info in infos.items()}
+    def __init__(self, gateway: Gateway, infos: dict[str, ModelInfo], executor: Executor = in_turn) -> None:
+        self.gateway, self.executor = gateway, executor
+        self.models: dict[str, Model] = {role: RoleModel(gateway, role, info) for role, info in infos.items()}
 
     @classmethod
     def in_this_process(cls, models: dict[str, Model], setup: Setup, undo: ExitStack) -> "ModelPool":
         infos = (gateway := Gateway()).open(models, setup)
         undo.callback(gateway.close)
-        return cls(lambda method, *arguments: getattr(gateway, method)(*arguments), infos)
+        return cls(gateway, infos)
 
     @contextmanager
     def afresh(self) -> Iterator[None]:
         """Around the rows behind a verdict or a gate: only pinned weights answer from an earlier run's replies."""
-        self.call("ask_afresh", True)
+        self.gateway.ask_afresh(True)
         yield
-        self.call("ask_afresh", False)
-
-    def tallies(self) -> dict[str, Tally]:
-        """The calls so far."""
-        return dict(self.call("tallies"))
-
-    def count(self) -> Count:
-        for level, message in self.call("messages"):
-            logging.getLogger("pipelines").log(level, "%s", message)
-        return cast(Count, self.call("count"))
-
-    def calls_left(self) -> float:
-        """For the first model, under all caps."""
-        return float(min(self.call("calls_left").values()))
+        self.gateway.ask_afresh(False)

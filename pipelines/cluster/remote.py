@@ -1,10 +1,11 @@
 """Ray tasks, what their failures mean, and their messages. Use this only inside `cluster()`."""
 
 import logging
-import threading
+import os
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from logging.handlers import QueueHandler
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any
 
 import ray
@@ -47,23 +48,32 @@ class Outbox:
 
     def __init__(self) -> None:
         self._records: SimpleQueue[logging.LogRecord] = SimpleQueue()
-        self._lock = threading.Lock()
         for name in ("evaluate", "pipelines"):
             logging.getLogger(name).addHandler(QueueHandler(self._records))
             logging.getLogger(name).setLevel(logging.INFO)
 
     def take(self) -> list[tuple[int, str]]:
         """Each message once, with its level."""
-        with self._lock:
-            records = [self._records.get() for _ in range(self._records.qsize())]
+        records = []
+        with suppress(Empty):
+            while True:
+                records.append(self._records.get_nowait())
         return [(record.levelno, record.getMessage()) for record in records]
 
 
-def hub_variables() -> dict[str, str]:
-    """For a worker that loads weights. On another node it has neither the driver's environment nor its login."""
+def logged(result: Any, messages: list[tuple[int, str]]) -> Any:
+    """An actor's result, once what its `Outbox` held is logged here."""
+    for level, message in messages:
+        log.log(level, "%s", message)
+    return result
+
+
+def worker_variables(loads_weights: bool) -> dict[str, str]:
+    """On another node, a worker has neither the driver's environment nor its login."""
     from huggingface_hub import get_token
 
-    return {"HF_TOKEN": token} if (token := get_token()) else {}
+    variables = {"HF_TOKEN": loads_weights and get_token(), "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS")}
+    return {name: value for name, value in variables.items() if value}
 
 
 def nodes() -> list[Node]:

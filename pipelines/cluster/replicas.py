@@ -8,7 +8,7 @@ import threading
 import zlib
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,17 @@ from evaluate.errors import UserError
 from evaluate.models import LocalModel
 from evaluate.models.protocol import Model, ModelInfo, Request, Result, under_way
 from pipelines.cluster.placement import Place
-from pipelines.cluster.remote import Outbox, WorkerDied, fetch, hub_variables, most_gpus, nodes, on_node, this_node
+from pipelines.cluster.remote import (
+    Outbox,
+    WorkerDied,
+    fetch,
+    logged,
+    most_gpus,
+    nodes,
+    on_node,
+    this_node,
+    worker_variables,
+)
 from pipelines.cluster.start import Pickled, usable_cores
 
 log = logging.getLogger("pipelines")
@@ -28,39 +38,21 @@ _RESTARTS = 2
 _LOSING = threading.Lock()
 
 
-@dataclass(frozen=True, slots=True)
-class _Driver:
-    """What a replica needs to know of the driver's process."""
-
-    node: str
-    folder: str
-    threads: str | None
-    visible_gpus: str | None
-    adapter_files: dict[str, bytes]
-    hub: dict[str, str] = field(repr=False)
-
-
 class Replica:
     _model: Model
 
-    def open(self, pickled: Pickled[Model], place: Place, driver: _Driver, keeps_index: bool) -> ModelInfo:
-        """Sets the variables first, since unpickling may import torch."""
-        os.environ["OMP_NUM_THREADS"] = driver.threads or str(min(place.threads, usable_cores()))
-        os.environ.update(driver.hub)
-        if place.gpu_index is not None:
-            visible = driver.visible_gpus.split(",") if driver.visible_gpus else range(place.gpu_index + 1)
-            shown = visible if keeps_index else [visible[place.gpu_index]]
-            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, shown))
-        if this_node() == driver.node:
-            os.chdir(driver.folder)
+    def open(self, pickled: Pickled[Model], variables: dict[str, str], threads: int, driver: Any) -> ModelInfo:
+        """Sets the variables first, since unpickling may import torch. `driver` is its node, folder and adapter."""
+        driver_node, folder, adapter_files = driver
+        os.environ.update({"OMP_NUM_THREADS": str(min(threads, usable_cores()))} | variables)
+        if this_node() == driver_node:
+            os.chdir(folder)
         self._model = pickled.load()
-        if isinstance(self._model, LocalModel) and this_node() != driver.node:
-            self._model.cache_dir = None
-            if driver.adapter_files:
-                self._folder = tempfile.TemporaryDirectory()
-                self._model.adapter = Path(self._folder.name)
-                for name, content in driver.adapter_files.items():
-                    (self._model.adapter / name).write_bytes(content)
+        if isinstance(self._model, LocalModel) and this_node() != driver_node:
+            self._model.cache_dir, self._folder = None, tempfile.TemporaryDirectory()
+            self._model.adapter = Path(self._folder.name) if adapter_files else None
+            for name, content in adapter_files.items():
+                Path(self._folder.name, name).write_bytes(content)
         info = self._model.info()
         self._outbox = Outbox()  # only now, since the driver says where the model runs
         return info
@@ -82,15 +74,11 @@ class Replicas:
     def __init__(self, model: Model, pickled: Pickled[Model], places: Sequence[Place]) -> None:
         self._pickled, self.places, self._restarts = pickled, places, _RESTARTS
         self._keeps_index = str(getattr(model, "device", "")).startswith("cuda:")
-        self._concurrency, files = 1, {}
-        if not isinstance(model, LocalModel):
-            self._concurrency = model.info().concurrency
-        elif model.adapter:
-            files = {file.name: file.read_bytes() for file in model.adapter.glob("adapter_*")}
-        threads, visible = os.environ.get("OMP_NUM_THREADS"), os.environ.get("CUDA_VISIBLE_DEVICES")
-        self._driver = _Driver(
-            this_node(), os.getcwd(), threads, visible, files, hub_variables() if isinstance(model, LocalModel) else {}
-        )
+        is_local, adapter = isinstance(model, LocalModel), getattr(model, "adapter", None)
+        self._concurrency = 1 if is_local else model.info().concurrency
+        files = {file.name: file.read_bytes() for file in adapter.glob("adapter_*")} if is_local and adapter else {}
+        self._driver, self._variables = (this_node(), os.getcwd(), files), worker_variables(is_local)
+        self._visible_gpus = os.environ.get("CUDA_VISIBLE_DEVICES")
         self._actors: dict[int, Any] = {}
         self._opening = [self._start(number, place) for number, place in enumerate(places)]
         self._info: ModelInfo | None = None
@@ -100,17 +88,19 @@ class Replicas:
         options = {"num_gpus": place.gpus, "max_concurrency": self._concurrency, "scheduling_strategy": where}
         actor: Any = ray.remote(concurrency_groups={"progress": 1})(Replica)
         self._actors[number] = actor.options(num_cpus=0, **options).remote()
-        return self._actors[number].open.remote(self._pickled, place, self._driver, self._keeps_index)
+        variables = dict(self._variables)
+        if place.gpu_index is not None:
+            visible = self._visible_gpus.split(",") if self._visible_gpus else [*map(str, range(place.gpu_index + 1))]
+            variables["CUDA_VISIBLE_DEVICES"] = ",".join(visible) if self._keeps_index else visible[place.gpu_index]
+        return self._actors[number].open.remote(self._pickled, variables, place.threads, self._driver)
 
     def _agreed(self, opening: list[Any]) -> ModelInfo:
         """Waits for replicas to open, and checks that they would all give the same replies."""
         if self.places[0].gpus and ray.wait(opening, num_returns=len(opening), timeout=_NOTICE_SECONDS)[1]:
             log.info("Waiting up to %d minutes for the cluster to give a GPU.", _START_SECONDS // 60)
             if ray.wait(opening, num_returns=len(opening), timeout=_START_SECONDS)[1]:
-                raise UserError(
-                    f"The cluster gave no GPU in {_START_SECONDS} s. Wait for other jobs, look at its autoscaler with "
-                    "`ray status`, or lower replicas."
-                )
+                remedy = "Wait for other jobs, look at its autoscaler with `ray status`, or lower replicas."
+                raise UserError(f"The cluster gave no GPU in {_START_SECONDS} s. {remedy}")
         infos: list[ModelInfo] = [fetch(reference) for reference in opening]
         first = self._info or infos[0]
         if other := next((info for info in infos if info.identity != first.identity), None):
@@ -149,20 +139,14 @@ class Replicas:
             shares: dict[Any, list[Request]] = {}
             for request in waiting:
                 shares.setdefault(self._owner(request), []).append(request)
-            calls = {
-                actor: actor.complete.remote([one.with_images(embedded) for one in share])
-                for actor, share in shares.items()
-            }
+            sent = {actor: [one.with_images(embedded) for one in share] for actor, share in shares.items()}
+            calls = {actor: actor.complete.remote(share) for actor, share in sent.items()}
             for actor, reference in calls.items():
                 try:
-                    found, messages = fetch(reference)
+                    results.update(zip((one.key for one in shares[actor]), logged(*fetch(reference)), strict=True))
                 except WorkerDied as error:
                     with _LOSING:
                         self._lose(actor, error)
-                    continue
-                results.update(zip((request.key for request in shares[actor]), found, strict=True))
-                for level, message in messages:
-                    log.log(level, "%s", message)
         return [results[request.key] for request in requests]
 
     def _owner(self, request: Request) -> Any:
@@ -182,6 +166,6 @@ class Replicas:
             raise error
         else:
             self._restarts -= 1
-            node = place.node and self._driver.node  # the one node that is sure to be alive
+            node = place.node and self._driver[0]  # the one node that is sure to be alive
             self._agreed([self._start(number, replace(place, node=node))])
         log.warning("A replica died. Its requests go to another, of which there are %d.", len(self._actors))

@@ -1,6 +1,7 @@
 """A run's models: makes them, keeps private rows from the remote ones, and serves them on the cluster."""
 
 import logging
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -52,16 +53,14 @@ def serving(settings: RunSettings, models: dict[str, Model], calls: int, run: st
     """
     served_as = {role: next(n for n, one in models.items() if _same(one, model)) for role, model in models.items()}
     distinct = {role: models[role] for role in served_as.values()}
-    known_weights = frozenset(
-        role for role, model in models.items() if isinstance(model, LocalModel) or role == "proposer"
-    )
+    known_weights = frozenset(role for role, one in models.items() if isinstance(one, LocalModel) or role == "proposer")
     setup = Setup(served_as, settings.cache_dir, settings.budget, settings.refresh, run, calls, known_weights)
     with ExitStack() as undo:
         pool = _open_pool(settings, distinct, setup, undo)
-        with showing_progress(pool.count, calls, "calls", "Answering") as pool.progress:
-            pool.call("call_endpoints")
+        with showing_progress(pool.gateway.count, calls, "calls", "Answering") as pool.progress:
+            pool.gateway.call_endpoints()
             yield pool
-            pool.call("check_replies")
+            pool.gateway.check_replies()
 
 
 def _open_pool(settings: RunSettings, models: dict[str, Model], setup: Setup, undo: ExitStack) -> ModelPool:
@@ -95,10 +94,11 @@ def evaluator_of(settings: RunSettings, task: Task, pool: ModelPool, student: st
     return Evaluator(task, pool.models[student], pool.models, pool.executor, settings.max_failed_share)
 
 
-def cost(tallies: dict[str, Tally], seconds: float) -> dict[str, Any]:
+def cost(tallies: dict[str, Tally], began: float) -> dict[str, Any]:
     """The `cost` of summary.json. The student with an adapter counts as the student."""
     students = [tally for role, tally in tallies.items() if role.startswith(("student", "adapter"))]
     others = {role: tally for role, tally in tallies.items() if not role.startswith(("student", "adapter"))}
+    sums = ("prompt_tokens", "completion_tokens", "money")
     return {
         "student_calls": sum(tally.computed for tally in students),
         "cached_calls": sum(tally.cached for tally in students),
@@ -106,8 +106,6 @@ def cost(tallies: dict[str, Tally], seconds: float) -> dict[str, Any]:
         **{f"cached_{role}_calls": tally.cached for role, tally in others.items()},
         "check_calls": sum(tally.checks for tally in tallies.values()),
         "failed_calls": sum(tally.failed for tally in tallies.values()),
-        "prompt_tokens": sum(tally.prompt_tokens for tally in tallies.values()),
-        "completion_tokens": sum(tally.completion_tokens for tally in tallies.values()),
-        "money": sum(tally.money for tally in tallies.values()),
-        "seconds": round(seconds, 1),
+        **{name: sum(getattr(tally, name) for tally in tallies.values()) for name in sums},
+        "seconds": round(time.monotonic() - began, 1),
     }

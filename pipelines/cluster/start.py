@@ -14,9 +14,9 @@ import tempfile
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 from unittest.mock import Mock, patch
 
 from evaluate.errors import UserError
@@ -71,15 +71,14 @@ def _start(address: str | None, undo: ExitStack) -> None:
         _check_reachable(address)
     # Ray reads these on import, which may be long past: this process needs the constants, and its children variables.
     variables = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
-    constants = {"RAY_ENABLE_UV_RUN_RUNTIME_ENV": False, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": True}
+    constants: dict[str, Any] = {"RAY_ENABLE_UV_RUN_RUNTIME_ENV": False, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": True}
     if not address or address.startswith(("127.", "localhost:")):
         variables["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # on Linux too, this keeps to 127.0.0.1
         constants["ENABLE_RAY_CLUSTER"] = False
-    for name, value in constants.items():
-        undo.callback(setattr, ray_constants, name, getattr(ray_constants, name))
-        setattr(ray_constants, name, value)
+    undo.enter_context(patch.multiple(ray_constants, **constants))
     if not faulthandler.is_enabled():
         undo.callback(faulthandler.disable)
+    folder = ""
     if not address:
         # A socket's path has at most 107 bytes, so a deep TMPDIR will not do.
         short = tempfile.gettempdir() if len(tempfile.gettempdir()) < 24 else "/tmp"
@@ -94,10 +93,7 @@ def _start(address: str | None, undo: ExitStack) -> None:
         undo.callback(signal.signal, signal.SIGTERM, handler)
     undo.callback(ray.shutdown)
     with _environment(variables), warnings.catch_warnings(action="ignore", category=FutureWarning):
-        if address:
-            _join(address)
-        else:
-            _embed(folder)
+        _init(address, folder)
     if on_main_thread:  # a scheduler's stop is a Ctrl-C, unless the program has a handler of its own
         signal.signal(signal.SIGTERM, signal.default_int_handler if handler == signal.SIG_DFL else handler)
 
@@ -156,28 +152,30 @@ def _private_home(folder: Path, undo: ExitStack) -> dict[str, str]:
     }
 
 
-def _embed(folder: str) -> None:
+def _init(address: str | None, folder: str) -> None:
     import ray
 
+    options: dict[str, Any] = {"configure_logging": False, "log_to_driver": False}
+    if not address:
+        options |= {"num_cpus": max(1, min(usable_cores(), ray._private.utils.get_num_cpus())), "_temp_dir": folder}
+        options |= {"include_dashboard": False, "object_store_memory": 512 * 2**20}
     try:
-        with _only_what_a_run_needs():
-            ray.init(
-                address="local",
-                num_cpus=max(1, min(usable_cores(), ray._private.utils.get_num_cpus())),
-                include_dashboard=False,
-                object_store_memory=512 * 2**20,
-                configure_logging=False,
-                log_to_driver=False,
-                _temp_dir=folder,
-            )
+        with nullcontext() if address else _only_what_a_run_needs():
+            ray.init(address=address or "local", **options)
     except BaseException as error:  # Ray's time-out is a plain Exception
-        _end_half_started(folder)
+        import psutil  # type: ignore[import-untyped]  # Ray brings it
+
+        for child in psutil.Process().children(recursive=True):  # `ray.shutdown` knows nothing of a half-started node
+            with suppress(psutil.NoSuchProcess):
+                if folder and any(folder in argument for argument in child.cmdline()):
+                    child.kill()
         if not isinstance(error, Exception):
             raise
-        raise UserError(
-            f"Ray did not start ({_first_line(error)}). The machine may be short of cores, memory or room in "
-            f"{Path(folder).parent}. Free some, and run the same command again."
-        ) from None
+        cause = (str(error).strip() or type(error).__name__).splitlines()[0][:300].rstrip(".")
+        if address:
+            raise UserError(f"ray.address={address} cannot be reached ({cause}). Check it, or leave it out.") from None
+        lacking = f"cores, memory or room in {Path(folder).parent}"
+        raise UserError(f"Ray did not start ({cause}). The machine may be short of {lacking}. Free some.") from None
 
 
 @contextmanager
@@ -194,9 +192,8 @@ def _only_what_a_run_needs() -> Iterator[None]:
         flags = dict(one.partition("=")[::2] for one in command)
         if "--dashboard_agent_command" in flags:  # the node waits for each agent's port, and -1 says that it has none
             for name in ("METRICS_AGENT", "METRICS_EXPORT", "DASHBOARD_AGENT_LISTEN", "RUNTIME_ENV_AGENT"):
-                _raylet.persist_port(
-                    flags["--session_dir"], flags["--node_id"], getattr(_raylet, f"{name}_PORT_NAME"), -1
-                )
+                port = getattr(_raylet, f"{name}_PORT_NAME")
+                _raylet.persist_port(flags["--session_dir"], flags["--node_id"], port, -1)
         idle = shlex.join([sys.executable, "-S", "-c", "open(0).read()"])  # the node holds its input until it ends
         command = [f"{one.partition('=')[0]}={idle}" if "_agent_command=" in one else one for one in command]
         return start_process(command, *arguments, **options)
@@ -205,16 +202,6 @@ def _only_what_a_run_needs() -> Iterator[None]:
     skipped = patch.multiple(node.Node, start_monitor=Mock(), start_api_server=Mock(), start_log_monitor=Mock())
     with skipped, patch.object(services, "start_ray_process", with_idle_agents):
         yield
-
-
-def _end_half_started(folder: str) -> None:
-    """`ray.shutdown` knows nothing of a node whose start failed. Its processes have its folder in their arguments."""
-    import psutil  # type: ignore[import-untyped]  # Ray brings it
-
-    for child in psutil.Process().children(recursive=True):
-        with suppress(psutil.NoSuchProcess):
-            if any(folder in argument for argument in child.cmdline()):
-                child.kill()
 
 
 def _check_reachable(address: str) -> None:
@@ -230,20 +217,6 @@ def _check_reachable(address: str) -> None:
             socket.create_connection((host, int(port)), timeout=10).close()
     except (OSError, ValueError, OverflowError) as error:
         raise UserError(f"ray.address={address} cannot be reached ({error}). Give auto, or HOST:PORT.") from None
-
-
-def _join(address: str) -> None:
-    import ray
-
-    try:
-        ray.init(address=address, configure_logging=False, log_to_driver=False)
-    except Exception as error:
-        cause = _first_line(error)
-        raise UserError(f"ray.address={address} cannot be reached ({cause}). Check it, or leave it out.") from None
-
-
-def _first_line(error: Exception) -> str:
-    return (str(error).strip() or type(error).__name__).splitlines()[0][:300].rstrip(".")
 
 
 class NotPortable(Exception):
@@ -262,7 +235,6 @@ class Pickled(Generic[T]):
 
     def load(self) -> T:
         try:
-            value: T = import_ray().cloudpickle.loads(self._content)
+            return cast(T, import_ray().cloudpickle.loads(self._content))
         except Exception as error:
             raise NotPortable(f"{self._name} cannot be unpickled on a worker ({error})") from error
-        return value

@@ -4,13 +4,13 @@ import argparse
 import errno
 import inspect
 import json
-import logging
 import os
 import re
 import sys
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from importlib import import_module, resources
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +34,8 @@ def explained_keys(config: Config) -> str:
         setting = f"{key}={value if isinstance(value, str) else json.dumps(value)}"
         lines.append(f"  {setting:{_COLUMN}}  {meanings.get(meaning_of, '')}".rstrip())
 
-    for name, value in (dict.fromkeys(roles) | config.values | _unchosen(meanings, config)).items():
+    unchosen = {"experiment": config.values.get("experiment")} if "experiment" in meanings else {}
+    for name, value in (dict.fromkeys(roles) | config.values | unchosen).items():
         group = "student" if name in roles else name
         if not _folder(group).is_dir() or (name == "task" and not isinstance(value, dict)):
             for key, one in flattened({name: value}, keep_empty=True):
@@ -55,10 +56,6 @@ def explained_keys(config: Config) -> str:
                 if key not in ("_target_", "name"):
                     add(f"{name}.{key}", one, f"hosted.{key}")
     return "\n".join(lines)
-
-
-def _unchosen(meanings: dict[str, str], config: Config) -> dict[str, None]:
-    return {"experiment": None} if "experiment" in meanings and "experiment" not in config.values else {}
 
 
 def _folder(name: str = "") -> Path:
@@ -113,9 +110,15 @@ def command(name: str, job: Callable[[Config], None]) -> Callable[..., None]:
                 config = compose(name, options.overrides, options.config_dir)
                 if options.help:
                     say(f"{inspect.getdoc(job)}\n\nKeys:\n{explained_keys(config)}\n\nOptions:\n{_OPTIONS}")
-                else:
-                    _import_all(options.modules)
-                    _stopping_politely(job, config)
+                    return
+                for module in options.modules:
+                    if not find_spec(module.partition(".")[0]):
+                        raise UserError(f"--import {module}: give a module in the working directory or --config-dir.")
+                    import_module(module)
+                job(config)
+        except KeyboardInterrupt:
+            print("Stopped. The same command resumes the run.", file=sys.stderr)
+            sys.exit(130)
         except UserError as error:
             sys.exit(f"error: {error}")
         except BrokenPipeError:  # the reader, such as `head`, has all that it wants
@@ -126,21 +129,3 @@ def command(name: str, job: Callable[[Config], None]) -> Callable[..., None]:
             sys.exit(f"error: {error.filename or 'disk'}: {error.strerror}. Put that right and run the command again.")
 
     return main
-
-
-def _import_all(modules: Sequence[str]) -> None:
-    for module in modules:
-        try:
-            import_module(module)
-        except ImportError as error:
-            raise UserError(
-                f"--import {module}: {error}. Give a module in the working directory or --config-dir."
-            ) from None
-
-
-def _stopping_politely(job: Callable[[Config], None], config: Config) -> None:
-    try:
-        job(config)
-    except KeyboardInterrupt:
-        logging.getLogger("pipelines").warning("Stopped. The same command resumes the run.")
-        sys.exit(130)

@@ -20,7 +20,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import BaseModel, ValidationError
 
-from evaluate.errors import UserError, explained
+from evaluate.errors import UserError, explained, validated
 
 S = TypeVar("S", bound=BaseModel)
 
@@ -31,11 +31,6 @@ _LITERAL = re.compile(
 )
 """Keys whose values are text or paths. They bypass Hydra, which would trip on a comma and expand `${...}`."""
 MODEL_ROLES = ("student", "teacher", "judge", "disambiguator", "decider")
-_OPTIONAL_MODELS = {
-    "evaluate": ("disambiguator", "decider"),
-    **dict.fromkeys(("optimize", "ask", "serve", "export"), ("disambiguator",)),
-}
-"""By command. Until one is chosen, it is missing from the composed values."""
 _OPEN = r"data\.columns\.|arms\.|task\.segmenter\.|\w+(\.generator)?\.extra_body\b"
 """Below these, the keys are the user's own."""
 _COMPOSING = threading.RLock()
@@ -56,10 +51,7 @@ class Config:
     """The values that came from a Python call."""
 
     def checked(self, settings: type[S]) -> S:
-        try:
-            return settings.model_validate(self.values)
-        except ValidationError as error:
-            raise UserError(explained(error)) from None
+        return validated(settings, self.values)
 
     def described(self) -> dict[str, Any]:
         """A JSON value for each dotted key, with objects by their class and their settings."""
@@ -112,23 +104,24 @@ def _assign(command: str, values: dict[str, Any], key: str, value: Any) -> None:
     section = values
     for name in sections:
         section = section.get(name) if isinstance(section, dict) else None  # type: ignore[assignment]
-    may_be_new = re.match(_OPEN, key) or key in _OPTIONAL_MODELS.get(command, ())
+    may_be_new = re.match(_OPEN, key) or key == "disambiguator" or (key, command) == ("decider", "evaluate")
     if not isinstance(section, dict) or (last not in section and not may_be_new):
         raise _unknown_key(key, values)
-    section[last] = value if key in ("instruction", "abstain.reply") else _from_home(value)
+    section[last] = value if key in ("instruction", "abstain.reply") else _plain(value)
 
 
-def _from_home(value: Any) -> Any:
+def _plain(value: Any) -> Any:
     """No shell expands ~ in Python, and not every shell does after an equals sign."""
-    if isinstance(value, list):
-        return list(map(_from_home, value))
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
     return os.path.expanduser(value) if isinstance(value, str) and value.startswith("~/") else value
 
 
 def listed(value: Any) -> list[Any]:
     """One path or object, or [several,of,them]."""
     if isinstance(value, str) and value.startswith("[") and value.endswith("]") and not os.path.exists(value):
-        return [_from_home(one.strip().strip("'\"")) for one in value[1:-1].split(",") if one.strip()]
+        return [_plain(one.strip().strip("'\"")) for one in value[1:-1].split(",") if one.strip()]
     if isinstance(value, list):
         return value
     return [] if value is None else [value]
@@ -138,11 +131,9 @@ def build(key: str, values: Any, **more: Any) -> Any:
     """The object that a section's `_target_` names, with those of the sections inside it. An object stays as it is."""
     if not isinstance(values, dict):
         return values
-    arguments = {
-        name: build(f"{key}.{name}", value) if isinstance(value, dict) and value.get("_target_") else value
-        for name, value in values.items()
-        if name != "_target_"
-    } | more
+    arguments = {name: value for name, value in values.items() if name != "_target_"}
+    inner = {name: one for name, one in arguments.items() if isinstance(one, dict) and one.get("_target_")}
+    arguments |= {name: build(f"{key}.{name}", one) for name, one in inner.items()} | more
     try:
         target = hydra.utils.get_object(values["_target_"])
     except (KeyError, ImportError, ValueError, InstantiationException) as error:
@@ -178,11 +169,8 @@ def _search_path(folder: str | None) -> list[str]:
 def _option(group: str, name: str, search_path: tuple[str, ...]) -> dict[str, Any]:
     """Hydra takes a tenth of a second for each."""
     with _hydra():
-        known = (
-            GlobalHydra.instance()
-            .config_loader()
-            .get_group_options(group, config_name="option", overrides=[*search_path])
-        )
+        loader = GlobalHydra.instance().config_loader()
+        known = loader.get_group_options(group, config_name="option", overrides=[*search_path])
         if name not in known:
             raise UserError(f"There is no {group} {name!r}. Choose from: {', '.join(known)}.")
         return dict(_composed("option", [*search_path, f"+{group}={name}"])[group])
@@ -221,14 +209,10 @@ def _described(value: Any) -> Any:
     return {"class": name, **_described(value.info().identity)} if hasattr(value, "info") else name
 
 
-def _keys(values: dict[str, Any]) -> list[str]:
-    return [key for key, _ in flattened(values)]
-
-
 def _unknown_key(key: str, values: dict[str, Any]) -> UserError:
     if key.startswith("task."):
         return UserError(f"Unknown key {key}. Name its task too, such as task=ris; with that, --help lists the keys.")
-    close = difflib.get_close_matches(key, [*_keys(values), *values], 1)
+    close = difflib.get_close_matches(key, [*dict(flattened(values)), *values], 1)
     return UserError(f"Unknown key {key}. {f'Did you mean {close[0]}? ' if close else ''}--help lists the keys.")
 
 
@@ -254,10 +238,4 @@ def _dotted(key: str, value: Any) -> Iterator[tuple[str, Any]]:
         for name, inner in value.items():
             yield from _dotted(f"{key}.{name}", inner)
     else:
-        yield key, _plain(value)
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return [_plain(one) for one in value]
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
+        yield key, value

@@ -3,7 +3,6 @@
 import logging
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -49,9 +48,7 @@ def experience_of(reference: Any, settings: Any, config: Config, selected: bool 
     if isinstance(reference, Experience):
         return reference
     if not isinstance(reference, str):
-        raise UserError(
-            f"An experience cannot be a {type(reference).__name__}. Give an Experience, a path or an alias."
-        )
+        raise UserError(f"An experience cannot be a {type(reference).__name__}. Give an Experience, or its path.")
     task = build("task", settings.task).name if "task" in config.given else None
     return load_experience(reference, settings.mlflow, task, selected)
 
@@ -67,52 +64,30 @@ def entry_names(kind: str, references: Sequence[Any]) -> list[str]:
     raise UserError(f"{kind} names the same one twice. Leave one out.")
 
 
-@dataclass(frozen=True, slots=True)
 class Sources:
     """The files that the user named."""
 
-    experiences: dict[str, Experience]
-    text: str | None
-    """For the empirical strategies: the user's own, or that of the first experience."""
-    adapters: dict[str, tuple[Path, AdapterCard]]
-    references: dict[str, Any]
-    """What each experience was given as."""
-
-    @classmethod
-    def read(cls, settings: EvaluateSettings, config: Config) -> "Sources":
-        references = listed(settings.experience)
-        texts = [_advice(Path(one)) for one in references if _is_text_file(one)]
+    def __init__(self, settings: EvaluateSettings, config: Config) -> None:
+        texts = [_advice(Path(one)) for one in listed(settings.experience) if _is_text_file(one)]
         if len(texts) > 1:
             raise UserError("experience takes one text file. Score the others in runs of their own, with baseline=.")
-        references = [one for one in references if not _is_text_file(one)]
-        found = [experience_of(one, settings, config) for one in references]
-        experiences = dict(zip(entry_names("experience", references), found, strict=True))
+        given = [one for one in listed(settings.experience) if not _is_text_file(one)]
+        self.references = dict(zip(entry_names("experience", given), given, strict=True))
+        self.experiences = {name: experience_of(one, settings, config) for name, one in self.references.items()}
+        self.first = next(iter(self.experiences.values()), None)
+        """Its task, its student and the prompt that it was learned against hold for the whole run."""
+        self.text = texts[0] if texts else advice_in(self.first.strategy if self.first else None)
+        """For the empirical strategies: the user's own, or that of the first experience."""
         cards = [AdapterCard.find(Path(folder)) for folder in listed(settings.adapter)]
         names = ["adapter"] if len(cards) == 1 else [f"adapter, {card.augmentation}" for _, card in cards]
         if len(set(names)) < len(names):
             names = [f"adapter {number}" for number in range(1, len(cards) + 1)]
-        text = next(iter(texts), None) or (advice_in(found[0].strategy) if found else None)
-        return cls(
-            experiences,
-            text or None,
-            dict(zip(names, cards, strict=True)),
-            dict(zip(experiences, references, strict=True)),
-        )
-
-    @property
-    def first(self) -> Experience | None:
-        """Its task, its student and the prompt that it was learned against hold for the whole run."""
-        return next(iter(self.experiences.values()), None)
-
-    @property
-    def learned_from(self) -> set[str]:
-        by_experiences = {digest for one in self.experiences.values() for digest in one.source.learned_from}
-        return by_experiences.union(*(card.learned_from for _, card in self.adapters.values()))
+        self.adapters = dict(zip(names, cards, strict=True))
+        self.learned_from = {digest for one in self.experiences.values() for digest in one.source.learned_from}
+        self.learned_from.update(*(card.learned_from for _, card in cards))
 
     def unseen(self, samples: Sequence[Sample]) -> list[Sample]:
-        seen = self.learned_from
-        rows = [sample for sample in samples if seen.isdisjoint(hashes_of(sample))]
-        if not rows:
+        if not (rows := [sample for sample in samples if self.learned_from.isdisjoint(hashes_of(sample))]):
             raise UserError("All of these images were learned from. Use data.split=test, or keep_seen=true.")
         if len(rows) < len(samples):
             log.info("%d rows are left out, since their images were learned from.", len(samples) - len(rows))
@@ -144,9 +119,7 @@ def named_strategies(config: Config, wanted: Sequence[Any], prompt: Prompt) -> d
             continue
         strategy = one(prompt=prompt) if isinstance(one, type) else one
         if not hasattr(strategy, "max_calls"):
-            raise UserError(
-                f"strategies holds {one!r:.60}. Give a name, or a strategy, which has max_calls and answer."
-            )
+            raise UserError(f"strategies holds {one!r:.60}. Give a name, or a strategy with max_calls and answer.")
         name = type(strategy).__name__
         strategies[f"{name} {len(strategies) + 1}" if name in strategies else name] = strategy
     return strategies
@@ -161,7 +134,13 @@ def strategies_of(config: Config, settings: EvaluateSettings, prompt: Prompt, so
     several = len(set(map(str, wanted))) > 1 or len(sources.experiences) > 1
     if "direct" not in wanted and (nothing or several or settings.arms):
         wanted.insert(0, "direct")
-    wishes = _wishes(settings, sources)
+    wishes = settings.reasoning.model_dump(exclude_none=True)  # for whichever strategies have these fields
+    if settings.ablation.no_synthesis:
+        wishes["synthesis"] = None
+    if settings.ablation.no_reflection:
+        wishes["reflection"] = False
+    elif sources.text:
+        wishes["experience"] = sources.text
     strategies = named_strategies(config, wanted, prompt)
     for name, strategy in strategies.items():
         if isinstance(strategy, BaseModel) and name in wanted:
@@ -170,15 +149,3 @@ def strategies_of(config: Config, settings: EvaluateSettings, prompt: Prompt, so
     adapters = {name: Direct(prompt=card.prompt or prompt) for name, (_, card) in sources.adapters.items()}
     frozen: Mapping[str, Any] = {name: experience.strategy for name, experience in sources.experiences.items()}
     return {**strategies, **frozen, **adapters}
-
-
-def _wishes(settings: EvaluateSettings, sources: Sources) -> dict[str, Any]:
-    """The fields to set in whichever strategies have them."""
-    wishes = settings.reasoning.model_dump(exclude_none=True)
-    if settings.ablation.no_synthesis:
-        wishes["synthesis"] = None
-    if settings.ablation.no_reflection:
-        wishes["reflection"] = False
-    elif sources.text:
-        wishes["experience"] = sources.text
-    return wishes

@@ -10,12 +10,13 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validat
 
 from evaluate.data.dataset import DataSpec
 from evaluate.data.sample import Sample
-from evaluate.declining import UNANSWERABLE, Abstention
-from evaluate.errors import UserError
+from evaluate.declining import Abstention
+from evaluate.errors import UserError, validated
 from evaluate.files import read_text
 from evaluate.models import LocalModel, Model
 from evaluate.tasks.protocol import Task
 from evaluate.tasks.rescoring import with_metric
+from optimize.baselines.lora import AdapterCard
 from optimize.experience import Experience
 from optimize.learning.protocol import Ablation, Hyperparameters, Teaching
 from optimize.prompts import placeholders
@@ -48,9 +49,7 @@ class PromptFiles(Section):
         if self.template:
             template = read_text(self.template).strip().replace("{question}", "{instruction}")
         if "instruction" not in placeholders(template):
-            raise UserError(
-                f"prompt.template: {self.template} lacks {{instruction}}. Put it where the user's words go."
-            )
+            raise UserError(f"prompt.template: {self.template} lacks {{instruction}}, for the user's words. Add it.")
         system = read_text(self.system).strip() if self.system else ""
         return Prompt(system=system, template=template, max_tokens=self.max_tokens or task.max_tokens, noun=task.noun)
 
@@ -85,13 +84,15 @@ class DataSettings(Section):
     cache_dir: Folder
     data: DataSpec
 
-    def make_task(self) -> Task:
+    def make_task(self, *experiences: Experience | None) -> Task:
         named = {"metric": self.metric} if isinstance(self.metric, str) else {}
         if named and isinstance(self.task, Task):
             raise UserError(f"The task is an object, which has its own metric. Give it metric={self.metric!r} there.")
         task = build("task", self.task, **named)
         if not isinstance(task, Task):
             raise UserError("task._target_ must name a subclass of evaluate.tasks.protocol.Task.")
+        if others := {one.task for one in experiences if one} - {task.name}:
+            raise UserError(f"The experience was learned for another task. Use task={min(others)}.")
         return with_metric(task, self.metric) if callable(self.metric) else task
 
 
@@ -100,6 +101,10 @@ class Budget(Section):
     teacher_calls: int | None = Field(ge=0)
     tokens: int | None = Field(ge=1)
     money: float | None = Field(gt=0)
+
+    @property
+    def caps_spending(self) -> bool:
+        return bool(self.tokens or self.money)
 
 
 class RunSettings(DataSettings):
@@ -157,29 +162,26 @@ class ScoringSettings(AnsweringSettings):
             frames += (experience.strategy.prompt.template,)
         others = tuple(frame for frame in dict.fromkeys(frames) if self.prompt.frames and frame != prompt.template)
         shared = self.model_dump(include={"seeds", "seed", "ablation"})
-        return Hyperparameters(
-            prompt=prompt, frames=others, keep_style=keep_style, teaching=self.reflection, **shared, **more
-        )
+        shared |= {"keep_style": keep_style, "teaching": self.reflection}
+        return Hyperparameters(prompt=prompt, frames=others, **shared, **more)
 
 
 def make_model(role: str, values: Any, cache_dir: Path) -> Model:
     """From its settings, or the user's own object, which is left unchanged. Loads nothing and calls nothing."""
     model = build(role, values)
     if not (hasattr(model, "info") and hasattr(model, "complete")):
-        raise UserError(
-            f"{role} is a {type(model).__name__}. Give a model, such as LocalModel(name=...) or HostedModel(name=...)."
-        )
+        raise UserError(f"{role} is a {type(model).__name__}. Give a model, such as a LocalModel or a HostedModel.")
     if isinstance(model, LocalModel) and not model.cache_dir:
         return model.model_copy(update={"cache_dir": cache_dir})
     return cast(Model, model)
 
 
-def student_for(own: Callable[[], LocalModel], config: Config) -> Any:
+def student_for(made: Experience | AdapterCard | None, config: Config) -> Any:
     """The student that the user chose, or else the one that an experience or an adapter was made with."""
     chosen = config.values["student"]
-    if config.given & {"student", "student.name"}:
+    if made is None or config.given & {"student", "student.name"}:
         return chosen
-    kept = own().model_dump(exclude_unset=True)
+    kept = made.own_model().model_dump(exclude_unset=True)
     return chosen | {key: value for key, value in kept.items() if f"student.{key}" not in config.given}
 
 
@@ -189,15 +191,14 @@ def disambiguator_for(experience: Experience | None, chosen: Any) -> Any:
         if chosen:
             log.warning("disambiguator has no effect, since there is no experience with a second model.")
         return None
-    return chosen or experience.own_disambiguator()
+    return chosen or experience.own_model("disambiguator")
 
 
-def with_task_of(experience: Experience, config: Config) -> Config:
+def with_task_of(experience: Experience | None, config: Config) -> Config:
     """The config with the experience's task and its settings, wherever the user gave none."""
-    if "task" not in config.given:
+    if experience and "task" not in config.given:
         config = config.choosing("task", experience.task)
-    task = config.values["task"]
-    if not isinstance(task, dict):
+    if not (experience and isinstance(task := config.values["task"], dict)):
         return config
     kept = {key: v for key, v in experience.task_settings.items() if key in task and f"task.{key}" not in config.given}
     return replace(config, values=config.values | {"task": task | kept})
@@ -208,32 +209,19 @@ class AbstainSettings(Section):
     wrong_cost: float | None = Field(None, ge=0, allow_inf_nan=False)
     max_error: float | None = Field(None, gt=0, lt=1)
 
-    @model_validator(mode="after")
-    def _one_goal(self) -> Self:
-        Abstention.require_one_goal(self.wrong_cost, self.max_error)
-        return self
-
-    @property
-    def is_given(self) -> bool:
+    def __bool__(self) -> bool:
         return bool(self.model_dump(exclude_none=True))
 
     def terms(self, task: Task, experience: Experience | None) -> Abstention | None:
         """None where declining is off. What the keys leave open comes from the experience, if that declines."""
-        terms, field = self._terms(task, experience), getattr(task, "answer_field", None)
-        return terms and terms.model_copy(update={"answer_field": field})
-
-    def _terms(self, task: Task, experience: Experience | None) -> Abstention | None:
-        inherited = part_in(experience.strategy, Decliner) if experience else None
-        if not (self.is_given or inherited or getattr(task, "unanswerable", False)):
+        inherited, may_refuse = part_in(experience and experience.strategy, Decliner), getattr(task, "unanswerable", 0)
+        if not (self or inherited or may_refuse):
             return None
-        reply = self.reply or (inherited.terms.reply if inherited else UNANSWERABLE)
+        terms = dict(inherited.terms) if inherited else {} if may_refuse else {"wrong_cost": _EVEN_COST}
         if self.wrong_cost is not None or self.max_error is not None:
-            return Abstention(reply=reply, wrong_cost=self.wrong_cost, max_error=self.max_error)
-        if inherited:
-            return inherited.terms.model_copy(update={"reply": reply})
-        if getattr(task, "unanswerable", False):
-            return Abstention(reply=reply)
-        return Abstention(reply=reply, wrong_cost=_EVEN_COST)
+            terms |= self.model_dump(exclude={"reply"})
+        terms |= {"answer_field": getattr(task, "answer_field", None)} | ({"reply": self.reply} if self.reply else {})
+        return validated(Abstention, terms, "abstain")
 
 
 def terms_for_scoring(task: Task, experiences: Mapping[str, Experience]) -> Abstention | None:

@@ -2,7 +2,6 @@
 
 import hmac
 import ipaddress
-import os
 import traceback
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -12,16 +11,9 @@ from urllib.parse import urlsplit
 from fastapi.responses import JSONResponse
 
 from evaluate.errors import UserError
+from evaluate.models.endpoint import key_in
 
-_CREDENTIALS = (
-    "authorization",
-    "api-key",
-    "x-api-key",
-    "x-goog-api-key",
-    "openai-organization",
-    "openai-project",
-    "cookie",
-)
+_CREDENTIALS = "authorization api-key x-api-key x-goog-api-key openai-organization openai-project cookie".split()
 _FOR_ONE_HOP = frozenset(
     """connection keep-alive proxy-authenticate proxy-authorization proxy-connection te trailer transfer-encoding
     upgrade host expect content-length content-encoding content-md5 accept-encoding date server set-cookie alt-svc
@@ -38,8 +30,7 @@ class ApiError(Exception):
 
     def body(self) -> dict[str, Any]:
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
-        if self.status == 429:
-            kind = "rate_limit_error"
+        kind = "rate_limit_error" if self.status == 429 else kind
         return {"error": {"message": str(self), "type": kind, "param": self.parameter, "code": self.code}}
 
     def response(self) -> JSONResponse:
@@ -71,15 +62,9 @@ class Access:
     def of(cls, host: str, key_env: str | None, pass_keys: bool) -> "Access":
         """Refuses settings under which strangers could use the student."""
         if key_env and pass_keys:
-            raise UserError(
-                "A client sends one key, for the proxy or for the endpoint. Leave out key_env or pass_keys."
-            )
+            raise UserError("A client sends one key, for the proxy or the endpoint. Leave out key_env or pass_keys.")
         if key_env:
-            key = os.environ.get(key_env, "").strip()
-            if not (key and key.isascii() and key.isprintable()):
-                shown = key_env if key_env.isupper() else "named by key_env"  # or else it may be the key itself
-                raise UserError(f"The variable {shown} holds no key. Export it, with the key that clients are to send.")
-            return cls(key)
+            return cls(key_in(key_env, "key_env", "The proxy"))
         if not pass_keys and not _is_loopback(host):
             raise UserError(
                 f"host={host} lets other machines in. Set key_env to a variable that holds the key that clients must "
@@ -99,9 +84,7 @@ class Access:
             if not hmac.compare_digest(given.encode(), self.key.encode()):
                 raise ApiError(401, "Send the proxy's key, as Authorization: Bearer KEY.", "invalid_api_key")
         elif not _is_from_this_machine(headers):
-            message = (
-                "Without a key, the proxy takes no request from a web page or under another host name. Set key_env."
-            )
+            message = "Without a key, the proxy refuses web pages and other host names. Set key_env."
             raise ApiError(403, message, "host_not_allowed")
         return {name: value for name, value in passed_on(headers).items() if name not in _CREDENTIALS}
 

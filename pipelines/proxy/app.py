@@ -74,16 +74,13 @@ class Proxy:
             is_small = len(sent.content) < _SMALL_BODY
             chat, question = self._read(sent) if is_small else await asyncio.to_thread(self._read, sent)
         with_steps = request.headers.get(STEPS_HEADER, "").lower() in ("1", "true")
-        responder, handling = Responder(chat, with_steps, send), ""
+        responder = Responder(chat, with_steps, send)
 
         async def respond() -> None:
-            nonlocal handling
             if chat:
-                handled = await answer(chat, question, self.strategy, self.student, self.disambiguator)
+                await responder.write(await answer(chat, question, self.strategy, self.student, self.disambiguator))
             else:
-                handled = Handled("passed", await self.student.relay(sent))
-            handling = handled.handling
-            await responder.write(handled)
+                await responder.write(Handled("passed", await self.student.relay(sent)))
 
         try:
             await _until_hang_up(respond(), request.receive)
@@ -91,10 +88,10 @@ class Proxy:
             raise
         except Exception as error:  # the server would log its message, which may quote the request
             log.warning("A request failed: %s.", without_message(error))
-            if not responder.has_begun:
+            if not responder.handling:
                 raise ApiError(500, "The proxy failed on this request. Its log names the place.") from None
         if self.capture and chat and question and responder.reply is not None:
-            await decoding(self.capture.add, chat, question, responder.reply, handling)
+            await decoding(self.capture.add, chat, question, responder.reply, responder.handling)
 
     def _read(self, sent: Sent) -> tuple[Chat, Question | None]:
         chat = Chat(sent)
@@ -104,18 +101,17 @@ class Proxy:
         message = f"The body is over {self.body_bytes:,} bytes. Scale the images down, or raise limits.body_mb."
         if int(request.headers.get("content-length", 0)) > self.body_bytes:
             raise ApiError(413, message, "request_too_large")
-        pieces, size = [], 0
+        body = bytearray()
         try:
             async with asyncio.timeout(SILENT_SECONDS) as silence:
                 async for piece in request.stream():
-                    pieces.append(piece)
-                    size += len(piece)
-                    if size > self.body_bytes:
+                    body += piece
+                    if len(body) > self.body_bytes:
                         raise ApiError(413, message, "request_too_large")
                     silence.reschedule(asyncio.get_running_loop().time() + SILENT_SECONDS)
         except TimeoutError:
             raise ApiError(408, f"The body stopped for {SILENT_SECONDS} seconds. Send it again.", "timeout") from None
-        return b"".join(pieces)
+        return bytes(body)
 
 
 async def _until_hang_up(work: Coroutine[Any, Any, None], receive: Receive) -> None:
@@ -140,7 +136,7 @@ def make_app(proxy: Proxy) -> FastAPI:
             await proxy.disambiguator.close()
 
     app = FastAPI(lifespan=lifespan, openapi_url=None, redirect_slashes=False)
-    name = proxy.student.info().identity["name"]
+    name = proxy.student.info().name
     model = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "visual-o1"}
 
     @app.api_route("/health", methods=["GET", "HEAD"])
@@ -148,16 +144,12 @@ def make_app(proxy: Proxy) -> FastAPI:
         return {"status": "ok"}
 
     @app.get("/v1/models")
-    async def models(request: Request) -> dict[str, Any]:
-        proxy.access.admit(request.headers)
-        return {"object": "list", "data": [model]}
-
     @app.get("/v1/models/{wanted:path}")
-    async def one_model(request: Request, wanted: str) -> dict[str, Any]:
+    async def models(request: Request, wanted: str | None = None) -> dict[str, Any]:
         proxy.access.admit(request.headers)
-        if wanted != name:
+        if wanted not in (None, name):
             raise ApiError(404, f"The proxy serves {name}.", "model_not_found", "model")
-        return model
+        return model if wanted else {"object": "list", "data": [model]}
 
     app.router.add_route("/v1/{path:path}", proxy)  # type: ignore[arg-type]
 
@@ -190,17 +182,8 @@ def base_url(listener: socket.socket) -> str:
 
 
 def make_server(app: FastAPI) -> uvicorn.Server:
-    return uvicorn.Server(
-        uvicorn.Config(
-            app,
-            ws="none",
-            log_config=None,
-            access_log=False,
-            server_header=False,
-            proxy_headers=False,
-            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-        )
-    )
+    quiet: dict[str, Any] = {"log_config": None, "access_log": False, "server_header": False, "proxy_headers": False}
+    return uvicorn.Server(uvicorn.Config(app, ws="none", timeout_keep_alive=_KEEP_ALIVE_SECONDS, **quiet))
 
 
 def run(app: FastAPI, listener: socket.socket) -> None:

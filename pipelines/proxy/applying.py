@@ -124,7 +124,7 @@ class _Run:
         elif not text or self._chat.has_format:
             raise _NoAnswer("The strategy gave no answer in the form that the request asks for")
         else:
-            whole = Whole(body=new_completion(self._student.info().identity["name"], text))
+            whole = Whole(body=new_completion(self._student.info().name, text))
         if decision is None or decision.confidence is None:
             return whole
         headers = {STATUS_HEADER: decision.status, CONFIDENCE_HEADER: str(decision.confidence)}
@@ -135,13 +135,12 @@ class _Run:
         choices = response.body.get("choices", ())
         if self._chat.body.get("logprobs") or not any(choice.get("logprobs") for choice in choices):
             return response
-        return replace(
-            response, content=b"", body=response.body | {"choices": [one | {"logprobs": None} for one in choices]}
-        )
+        body = response.body | {"choices": [one | {"logprobs": None} for one in choices]}
+        return replace(response, content=b"", body=body)
 
     def declined(self, reply: str, held_back: Whole | None) -> Whole:
         """A reply that does not fit a format that the request asks for is a refusal, as OpenAI gives one."""
-        completion = new_completion(self._student.info().identity["name"], reply)
+        completion = new_completion(self._student.info().name, reply)
         before = held_back.completion if held_back else {}
         completion |= {name: before[name] for name in ("id", "model") if before.get(name)}
         guess = held_back.choice["message"].get("content") if held_back else None
@@ -160,9 +159,7 @@ def _is_not_in_words(call: Call) -> bool:
 
 
 def _gave(call: Call, text: str) -> bool:
-    if not isinstance(call.result, Reply):
-        return False
-    return Dialogue.decided(call.result).text == text or call.result.text == text
+    return isinstance(call.result, Reply) and text in (Dialogue.decided(call.result).text, call.result.text)
 
 
 def _fits(reply: str, guess: str, response_format: dict[str, Any]) -> bool:
@@ -175,9 +172,7 @@ def _fits(reply: str, guess: str, response_format: dict[str, Any]) -> bool:
         for part in name.split("."):
             rules = schema.get("$defs", {}).get(rules.get("$ref", "").rpartition("/")[2], rules)
             rules = rules.get("properties", {}).get(part, {})
-        options = rules.get("anyOf", [rules])
-        if not any(
-            "string" in one.get("type", "") and one.keys() <= {"type", "title", "description"} for one in options
-        ):
+        texts = [one for one in rules.get("anyOf", [rules]) if "string" in one.get("type", "")]
+        if not any(one.keys() <= {"type", "title", "description"} for one in texts):
             return False
     return fields_of(reply).keys() >= fields_of(guess).keys() and bool(json_object(guess))

@@ -28,7 +28,8 @@ class Responder:
         self._chat, self._with_steps, self._send = chat, with_steps, send
         self._streamed: list[str] = []
         self._has_ended = chat is None
-        self.has_begun = False
+        self.handling = ""
+        """Empty until the response has begun."""
         self.reply: str | None = None
         """The reply's text, once all of it is known."""
 
@@ -57,7 +58,7 @@ class Responder:
 
     async def _begin(self, response: Response, with_length: bool) -> None:
         headers = [(name, value) for name, value in response.raw_headers if with_length or name != b"content-length"]
-        self.has_begun = True
+        self.handling = response.headers[HANDLING_HEADER]
         await self._send({"type": "http.response.start", "status": response.status_code, "headers": headers})
 
     def _completed(self, handled: Handled, response: Whole, chat: Chat) -> Json:
@@ -72,28 +73,22 @@ class Responder:
 
     def _usage(self, own: Any, handled: Handled, but: Any = None) -> Any:
         """Of all calls. `but` is the very usage of the call that `own` stands for."""
-        for call in handled.calls:
-            if call.response and isinstance(usage := call.response.body.get("usage"), dict) and usage is not but:
-                if "output" not in call.response.body:
-                    tokens = (usage.get("prompt_tokens") or 0) + (usage.get("completion_tokens") or 0)
-                    usage = usage | {"total_tokens": usage.get("total_tokens") or tokens}
-                    usage = responses.usage_of(usage) if self._chat and self._chat.is_responses else usage
-                if isinstance(own, dict) and not own.get("total_tokens"):
-                    own = own | {"total_tokens": (own.get("prompt_tokens") or 0) + (own.get("completion_tokens") or 0)}
-                own = _added(own, usage)
+        for body in (call.response.body for call in handled.calls if call.response):
+            if isinstance(usage := body.get("usage"), dict) and usage is not but:
+                is_translated = self._chat and self._chat.is_responses and "output" not in body
+                usage = responses.usage_of(_with_total(usage)) if is_translated else _with_total(usage)
+                own = _added(_with_total(own) if isinstance(own, dict) else own, usage)
         return own
 
     def _steps(self, handled: Handled) -> Json:
         if not self._with_steps:
             return {}
         steps: list[Json] = []
-        for call in handled.calls:
-            if isinstance(call.result, Failure):
-                steps.append({"name": call.request.step, "failed": call.result.kind})
+        for step, result in ((call.request.step, call.result) for call in handled.calls):
+            if isinstance(result, Failure):
+                steps.append({"name": step, "failed": result.kind})
             else:
-                steps.append(
-                    {"name": call.request.step, "text": call.result.text, "cut_off": call.result.finish == "length"}
-                )
+                steps.append({"name": step, "text": result.text, "cut_off": result.finish == "length"})
         if handled.handling != "applied" and STATUS_HEADER not in handled.response.headers:
             steps.append({"name": "original", "text": self.reply})
         elif isinstance(handled.response, Stream):
@@ -152,13 +147,8 @@ def _as_events(body: Json, chat: Chat) -> bytes:
         delta = {name: value for name, value in choice["message"].items() if value is not None}
         if delta.get("tool_calls"):
             delta["tool_calls"] = [call | {"index": number} for number, call in enumerate(delta["tool_calls"])]
-        opening = {"index": index, "delta": delta, "logprobs": choice.get("logprobs"), "finish_reason": None}
-        ending: Json = {
-            "index": index,
-            "delta": {},
-            "logprobs": None,
-            "finish_reason": choice.get("finish_reason") or "stop",
-        }
+        opening: Json = {"index": index, "delta": delta, "logprobs": choice.get("logprobs"), "finish_reason": None}
+        ending = opening | {"delta": {}, "logprobs": None, "finish_reason": choice.get("finish_reason") or "stop"}
         chunks += [shared | {"choices": [opening]}, shared | {"choices": [ending]}]
     if STEPS_FIELD in body:
         chunks[-1][STEPS_FIELD] = body[STEPS_FIELD]
@@ -180,3 +170,8 @@ def _added(first: Any, second: Any) -> Any:
     if type(first) in (int, float) and type(second) in (int, float):
         return first + second
     return second if first is None else first
+
+
+def _with_total(usage: Json) -> Json:
+    tokens = (usage.get("prompt_tokens") or 0) + (usage.get("completion_tokens") or 0)
+    return usage | {"total_tokens": usage.get("total_tokens") or tokens}

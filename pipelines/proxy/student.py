@@ -139,12 +139,8 @@ class InProcess:
 
     async def ask(self, request: Request, overrides: Overrides, chat: Chat) -> Call:
         try:
-            if any(
-                one.text is None and not one.image
-                for turn in request.turns
-                for one in turn.blocks
-                if turn.role == "user"
-            ):
+            blocks = (block for turn in request.turns if turn.role == "user" for block in turn.blocks)
+            if any(block.text is None and not block.image for block in blocks):
                 raise ValueError("a local student takes texts and images, and no other parts.")
             sent = replace(request, turns=await decoding(chat.decoded, request.turns))
         except ValueError as error:
@@ -155,7 +151,7 @@ class InProcess:
             return Call(request, result)
         prompt, reply = result.usage.prompt_tokens, result.usage.completion_tokens
         usage = {"prompt_tokens": prompt, "completion_tokens": reply, "total_tokens": prompt + reply}
-        completion = new_completion(self._info.identity["name"], result.text, result.finish)
+        completion = new_completion(self._info.name, result.text, result.finish)
         return Call(request, result, Whole(body=completion | {"usage": usage}))
 
     async def close(self) -> None:

@@ -8,7 +8,7 @@ import urllib.request
 from collections.abc import AsyncGenerator
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 from urllib.parse import urlencode, urlsplit
 
 import aiohttp
@@ -97,11 +97,8 @@ class Upstream:
         objections: dict[str, str] = {}
         while True:
             without = self._model.left_out(objections)
-            body = (
-                await decoding(self._scaled, request, without, chat)
-                if self._scales
-                else self._model.body(request, without)
-            )
+            scaled = await decoding(self._scaled, request, without, chat) if self._scales else None
+            body = scaled or self._model.body(request, without)
             body = {name: value for name, value in (body | overrides).items() if value is not None}
             response = await self._post(chat, CHAT, body)
             call = response if isinstance(response, Stream) else self._read(request, response, without)
@@ -119,9 +116,9 @@ class Upstream:
         question = chat.question()
         if not (question and (body := responses.edited(chat.original, question, request.turns))):
             return None
-        body |= {"model": self._model.name} | (
-            {"stream": False} if chat.streams and not overrides.get("stream") else {}
-        )
+        body["model"] = self._model.name
+        if chat.streams and not overrides.get("stream"):
+            body["stream"] = False
         if not body.get("stream"):
             body.pop("stream_options", None)
         if request.logprob:
@@ -158,17 +155,10 @@ class Upstream:
 
     async def relay(self, sent: Sent) -> Whole | Stream:
         try:
+            options = {"data": sent.content or None, "headers": self._headers(sent), "allow_redirects": False}
             async with asyncio.timeout(self._model.timeout):
-                response = await self._http.request(
-                    sent.method,
-                    self._address(sent),
-                    data=sent.content or None,
-                    headers=self._headers(sent),
-                    allow_redirects=False,
-                )
-            headers = {
-                name: without_key(value, self._key, False) for name, value in passed_on(response.headers).items()
-            }
+                response = await self._http.request(sent.method, self._address(sent), **cast(Any, options))
+            headers = {name: without_key(one, self._key, False) for name, one in passed_on(response.headers).items()}
             if response.status == 200 and response.content_type == "text/event-stream":
                 return Stream(headers, self._lines(response), response.close)
             received = await response.read()

@@ -19,7 +19,7 @@ _STYLES = {"good": "bold blue", "bad": "bold red", "withheld": "bold yellow", "n
 def show_optimization(summary: dict[str, Any], folder: Path, uri: str, link: str, alias: str) -> None:
     """`link` is the tracker's, and `alias` is what `register` said."""
     if summary.get("seeds"):
-        show_table(figures.SEEDS_TITLE, *figures.seed_table(summary["seeds"]))
+        show_table(figures.SEEDS_TITLE, *figures.seed_table(summary))
     if (table := figures.second_model_table(summary))[1]:
         show_table(f"What the disambiguator buys, on {summary['disambiguator']['rows']} selection rows", *table)
     say(f"\nSelected: {overview.label(summary['selected'])}", "bold")
@@ -28,9 +28,8 @@ def show_optimization(summary: dict[str, Any], folder: Path, uri: str, link: str
     if uri.startswith(("http://", "https://")):
         steps["candidates"] = f"{without_password(uri).rstrip('/')}/{link}"
     else:
-        store = f" --backend-store-uri {shlex.quote(without_password(absolute(uri)))}" * (
-            absolute(uri) != absolute(DEFAULT)
-        )
+        address = shlex.quote(without_password(absolute(uri)))
+        store = "" if absolute(uri) == absolute(DEFAULT) else f" --backend-store-uri {address}"
         steps["mlflow ui"] = f"{shlex.quote(short(Path(sys.executable)))} -m pipelines.tracking.ui{store}"
         steps["candidates"] = f"http://127.0.0.1:5000/{link}"
     show_facts("Next", steps | {"registry": alias})
@@ -50,12 +49,8 @@ def _show_result(title: str, summary: dict[str, Any]) -> None:
     if any(scores["ci"] is None for entry in summary["results"].values() for scores in entry.values()):
         say("Too little data for intervals: they need 10 photos or groups.")
     said = [*summary.get("verdict", {}).get("sentences", ()), *overview.regression(summary)]
-    for sentence in [
-        *said,
-        *overview.remarks(summary),
-        *overview.per_thousand(summary),
-        *overview.lesson_changes(summary),
-    ]:
+    said += [*overview.remarks(summary), *overview.per_thousand(summary), *overview.lesson_changes(summary)]
+    for sentence in said:
         say(sentence)
     for warning in overview.warnings(summary):
         say(warning, "yellow")

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from optimize.selection.wording import counted
 from pipelines.report.overview import KINDS, LESSON_STATUS, cut_off, label, no_frame_won
 
 TextTable = tuple[list[str], list[list[str]]]
@@ -28,19 +29,17 @@ def with_interval(scores: dict[str, Any] | None) -> str:
 def lead(found: dict[str, Any] | None) -> str:
     if not found or "difference" not in found:
         return ""
-    text = f"{100 * found['difference']:+.1f}"
-    if found["ci"]:
-        low, high = (100 * max(-1, min(1, end)) for end in found["ci"])
-        text += f" ({low:+.1f} to {high:+.1f})"
-    return text
+    ends = " to ".join(f"{100 * max(-1, min(1, end)):+.1f}" for end in found["ci"] or ())
+    return f"{100 * found['difference']:+.1f}" + (f" ({ends})" if ends else "")
 
 
 def results(summary: dict[str, Any]) -> dict[str, Any]:
     """By their keys, without a "framed" that only repeats the user's prompt."""
-    found = dict(summary["results"])
-    if no_frame_won(summary):
-        del found["framed"]
-    return found
+    return {name: one for name, one in summary["results"].items() if name != "framed" or not no_frame_won(summary)}
+
+
+def _p_value(p: float | None) -> str:
+    return "" if p is None else "<0.001" if p < 0.001 else f"{p:.3f}"
 
 
 def entries(summary: dict[str, Any]) -> dict[str, Any]:
@@ -87,12 +86,6 @@ def comparison_table(summary: dict[str, Any]) -> TextTable:
         costs = ["" if ratio is None else f"{ratio:.1f}x" for ratio in entry["relative"].values()]
         rows.append([*cells, str(entry["parse_failures"]), *costs])
     return [*header, "parse failures", "calls", "tokens", "time"], rows
-
-
-def _p_value(p: float | None) -> str:
-    if p is None:
-        return ""
-    return "<0.001" if p < 0.001 else f"{p:.3f}"
 
 
 def metric_table(summary: dict[str, Any]) -> TextTable:
@@ -158,50 +151,34 @@ def second_model_table(summary: dict[str, Any]) -> TextTable:
     return [*header, "price of 1,000 rows"] if priced else header, rows
 
 
-def seeds(summary: dict[str, Any]) -> dict[str, Any]:
-    """The figures over seeds, by the kind of row. An evaluation has them for each of its arms."""
-    found: dict[str, Any] = summary.get("seeds", {})
-    if "candidates" in summary:
-        return found
-    return {f"{name}: {kind}": one for name, arm in found.items() for kind, one in arm.items()}
-
-
-def seed_table(seeds: dict[str, Any]) -> TextTable:
-    rows = [
-        [
-            kind.replace("ambiguous", "vague"),
-            *(points(one[name]) for name in ("mean", "max", "min")),
-            "" if one["variance"] is None else f"{1e4 * one['variance']:.2f}",
-            *(_p_value(one.get(f"p_against_{name}")) for name in ("direct", "framed")),
-        ]
-        for kind, one in seeds.items()
-    ]
+def seed_table(summary: dict[str, Any]) -> TextTable:
+    """By the kind of row. An evaluation has such figures for each of its arms."""
+    found, rows = summary.get("seeds", {}), []
+    if "candidates" not in summary:
+        found = {f"{name}: {kind}": one for name, arm in found.items() for kind, one in arm.items()}
+    for kind, one in found.items():
+        cells = [kind.replace("ambiguous", "vague"), *(points(one[name]) for name in ("mean", "max", "min"))]
+        cells.append("" if one["variance"] is None else f"{1e4 * one['variance']:.2f}")
+        rows.append([*cells, *(_p_value(one.get(f"p_against_{name}")) for name in ("direct", "framed"))])
     return ["", "mean", "max", "min", "variance", "p against your prompt", "p against the frame"], rows
 
 
 def latency_table(summary: dict[str, Any]) -> TextTable:
-    header, rows = ["", "calls", "tokens", "seconds"], []
-    if direct := summary["comparison"].get("direct"):
-        header.append("added seconds")
+    direct, rows = summary["comparison"].get("direct"), []
     for name in results(summary):
         one = summary["comparison"][name]
-        cells = [label(name), f"{one['calls']:.1f}", f"{one['tokens']:,.0f}", f"{one['seconds']:.2f}"]
-        if direct:
-            cells.append(f"{one['seconds'] - direct['seconds']:+.2f}")
-        rows.append(cells)
-    return header, rows
+        added = [f"{one['seconds'] - direct['seconds']:+.2f}"] if direct else []
+        rows.append([label(name), f"{one['calls']:.1f}", f"{one['tokens']:,.0f}", f"{one['seconds']:.2f}", *added])
+    return ["", "calls", "tokens", "seconds", *(["added seconds"] if direct else [])], rows
 
 
 def cost_sentence(cost: dict[str, Any]) -> str:
     calls = {key.removesuffix("_calls"): count for key, count in cost.items() if key.endswith("_calls") and count}
-    parts = [
-        f"{count:,} {name} call{'s' * (count > 1)}" for name, count in calls.items() if not name.startswith("cached")
-    ]
+    parts = [counted(count, f"{name} call") for name, count in calls.items() if not name.startswith("cached")]
     if cached := sum(count for name, count in calls.items() if name.startswith("cached")):
         parts.append(f"{cached:,} replies from the cache")
     parts.append(f"{cost['prompt_tokens'] + cost['completion_tokens']:,} tokens")
-    if cost["money"]:
-        parts.append(f"{cost['money']:,.4f} at your prices")
+    parts += [f"{cost['money']:,.4f} at your prices"] if cost["money"] else []
     return ", ".join([*parts, f"{cost['seconds']:.0f} s."])
 
 
@@ -211,19 +188,15 @@ def in_order(candidates: Sequence[dict[str, Any]], selected: str | None) -> list
     A score from a few rows is not comparable with one from all, however high it is.
     """
     enough = max((one["rows"] for one in candidates if selected in (None, one["name"])), default=0)
-
-    def key(one: dict[str, Any]) -> tuple[bool, int, float]:
-        return one["name"] != selected, -min(one["rows"], enough), -one.get("rank", -1.0)
-
-    return sorted(candidates, key=key)
+    best_first = sorted(candidates, key=lambda one: -one.get("rank", -1.0))
+    return sorted(best_first, key=lambda one: (one["name"] != selected, -min(one["rows"], enough)))
 
 
 def candidate_columns(any_ambiguous: bool) -> dict[str, str]:
     """The heading of each figure."""
     if not any_ambiguous:
         return {"target": "score", "rows": "rows scored", "calls": "calls per row"}
-    scores = {"target": "vague score", "general": "general score"}
-    return {**scores, "rows": "rows scored", "calls": "calls per vague row"}
+    return {"target": "vague score", "general": "general score", "rows": "rows scored", "calls": "calls per vague row"}
 
 
 def rounded(figure: str, value: float) -> float:
@@ -233,8 +206,7 @@ def rounded(figure: str, value: float) -> float:
 
 def candidate_outcome(kind: str, note: str, selected: bool) -> str:
     """What it is, and what became of it."""
-    parts = ["★ selected" if selected else "", _CANDIDATE_KINDS.get(kind, ""), note]
-    return "; ".join(filter(None, parts))
+    return "; ".join(filter(None, ["★ selected" if selected else "", _CANDIDATE_KINDS.get(kind, ""), note]))
 
 
 def selection_rows(summary: dict[str, Any]) -> str:
@@ -251,6 +223,6 @@ def details(summary: dict[str, Any]) -> dict[str, TextTable]:
         "By type of vagueness": slice_table(summary, "by_ambiguity"),
         "By tag": slice_table(summary, "by_tag"),
         COMPARISON_TITLE: comparison_table(summary),
-        SEEDS_TITLE: seed_table(seeds(summary)),
+        SEEDS_TITLE: seed_table(summary),
     }
     return {title: table for title, table in found.items() if table[1]}

@@ -13,7 +13,7 @@ from evaluate.tasks import BUILTIN
 from optimize.experience import Experience, as_one_prompt
 from optimize.selection.verdict import GRAVE
 from optimize.strategies.composed import lessons_in, part_in
-from optimize.strategies.empirical import advice_in
+from optimize.strategies.empirical import advice_in, as_composed
 from optimize.strategies.parts.choosers import Selector
 from optimize.strategies.parts.declining import Decliner
 from optimize.strategies.parts.few_shot import SecondModelRewriter
@@ -71,7 +71,7 @@ def deployment(own: Prompt, advised: Experience, reference: Any, models: Mapping
     new = as_one_prompt(strategy) or strategy.prompt
     changes = ["The words around the request change."] * (strategy.prompt.template != own.template)
     changes += [_WAYS[lessons.way]] if lessons else []
-    changes += [said for kind, said in _PARTS.items() if part_in(getattr(strategy, "composed", strategy), kind)]
+    changes += [said for kind, said in _PARTS.items() if part_in(as_composed(strategy), kind)]
     changes += [f'That call is told: "{advice}"'] if (advice := advice_in(strategy)) else []
     keys = [f"experience={short(reference)}"] + ["format=mlflow"] * (advised.task != "vqa")
     for role in ("student", "disambiguator") if advised.disambiguator else ("student",):
@@ -79,12 +79,9 @@ def deployment(own: Prompt, advised: Experience, reference: Any, models: Mapping
             named = model.model_dump(include={"name", "base_url", "api_key_env", "api_version"}, exclude_none=True)
             keys += [f"{role}=openai", *(f"{role}.{key}={value}" for key, value in named.items())]
     command = f"{program('serve' if advised.task == 'vqa' else 'export')} {shlex.join(keys)}"
-    texts = ("\n\n".join(filter(None, (one.system, one.template))) for one in (own, new))
+    before, after = ("\n\n".join(filter(None, (one.system, one.template))) for one in (own, new))
     is_usable = advised.task in BUILTIN and isinstance(reference, str | Path)
-    return dict(zip(("own_prompt", "prompt"), texts, strict=True)) | {
-        "changes": changes,
-        "command": command * is_usable,
-    }
+    return {"own_prompt": before, "prompt": after, "changes": changes, "command": command if is_usable else ""}
 
 
 def tone(summary: dict[str, Any]) -> str:
@@ -103,17 +100,13 @@ def to_deploy(summary: dict[str, Any]) -> dict[str, Any] | None:
 def answers(summary: dict[str, Any]) -> dict[str, str]:
     """The four questions with their answers, which hold at most five numbers. Without a verdict, only the first."""
     if "verdict" not in summary:
-        if "regression" in summary:
-            return {"What should I do?": summary["regression"]["sentences"][0]}
+        advice = "For a verdict, score your prompt beside another: strategies=[direct] experience=FILE."
         if not any(summary["results"].values()):
-            return {"What should I do?": "No row has a score, so there are predictions only: see predictions.jsonl."}
-        return {
-            "What should I do?": "For a verdict, score your prompt beside another: strategies=[direct] experience=FILE."
-        }
+            advice = "No row has a score, so there are predictions only: see predictions.jsonl."
+        return {"What should I do?": [*regression(summary), advice][0]}
     verdict = summary["verdict"]
-    gain, certainty = (
-        _gain(summary) if verdict["action"] != "withheld" else (verdict["sentences"][0], "Nothing is claimed.")
-    )
+    is_withheld = verdict["action"] == "withheld"
+    gain, certainty = (verdict["sentences"][0], "Nothing is claimed.") if is_withheld else _gain(summary)
     if summary.get("by_agreement"):
         certainty += " Without right answers, this is agreement with the model's answer to the corrected request."
     if summary.get("synthetic"):
@@ -150,10 +143,8 @@ def _gain(summary: dict[str, Any]) -> tuple[str, str]:
     low, high = (100 * end for end in lead["ci"])
     is_proven = low > 0 and (verdict["champion"] or verdict["gain"] != "unproven")
     claim = "The gain is proven" if is_proven else "The loss is proven" if high < 0 else "It may be chance"
-    return (
-        gain,
-        f"{claim}: on {lead['groups']} held-out photos, it very likely lies between {low:+.1f} and {high:+.1f}.",
-    )
+    interval = f"it very likely lies between {low:+.1f} and {high:+.1f}"
+    return gain, f"{claim}: on {lead['groups']} held-out photos, {interval}."
 
 
 def subject(summary: dict[str, Any]) -> str:
@@ -182,18 +173,13 @@ def no_frame_won(summary: dict[str, Any]) -> bool:
 
 
 def warnings(summary: dict[str, Any]) -> list[str]:
-    said = []
-    if "stopped" in summary:
-        said.append(f"The run ended early: {summary['stopped']} The same command then continues it.")
+    said = [f"The run ended early: {summary['stopped']} The same command continues it."] if "stopped" in summary else []
     entries_of: dict[str, list[str]] = {}
     for name, entry in summary["results"].items():
-        problems = []
-        if failed := summary["failed"][name]:
-            problems.append(f"{failed} rows failed or have no prediction, and are left out of the scores.")
-        if count := cut_off(entry):
-            problems.append(f"{count} of the answers were cut off at prompt.max_tokens, and score 0.")
-        for problem in problems:
-            entries_of.setdefault(problem, []).append(label(name))
+        failed = summary["failed"][name], "rows failed or have no prediction, and are left out of the scores"
+        for count, what in (failed, (cut_off(entry), "of the answers were cut off at prompt.max_tokens, and score 0")):
+            if count:
+                entries_of.setdefault(f"{count} {what}.", []).append(label(name))
     return [*said, *(f"{', '.join(names)}: {problem}" for problem, names in entries_of.items())]
 
 
@@ -209,10 +195,8 @@ def remarks(summary: dict[str, Any]) -> list[str]:
         said.append(f"{count:,} rows came without a right answer.")
     if judge := summary.get("judge_agreement"):
         kappa = "" if judge["kappa"] is None else f" (Cohen's kappa {judge['kappa']:.2f})"
-        said.append(
-            f"The judge agrees with the right answer on {judge['agreement']:.0%} of {judge['rows']:,} rows "
-            f"that have one{kappa}."
-        )
+        share = f"{judge['agreement']:.0%} of {judge['rows']:,} rows"
+        said.append(f"The judge agrees with the right answer on {share} that have one{kappa}.")
     return said
 
 
@@ -226,9 +210,7 @@ def lesson_changes(summary: dict[str, Any]) -> list[str]:
         elif one["source"] == "user" and not (one["frozen"] and one["status"] == "helps"):
             said.append(f"Your lesson is {'kept' if one['frozen'] else 'left out'} ({finding}): {one['text']}")
     if dropped := summary.get("examples", {}).get("dropped"):
-        said.append(
-            f"{len(dropped)} of the starting experience's examples are not in this one. summary.json lists them."
-        )
+        said.append(f"{len(dropped)} of the starting experience's examples are not in this one. See summary.json.")
     return said
 
 

@@ -1,15 +1,16 @@
 """Fills in the page, with cards of the rows that a strategy fixed, broke and failed on."""
 
-import base64
 import difflib
-import io
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cached_property
 from typing import Any
 
+import jinja2
 from PIL.Image import Image
 
+from evaluate.data.images import as_address, file_bytes
 from evaluate.data.sample import Sample
 from evaluate.results import Outcome, Outcomes, described, kinds
 from evaluate.tasks.protocol import Task
@@ -26,6 +27,10 @@ CHANGES = {"fixed": "fixed", "broke": "broke", "same": "unchanged", "failed": "c
 _CHANGE = 0.05
 _SIDE = 420
 _CUT_OFF = "cut off"
+_LOADER = jinja2.PackageLoader("pipelines.report", ".")
+_TEMPLATES = jinja2.Environment(loader=_LOADER, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+_TEMPLATES.filters |= {"points": figures.points, "lead": figures.lead, "label": label}
+_TEMPLATES.globals |= {"figures": figures, "overview": overview, "changes": CHANGES}
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,68 +68,14 @@ def problem(outcome: Outcome) -> str:
     return ""
 
 
-def sorted_by_change(rows: Sequence[Sample], compared: dict[str, Outcomes], metric: str) -> dict[str, list[Sample]]:
-    """From the first of the outcomes to the last, the largest changes first. Private rows are left out."""
-    in_order = list(compared.values())
-    first, last = in_order[0], in_order[-1]
-
-    def change(row: Sample) -> float:
-        return (last[row.id].score(metric) or 0) - (first[row.id].score(metric) or 0)
-
-    kinds: dict[str, list[Sample]] = {kind: [] for kind in MOST}
-    for row in sorted((row for row in rows if not row.private), key=lambda row: -abs(change(row))):
-        if first[row.id].failure or last[row.id].failure:
-            kinds["failed"].append(row)
-        elif abs(change(row)) <= _CHANGE:
-            kinds["same"].append(row)
-        else:
-            kinds["fixed" if change(row) > 0 else "broke"].append(row)
-    return kinds
-
-
-def card(task: Task, change: str, row: Sample, compared: dict[str, Outcomes], photos: bool) -> Card:
-    """A row that was learned from has no outcomes, and shows no answer."""
-    visible, outcomes = (
-        photos and all(image.digest for image in row.images),
-        {k: v[row.id] for k, v in compared.items() if row.id in v},
-    )
-    attempts = [_attempt(task, row, name, outcome, visible) for name, outcome in outcomes.items()]
-    drawn_on = attempts and attempts[0].picture and task.needs_image
-    photo = address(row.images[0].preview()) if visible and row.images and not drawn_on else ""
-    reference = "" if row.target is None else task.reference(row)
-    return Card(change, row, photo, [Outcome(), *outcomes.values()][-1].rewrite, reference, attempts)
-
-
-def cards(task: Task, kinds: dict[str, list[Sample]], compared: dict[str, Outcomes], photos: bool) -> list[Card]:
-    def has_problem(row: Sample) -> bool:
-        return any(problem(found[row.id]) for found in compared.values())
-
-    shown = []
-    for change, rows in kinds.items():
-        if change == "same":  # few of these are shown, so those with a cut-off answer go first
-            rows = sorted(rows, key=has_problem, reverse=True)
-        shown += [card(task, change, row, compared, photos) for row in rows[: MOST[change]]]
-    return shown
-
-
-def _attempt(task: Task, row: Sample, name: str, outcome: Outcome, visible: bool) -> ShownAnswer:
-    if outcome.failure:
-        return ShownAnswer(label(name), "", problem(outcome), None, "")
-    picture = task.illustrate(row, outcome.prediction) if visible else None
-    text, score = task.in_words(row, outcome.prediction), outcome.score(task.metric)
-    return ShownAnswer(label(name), text, problem(outcome), score, address(picture) if picture else "")
-
-
 def address(image: Image) -> str:
     """A small copy, as a data address. A wide image, such as two side by side, gets twice the width."""
     width = 2 * _SIDE if image.width > 1.8 * image.height else _SIDE
     image.thumbnail((width, _SIDE))
-    buffer = io.BytesIO()
-    image.convert("RGB").save(buffer, "JPEG", quality=72)
-    return "data:image/jpeg;base64," + base64.b64encode(buffer.getvalue()).decode()
+    return as_address(file_bytes(image.convert("RGB"), "JPEG", quality=72))
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Report:
     summary: dict[str, Any]
     task: Task
@@ -149,67 +100,73 @@ class Report:
         names = [name for name in ("direct", "incumbent") if name in self.outcomes and name != self.subject]
         return {name: self.outcomes[name] for name in (*names, self.subject)}
 
+    @cached_property
+    def changes(self) -> dict[str, list[Sample]]:
+        """The rows by their change, the largest first. Private rows are left out."""
+        first, last = next(iter(self.compared.values())), self.outcomes[self.subject]
+
+        def change(row: Sample) -> float:
+            return (last[row.id].score(self.task.metric) or 0) - (first[row.id].score(self.task.metric) or 0)
+
+        found: dict[str, list[Sample]] = {kind: [] for kind in MOST}
+        for row in sorted((row for row in self.rows if not row.private), key=lambda row: -abs(change(row))):
+            kind = "same" if abs(change(row)) <= _CHANGE else "fixed" if change(row) > 0 else "broke"
+            found["failed" if first[row.id].failure or last[row.id].failure else kind].append(row)
+        # Few of those that stay the same are shown, so the ones with a cut-off answer go first.
+        found["same"].sort(key=lambda row: not any(problem(one[row.id]) for one in self.compared.values()))
+        return found
+
+    def card(self, change: str, row: Sample) -> Card:
+        """A row that was learned from has no outcomes, and shows no answer."""
+        task, visible = self.task, self.photos and all(image.digest for image in row.images)
+        outcomes, answers = {name: found[row.id] for name, found in self.compared.items() if row.id in found}, []
+        for name, outcome in outcomes.items():
+            picture = task.illustrate(row, outcome.prediction) if visible and not outcome.failure else None
+            text = "" if outcome.failure else task.in_words(row, outcome.prediction)
+            shown = address(picture) if picture else ""
+            answers.append(ShownAnswer(label(name), text, problem(outcome), outcome.score(task.metric), shown))
+        drawn_on = answers and answers[0].picture and task.needs_image
+        photo = address(row.images[0].preview()) if visible and row.images and not drawn_on else ""
+        return Card(change, row, photo, outcomes.get(self.subject, Outcome()).rewrite, task.reference(row), answers)
+
 
 def render(report: Report) -> str:
-    summary = report.summary
-    changes = sorted_by_change(report.rows, report.compared, report.task.metric)
-    return _filled(
-        "page.html",
+    return _TEMPLATES.get_template("page.html").render(
         report=report,
-        summary=summary,
+        summary=report.summary,
         gains=_gains(report),
         calls_points=_calls_points(report),
-        lesson_cards=_lesson_cards(report, changes),
+        lesson_cards=_lesson_cards(report),
         rounds=[(one, _changes(one.before, one.after)) for one in report.reflections],
-        counts={change: len(rows) for change, rows in changes.items()},
-        cards=cards(report.task, changes, report.compared, report.photos),
+        counts={change: len(rows) for change, rows in report.changes.items()},
+        cards=[report.card(change, row) for change, rows in report.changes.items() for row in rows[: MOST[change]]],
     )
 
 
 def summary_html(summary: dict[str, Any]) -> str:
     """The verdict and the scores, for a notebook. It has no script, and no style that reaches beyond itself."""
-    return _filled("summary.html", summary=summary)
-
-
-def _filled(template: str, **values: Any) -> str:
-    return str(
-        _templates().get_template(template).render(figures=figures, overview=overview, changes=CHANGES, **values)
-    )
-
-
-@cache
-def _templates() -> Any:
-    import jinja2
-
-    loader = jinja2.PackageLoader("pipelines.report", ".")
-    environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    environment.filters |= {"points": figures.points, "lead": figures.lead, "label": label}
-    return environment
+    return _TEMPLATES.get_template("summary.html").render(summary=summary)
 
 
 def _gains(report: Report) -> dict[str, dict[str, Any]]:
-    """For each kind of row, the leads. They count failures as the verdict does."""
-    leads: dict[str, dict[str, Any]] = {}
-    for kind, rows in kinds(report.rows).items():
-        for name, (ours, theirs) in _pairs(report).items():
-            if lead := lead_over(ours, theirs, rows, report.task.metric):
-                leads.setdefault(kind, {})[name] = described(lead)
-    return leads
+    """For each kind of row, each entry's lead over the user's prompt. They count failures as the verdict does.
 
-
-def _pairs(report: Report) -> dict[str, tuple[Outcomes, Outcomes]]:
-    """Each entry over the user's prompt. The subject's gain is also split into the frame's part and the rest."""
+    The subject's gain is also split into the frame's part and the rest.
+    """
     outcomes, subject = dict(report.outcomes), report.subject
     if "direct" not in outcomes:
         return {}
     framed = outcomes.pop("framed", report.framed)
-    names = [(name, "direct") for name in outcomes if name not in ("direct", "incumbent")]
+    pairs = [(name, "direct") for name in outcomes if name not in ("direct", "incumbent")]
     if framed and framed not in (outcomes["direct"], outcomes[subject]):
         outcomes["framed"] = framed
-        names += [("framed", "direct"), (subject, "framed")]
-    if "incumbent" in outcomes:
-        names.append((subject, "incumbent"))
-    return {f"{label(a)} over {label(b)}": (outcomes[a], outcomes[b]) for a, b in names}
+        pairs += [("framed", "direct"), (subject, "framed")]
+    pairs += [(subject, "incumbent")] if "incumbent" in outcomes else []
+    leads: dict[str, dict[str, Any]] = {}
+    for (kind, rows), (ours, theirs) in itertools.product(kinds(report.rows).items(), pairs):
+        if lead := lead_over(outcomes[ours], outcomes[theirs], rows, report.task.metric):
+            leads.setdefault(kind, {})[f"{label(ours)} over {label(theirs)}"] = described(lead)
+    return leads
 
 
 def _calls_points(report: Report) -> list[tuple[float, float, str]]:
@@ -223,18 +180,14 @@ def _calls_points(report: Report) -> list[tuple[float, float, str]]:
     return [(summary["comparison"][name]["calls"], 100 * score, label(name)) for name, score in scores.items()]
 
 
-def _lesson_cards(report: Report, changes: dict[str, list[Sample]]) -> list[Card | None]:
+def _lesson_cards(report: Report) -> list[Card | None]:
     """For each frozen lesson, a test row that it fixed, or failing that any row that it is about."""
-    rows = [(change, row) for change in ("fixed", "same", "broke") for row in changes[change]]
-    outcomes, cards = report.outcomes[report.subject], []
+    rows = [(change, row) for change in ("fixed", "same", "broke") for row in report.changes[change]]
+    outcomes, others, cards = report.outcomes[report.subject], [r for r in report.learned_from if not r.private], []
     for lesson in (one for one in report.summary.get("lessons", []) if one["frozen"]):
         found = [(change, row) for change, row in rows if lesson["id"] in outcomes[row.id].lessons]
-        found += [
-            ("", row)
-            for row in report.learned_from
-            if not row.private and any(has_phrase(row.instruction, one) for one in lesson["when"])
-        ]
-        cards.append(card(report.task, *found[0], report.compared, report.photos) if found else None)
+        found += [("", row) for row in others if any(has_phrase(row.instruction, one) for one in lesson["when"])]
+        cards.append(report.card(*found[0]) if found else None)
     return cards
 
 

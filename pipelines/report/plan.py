@@ -95,7 +95,7 @@ def show_plan(
         most = load.calls, Usage(prompt, load.reply_tokens + info.tariff.reasoning_tokens)
         likely = min(load.calls, load.likely or load.calls), _likely_usage(model, load)
         for total, (calls, usage) in zip(totals.values(), (likely, most), strict=True):
-            total += calls * np.array([usage.prompt_tokens + usage.completion_tokens, info.tariff.money(usage)])
+            total += calls * np.array([usage.tokens, info.tariff.money(usage)])
         if not model.priced:
             unpriced += [f"{role}.{key}" for key in model.price_keys]
     for name, (tokens, money) in totals.items():

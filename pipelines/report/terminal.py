@@ -1,9 +1,9 @@
 """Messages, tables and progress. Users' and models' text is printed as it is, never as markup."""
 
+import itertools
 import logging
 import re
 import threading
-import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -77,25 +77,6 @@ def showing_logs() -> Iterator[None]:
             logger.setLevel(level)
 
 
-@contextmanager
-def status_line() -> Iterator[Callable[[str], None]]:
-    """Shows a text: in a line that is written over on a terminal and in a notebook, and else now and then."""
-    last = time.monotonic()
-
-    def show(text: str) -> None:
-        nonlocal last
-        if _err.is_terminal or _IN_NOTEBOOK:
-            _write_over(text)
-        elif time.monotonic() - last >= _PLAIN_EVERY_SECONDS:
-            _err.print(text, soft_wrap=True)
-            last = time.monotonic()
-
-    try:
-        yield show
-    finally:
-        _write_over("")
-
-
 def _write_over(text: str) -> None:
     if _err.is_terminal or _IN_NOTEBOOK:
         print(f"\r{text:{_err.width - 1}.{_err.width - 1}}\r", end="", file=_err.file, flush=True)
@@ -125,20 +106,24 @@ class Progress:
 
 @contextmanager
 def showing_progress(count: Callable[[], Count], most: int, unit: str, stage: str) -> Iterator[Progress]:
-    """`count` is called every second, from another thread, and once more at the end."""
+    """In a line that is written over on a terminal and in a notebook, and else now and then.
+
+    `count` is called every second, from another thread, and once more at the end.
+    """
     progress, finished = Progress(most, unit, stage), threading.Event()
 
-    def follow(show: Callable[[str], None]) -> None:
+    def follow() -> None:
         with suppress(UserError):  # a worker has died, which the run itself reports
-            while not finished.wait(1):
-                show(progress.line(count()))
+            for second in itertools.takewhile(lambda _: not finished.wait(1), itertools.count(1)):
+                _write_over(line := progress.line(count()))
+                if not (_err.is_terminal or _IN_NOTEBOOK or second % _PLAIN_EVERY_SECONDS):
+                    _err.print(line, soft_wrap=True)
             count()
 
-    with status_line() as show:
-        follower = threading.Thread(target=follow, args=[show], daemon=True)
-        follower.start()
-        try:
-            yield progress
-        finally:
-            finished.set()
-            follower.join(5)
+    (follower := threading.Thread(target=follow, daemon=True)).start()
+    try:
+        yield progress
+    finally:
+        finished.set()
+        follower.join(5)
+        _write_over("")

@@ -2,21 +2,19 @@
 
 import json
 import logging
-from collections import deque
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from concurrent.futures import Future
+from dataclasses import asdict
 from typing import Any
 
-from evaluate.errors import UserError
+from evaluate.data.sample import Sample
 from evaluate.files import digest
 from optimize.experience import Experience
 from optimize.learning.protocol import Findings
 from optimize.selection.leaderboard import Candidate, Leaderboard
 from optimize.words import words
 from pipelines.report import figures
-from pipelines.tracking import runs, views
-from pipelines.tracking.runs import Entries
-from pipelines.tracking.store import Tracker
+from pipelines.tracking.tracker import Tracker
 
 log = logging.getLogger("pipelines")
 _MOST_LINES = 40
@@ -26,97 +24,55 @@ class CandidateRuns:
     """Their scores are from selection, since the test rows are for the winner alone."""
 
     def __init__(self, tracker: Tracker) -> None:
-        self._tracker = tracker
-        self._waiting: deque[tuple[dict[str, Entries], list[str]]] = deque(maxlen=1)
-        """Only the newest standings are worth writing."""
-        self._opened = self._failed = False
-        self._finished: dict[str, tuple[str, dict[str, str]]] = {}
-        """By an earlier attempt at this run: the id and the tags of each."""
-        self._running: dict[str, tuple[str, Entries]] = {}
-        """The id of each, and what was last written to it."""
+        self._tracker, self._has_view = tracker, False
+        self._writing: Future[None] | None = None
 
     def update(self, leaderboard: Leaderboard) -> None:
-        """For `Leaderboard.on_scored`. It returns at once, and a store that fails does not stop the learning."""
-        self._waiting.append((self._entries(leaderboard, None), _columns(leaderboard)))
-        self._tracker.background.submit(self._catch_up)
+        """For `Leaderboard.on_scored`. It does not wait, and a store that fails does not stop the learning."""
+        if self._writing is None or (self._writing.done() and not self._writing.exception()):
+            entries = self._entries(leaderboard, None)
+            self._writing = self._tracker.background.submit(self._write, leaderboard.rows, entries, False)
 
     def finish(self, findings: Findings, freeze: Callable[[Candidate], Experience], summary: dict[str, Any]) -> None:
-        self._waiting.clear()
-        self._tracker.background.submit(lambda: None).result()
-        leaderboard = findings.leaderboard
-        if self._failed or not self._opened:
-            self._open(_columns(leaderboard))
-        standings = self._entries(leaderboard, findings.selected)
-        for candidate in leaderboard.candidates:
-            entries = _completed(standings[candidate.name], candidate, freeze(candidate), summary)
-            if candidate.name in self._finished:
-                run_id, tags = self._finished[candidate.name]
-                if tags.get("digest") in (None, entries.tags["digest"]):  # the first release wrote none
-                    continue
-                self._tracker.call(runs.delete_run, run_id)
-            self._tracker.call(runs.end_run, self._write(candidate.name, entries), "FINISHED")
+        if self._writing and (error := self._writing.exception()):
+            log.warning("The candidates reach MLflow only now, at the end of the run. %s", error)
+        children = self._entries(findings.leaderboard, findings.selected)
+        for candidate in findings.leaderboard.candidates:
+            entries, experience = children[candidate.name], freeze(candidate)
+            tags, metrics = entries["tags"], entries["metrics"]
+            tags["scored on"] = figures.selection_rows(summary)
+            texts = {"experience.json": experience.model_dump_json(indent=1), "prompts.txt": experience.text(True)}
+            if reflection := candidate.reflection:
+                tags |= {"reflection": reflection.status, "rejections": "; ".join(dict(reflection.rejected))}
+                metrics["experience_characters"] = len(reflection.after)
+                if reflection.before_summary:
+                    metrics["characters_before_summary"] = len(reflection.before_summary)
+                texts["reflection.json"] = json.dumps(asdict(reflection), indent=1)
+            tags["digest"], entries["texts"] = digest([tags, metrics, texts])[:12], texts
+        self._write(findings.leaderboard.rows, children, True)
 
-    def _open(self, columns: list[str]) -> None:
-        self._finished, self._running = self._tracker.call(runs.finished_children, self._tracker.run), {}
-        self._tracker.call(views.save, self._tracker.run_id, columns)
-        self._opened = True
+    def _write(self, rows: list[Sample], children: dict[str, Any], are_final: bool) -> None:
+        if not self._has_view:  # the scores and the outcome come first, since a small window has room for no more
+            *scores, count, calls = figures.candidate_columns(any(row.ambiguous for row in rows)).values()
+            self._tracker.store.save_view(self._tracker.run.id, [*scores, "outcome", count, calls, "place"])
+            self._has_view = True
+        self._tracker.store.write_children(self._tracker.run, children, are_final)
 
-    def _catch_up(self) -> None:
-        try:
-            standings, columns = self._waiting.pop()
-        except IndexError:  # an earlier call has written them
-            return
-        if self._failed:
-            return
-        self._failed = True  # until all is written, so that `finish` starts afresh and meets any error itself
-        try:
-            if not self._opened:
-                self._open(columns)
-            for name, entries in standings.items():
-                if name not in self._finished:
-                    self._write(name, entries)
-        except (UserError, OSError) as error:
-            log.warning("The candidates will reach MLflow only at the end of the run. %s", error)
-        else:
-            self._failed = False
-
-    def _write(self, name: str, entries: Entries) -> str:
-        if name not in self._running:
-            run_id = self._tracker.call(runs.add_child, self._tracker.run, name, entries)
-        else:
-            run_id, before = self._running[name]
-            if entries != before:
-                self._tracker.call(runs.write, run_id, _news(entries, before))
-        self._running[name] = run_id, entries
-        return run_id
-
-    def _entries(self, leaderboard: Leaderboard, selected: Candidate | None) -> dict[str, Entries]:
-        private = self._tracker.private
-        private.add(leaderboard.rows, leaderboard.outcomes.values())
-        candidates = {candidate.name: candidate for candidate in leaderboard.candidates}
-        standings = {name: leaderboard.standing(candidate) for name, candidate in candidates.items()}
-        scores = [{"name": name, **one.scores()} for name, one in standings.items()]
-        columns = figures.candidate_columns(any(row.ambiguous for row in leaderboard.rows))
-        entries = {}
-        for place, one in enumerate(figures.in_order(scores, selected.name if selected else None), 1):
-            candidate, standing = candidates[one["name"]], standings[one["name"]]
-            note = standing.note if self._tracker.run.is_local else private.hidden(standing.note)
+    def _entries(self, leaderboard: Leaderboard, selected: Candidate | None) -> dict[str, dict[str, Any]]:
+        self._tracker.private.add(leaderboard.rows, leaderboard.outcomes.values())
+        scores = [{"name": one.name, "it": one, **leaderboard.standing(one)} for one in leaderboard.candidates]
+        columns, entries = figures.candidate_columns(any(row.ambiguous for row in leaderboard.rows)), {}
+        for place, standing in enumerate(figures.in_order(scores, selected.name if selected else None), 1):
+            name, candidate = standing.pop("name"), standing.pop("it")
+            note = self._tracker.shown(leaderboard.notes.get(candidate, ""))
             tags = {"kind": candidate.kind, "note": note, "run": self._tracker.folder.path.name}
             tags["selected"] = str(candidate is selected).lower()
-            tags[views.OUTCOME] = figures.candidate_outcome(candidate.kind, note, candidate is selected)
+            tags["outcome"] = figures.candidate_outcome(candidate.kind, note, candidate is selected)
             tags["mlflow.runColor"] = "#0072b2" if candidate is selected else "#c5cad1"
-            metrics = {views.PLACE: float(place)}
-            metrics |= {label: figures.rounded(key, one[key]) for key, label in columns.items() if key in one}
-            if selected:
-                metrics |= {f"val_{name}": value for name, value in standing.scores().items()}
-            entries[candidate.name] = Entries(tags, _params(candidate), metrics, standing.rows)
+            metrics = {columns[key]: figures.rounded(key, standing[key]) for key in columns if key in standing}
+            metrics |= {"place": float(place)} | {f"val_{key}": value for key, value in standing.items() if selected}
+            entries[name] = {"tags": tags, "params": _params(candidate), "metrics": metrics, "step": standing["rows"]}
         return entries
-
-
-def _columns(leaderboard: Leaderboard) -> list[str]:
-    """The scores and the outcome come first, since a small window has room for no more."""
-    *scores, rows, calls = figures.candidate_columns(any(row.ambiguous for row in leaderboard.rows)).values()
-    return [*scores, views.OUTCOME, rows, calls, views.PLACE]
 
 
 def _params(candidate: Candidate) -> dict[str, str]:
@@ -130,33 +86,7 @@ def _params(candidate: Candidate) -> dict[str, str]:
         if title in ("answer", "system") and len(lines) <= 4:
             params[key] = text
         else:
-            params |= {
-                f"{key}/{' '.join(words(line)[:3])[:24]} {digest(line.strip())[:4]}": line.strip()
-                for line in lines
-                if line.strip()
-            }
+            for line in filter(None, map(str.strip, lines)):
+                params[f"{key}/{' '.join(words(line)[:3])[:24]} {digest(line)[:4]}"] = line
     params["strategy"] = getattr(candidate.strategy, "name", type(candidate.strategy).__name__)
-    for name, number in (("seed", candidate.seed), ("round", candidate.round)):
-        if number is not None:
-            params[name] = str(number)
-    return params
-
-
-def _completed(entries: Entries, candidate: Candidate, experience: Experience, summary: dict[str, Any]) -> Entries:
-    tags, metrics = {**entries.tags, "scored on": figures.selection_rows(summary)}, dict(entries.metrics)
-    texts = {"experience.json": experience.model_dump_json(indent=1), "prompts.txt": experience.text(whole=True)}
-    if reflection := candidate.reflection:
-        tags |= {"reflection": reflection.status, "rejections": "; ".join(reflection.reasons)}
-        metrics["experience_characters"] = len(reflection.after)
-        if reflection.before_summary:
-            metrics["characters_before_summary"] = len(reflection.before_summary)
-        texts["reflection.json"] = json.dumps(asdict(reflection), indent=1)
-    tags["digest"] = digest([tags, metrics, texts])[:12]
-    return replace(entries, tags=tags, metrics=metrics, texts=texts)
-
-
-def _news(entries: Entries, before: Entries) -> Entries:
-    """Each value that is written takes time."""
-    tags = {name: value for name, value in entries.tags.items() if before.tags.get(name) != value}
-    metrics = {name: value for name, value in entries.metrics.items() if before.metrics.get(name) != value}
-    return replace(entries, tags=tags, params={}, metrics=metrics)
+    return params | {name: str(n) for name in ("seed", "round") if (n := getattr(candidate, name)) is not None}

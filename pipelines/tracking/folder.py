@@ -9,7 +9,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from evaluate.errors import UserError
-from evaluate.files import digest, json_lines, read_json, write_atomically, write_json
+from evaluate.files import digest, read_json, write_json
 from pipelines.config.compose import Config
 
 FORMAT = 1
@@ -41,11 +41,11 @@ def builtin_version(folder: Path) -> int:
 
 
 class RunFolder:
-    def __init__(self, command: str, config: Config, path: Path | None, contents: dict[str, Any]) -> None:
+    def __init__(self, config: Config, path: Path | None, contents: dict[str, Any]) -> None:
         """`contents` holds what the config only names, such as the hash of the data."""
         settings = {key: value for key, value in config.described().items() if not _FREE.fullmatch(key)}
-        identity = json.loads(json.dumps({"command": command, **settings, **contents}))
-        self.path = path or (_RUNS / f"{command}-{digest(identity)[:8]}").absolute()
+        identity = json.loads(json.dumps({"command": config.command, **settings, **contents}))
+        self.path = path or (_RUNS / f"{config.command}-{digest(identity)[:8]}").absolute()
         self._state: dict[str, Any] = {"format": FORMAT, "identity": identity, "token": uuid.uuid4().hex}
         self._state |= {"builtin": builtin_version(self.path), "attempt": uuid.uuid4().hex[:12]}
         self._settings, self._given = settings, config.given
@@ -62,9 +62,7 @@ class RunFolder:
         # Any other key that the folder does not know is a later release's default.
         sections = {key.partition(".")[0] for key in old}
         unknown = [key for key, value in self._settings.items() if key not in old and value not in (None, [], {})]
-        changed += [
-            key for key in unknown if key in self._given or (new[key] and key.partition(".")[0] not in sections)
-        ]
+        changed += [key for key in unknown if key in self._given or (new[key] and key.split(".")[0] not in sections)]
         if refused := [key for key in changed if not self._may_change(key, changed)]:
             lines = [f"{key}: was {old.get(key)}, is {new.get(key)}" for key in refused]
             shown = "\n  ".join(lines if old["command"] == new["command"] else lines[:1])
@@ -77,14 +75,14 @@ class RunFolder:
         if key in ("prompt_hash", "scored_hash") and "prompt.max_tokens" in changed:  # they cover that key
             return True
         has_result = any((self.path / name).exists() for name in ("summary.json", "checkpoint.zip"))
-        return bool(
-            _ADVISED.fullmatch(key) or (not has_result and (_UNTIL_RESULT.fullmatch(key) or key == "scored_hash"))
-        )
+        is_free = _UNTIL_RESULT.fullmatch(key) or key == "scored_hash"
+        return bool(_ADVISED.fullmatch(key) or (is_free and not has_result))
 
     @property
-    def token(self) -> str:
-        """Tags the MLflow run, which is found by it again, however the process ended."""
-        return str(self._state["token"])
+    def tags(self) -> dict[str, str]:
+        """Of its MLflow run, which is found again by the token, however the process ended."""
+        known = {name: self._state["identity"].get(name, "") for name in ("command", "data_hash")}
+        return known | {"folder_token": self._state["token"]}
 
     @property
     def attempt(self) -> str:
@@ -95,7 +93,7 @@ class RunFolder:
         """From now on, the same command is a new run, for which a model may have changed."""
         write_json(self.path / "run.json", self._state | {"attempt": None})
 
-    def lock(self) -> FileLock:
+    def claim(self) -> FileLock:
         """Release it at the end. The system does so for a process that is killed."""
         self.path.mkdir(parents=True, exist_ok=True)
         lock = FileLock(self.path / ".lock", blocking=False)
@@ -105,17 +103,8 @@ class RunFolder:
             raise UserError(f"Another run is using {self.path}. Wait for it, or choose another output_dir.") from None
         for partial in self.path.glob(".*.partial"):
             partial.unlink()
-        return lock
-
-    def claim(self) -> None:
         write_json(self.path / "run.json", self._state)
-
-    def write_results(self, summary: dict[str, Any], predictions: list[dict[str, Any]]) -> None:
-        write_atomically(self.path / "predictions.jsonl", json_lines(predictions))
-        self.write_summary(summary)
-
-    def summary(self) -> dict[str, Any]:
-        return dict(read_json(self.path / "summary.json"))
+        return lock
 
     def write_summary(self, summary: dict[str, Any]) -> None:
         write_json(self.path / "summary.json", {"format": FORMAT, **summary})

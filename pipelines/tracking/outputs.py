@@ -4,52 +4,54 @@ import logging
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import chain, zip_longest
+from itertools import chain, islice, zip_longest
 from typing import Any
 
 from evaluate.data.sample import Sample
-from evaluate.files import write_atomically, write_json
+from evaluate.files import json_lines, write_atomically, write_json
 from evaluate.messages import Turn
 from evaluate.predictions import content_of
 from evaluate.results import prediction_rows
 from pipelines.report import page
 from pipelines.report.overview import label
 from pipelines.report.page import Report, render
-from pipelines.tracking import runs
 from pipelines.tracking.folder import RunFolder
-from pipelines.tracking.store import Tracker
+from pipelines.tracking.tracker import Tracker
 
 log = logging.getLogger("pipelines")
+MOST_TRACES = 9
 
 
-def publish(report: Report, folder: RunFolder, tracker: Tracker) -> None:
+def publish(report: Report, tracker: Tracker) -> None:
     """The folder comes first, so that it is whole if the store fails."""
-    _write_results(report, folder)
-    write_atomically(folder.path / "report.html", render(report))
+    _write_results(report, tracker.folder)
+    write_atomically(tracker.folder.path / "report.html", render(report))
     tracker.private.add(report.rows, report.outcomes.values())
     tracker.log_results(report.summary, _table(report))
     if tracker.private.ids and not tracker.run.is_local:
         reflections = [one for one in report.reflections if one.sample_id not in tracker.private.ids]
-        page = render(replace(report, summary=tracker.private.hidden(report.summary), reflections=reflections))
-        tracker.call(runs.write, tracker.run_id, runs.Entries(texts={"report.html": page}))
-    sample = _traces(report)
-    if sample and (lost := tracker.call(runs.write_traces, tracker.run.experiment_id, tracker.run_id, sample)):
-        log.warning("MLflow did not take %d of the %d traces. predictions.jsonl has every step.", lost, len(sample))
+        shared = render(replace(report, summary=tracker.shown(report.summary), reflections=reflections))
+        tracker.store.write(tracker.run.id, texts={"report.html": shared})
+    # Of the entry that the report is about: rows that it fixed, broke, left and failed on, in turn.
+    outcomes, groups = report.outcomes[report.subject], report.changes.items()
+    labelled = [[(change, row) for row in rows if outcomes[row.id].steps] for change, rows in groups]
+    traces = [_trace(report, *pair) for pair in islice(filter(None, chain(*zip_longest(*labelled))), MOST_TRACES)]
+    if traces and (lost := tracker.store.write_traces(tracker.run, label(report.subject), traces)):
+        log.warning("MLflow did not take %d of the %d traces. predictions.jsonl has every step.", lost, len(traces))
 
 
 def _write_results(report: Report, folder: RunFolder) -> None:
     task, rows = report.task, report.rows
     lines, contents = [], {row.id: content_of(row, task) for row in rows}
     for name, found in report.outcomes.items():
-        kept = {
-            key: one if one.failure else replace(one, prediction=task.keep(one.prediction, folder.path))
-            for key, one in found.items()
-        }
+        made = {key: one for key, one in found.items() if not one.failure}
+        kept = found | {k: replace(one, prediction=task.keep(one.prediction, folder.path)) for k, one in made.items()}
         lines += [line | {"content": contents[line["id"]]} for line in prediction_rows(name, kept, rows, task.metric)]
         if (submission := task.submission(rows, [kept[row.id].prediction for row in rows])) is not None:
             suffix = "-" + re.sub(r"\W+", "_", name) if len(report.outcomes) > 1 else ""
             write_json(folder.path / f"submission{suffix}.json", submission)
-    folder.write_results(report.summary, lines)
+    write_atomically(folder.path / "predictions.jsonl", json_lines(lines))
+    folder.write_summary(report.summary)
 
 
 def _table(report: Report) -> list[dict[str, Any]]:
@@ -62,7 +64,7 @@ def _table(report: Report) -> list[dict[str, Any]]:
             "instruction": row.instruction,
             "rewrite": found[row.id].rewrite,
             "answer": "" if found[row.id].failure else task.in_words(row, found[row.id].prediction),
-            "reference": "" if row.target is None else task.reference(row),
+            "reference": task.reference(row),
             "ambiguous": row.ambiguous,
         }
         for row in report.rows
@@ -71,16 +73,7 @@ def _table(report: Report) -> list[dict[str, Any]]:
     ]
 
 
-def _traces(report: Report) -> list[runs.Trace]:
-    """Of the entry that the report is about: rows that it fixed, broke, left and failed on, in turn."""
-    outcomes = report.outcomes[report.subject]
-    groups = page.sorted_by_change(report.rows, report.compared, report.task.metric)
-    labelled = [[(change, row) for row in rows if outcomes[row.id].steps] for change, rows in groups.items()]
-    in_turn = [pair for pair in chain.from_iterable(zip_longest(*labelled)) if pair]
-    return [_trace(report, change, row) for change, row in in_turn[: runs.MOST_TRACES]]
-
-
-def _trace(report: Report, change: str, row: Sample) -> runs.Trace:
+def _trace(report: Report, change: str, row: Sample) -> dict[str, Any]:
     task, outcome = report.task, report.outcomes[report.subject][row.id]
 
     def sent(turns: Sequence[Turn]) -> dict[str, Any]:
@@ -91,20 +84,19 @@ def _trace(report: Report, change: str, row: Sample) -> runs.Trace:
     tags = {"row": row.id} | ({"against your prompt": page.CHANGES[change]} if len(report.compared) > 1 else {})
     if (score := outcome.score(task.metric)) is not None:
         tags |= {"score": f"{100 * score:.0f}", "right answer": task.reference(row)[:250]}
-    spans = []
+    spans: list[Any] = []
     lessons = report.experience.lessons if report.experience else ()
     if applied := [one.text for one in lessons if one.id in outcome.lessons]:
         reworded = {"reworded as": outcome.by_rule[0]} if outcome.by_rule else {}
-        spans.append(runs.Span("lessons", {"instruction": row.instruction}, {"applied": applied} | reworded))
+        spans.append(("lessons", {"instruction": row.instruction}, {"applied": applied} | reworded, None))
     for step in outcome.steps:
         inputs = sent(step.request.turns) | {"max_tokens": step.request.max_tokens} if step.request else {}
         outputs: dict[str, Any] = {"text": step.text} | ({"cut off": "true"} if step.cut_off else {})
-        spans.append(runs.Span(step.name, inputs, outputs, step.usage))
+        spans.append((step.name, inputs, outputs, step.usage))
     if (decision := outcome.decision) and decision.confidence is not None:
         found = {"answer": decision.guess or decision.text, "confidence": decision.confidence}
-        spans.append(runs.Span("whether to decline", found, {"status": decision.status, "reply": decision.text}))
+        spans.append(("whether to decline", found, {"status": decision.status, "reply": decision.text}, None))
         tags["status"] = decision.status
     answer = page.problem(outcome) or task.in_words(row, outcome.prediction)
-    return runs.Trace(
-        label(report.subject), sent((*row.history, *row.question.turns(row.instruction))), answer, tags, spans
-    )
+    asked = sent((*row.history, *row.question.turns(row.instruction)))
+    return {"inputs": asked, "answer": answer, "tags": tags, "spans": spans}

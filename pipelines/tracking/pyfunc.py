@@ -26,8 +26,10 @@ class ExperienceModel(PythonModel):
         for module in context.model_config.get("modules", ()):  # the user's own, which the model carries
             import_module(module)
         self._experience = Experience.load(context.artifacts["experience"])
-        roles = [role for role in ("student", "disambiguator") if role in context.model_config]
-        self._models: dict[str, Any] = {role: _model(context.model_config[role]) for role in roles}
+        roles = [(role, one) for role, one in context.model_config.items() if role in ("student", "disambiguator")]
+        self._models: dict[str, Any] = {
+            k: (HostedModel if "base_url" in one else LocalModel)(**one) for k, one in roles
+        }
 
     def predict(self, context: Any, model_input: pandas.DataFrame, params: Any = None) -> pandas.DataFrame:
         try:
@@ -45,25 +47,13 @@ class ExperienceModel(PythonModel):
         )
 
 
-def _model(settings: dict[str, Any]) -> HostedModel | LocalModel:
-    return (HostedModel if "base_url" in settings else LocalModel)(**settings)
-
-
 def _request(row: dict[str, Any]) -> tuple[list[bytes], str, Any]:
-    history = row.get("history")
-    return (
-        _images(row.get("image")),
-        row["instruction"],
-        json.loads(history) if isinstance(history, str) and history else (),
-    )
-
-
-def _images(cell: Any) -> list[bytes]:
-    texts = re.sub(r"data:[^,]*,|[\r\n]", "", cell).split() if isinstance(cell, str) else []
+    image, history = (cell if isinstance(cell, str) else "" for cell in map(row.get, ("image", "history")))
     try:
-        return [base64.b64decode(text, validate=True) for text in texts]
+        images = [base64.b64decode(one, validate=True) for one in re.sub(r"data:[^,]*,|[\r\n]", "", image).split()]
     except ValueError:
         raise UserError("image is not base64. Send the file's bytes, encoded.") from None
+    return images, row["instruction"], json.loads(history or "[]")
 
 
 set_model(ExperienceModel())

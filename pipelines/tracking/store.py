@@ -1,211 +1,227 @@
-"""A command's run in the MLflow store. Only the driver writes to it."""
+"""Runs, their traces and the views of them, in an MLflow store. Only the worker and the UI import this."""
 
 import json
-import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
+import re
+import time
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
+from urllib.parse import urlsplit
 
-from evaluate.data.delimited import csv_text
-from evaluate.data.sample import Sample
+import mlflow
+from filelock import FileLock, Timeout
+from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, RunTag
+from mlflow.exceptions import MlflowException
+
 from evaluate.errors import UserError
-from evaluate.files import json_lines
-from evaluate.results import Outcome
-from optimize.advice import FILES
-from pipelines.config.settings import MlflowSettings
-from pipelines.report.overview import KINDS, answers, deciding_lead, label, subject
-from pipelines.tracking import client, runs, views
-from pipelines.tracking.client import absolute, without_password
-from pipelines.tracking.folder import OUTPUTS, RunFolder
-from pipelines.tracking.worker import Worker
+from evaluate.files import digest
+from pipelines.tracking.client import LOCK_SECONDS, SQLITE, Run, candidates_link, database, locked
 
-_LEAD = ("points", "interval low", "interval high")
-_WITHOUT_ROWS = (*FILES.values(), "adapter")
-"""Nothing is learned from a private row."""
-log = logging.getLogger("pipelines")
-T = TypeVar("T")
+_PARAM_LENGTH, _TAG_LENGTH = 6000, 8000
+_OPENS_ON_RUNS = {"mlflow.experimentKind": "custom_model_development"}
+"""Otherwise the UI opens on traces."""
+_TAG_WIDTHS = {"outcome": 260, "selected": 90}
+_NAME, _DATE = "attributes.`Run Name`", "runDateAndNestInfo"
+"""The UI's own columns, which cannot be hidden."""
+_RELEASED_COLUMNS = ("val_rank", "selected", "val_target", "val_general", "val_rows", "val_calls")
+"""All that the candidates of the first release have."""
+Entries = Mapping[str, Any]
+"""The arguments of `Store.write`."""
 
 
-class PrivateRows:
-    """What a run knows of them."""
+class Store:
+    def __init__(self, uri: str) -> None:
+        self._uri, self._file = uri, database(uri)
 
-    def __init__(self) -> None:
-        self.ids: set[str] = set()
-        self._messages: set[str] = set()
+    @cached_property
+    def client(self) -> Any:
+        mlflow.set_tracking_uri(self._uri)  # the prompt registry and traces read the global one
+        return mlflow.MlflowClient(self._uri, self._uri)
 
-    def add(self, rows: Sequence[Sample], outcomes: Iterable[Mapping[str, Outcome]] = ()) -> None:
-        """A failure's message may quote the row or name its photo, and notes and verdicts quote such messages."""
-        self.ids |= {row.id for row in rows if row.private}
-        for found in outcomes:
-            failures = [found[key].failure for key in self.ids & found.keys()]
-            self._messages |= {failure.message for failure in failures if failure and failure.message}
+    @contextmanager
+    def _alone(self, seconds: float = LOCK_SECONDS) -> Iterator[None]:
+        """Keeps other runs out of a SQLite store, where the first writes of a database, prompt or tag race."""
+        try:
+            with FileLock(f"{self._file}.lock", seconds) if self._file else nullcontext():
+                yield
+        except Timeout as error:
+            raise locked(self._uri, Path(error.lock_file).name) from None
 
-    def hidden(self, value: Any) -> Any:
-        """A text, or any JSON value, without those messages."""
-        if isinstance(value, dict):
-            return {key: self.hidden(one) for key, one in value.items()}
-        if isinstance(value, list | tuple):
-            return [self.hidden(one) for one in value]
-        if isinstance(value, str):
-            for message in sorted(self._messages, key=len, reverse=True):
-                value = value.replace(message, "on a private row")
-        return value
+    def open_run(self, experiment: str, name: str, entries: Entries, lock_seconds: float) -> Run:
+        """The run with the tag `folder_token` of `entries`. Children that a killed run left unfinished are deleted."""
+        with self._alone(lock_seconds):
+            if self._file and not self._file.exists():
+                _create_database(self._file)
+            experiment_id = self._experiment(experiment)
+        found = self.client.search_runs([experiment_id], f"tags.folder_token = '{entries['tags']['folder_token']}'")
+        run = found[0] if found else self.client.create_run(experiment_id, tags=entries["tags"], run_name=name)
+        if run.info.status != "FINISHED":
+            self.client.update_run(run.info.run_id, "RUNNING")
+        self.write(run.info.run_id, params={k: one for k, one in entries["params"].items() if k not in run.data.params})
+        for child in self._children(run.info.run_id, "and attributes.status != 'FINISHED'"):
+            self.client.delete_run(child.info.run_id)
+        files_are_here = urlsplit(run.info.artifact_uri).scheme in ("", "file")
+        return Run(run.info.run_id, experiment_id, bool(self._file) and files_are_here)
 
-    def shareable(self, files: Sequence[Path]) -> tuple[list[Path], dict[str, str]]:
-        """Of a run's files: those that may go as they are, and by name the text to send for some of the others.
+    def _experiment(self, name: str) -> str:
+        if not self.client.get_experiment_by_name(name):
+            location = (self._file.parent / "mlartifacts").as_uri() if self._file else None
+            unless(["RESOURCE_ALREADY_EXISTS"], self.client.create_experiment, name, location, _OPENS_ON_RUNS)
+        if (experiment := self.client.get_experiment_by_name(name)).lifecycle_stage == "deleted":
+            raise UserError(f"The MLflow experiment {name} was deleted. Restore it, or name another mlflow.experiment.")
+        return str(experiment.experiment_id)
 
-        A file that is not known here, such as a submission, stays behind if the run has a private row.
-        """
-        whole: list[Path] = []
-        rewritten: dict[str, str] = {}
+    def _children(self, run_id: str, condition: str = "") -> list[Any]:
+        experiment_id = self.client.get_run(run_id).info.experiment_id
+        return list(self.client.search_runs([experiment_id], f"tags.`mlflow.parentRunId` = '{run_id}' {condition}"))
+
+    def end_run(self, run_id: str, status: str) -> None:
+        """A run that has finished once keeps its results, and so its status. Unfinished children end as given."""
+        for run in (self.client.get_run(run_id), *self._children(run_id, "and attributes.status = 'RUNNING'")):
+            if run.info.status != "FINISHED" or status == "FINISHED":
+                self.client.set_terminated(run.info.run_id, status)
+
+    def write(self, run_id: str, step: int = 0, files: Sequence[Path] = (), **entries: Mapping[str, Any]) -> None:
+        """`entries` may be `metrics`, `params`, `tags`, and `texts`, which are artifacts by their paths."""
+        self.client.log_batch(
+            run_id,
+            [_metric(name, value, step) for name, value in entries.get("metrics", {}).items()],
+            [Param(_key(name), _fitted(str(value))) for name, value in entries.get("params", {}).items()],
+            [RunTag(name, value[:_TAG_LENGTH]) for name, value in entries.get("tags", {}).items()],
+        )
+        for path, text in entries.get("texts", {}).items():
+            self.client.log_text(run_id, text, path)
         for file in files:
-            if file.name == "screened.jsonl":
-                lines = [line for line in _lines(file) if not line.get("private") and line["id"] not in self.ids]
-                rewritten |= {"screened.jsonl": json_lines(lines), "screened.csv": csv_text(lines)}
-            elif file.name == "screened.csv":
-                continue
-            elif not self.ids or file.name in _WITHOUT_ROWS:
-                whole.append(file)
-            elif file.name == "summary.json":
-                rewritten[file.name] = json.dumps(self.hidden(json.loads(file.read_bytes())), indent=1)
-            elif key := {"predictions.jsonl": "id", "reflections.jsonl": "sample_id"}.get(file.name):
-                rewritten[file.name] = json_lines(line for line in _lines(file) if line[key] not in self.ids)
-        return whole, rewritten
+            self.client.log_artifact(run_id, str(file))  # takes a folder too
 
-
-def _lines(file: Path) -> list[dict[str, Any]]:
-    return [json.loads(line) for line in file.read_bytes().splitlines()]
-
-
-class Tracker:
-    """A command's parent run, for use in `with`. It opens in the background, since MLflow starts as slowly as Ray.
-
-    It changes nothing in this process: MLflow runs in the worker.
-    """
-
-    def __init__(
-        self, settings: MlflowSettings, folder: RunFolder, tags: dict[str, str], params: dict[str, Any]
-    ) -> None:
-        self.uri, self.experiment, self.folder = absolute(settings.uri), settings.experiment, folder
-        self.private = PrivateRows()
-        self.background = ThreadPoolExecutor(1)
-        """For writing that the run does not wait for. What has not begun when the run ends is dropped."""
-        with ExitStack() as held:
-            held.callback(folder.lock().release)
-            folder.claim()
-            self.worker = held.enter_context(Worker.shared())
-            params = params | {"mlflow.uri": without_password(settings.uri)}
-            entries = runs.Entries(tags | {"folder_token": folder.token}, {k: str(v) for k, v in params.items()})
-            name = folder.path.absolute().name
-            self._opened = self.submit(runs.open_run, settings.experiment, name, entries, client.LOCK_SECONDS)
-            self._held = held.pop_all()
-
-    def submit(self, job: Callable[..., T], *arguments: Any) -> Future[T]:
-        """Starts one of the worker's jobs on this store."""
-        return self.worker.submit(self.uri, job, *arguments)
-
-    def call(self, job: Callable[..., T], *arguments: Any) -> T:
-        return self.submit(job, *arguments).result()
-
-    @property
-    def run(self) -> runs.Run:
-        return self._opened.result()
-
-    @property
-    def run_id(self) -> str:
-        return self.run.id
-
-    @property
-    def link(self) -> str:
-        """To the run's candidates, inside the UI."""
-        return views.link(self.run.experiment_id, self.run_id)
-
-    def wait(self) -> None:
-        """So that a bad store is found before any call is paid for."""
-        self._opened.result()
-
-    def __enter__(self) -> "Tracker":
-        return self
-
-    def __exit__(self, kind: type[BaseException] | None, leaving: BaseException | None, _: object) -> None:
-        status = "FINISHED" if kind is None else "KILLED" if kind is KeyboardInterrupt else "FAILED"
-        with self._held:
-            self.background.shutdown(cancel_futures=True)
-            try:
-                self.call(runs.end_run, self.run_id, status)
-            except (UserError, OSError) as error:
-                if kind is None:
-                    raise
-                if not self._opened.exception() and str(error) != str(leaving):  # one message for one cause
-                    log.warning("The MLflow run is not marked as ended: %s", error)
-
-    def log_data(self, rows: Sequence[Sample]) -> None:
-        """All of the run's rows, as its data set. Of the private ones, only the count is logged."""
-        self.private.add(rows)
-        self.call(runs.write_datasets, self.run_id, runs.profiles(rows))
-        self.call(runs.write, self.run_id, runs.Entries(texts={"data.jsonl": json_lines(runs.listed_rows(rows))}))
-
-    def log_curve(self, name: str, values: Sequence[float]) -> None:
+    def write_curve(self, run_id: str, name: str, values: Sequence[float]) -> None:
         """The steps from 1 on that the run does not have yet."""
-        self.call(runs.write_curve, self.run_id, name, values)
+        known = {point.step for point in self.client.get_metric_history(run_id, name)}
+        self.client.log_batch(run_id, [_metric(name, one, at) for at, one in enumerate(values, 1) if at not in known])
 
-    def log_results(
-        self, summary: dict[str, Any], rows: Sequence[dict[str, Any]] = (), metrics: Mapping[str, float] | None = None
-    ) -> None:
-        """The summary's figures, the folder's files, and `rows`, none of them private, as a table for the UI."""
-        folder = self.folder.path.absolute()
-        files = [*(folder / name for name in (*OUTPUTS, "adapter")), *folder.glob("submission-*")]
-        files, texts = [file for file in files if file.exists()], dict[str, str]()
-        if not self.run.is_local:
-            files, texts = self.private.shareable(files)
-            summary = self.private.hidden(summary)
-        metrics = {**(metrics or {}), **_figures(summary)}
-        self.call(runs.write, self.run_id, runs.Entries(self._tags(summary), {}, metrics, texts=texts, files=files))
-        lessons = [
-            {name: one[name] for name in ("id", "text", "frozen", "status", "source")} | one["evidence"]
-            for one in summary.get("lessons", [])
-        ]
-        if named := {path: found for path, found in (("rows.json", rows), ("lessons.json", lessons)) if found}:
-            self.call(runs.write, self.run_id, runs.tables(named))
+    def write_children(self, parent: Run, children: Mapping[str, Entries], are_final: bool) -> None:
+        """By name. One that an earlier attempt has finished stays, unless its final tag `digest` is another."""
+        known = {run.info.run_name: run for run in self._children(parent.id)}
+        for name, entries in children.items():
+            if (run := known.get(name)) and run.info.status == "FINISHED":
+                if not are_final or run.data.tags.get("digest") in (None, entries["tags"]["digest"]):
+                    continue  # the first release wrote none
+                self.client.delete_run(run.info.run_id)
+                run = None
+            run = run or self.client.create_run(parent.experiment_id, None, {"mlflow.parentRunId": parent.id}, name)
+            had = run.data.to_dictionary()  # each value that is written takes time
+            new = {kind: {k: one for k, one in entries[kind].items() if had[kind].get(_key(k)) != one} for kind in had}
+            self.write(run.info.run_id, **{**entries, **new})
+            if are_final:
+                self.client.set_terminated(run.info.run_id)
 
-    def _tags(self, summary: dict[str, Any]) -> dict[str, str]:
-        tags = dict(summary.get("models", {}))
-        if verdict := summary.get("verdict"):
-            lines = [f"**{question}** {views.as_markdown(answer)}" for question, answer in answers(summary).items()]
-            lines += [f"- {views.as_markdown(one['text'])}" for one in summary.get("lessons", []) if one["frozen"]]
-            if "candidates" in summary:
-                lines.insert(0, f"[The candidates, best first]({self.link})")  # further down, the UI covers it
-            tags |= {"verdict": verdict["advice"]} | {
-                "gain": verdict["gain"],
-                "action": verdict["action"],
-                "mlflow.note.content": "\n\n".join(lines),
-            }
-        return tags
+    def write_datasets(self, run_id: str, counts: dict[str, dict[str, int]]) -> None:
+        """Runs on the same rows get the same digests, by which the UI can filter."""
+        run, inputs = self.client.get_run(run_id).data, []
+        path = run.params.get("data.path", "None")
+        name, source = "rows" if path == "None" else Path(path).name, json.dumps({"uri": path})
+        for split, profile in counts.items():
+            version = digest([run.tags.get("data_hash", run_id), split])[:8]
+            dataset = Dataset(name, version, "local", source, profile=json.dumps(profile))
+            inputs.append(DatasetInput(dataset, [InputTag("mlflow.data.context", split)]))
+        with self._alone():
+            self.client.log_inputs(run_id, inputs)
+
+    def write_traces(self, run: Run, name: str, traces: Sequence[dict[str, Any]]) -> int:
+        """Returns how many did not arrive, since MLflow raises nothing for a trace that it loses.
+
+        A span is a name, inputs, outputs and a `Usage`, which is None for a step that takes no call.
+        """
+
+        def missing() -> list[dict[str, Any]]:
+            logged = self.client.search_traces(locations=[run.experiment_id], run_id=run.id, include_spans=False)
+            return [one for one in traces if one["tags"]["row"] not in [had.info.tags.get("row") for had in logged]]
+
+        start, about = mlflow.start_span_no_context, {"metadata": {"mlflow.sourceRun": run.id}}
+        for trace in missing():  # a resumed run has some
+            clock = time.time_ns() - int(1e9 * sum(usage.seconds for *_, usage in trace["spans"] if usage))
+            own = {"tags": trace["tags"], "experiment_id": run.experiment_id, "start_time_ns": clock}
+            root = start(name, "CHAIN", inputs=trace["inputs"], **about, **own)
+            for step, inputs, outputs, usage in trace["spans"]:
+                span = start(step, "LLM" if usage else "TOOL", root, inputs, start_time_ns=clock)
+                if usage:
+                    tokens = {"input_tokens": usage.prompt_tokens, "output_tokens": usage.completion_tokens}
+                    span.set_attribute("mlflow.chat.tokenUsage", tokens | {"total_tokens": usage.tokens})
+                clock += int(1e9 * usage.seconds) + 1000 if usage else 1000
+                span.end(outputs, end_time_ns=clock)
+            root.end({"messages": [{"role": "assistant", "content": trace["answer"]}]}, end_time_ns=clock)
+        return len(missing())
+
+    def download(self, run_id: str, paths: Sequence[str], folder: Path) -> list[Path]:
+        """Those of the artifacts that the run has."""
+        folders = {path.rpartition("/")[0] or None for path in paths}
+        there = {artifact.path for one in folders for artifact in self.client.list_artifacts(run_id, one)}
+        return [Path(self.client.download_artifacts(run_id, path, str(folder))) for path in paths if path in there]
+
+    def save_view(self, run_id: str, columns: Sequence[str]) -> None:
+        """Of its candidates. `columns` are metrics and tags. The order is by "place", or else by the first one."""
+        run, widths = self.client.get_run(run_id).info, {}
+        for name in columns:
+            kind = "tags" if name in _TAG_WIDTHS else "metrics"
+            widths[f"{kind}.`{name}`"] = _TAG_WIDTHS.get(name, 40 + 7 * len(name))
+        state = {
+            "searchFilter": f"tags.`mlflow.parentRunId` = '{run_id}'",
+            "orderByKey": f"metrics.`{'place' if 'place' in columns else columns[0]}`",
+            "orderByAsc": "place" in columns,
+            "selectedColumns": list(widths),
+            "columnOrder": [_NAME, _DATE, *widths],
+            "columnWidths": {_NAME: 270, _DATE: 40, **widths},
+        }
+        view = {"name": f"Candidates of {run.run_name}", "createdAt": run.start_time, "state": json.dumps(state)}
+        self.client.set_experiment_tag(run.experiment_id, f"mlflow.sharedViewState.{run_id}", json.dumps(view))
+        note = self.client.get_experiment(run.experiment_id).tags.get("mlflow.note.content", "")
+        if not note or note.startswith("[The latest candidates]"):  # a user's own description stays
+            note = f"[The latest candidates]({candidates_link(run.experiment_id, run_id)})"
+            with self._alone():
+                self.client.set_experiment_tag(run.experiment_id, "mlflow.note.content", note)
+
+    def latest_view(self) -> str:
+        """The link to the candidates of the newest optimize run, or nothing."""
+        experiments = {one.experiment_id: one for one in self.client.search_experiments()}
+        for run in self.client.search_runs(list(experiments), "tags.command = 'optimize'", max_results=1):
+            if f"mlflow.sharedViewState.{run.info.run_id}" not in experiments[run.info.experiment_id].tags:
+                self.save_view(run.info.run_id, _RELEASED_COLUMNS)
+            return candidates_link(run.info.experiment_id, run.info.run_id)
+        return ""
 
 
-def _figures(summary: dict[str, Any]) -> dict[str, float]:
-    """Scores are in points. The UI lists names with a capital first, and cuts long ones short."""
-    metrics: dict[str, float] = {}
-    rows = "test" if "candidates" in summary else "scored"
-    if "verdict" in summary:
-        evidence, rival = deciding_lead(summary["verdict"])
-        for kind, one in summary["results"][subject(summary)].items():
-            metrics |= {f"{rows.title()} score/{KINDS[kind]}": round(100 * one["score"], 1)}
-            metrics |= {f"{rows.title()} rows/{KINDS[kind]}": one["n"]}
-        for name, lead in evidence["over"].items():
-            title = f"{rows.title()} lead" if name == rival else f"{rows} lead/over {label(name)}"
-            figures = dict(zip(_LEAD, (lead["difference"], *(lead["ci"] or ())), strict=False))
-            metrics |= {f"{title}/{part}": round(100 * value, 1) for part, value in figures.items()}
-    metrics |= {f"cost/{name}": value for name, value in summary["cost"].items()}
-    for name, entry in (summary.get("results", {}) | summary.get("baselines", {})).items():
-        for kind, one in entry.items():
-            metrics[f"{rows} score/{label(name)}/{KINDS[kind]}"] = round(100 * one["score"], 1)
-    for name, entry in summary.get("comparison", {}).items():
-        metrics |= {f"per 1000/{label(name)}/{key}": 1000 * entry[key] for key in ("calls", "tokens", "money")}
-    if "lessons" in summary:
-        frozen = [one for one in summary["lessons"] if one["frozen"]]
-        metrics |= {"lessons/tried": len(summary["lessons"]), "lessons/frozen": len(frozen)}
-        metrics |= {f"lessons/{name}": sum(one["evidence"][name] for one in frozen) for name in ("fixed", "broke")}
-    return metrics
+def unless(codes: Sequence[str], call: Callable[..., Any], *arguments: Any) -> Any:
+    """The call's result, or None after one of these errors."""
+    try:
+        return call(*arguments)
+    except MlflowException as error:
+        if error.error_code not in codes:
+            raise
+        return None
+
+
+def _create_database(file: Path) -> None:
+    """Under another name at first, since one that is killed halfway through its migrations cannot be opened."""
+    partial = file.with_name(f".{file.name}.{uuid.uuid4().hex}.partial")
+    try:
+        mlflow.MlflowClient(f"{SQLITE}{partial}", f"{SQLITE}{partial}").search_experiments(max_results=1)
+        partial.replace(file)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _key(name: str) -> str:
+    return re.sub(r"[^\w\-./ ]", "_", name)[:250]
+
+
+def _fitted(value: str) -> str:
+    """Two long values that differ only past the cut must still differ in a comparison."""
+    ending = f"... (hash {digest(value)[:8]})"
+    return value if len(value) <= _PARAM_LENGTH else value[: _PARAM_LENGTH - len(ending)] + ending
+
+
+def _metric(name: str, value: float, step: int) -> Any:
+    return Metric(_key(name), value, int(time.time() * 1000), step)

@@ -7,11 +7,11 @@ import sys
 import threading
 import time
 import webbrowser
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from evaluate.errors import UserError
-from pipelines.tracking import views
 from pipelines.tracking.client import DEFAULT, absolute, database, explaining
 
 _KEEP_THE_VIEW = """<script>{
@@ -43,7 +43,9 @@ def main() -> None:
     file = database(uri)
     try:
         with explaining(uri):
-            link = "" if file and not file.exists() else views.latest(uri)
+            from pipelines.tracking.store import Store
+
+            link = "" if file and not file.exists() else Store(uri).latest_view()
     except UserError as error:
         sys.exit(f"error: {error}")
     from mlflow.cli import cli
@@ -58,12 +60,9 @@ def main() -> None:
 
 def _open_when_ready(host: str, port: int, link: str) -> None:
     while True:
-        time.sleep(0.5)
-        try:
-            socket.create_connection((host, port)).close()
+        with suppress(ConnectionRefusedError), socket.create_connection((host, port)):
             break
-        except ConnectionRefusedError:
-            continue
+        time.sleep(0.5)
     address = f"http://{host}:{port}/{link}"
     title = "The latest candidates" if link else "No optimize run yet"
     print(f"\n{title}: {address}\nCtrl-C stops the UI.", flush=True)

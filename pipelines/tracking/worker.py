@@ -14,15 +14,18 @@ import sys
 import tempfile
 import threading
 import traceback
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from typing import Any, ClassVar, TypeVar
+from functools import partial
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 from evaluate.errors import UserError
-from pipelines.tracking.client import absolute, explaining
+from pipelines.tracking.client import Remote, absolute, explaining
 
-T = TypeVar("T")
+if TYPE_CHECKING:
+    from pipelines.tracking.prompts import Registry
 
 _USERS_OWN = re.compile(
     r"_?MLFLOW_(TRACKING_URI|REGISTRY_URI|RUN_\w+|EXPERIMENT_\w+|ACTIVE_MODEL_ID|TRACING_\w+|TRACE_\w+|\w*ASYNC\w+"
@@ -32,7 +35,7 @@ _USERS_OWN = re.compile(
 
 
 class Worker:
-    """Runs jobs one after another, in the order given. It ends when its parent does, however that happens."""
+    """Calls the methods of a `Registry` one after another. It ends when its parent does, however that happens."""
 
     _shared: ClassVar["Worker | None"] = None
     _users: ClassVar[int] = 0
@@ -43,7 +46,7 @@ class Worker:
         environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
         environment["MLFLOW_ENABLE_ASYNC_TRACE_LOGGING"] = "false"
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed in `_close`)
-        self._process = subprocess.Popen(
+        self._process: Any = subprocess.Popen(
             [sys.executable, "-P", "-m", __name__],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -69,13 +72,11 @@ class Worker:
                     cls._shared = None
                     worker._close()
 
-    def submit(self, uri: str, job: Callable[..., T], *arguments: Any) -> Future[T]:
-        """Runs `job(uri, *arguments)` there. `job` is a module's own function, and any path is absolute."""
-        return self._queue.submit(self._exchange, pickle.dumps((job, absolute(uri), arguments)))
+    def call(self, uri: str, method: str, *arguments: Any, **options: Any) -> Any:
+        """From a thread of its own, so that Ctrl-C leaves no exchange half done. Any path must be absolute."""
+        return self._queue.submit(self._exchange, pickle.dumps((uri, method, arguments, options))).result()
 
     def _exchange(self, request: bytes) -> Any:
-        assert self._process.stdin
-        assert self._process.stdout
         try:
             pickle.dump(request, self._process.stdin)
             self._process.stdin.flush()
@@ -98,6 +99,12 @@ class Worker:
             pass  # leaving closes the pipes, and waits for the process
 
 
+@contextmanager
+def open_store(uri: str) -> Iterator["Registry"]:
+    with Worker.shared() as worker:
+        yield cast("Registry", Remote(partial(worker.call, absolute(uri))))
+
+
 def _serve() -> None:
     gc.set_threshold(100_000)  # MLflow's import makes many lasting objects, and the collector would walk them often
     replies = os.fdopen(os.dup(1), "wb")
@@ -106,9 +113,10 @@ def _serve() -> None:
         request = pickle.load(sys.stdin.buffer)
         reply: tuple[Any, Exception | None]
         try:
-            job, uri, arguments = pickle.loads(request)
+            uri, method, arguments, options = pickle.loads(request)
             with explaining(uri):
-                reply = job(uri, *arguments), None
+                store = import_module("pipelines.tracking.prompts").Registry(uri)
+                reply = getattr(store, method)(*arguments, **options), None
         except (UserError, OSError) as error:
             reply = None, error
         except Exception:  # not every exception can be pickled

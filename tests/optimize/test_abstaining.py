@@ -11,7 +11,7 @@ from evaluate.results import Decision, Step, summarise
 from evaluate.tasks.rescoring import with_abstention
 from evaluate.tasks.vqa import Vqa
 from optimize.experience import Experience
-from optimize.learning.abstaining import Answered, Calibrated, Rated, lowest_safe_threshold
+from optimize.learning.abstaining import Answered, Rated, _fit, lowest_safe_threshold
 from optimize.learning.protocol import Ablation, SearchLimits
 from optimize.learning.search import Search
 from optimize.scoring import Evaluator
@@ -153,5 +153,5 @@ def test_an_unsure_answer_to_a_clear_question_stands_where_only_rewritten_ones_h
     clear, rewritten = features("answer"), features("rewrite", "answer")
     answers = [Answered(row, clear, 1.0, 0.0) for row in unsure[:12]]
     answers += [Answered(row, rewritten, 0.0, 1.0) for row in unsure[12:36]]
-    decliner = Calibrated.on(blank, answers).whole
+    decliner = _fit(blank, answers)
     assert (decliner.should_decline(clear), decliner.should_decline(rewritten)) == (False, True)

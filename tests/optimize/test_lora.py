@@ -12,9 +12,11 @@ from evaluate.models.engine.engine import Engine
 from evaluate.models.engine.loading import load_weights
 from evaluate.tasks.vqa import Vqa
 from optimize.baselines import augment
-from optimize.baselines.lora import Lora, Trainer, TrainingState, _trainer, load_checkpoint, save_checkpoint, train
+from optimize.baselines.lora import Lora, TrainingState, load_checkpoint, save_checkpoint
+from optimize.baselines.training import Trainer, _trainer, train
 from optimize.scoring import Evaluator
 from optimize.strategies.direct import Prompt
+from pipelines import finetune
 from tests.scripted import Scripted, replying
 from tests.tiny import build
 
@@ -81,14 +83,14 @@ def test_a_checkpoint_resumes_to_the_same_weights_and_a_damaged_one_starts_again
 def test_noise_changes_every_instruction_and_no_answer(rows):
     demonstrations = augment.noised(Vqa(), rows, 0)
     assert all(one.instruction not in ("", row.instruction) for one, row in zip(demonstrations, rows, strict=True))
-    assert [one.answer for one in demonstrations] == [row.target[0] for row in rows]
+    assert [one.target for one in demonstrations] == [row.target[0] for row in rows]
 
 
 def test_a_lesson_keeps_its_rows_earlier_turns(rows):
     follow_up = replace(rows[0], history=(Turn("user", "What is it?"), Turn("assistant", "A cup.")))
-    for (demonstration,) in (augment.as_they_are(Vqa(), [follow_up]), augment.noised(Vqa(), [follow_up], 0)):
-        assert demonstration.question().history == follow_up.history
-        assert demonstration.as_row()["history"][1] == {"role": "assistant", "content": "A cup."}
+    for (demonstration,) in ([augment.as_it_is(Vqa(), follow_up)], augment.noised(Vqa(), [follow_up], 0)):
+        assert demonstration.question.history == follow_up.history
+        assert finetune._as_row(demonstration)["history"][1] == {"role": "assistant", "content": "A cup."}
 
 
 def test_the_student_blurs_the_rows_or_makes_up_its_own(rows):
@@ -96,7 +98,7 @@ def test_the_student_blurs_the_rows_or_makes_up_its_own(rows):
         demonstrations = augment.by_the_student(
             Evaluator(Vqa(), student), Prompt(template="{instruction}"), rows[:1], 0, extra
         )
-        return [(one.instruction, one.answer) for one in demonstrations]
+        return [(one.instruction, one.target) for one in demonstrations]
 
     assert made(replying("that thing"), extra=False) == [("that thing", "colour0")]
     assert made(replying("Is it big?", "No.", "big or"), extra=True) == [("big or", "no")]

@@ -3,17 +3,16 @@ import pytest
 from evaluate.errors import UserError
 from evaluate.models import Failure
 from optimize.learning.paper import Paper, chain
-from optimize.learning.protocol import Teaching
 from optimize.strategies.direct import Prompt
 from optimize.strategies.empirical import Empirical
-from tests.scripted import ADVICE, Scripted, problem_of, replying, world_student
+from tests.scripted import ADVICE, Scripted, problem_of, replying, teacher_of, world_student
 
 
 def test_each_round_rewrites_under_the_last_experience_and_replaces_it(rows):
     samples = [row for row in rows if row.ambiguous][::2][:3]
     texts = [f"Rewrite the request, version {letter}." for letter in "abc"]
     student, teacher = replying("first", "second", "third"), replying(*texts)
-    rounds = chain(Empirical(prompt=Prompt(template="{instruction}")), student, Teaching().teacher(teacher), samples, 0)
+    rounds = chain(Empirical(prompt=Prompt(template="{instruction}")), student, teacher_of(teacher), samples, 0)
     assert [one.after for one in rounds] == texts
     befores = ["Repeat the question.", *texts[:2]]
     for sample, before, rewrite, asked, told in zip(
@@ -59,7 +58,7 @@ def test_a_gain_that_costs_as_much_on_general_rows_is_not_frozen(rows):
 
     findings = Paper().learn(problem_of(rows, Scripted(script)))
     best = findings.leaderboard.standing(findings.leaderboard.candidates[-1])
-    assert (best.target, best.general, best.net_score) == (1, 0, 0)
+    assert (best["target"], best["general"], best["rank"]) == (1, 0, 0)
     assert findings.selected.kind == "direct"
 
 
@@ -79,6 +78,6 @@ def test_a_candidate_that_overflows_is_dropped_but_an_outage_stops_the_run(rows)
 
     findings = Paper().learn(problem_of(rows, failing("context")))
     assert findings.selected.kind == "direct"
-    assert "rows failed" in findings.leaderboard.standing(findings.leaderboard.candidates[-1]).note
+    assert "rows failed" in findings.leaderboard.notes[findings.leaderboard.candidates[-1]]
     with pytest.raises(UserError, match="max_failed_share"):
         Paper().learn(problem_of(rows, failing("unavailable")))

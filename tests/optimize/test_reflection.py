@@ -3,18 +3,17 @@ import pytest
 from evaluate.errors import UserError
 from evaluate.models import Abilities, Failure, Reply
 from evaluate.models.lockstep import run
-from optimize.learning.protocol import Teaching
 from optimize.strategies.parts.empirical import FIRST_EXPERIENCE
 from optimize.teacher.checks import objection
 from optimize.teacher.reflection import Case, diagnose
-from tests.scripted import ADVICE, EVERYTHING, Scripted, replying
+from tests.scripted import ADVICE, EVERYTHING, Scripted, replying, teacher_of
 
 CASE = Case("1", (), "the far one, what shade", "What colour is the farther mug?")
 LONG = f"{ADVICE} Keep the words of the request that are clear already."
 
 
 def reflect(model, experience=FIRST_EXPERIENCE, round_=1, case=CASE, **teaching):
-    return run(Teaching(**teaching).teacher(model).reflect(experience, case, 0, round_))
+    return run(teacher_of(model, **teaching).reflect(experience, case, 0, round_))
 
 
 @pytest.mark.parametrize(
@@ -52,14 +51,14 @@ def test_a_bad_reply_is_asked_for_again_with_another_seed():
     model = replying("Red.", Reply(ADVICE, "length"), f"Instruction: {ADVICE}")
     reflection = reflect(model)
     assert (reflection.status, reflection.after) == ("accepted", ADVICE)
-    assert reflection.reasons == ["an answer or a caption, not an instruction", "cut off"]
+    assert [why for why, _ in reflection.rejected] == ["an answer or a caption, not an instruction", "cut off"]
     assert len({request.key for request in model.requests}) == 3
 
 
 def test_after_its_attempts_a_reflection_is_rejected_and_the_experience_stays():
     reflection = reflect(replying("", Failure("refused", "no")), attempts=2)
     assert (reflection.status, reflection.after) == ("rejected", FIRST_EXPERIENCE)
-    assert reflection.reasons == ["empty", "the call failed (refused: no)"]
+    assert [why for why, _ in reflection.rejected] == ["empty", "the call failed (refused: no)"]
 
 
 def test_a_teachers_outage_stops_the_run():

@@ -6,11 +6,16 @@ import pytest
 from evaluate.errors import UserError
 from evaluate.results import Outcome
 from evaluate.tasks.protocol import Measure
-from optimize.selection.regression import check_regression
+from optimize.selection import regression
 from optimize.selection.verdict import slice_rows
 from tests.optimize.test_verdict import REFUSED, on, right_on, rows_of
 
 WRONG, RIGHT = Outcome("", {"m": Measure(0.0)}), Outcome("", {"m": Measure(1.0)})
+
+
+def check_regression(today, earlier, *others):
+    scores = {name: one.score("m") for name, one in earlier.items() if one.measures}
+    return regression.check_regression(today, scores, *others)
 
 
 def checked(today, earlier, groups=40, slices=()):
@@ -18,7 +23,7 @@ def checked(today, earlier, groups=40, slices=()):
     found = check_regression(
         right_on(rows, *today), right_on(rows, *earlier), rows, slice_rows(rows, slices), "m", 0.02
     )
-    return json.loads(json.dumps(found.as_json()))
+    return json.loads(json.dumps(found))
 
 
 def regressed(found):
@@ -60,8 +65,8 @@ def test_rows_that_now_fail_count_and_rows_that_failed_before_do_not():
 
 def test_rows_of_one_run_alone_are_counted_and_runs_that_share_none_are_refused():
     rows, earlier = rows_of(10), right_on(rows_of(12), 12, 12)
-    assert check_regression(right_on(rows, 10, 10), earlier, rows, {}, "m", 0.02).only_earlier == 4
-    with pytest.raises(UserError, match="matched by id"):
+    assert check_regression(right_on(rows, 10, 10), earlier, rows, {}, "m", 0.02)["only_earlier"] == 4
+    with pytest.raises(UserError, match="no row has a score in both"):
         check_regression(right_on(rows, 10, 10), {"other": RIGHT}, rows, {}, "m", 0.02)
 
 
@@ -70,5 +75,5 @@ def test_noise_between_equal_models_seldom_trips_it():
     for groups in [3, 6, 15, 60] * 100:
         rows, ease = rows_of(groups), rng.beta(0.7, 0.7, groups)
         today, earlier = ({r.id: RIGHT if rng.random() < ease[int(r.group)] else WRONG for r in rows} for _ in "12")
-        tripped += check_regression(today, earlier, rows, slice_rows(rows, ["site"]), "m", 0.02).regressed
+        tripped += check_regression(today, earlier, rows, slice_rows(rows, ["site"]), "m", 0.02)["regressed"]
     assert 0 < tripped <= 0.05 * 400

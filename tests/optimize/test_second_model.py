@@ -34,4 +34,4 @@ def test_a_second_model_that_the_general_examples_mislead_gets_the_users_own(row
         return world_student().script(request) if shown else "Is it nice?"
 
     findings = with_second_model(rows, Scripted(unable_to_rewrite, Abilities()), Scripted(script))
-    assert findings.leaderboard.standing(findings.selected).target == 1
+    assert findings.leaderboard.standing(findings.selected)["target"] == 1

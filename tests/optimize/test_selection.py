@@ -58,7 +58,7 @@ def test_one_refused_photo_among_the_first_rows_drops_no_frame(rows, refused_for
 
     _, findings = frames_only(rows, script)
     assert (findings.selected.name, findings.leaderboard.broken) == ("frame 1", set())
-    assert (findings.leaderboard.standing(findings.selected).target == 1) == (refused_for != "the frames")
+    assert (findings.leaderboard.standing(findings.selected)["target"] == 1) == (refused_for != "the frames")
 
 
 def test_a_candidates_own_failures_cost_it(rows):

@@ -37,8 +37,8 @@ def test_a_loss_that_the_test_rows_happen_to_miss_is_not_called_safe(photos):
     truth = Truth(frame=0.3, frame_on_clear=-0.05, steady_on_clear=True)
     frozen, verdicts = simulate(truth, photos, 0, tests=20, method=Paper())
     assert frozen.kind != "direct"
-    assert any(verdict.slices["general"].value == 0 for verdict in verdicts)
-    assert sum(verdict.safety("general") == "safe" for verdict in verdicts) <= 0.05 * len(verdicts)
+    assert any(verdict.selected.slices["general"].value == 0 for verdict in verdicts)
+    assert sum(verdict.selected.safety["general"] == "safe" for verdict in verdicts) <= 0.05 * len(verdicts)
 
 
 def test_a_frame_that_is_ten_points_better_seldom_leaves_the_first_lap():

@@ -135,20 +135,20 @@ def test_an_answer_says_why_it_has_no_text(strategy, reply, status):
 class Recall(Rewriter):
     """Knows the rows that it was fitted on."""
 
-    groups: tuple[str, ...] = ()
+    photos: tuple[str, ...] = ()
 
     def fit(self, rows):
-        return Recall(groups=tuple(sorted({row.group for row in rows})))
+        return Recall(photos=tuple(sorted({row.images[0].digest for row in rows})))
 
     async def rewrite(self, attempt):
-        return "What colour is item 1?" if attempt.dialogue.group in self.groups else ""
+        return "What colour is item 1?" if attempt.question.images[0].digest in self.photos else ""
 
 
 def test_a_new_part_is_fitted_on_train_cross_fitted_stored_and_shown(rows, tmp_path):
     student = world_student()
     problem = replace(problem_of(rows, student), strategies={"mine": Composed(prompt=PLAIN, parts=(Recall(),))})
     (candidate,) = problem.own_candidates(PLAIN)
-    assert set(candidate.strategy.parts[0].groups) == {row.group for row in problem.train}
+    assert set(candidate.strategy.parts[0].photos) == {row.images[0].digest for row in problem.train}
     problem.evaluator.score([candidate.scored], problem.train)
     assert {request.turns[0].text for request in student.requests} == {row.instruction for row in problem.train}
     experience(candidate.strategy).save(tmp_path / "experience.json")
@@ -166,7 +166,7 @@ def test_the_nearest_examples_and_the_classifier_work_on_text_without_spaces(row
     things = "杯子 桌子 汽车 房子 衣服 帽子".split()
     wording = {True: "那{}啥色儿", False: "图中的{}是什么颜色"}
     chinese = [replace(row, instruction=wording[row.ambiguous].format(things[n % 5])) for n, row in enumerate(rows)]
-    gate, _ = VaguenessGate(by_character=True).cross_fit(chinese)
+    gate = VaguenessGate(by_character=True).cross_fit(chinese)
     assert (
         gate.vagueness(wording[True].format("帽子")) > gate.threshold >= gate.vagueness(wording[False].format("帽子"))
     )

@@ -88,19 +88,19 @@ def test_advice_to_deploy_the_frame_gives_the_frames_own_figures():
 
 def test_no_change_on_a_few_photos_is_not_safe_and_the_advice_states_the_doubt():
     few, many = verdict((10, 10), None, (0, 10), groups=10), verdict((30, 20), groups=200)
-    assert (few.safety("general"), few.action) == ("undetermined", "deploy")
+    assert (few.selected.safety["general"], few.action) == ("undetermined", "deploy")
     assert "neither shown nor ruled out" in wording.advice(few)
-    assert (many.safety("general"), wording.advice(many)) == ("safe", "Deploy the experience.")
+    assert (many.selected.safety["general"], wording.advice(many)) == ("safe", "Deploy the experience.")
 
 
 def test_a_sure_loss_within_the_tolerance_is_safe():
-    assert verdict((100, 490), direct=(10, 500), groups=1000).safety("general") == "safe"
+    assert verdict((100, 490), direct=(10, 500), groups=1000).selected.safety["general"] == "safe"
 
 
 @pytest.mark.parametrize("groups", [1, 9])
 def test_below_ten_groups_the_verdict_is_withheld(groups):
     found = verdict((9, 9), (0, 0), (0, 0), groups=groups, constant=(9, 9))
-    assert (found.gain, found.safety("general"), found.action) == ("unproven", "undetermined", "withheld")
+    assert (found.gain, found.selected.safety["general"], found.action) == ("unproven", "undetermined", "withheld")
     assert "too little data" in wording.sentences(found)[0]
     assert "more photos" in wording.advice(found)
     assert "student" not in text(found) + wording.advice(found)
@@ -109,7 +109,7 @@ def test_below_ten_groups_the_verdict_is_withheld(groups):
 @pytest.mark.parametrize(("outcome", "remedy"), [(CUT_OFF, "prompt.max_tokens"), (REFUSED, "calls fail")])
 def test_a_broken_baseline_is_not_beaten(outcome, remedy):
     found = verdict((160, 160), (150, 160), (10, 20, on("a", range(170, 200), outcome)), groups=200)
-    assert (found.action, found.gain, found.safety("general")) == ("withheld", "unproven", "undetermined")
+    assert (found.action, found.gain, found.selected.safety["general"]) == ("withheld", "unproven", "undetermined")
     assert "30 of 200 rows" in wording.sentences(found)[0]
     assert remedy in wording.advice(found)
 
@@ -123,15 +123,23 @@ def test_a_few_cut_off_answers_are_said_and_no_gain_rests_on_them():
 
 def test_a_candidates_own_failures_count_against_it():
     found = verdict((30, 20, on("g", range(8), REFUSED)))
-    assert (found.safety("general"), found.action, wording.as_json(found)["own_failures"]) == ("harmed", "keep", 8)
+    assert (found.selected.safety["general"], found.action, wording.as_json(found)["own_failures"]) == (
+        "harmed",
+        "keep",
+        8,
+    )
     assert "fails on 8 rows that your prompt answers" in text(found)
-    assert verdict((30, 20, on("a", range(20), REFUSED))).over["direct"].value == 0
+    assert verdict((30, 20, on("a", range(20), REFUSED))).selected.over["direct"].value == 0
 
 
 def test_a_photo_that_is_refused_for_all_counts_against_nobody():
     refused = on("a", [0], REFUSED) | on("g", [0], REFUSED)
     found = verdict((30, 20, refused), None, (10, 20, refused))
-    assert (found.action, found.slices["general"].value, wording.as_json(found)["own_failures"]) == ("deploy", 0, 0)
+    assert (found.action, found.selected.slices["general"].value, wording.as_json(found)["own_failures"]) == (
+        "deploy",
+        0,
+        0,
+    )
     assert "failed on 2 of 80 rows" in text(found)
 
 
@@ -163,7 +171,7 @@ def test_photos_that_were_learned_from_are_left_out_and_caveats_are_passed_on():
         return verdict((30, 20), options={"seen_groups": set(map(str, range(count))), "caveats": ["A cap."]})
 
     assert wording.as_json(with_seen(0))["caveats"] == ["A cap."]
-    assert (with_seen(5).action, with_seen(5).over["direct"].groups) == ("deploy", 35)
+    assert (with_seen(5).action, with_seen(5).selected.over["direct"].groups) == ("deploy", 35)
     assert "A cap. 10 of 80 test rows show a photo that was also used for learning" in text(with_seen(5))
     assert with_seen(30).gain == "none"
     assert with_seen(40).action == "withheld"
@@ -192,8 +200,8 @@ def test_an_absurd_number_of_photos_is_not_suggested():
 
 
 def test_a_named_slice_gets_its_own_verdict_and_an_unknown_one_is_refused():
-    assert set(verdict((30, 20), slices=["site"]).slices) == {"general", "site:0", "site:1"}
-    assert verdict((0, 20), (0, 20), (30, 20), slices=["site:1"]).safety("site:1") == "harmed"
+    assert set(verdict((30, 20), slices=["site"]).selected.slices) == {"general", "site:0", "site:1"}
+    assert verdict((0, 20), (0, 20), (30, 20), slices=["site:1"]).selected.safety["site:1"] == "harmed"
     with pytest.raises(UserError, match="site"):
         verdict((30, 20), slices=["sight"])
 

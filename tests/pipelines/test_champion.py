@@ -9,7 +9,7 @@ from optimize.experience import Experience, Source
 from optimize.strategies.direct import Direct, Prompt
 from pipelines.config.settings import MlflowSettings
 from pipelines.tracking.champion import register
-from pipelines.tracking.prompts import prompt_name
+from pipelines.tracking.client import prompt_name
 from pipelines.tracking.registry import load_experience
 from tests.commands import client_of
 from tests.pipelines.test_tracking import tracker_of

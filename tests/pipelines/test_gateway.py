@@ -42,7 +42,7 @@ def run(tmp_path, without_ray, caplog):
         model = Scripted(model) if callable(model) else model
         with serving(run_settings(tmp_path, *keys), {role: model}, planned) as served:
             results = [result for requests in calls for result in served.models[role].complete(requests)]
-            return results, served.tallies()[role]
+            return results, served.gateway.tallies()[role]
 
     return run
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from evaluate.data.images import data_url
+from evaluate.data.images import Picture
 from evaluate.models.health import OPENING
 from tests.commands import hosted, read
 from tests.scripted import Endpoint, completion, texts_of, world_endpoint, write_world
@@ -111,7 +111,7 @@ def test_a_private_photo_and_its_rows_reach_no_endpoint_no_example_and_no_report
         summary = command("optimize", "data.path=rows.jsonl", *hosted(server, *remote), *local)
     sent = json.dumps(server.bodies)
     assert "image_url" in sent
-    assert not any(data_url(Path(f"{n}.png").read_bytes(), 1024) in sent for n in range(20))
+    assert not any(Picture.of(f"{n}.png").address(1024) in sent for n in range(20))
     assert "xyzzy" not in sent + Path("out/experience.json").read_text() + Path("out/report.html").read_text()
     assert summary["results"]["selected"]["general"]["n"] > 5 or "student" in remote
 

@@ -22,7 +22,7 @@ def test_the_count_says_which_other_model_is_at_work(tmp_path):
     seen = []
 
     def script(request):
-        seen.append(served.count().waiting_for)
+        seen.append(served.gateway.count().waiting_for)
         return "red"
 
     roles = {"student": "student", "judge": "student", "teacher": "teacher"}
@@ -31,7 +31,7 @@ def test_the_count_says_which_other_model_is_at_work(tmp_path):
         served = ModelPool.in_this_process({"student": Scripted(script), "teacher": Scripted(script)}, setup, undo)
         for role in roles:
             served.models[role].complete([Request((Turn("user", role),))])
-        assert [*seen, served.count().waiting_for] == ["", "", "teacher", ""]
+        assert [*seen, served.gateway.count().waiting_for] == ["", "", "teacher", ""]
 
 
 def test_the_count_moves_while_one_call_for_many_requests_is_under_way(tmp_path):
@@ -45,7 +45,7 @@ def test_the_count_moves_while_one_call_for_many_requests_is_under_way(tmp_path)
             return 2.5 if first_is_done.is_set() else 0
 
         def complete(self, requests):
-            seen.append(served.count().done)
+            seen.append(served.gateway.count().done)
             first_is_done.set()
             return super().complete(requests)
 

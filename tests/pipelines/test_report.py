@@ -5,7 +5,7 @@ import pytest
 
 from evaluate.data.sample import Sample
 from evaluate.models import Failure, Turn
-from evaluate.results import Outcome, Step, comparison, scoreboard
+from evaluate.results import Outcome, Step, scoreboard
 from evaluate.tasks.protocol import Measure
 from evaluate.tasks.vqa import Vqa
 from optimize.selection import wording
@@ -80,9 +80,8 @@ def troubled():
     other = {row.id: right for row in rows} | {"0": Outcome(failure=Failure("refused", "<i>flagged</i>"))}
     outcomes = {"direct": direct, HOSTILE: other}
     verdict = judge_test({"direct": direct, "selected": other}, rows, {}, task.metric, 0.02)
-    summary = scoreboard(task, rows, outcomes, {}) | {
+    summary = scoreboard(task, rows, outcomes, next(iter(outcomes)), {})[0] | {
         "verdict": wording.as_json(verdict),
-        "comparison": comparison(outcomes, rows, task.metric),
         "cost": {"prompt_tokens": 0, "completion_tokens": 0, "money": 0, "seconds": 0},
         "models": {"student": "pupil-7b", "judge": "umpire-1"},
         "unlabelled": 12,

@@ -13,7 +13,7 @@ from filelock import FileLock
 
 from evaluate.errors import UserError
 from evaluate.tasks.question import Question
-from optimize.experience import Experience
+from optimize.experience import Experience, as_one_prompt
 from optimize.learning.protocol import Findings
 from optimize.selection.leaderboard import Candidate
 from optimize.strategies.composed import Composed
@@ -21,20 +21,20 @@ from optimize.strategies.direct import Prompt
 from optimize.strategies.parts.lessons import Lesson, Lessons
 from pipelines.config.compose import compose
 from pipelines.config.settings import MlflowSettings
-from pipelines.tracking import client, runs
+from pipelines.tracking import client
 from pipelines.tracking.candidates import CandidateRuns, _params
 from pipelines.tracking.client import database
 from pipelines.tracking.folder import RunFolder
 from pipelines.tracking.registry import fetch_run_files, load_experience
-from pipelines.tracking.store import Tracker
+from pipelines.tracking.tracker import Tracker
 from pipelines.tracking.worker import Worker
 from tests.commands import ROOT, children, client_of, hosted, read
 from tests.scripted import Endpoint, problem_of, world_student
 
 
 def tracker_of(uri, name="out", experiment="visual-o1", command="optimize"):
-    folder = RunFolder(command, compose("optimize", []), Path(name).absolute(), {})
-    return Tracker(MlflowSettings(uri=uri, experiment=experiment), folder, {"command": command, "task": "vqa"}, {})
+    folder = RunFolder(compose(command, []), Path(name).absolute(), {})
+    return Tracker(MlflowSettings(uri=uri, experiment=experiment), folder, "vqa", {})
 
 
 def finished(uri, name, experiment, command="optimize"):
@@ -42,9 +42,10 @@ def finished(uri, name, experiment, command="optimize"):
         if command == "optimize":
             Experience.shipped().save(f"{name}/experience.json")
         summary = {"cost": {"seconds": 1}, "name": name, "selected": "a"}
-        tracker.folder.write_results(summary | {"verdict": {"action": "deploy"}}, [{"id": "007"}])
+        tracker.folder.write_summary(summary | {"verdict": {"action": "deploy"}})
+        Path(name, "predictions.jsonl").write_text('{"id": "007"}')
         tracker.log_results(summary)
-    return tracker.run_id
+    return tracker.run.id
 
 
 def test_a_run_is_found_by_its_folder_its_id_or_as_the_latest(workplace, store):
@@ -116,12 +117,12 @@ def test_a_store_that_another_run_has_locked_ends_in_one_message(workplace, stor
 
 def test_runs_take_turns_to_log_a_data_set_which_they_may_share(workplace, store):
     with tracker_of(store, "a", "taking turns") as tracker:
-        tracker.call(runs.write_datasets, tracker.run_id, {"train": {"num_rows": 1}})
+        tracker.store.write_datasets(tracker.run.id, {"train": {"num_rows": 1}})
         with FileLock(f"{database(store)}.lock"):
-            writing = tracker.submit(runs.write_datasets, tracker.run_id, {"test": {"num_rows": 1}})
+            writing = tracker.background.submit(tracker.store.write_datasets, tracker.run.id, {"test": {"num_rows": 1}})
             assert wait([writing], timeout=1).not_done
         writing.result()
-    assert len(client_of(store).get_run(tracker.run_id).inputs.dataset_inputs) == 2
+    assert len(client_of(store).get_run(tracker.run.id).inputs.dataset_inputs) == 2
 
 
 def test_a_database_that_another_program_has_locked_ends_in_one_message(workplace, store, capfd):
@@ -140,7 +141,7 @@ def test_candidates_are_in_the_store_while_the_search_goes_on_and_a_resumed_run_
         return Experience(task="vqa", strategy=candidate.strategy, needs=(), student={})
 
     def found(tracker):
-        runs = children(reader, tracker.run_id)
+        runs = children(reader, tracker.run.id)
         return sorted((run.info.run_name, run.info.status, run.data.metrics["rows scored"]) for run in runs)
 
     with pytest.raises(KeyboardInterrupt), tracker_of(store, experiment="live") as tracker:  # noqa: PT012
@@ -185,7 +186,7 @@ def test_a_run_has_its_test_figures_in_points_its_prompt_in_the_registry_and_who
     assert (run.data.metrics["Test rows/vague"], run.data.tags["verdict"]) == (45, first["verdict"]["advice"])
 
     champion = mlflow.genai.load_prompt("prompts:/visual-o1-vqa-whole@champion")
-    sent = Experience.load("out").pasteable().prompt.request(Question("coat valve?", ()))
+    sent = as_one_prompt(Experience.load("out").strategy).request(Question("coat valve?", ()))
     assert champion.format(instruction="coat valve?")[-1]["content"] == sent.turns[-1].text
     assert "braces }}" in champion.format(instruction="x")[0]["content"]
     assert (champion.tags["run_id"], champion.tags["test score on vague rows"]) == (first["run_id"], "100.0")

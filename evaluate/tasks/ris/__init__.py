@@ -1,9 +1,11 @@
 """Referring segmentation."""
 
 import json
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
@@ -14,6 +16,7 @@ from pydantic import Field, PrivateAttr, field_validator
 from evaluate.data.paths import ImageFolder
 from evaluate.data.records import Columns, Record, Table, cell_value
 from evaluate.data.sample import Sample
+from evaluate.data.scenes import write_scenes
 from evaluate.files import digest
 from evaluate.models.lockstep import call, gather, run
 from evaluate.models.protocol import Model, Request, Turn
@@ -99,10 +102,8 @@ class Ris(Task):
         return per_question + min(self.max_regions, self._most_given or self.max_regions)
 
     def builtin(self, folder: Path, seed: int, rows: int | None) -> Path:
-        return readers.write_builtin(folder, seed, rows)
-
-    def first_builtin(self, folder: Path, seed: int, rows: int | None) -> Path:
-        return readers.write_builtin(folder, seed, rows or 90)
+        count = math.ceil((rows or readers.DEFAULT_ROWS) / readers.ROWS_PER_SCENE)
+        return write_scenes(folder / f"ris-v1-seed{seed}", seed, count, partial(readers.builtin_rows, seed))
 
     def read(self, path: Path, columns: Columns) -> Table:
         return readers.read(path, columns)
@@ -129,10 +130,8 @@ class Ris(Task):
         if len(sample.images) != 1:
             raise ValueError("a phrase needs one image. Keep one.")
         if isinstance(sample.target, dict) and masks.extent(sample.target) != self._frame(sample)[0]:
-            sizes = (" by ".join(map(str, size)) for size in (masks.extent(sample.target), self._frame(sample)[0]))
-            raise ValueError(
-                "the mask is {} pixels and its photo {}. Use the photo that it was drawn on.".format(*sizes)
-            )
+            mask, photo = (" by ".join(map(str, one)) for one in (masks.extent(sample.target), self._frame(sample)[0]))
+            raise ValueError(f"the mask is {mask} pixels and its photo {photo}. Use the photo that it was drawn on.")
 
     def warnings(self, samples: Sequence[Sample]) -> list[str]:
         if self.segmenter or not any(sample.setting for sample in samples):
@@ -154,9 +153,8 @@ class Ris(Task):
     def _as_in_file(self, sample: Sample, upright: Segmentation) -> Segmentation:
         if (orientation := self._frame(sample)[1]) == 1:
             return upright
-        return masks.encoded(
-            masks.turned(masks.decoded(upright, masks.upright_size(sample.images[0])), orientation, True)
-        )
+        mask = masks.decoded(upright, masks.upright_size(sample.images[0]))
+        return masks.encoded(masks.turned(mask, orientation, back=True))
 
     async def _regions(self, sample: Sample, helpers: Helpers) -> list[dict[str, Any]]:
         """Upright: the surest proposals, or the largest of the given regions."""
@@ -204,9 +202,6 @@ class Ris(Task):
             best.append(regions[int(np.argmax([both / max(1, either) for both, either in overlaps]))])
             largest.append(max(regions, key=lambda one: masks.area(masks.as_rle(one, size))))
         return {"largest region": largest, "oracle ceiling" if self.warnings(samples) else "ceiling": best}
-
-    def reference(self, sample: Sample) -> str:
-        return self.in_words(sample, sample.target)
 
     def in_words(self, sample: Sample, prediction: Segmentation) -> str:
         if not sample.images[0].digest:

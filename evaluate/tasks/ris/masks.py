@@ -1,7 +1,6 @@
 """Masks in COCO's forms, polygons or run lengths (RLE), and as pictures: numbered, cropped, or laid over the photo."""
 
 import functools
-import io
 import json
 import math
 import warnings
@@ -14,9 +13,8 @@ from PIL import Image
 from pycocotools import mask as coco
 from scipy import ndimage
 
-from evaluate.data.images import MAX_PIXELS, Picture
+from evaluate.data.images import MAX_PIXELS, Picture, file_bytes
 from evaluate.data.records import cell_value
-from evaluate.files import digest
 from evaluate.tasks.drawing import TRUTH, WRONG, label
 
 Segmentation = list[list[float]] | dict[str, Any]
@@ -143,9 +141,7 @@ def _edge(mask: Mask, width: int) -> Mask:
 
 
 def _picture(image: Image.Image) -> Picture:
-    buffer = io.BytesIO()
-    image.save(buffer, "JPEG", quality=92)
-    return Picture(buffer.getvalue(), digest(buffer.getvalue()), image.size)
+    return Picture(file_bytes(image, "JPEG", quality=92), size=image.size)
 
 
 @functools.lru_cache(maxsize=128)
@@ -172,9 +168,8 @@ def crops(photo: Picture, regions: str) -> list[Picture]:
     for mask in masks:
         left, top, right, bottom = Image.fromarray(mask).getbbox() or (0, 0, 1, 1)
         x, y = round(_MARGIN * (right - left)), round(_MARGIN * (bottom - top))
-        crop = image.crop(
-            (max(0, left - x), max(0, top - y), min(image.width, right + x), min(image.height, bottom + y))
-        )
+        box = max(0, left - x), max(0, top - y), min(image.width, right + x), min(image.height, bottom + y)
+        crop = image.crop(box)
         square = Image.new("RGB", (max(crop.size), max(crop.size)), (200, 200, 200))
         square.paste(crop, ((square.width - crop.width) // 2, (square.height - crop.height) // 2))
         made.append(_picture(square))

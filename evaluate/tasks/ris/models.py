@@ -15,6 +15,8 @@ from evaluate.models.engine.runtime import Once, release_threads
 from evaluate.models.protocol import ModelInfo, Reply, Request, Result
 from evaluate.tasks.ris.masks import encoded
 
+_ONE_AT_A_TIME = threading.Lock()
+
 
 @runtime_checkable
 class Segmenter(Protocol):
@@ -32,13 +34,12 @@ class SegmenterModel:
         self.device = getattr(segmenter, "device", "cpu")
         settings = json.dumps(getattr(segmenter, "__dict__", {}), sort_keys=True, default=repr)
         self._identity = {"name": self.name, "settings": re.sub(r" at 0x\w+", "", settings)}
-        self._turn: Once[threading.Lock] = Once()
 
     def info(self) -> ModelInfo:
         return ModelInfo(self._identity, batch_size=8)
 
     def complete(self, requests: Sequence[Request]) -> list[Result]:
-        with self._turn.get(threading.Lock):
+        with _ONE_AT_A_TIME:
             masks = [self._segment(one.images[0].open(), one.turns[0].text) for one in requests]
         release_threads()
         return [Reply(json.dumps(mask)) for mask in masks]
@@ -62,7 +63,6 @@ class Proposer(BaseModel):
     device: str = Field("auto", pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")
 
     _loaded: Once[Any] = PrivateAttr(default_factory=Once)
-    _turn: Once[Any] = PrivateAttr(default_factory=Once)
 
     @property
     def name(self) -> str:
@@ -72,14 +72,10 @@ class Proposer(BaseModel):
         return ModelInfo({"name": self.detector, "refiner": self.refiner, "threshold": self.threshold}, batch_size=1)
 
     def complete(self, requests: Sequence[Request]) -> list[Result]:
-        replies: list[Result] = []
-        for request in requests:
-            models = self._loaded.get(self._load)
-            with self._turn.get(threading.Lock):
-                masks = models.masks(request.images[0].open(), self.threshold)
-            release_threads()
-            replies.append(Reply(json.dumps([encoded(mask) for mask in masks])))
-        return replies
+        with _ONE_AT_A_TIME:
+            found = [self._loaded.get(self._load).masks(one.images[0].open(), self.threshold) for one in requests]
+        release_threads()
+        return [Reply(json.dumps([encoded(mask) for mask in masks])) for masks in found]
 
     def _load(self) -> Any:
         from evaluate.tasks.ris.proposals import DetrAndSam
@@ -88,5 +84,5 @@ class Proposer(BaseModel):
 
     def __copy__(self) -> Self:
         copied = super().__copy__()
-        copied._loaded, copied._turn = Once(), Once()
+        copied._loaded = Once()
         return copied

@@ -34,9 +34,7 @@ class DetrAndSam:
             self._sam = transformers.SamModel.from_pretrained(refiner).to(self._device).eval()
             self._sam_images = transformers.SamProcessor.from_pretrained(refiner, backend="pil")
         except (OSError, ValueError, ImportError) as error:
-            raise UserError(
-                f"task.proposer: {detector} and {refiner} cannot be loaded ({error}). Check the names."
-            ) from None
+            raise UserError(f"task.proposer: {detector} or {refiner} cannot be loaded ({error}). Check both.") from None
 
     @torch.inference_mode()
     def masks(self, photo: Image.Image, threshold: float) -> list[Mask]:

@@ -1,7 +1,6 @@
 """Rows in the layout of the paper's release, RefCOCO as it is distributed, COCO's regions, and the built-in set."""
 
 import functools
-import math
 import os
 import pickle
 import random
@@ -15,19 +14,11 @@ from evaluate.data.rows import renamed
 from evaluate.data.scenes import VAGUE_KINDS, Scene, named, scene, vaguely_named
 from evaluate.data.tables import data_file, read_records
 from evaluate.errors import UserError
-from evaluate.files import json_lines, read_json, write_atomically
+from evaluate.files import read_json
 
-_IMAGE_FOLDERS = (
-    "images",
-    "train2014",
-    "../images/mscoco/images/train2014",
-    "../images/train2014",
-    "../train2014",
-    "../images",
-)
-VERSION = 1
+_IMAGE_FOLDERS = "images train2014 ../images/mscoco/images/train2014 ../images/train2014 ../train2014 ../images".split()
 DEFAULT_ROWS = 72
-_ROWS_PER_SCENE = 3
+ROWS_PER_SCENE = 3
 _BY_SIZE = {
     "subjectivity": (["the one that hogs the view", "the main attraction"], ["the cute little one", "the puny one"]),
     "relativity": (["the near one", "the bigger one"], ["the far one", "the lesser one"]),
@@ -72,15 +63,12 @@ def _refcoco(file: Path) -> list[Record]:
     try:
         names = {image["id"]: image["file_name"] for image in instances["images"]}
         masks = {one["id"]: one["segmentation"] for one in instances["annotations"]}
-        rows = [
-            (number, {"id": one["sent_id"], "image": names[ref["image_id"]], "instruction": one["sent"]}, ref)
-            for number, ref in enumerate(refs, 1)
-            for one in ref["sentences"]
-        ]
-        return [
-            _with_subset(Record(f"ref {number}", row | {"segmentation": masks[ref["ann_id"]], "split": ref["split"]}))
-            for number, row, ref in rows
-        ]
+        records = []
+        for number, ref in enumerate(refs, 1):
+            row = {"image": names[ref["image_id"]], "segmentation": masks[ref["ann_id"]], "split": ref["split"]}
+            for one in ref["sentences"]:
+                records.append(Record(f"ref {number}", row | {"id": one["sent_id"], "instruction": one["sent"]}))
+        return list(map(_with_subset, records))
     except (KeyError, TypeError) as error:
         raise UserError(f"{file} and {labels.name} do not fit together ({error!r}). Use them as published.") from None
 
@@ -104,26 +92,17 @@ def _coco_regions(file: Path, _changed: int) -> dict[Any, list[Any]]:
             by_id[one["image_id"]] += [] if one.get("iscrowd") else [one["segmentation"]]
         return by_id | {Path(image["file_name"]).name: by_id[image["id"]] for image in content["images"]}
     except (KeyError, TypeError) as error:
-        raise UserError(
-            f"task.regions: {file} is not a COCO file with masks ({error!r}). Give instances.json."
-        ) from None
+        raise UserError(f"task.regions: {file} is no COCO file with masks ({error!r}). Give instances.json.") from None
 
 
-def write_builtin(folder: Path, seed: int, rows: int | None) -> Path:
-    folder = folder / f"ris-v{VERSION}-seed{seed}"
-    lines = []
-    for index in range(math.ceil((rows or DEFAULT_ROWS) / _ROWS_PER_SCENE)):
-        made, image, rng = scene(seed, index), f"{index}.png", random.Random(f"ris {seed} {index}")
-        if not (folder / "images" / image).exists():
-            write_atomically(folder / "images" / image, made.png())
-        outlines = [[[round(n, 1) for point in thing.outline() for n in point]] for thing in made.things]
-        for number in range(_ROWS_PER_SCENE):
-            which, row = _phrase(made, number > 0, rng)
-            masks = {"segmentation": outlines[which], "regions": sorted(outlines)}
-            lines.append({"sent_id": f"{index}-{number}", "img_name": image, **row, **masks})
-    file = folder / f"{len(lines)}-rows.jsonl"
-    write_atomically(file, json_lines(lines))
-    return file
+def builtin_rows(seed: int, index: int) -> list[dict[str, Any]]:
+    made, rng, rows = scene(seed, index), random.Random(f"ris {seed} {index}"), []
+    outlines = [[[round(n, 1) for point in thing.outline() for n in point]] for thing in made.things]
+    for number in range(ROWS_PER_SCENE):
+        which, row = _phrase(made, number > 0, rng)
+        masks = {"segmentation": outlines[which], "regions": sorted(outlines)}
+        rows.append({"sent_id": f"{index}-{number}", "img_name": f"{index}.png", **row, **masks})
+    return rows
 
 
 def _phrase(made: Scene, vague: bool, rng: random.Random) -> tuple[int, dict[str, Any]]:

@@ -38,6 +38,7 @@ class Vln(Task):
     ceilings: ClassVar[frozenset[str]] = frozenset({"shortest path"})
     legend: ClassVar[str] = "The route is blue, and the path that was walked is orange."
     needs_image: ClassVar[bool] = False
+    asks_once: ClassVar[bool] = False
     more_groups: ClassVar[str] = (
         "A house is a group. Set data.path to the folder with R2R_train.json and R2R_val_unseen.json, to learn on "
         "the first and test on all 11 houses of the second. Or set data.columns.group=path_id to split by route, "
@@ -62,10 +63,6 @@ class Vln(Task):
     def frames(self) -> tuple[str, ...]:
         return _FRAMES[self.agent]
 
-    @property
-    def asks_once(self) -> bool:
-        return False
-
     def fitted(self, samples: Sequence[Sample]) -> Self:
         task, houses = self.model_copy(), {sample.setting.house for sample in samples}
         task._most_ways = min(agents.MOST_WAYS, max(ways for house in houses for _, ways in house.graph.degree))
@@ -76,9 +73,6 @@ class Vln(Task):
 
     def builtin(self, folder: Path, seed: int, rows: int | None) -> Path:
         return readers.write_builtin(folder, seed, rows)
-
-    def first_builtin(self, folder: Path, seed: int, rows: int | None) -> Path:
-        return readers.write_builtin(folder, seed, rows or 60)
 
     def read(self, path: Path, columns: Columns) -> Table:
         return readers.read(path, columns, self.connectivity, self.views)
@@ -121,11 +115,8 @@ class Vln(Task):
     def warnings(self, samples: Sequence[Sample]) -> list[str]:
         houses = {sample.setting.house for sample in samples}
         ways = [house.view(a, b) for house in houses for edge in house.graph.edges for a, b in (edge, edge[::-1])]
-        if missing := ways.count(""):
-            return [
-                f"{missing} of {len(ways)} ways have no view, so an agent cannot see where they lead. See task.views."
-            ]
-        return []
+        missing = f"{ways.count('')} of {len(ways)} ways have no view, so an agent cannot see where they lead."
+        return [f"{missing} See task.views."] if "" in ways else []
 
     async def solve(self, sample: Sample, solver: Solver) -> list[str]:
         episode: Episode = sample.setting
@@ -161,9 +152,6 @@ class Vln(Task):
             "shortest path": [s.setting.house.shortest(s.setting.start, s.target[-1]) for s in samples],
         }
 
-    def reference(self, sample: Sample) -> str:
-        return self.in_words(sample, sample.target)
-
     def in_words(self, sample: Sample, prediction: list[str]) -> str:
         house = sample.setting.house
         path = house.walked(sample.setting.start, prediction)[0]
@@ -172,9 +160,8 @@ class Vln(Task):
         return f"stops after {moves}{away}"
 
     def illustrate(self, sample: Sample, prediction: list[str]) -> Image:
-        house = sample.setting.house
-        image: Image = house.map(house.walked(sample.setting.start, prediction)[0], sample.target or [])
-        return image
+        house: agents.House = sample.setting.house
+        return house.map(house.walked(sample.setting.start, prediction)[0], sample.target or [])
 
     async def respond(self, sample: Sample, solver: Solver) -> Response:
         """The first image is the view at the start. Any others are ways to go, and the student picks one or stops."""
@@ -190,7 +177,6 @@ class Vln(Task):
             episode: Episode = sample.setting
             path = episode.house.walked(episode.start, prediction or [])[0]
             headings = [episode.heading, *(episode.house.heading(*move) for move in pairwise(path))]
-            rows.append(
-                {"instr_id": sample.id, "trajectory": [[v, h, 0.0] for v, h in zip(path, headings, strict=True)]}
-            )
+            trajectory = [[viewpoint, heading, 0.0] for viewpoint, heading in zip(path, headings, strict=True)]
+            rows.append({"instr_id": sample.id, "trajectory": trajectory})
         return rows

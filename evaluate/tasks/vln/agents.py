@@ -11,7 +11,7 @@ from PIL import Image, ImageDraw
 
 from evaluate.data.images import Picture
 from evaluate.models.lockstep import gather
-from evaluate.tasks.choices import chosen, listed
+from evaluate.tasks.choices import chosen, lettered
 from evaluate.tasks.drawing import TRUTH, WRONG, label
 from evaluate.tasks.protocol import Question, Solver
 
@@ -68,17 +68,12 @@ class House:
         (left, right), (bottom, top) = ((min(axis), max(axis)) for axis in zip(*places.values(), strict=True))
         scale = (_MAP - 2 * _BORDER) / (max(right - left, top - bottom) or 1)
         at = {name: (_BORDER + (x - left) * scale, _BORDER + (top - y) * scale) for name, (x, y) in places.items()}
-        image = Image.new(
-            "RGB", (round((right - left) * scale) + 2 * _BORDER, round((top - bottom) * scale) + 2 * _BORDER), "white"
-        )
-        draw = ImageDraw.Draw(image)
-        for steps, colour, width in (
-            (self.graph.edges, (190, 190, 190), 2),
-            (pairwise(route), TRUTH, 12),
-            (pairwise(path), WRONG, 5),
-        ):
-            for one, other in steps:
-                draw.line([at[one], at[other]], colour, width)
+        width, height = (round(side * scale) + 2 * _BORDER for side in (right - left, top - bottom))
+        draw = ImageDraw.Draw(image := Image.new("RGB", (width, height), "white"))
+        for one, other in self.graph.edges:
+            draw.line([at[one], at[other]], (190, 190, 190), 2)
+        draw.line([at[name] for name in route], TRUTH, 12)
+        draw.line([at[name] for name in path], WRONG, 5)
         for place in at.values():
             draw.circle(place, 4, (90, 90, 90))
         marks = [("start", path[0], -20, (0, 0, 0)), ("stop", path[-1], 20, WRONG)]
@@ -128,10 +123,8 @@ def legs(instruction: str) -> list[str]:
 
 
 async def best_fit(leg: str, views: Sequence[View], solver: Solver) -> int | None:
-    asked = (
-        replace(about(leg, view), before='Does this image show the place meant by "', after='"?') for view in views
-    )
-    scores = await gather(map(solver.affirm, asked))
+    before = 'Does this image show the place meant by "'
+    scores = await gather(solver.affirm(replace(about(leg, view), before=before, after='"?')) for view in views)
     return scores.index(max(scores)) if max(scores, default=0) > 0.5 else None
 
 
@@ -158,10 +151,9 @@ async def _choice(instruction: str, episode: Episode, path: Sequence[str], solve
 
     history = "; ".join(told(path[:n], path[n], shown=n == len(path) - 1) for n in range(1, len(path))) or "none"
     options = [f"go {told(path, way, True)}{' (visited)' if way in path else ''}" for way in ways] + ["stop here"]
-    after = f'"\nMoves so far: {history}.\nWhat is next?\n{listed(options)}'
-    index = chosen(
-        await solver.decide(Question(instruction, tuple(images), 'Route: "', after, tuple(options))), options
-    )
+    after = f'"\nMoves so far: {history}.\nWhat is next?\n{lettered(options)}'
+    question = Question(instruction, tuple(images), 'Route: "', after, tuple(options))
+    index = chosen(await solver.decide(question), options)
     if index is None:
         solver.note_unparsed()
     return ways[index] if index is not None and index < len(ways) else None

@@ -21,7 +21,6 @@ from evaluate.tasks.vln.agents import House, View
 _IMAGES = (".png", ".jpg", ".jpeg", ".webp")
 _R2R_SPLITS = {"R2R_train.json": "train", "R2R_val_unseen.json": "test"}
 _PER_INSTRUCTION = ("ambiguous", "ambiguity", "clear")
-VERSION = 1
 DEFAULT_ROWS = 72
 _ROWS_PER_HOUSE = 3
 _METRES = 4.5
@@ -63,14 +62,10 @@ def _instructions(record: Record) -> list[Record]:
         return [replace(record, fields=fields)]
     rows = []
     for number, text in enumerate(texts):
-        own = {
-            k: [*v, None][min(number, len(v))]
-            for k, v in fields.items()
-            if k in _PER_INSTRUCTION and isinstance(v, list)
-        }
-        rows.append(
-            replace(record, fields=fields | own | {"id": f"{fields.get('path_id')}_{number}", "instruction": text})
-        )
+        lists = {name: fields[name] for name in _PER_INSTRUCTION if isinstance(fields.get(name), list)}
+        own = {name: cells[number] if number < len(cells) else None for name, cells in lists.items()}
+        own |= {"id": f"{fields.get('path_id')}_{number}", "instruction": text}
+        rows.append(replace(record, fields=fields | own))
     return rows
 
 
@@ -133,7 +128,7 @@ def _views(scan: str, images: ImageFolder) -> dict[tuple[str, str], View]:
 
 
 def write_builtin(folder: Path, seed: int, rows: int | None) -> Path:
-    folder = folder / f"vln-v{VERSION}-seed{seed}"
+    folder = folder / f"vln-v1-seed{seed}"
     count = math.ceil((rows or DEFAULT_ROWS) / _ROWS_PER_HOUSE)
     episodes = [_house(folder, index, random.Random(f"vln {seed} {index}")) for index in range(count)]
     file = folder / f"R2R_{count}_houses.json"
@@ -160,15 +155,12 @@ def _house(folder: Path, index: int, rng: random.Random) -> dict[str, Any]:
     ]
     write_atomically(folder / "connectivity" / f"{scan}_connectivity.json", json.dumps(viewpoints))
 
-    through_doors = (
-        Thing(things[r].shape, things[r].colour, 96 + 160 * r[0], 416 - 160 * r[1], 64) for r in doors[_HALL]
-    )
-    hall = Scene(tuple(through_doors), (255 - index % 16, 255 - index // 16 % 16, 254 - index // 256 % 16))
+    seen = tuple(replace(things[x, y], x=96 + 160 * x, y=416 - 160 * y, radius=64) for x, y in doors[_HALL])
+    hall = Scene(seen, (255 - index % 16, 255 - index // 16 % 16, 254 - index // 256 % 16))
     scenes = {_HALL: (f"{scan}-hall.png", hall)}
     scenes |= {room: (f"{one.colour}-{one.shape}.png", Scene((one,), (255, 255, 255))) for room, one in things.items()}
     for name, made in scenes.values():
-        if not (folder / "views" / name).exists():
-            write_atomically(folder / "views" / name, made.png())
+        made.save(folder / "views" / name)
     write_atomically(folder / "views" / f"{scan}.json", json.dumps({names[r]: name for r, (name, _) in scenes.items()}))
 
     path = rng.choice([path for path in nx.shortest_path(doors, _HALL).values() if len(path) == 3])

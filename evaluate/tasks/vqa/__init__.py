@@ -178,10 +178,10 @@ class Vqa(Task):
         return self.rubric
 
     def builtin(self, folder: Path, seed: int, rows: int | None) -> Path:
-        return builtin.write(folder, seed, rows, unanswerable=self.unanswerable, shorthand=self.shorthand)
+        return builtin.write(folder, seed, rows, "shorthand" if self.shorthand else "follow-ups", self.unanswerable)
 
     def first_builtin(self, folder: Path, seed: int, rows: int | None) -> Path:
-        return builtin.write(folder, seed, rows or 120, follow_ups=False)
+        return builtin.write(folder, seed, rows or 120, "vague")
 
     def read(self, path: Path, columns: Columns) -> Table:
         return readers.read(path, columns)
@@ -222,9 +222,8 @@ class Vqa(Task):
             options = options_in(sample.instruction)
             if right := {_option(reference, options) for reference in sample.target} - {None}:
                 exact = _option(prediction, options)
-                measures["accuracy"] = Measure(
-                    float((chosen(prediction, options) if exact is None else exact) in right)
-                )
+                picked = chosen(prediction, options) if exact is None else exact
+                measures["accuracy"] = Measure(float(picked in right))
         if self.needs_judge:
             measures["judge"] = Measure(await judged(helpers["judge"], self.rubric, sample, prediction))
         if sample.target is None:
@@ -259,10 +258,8 @@ class Vqa(Task):
             key, names = "image", [f"{sample.id.removesuffix('.jpg')}.jpg" for sample in samples]
         else:
             key, names = "question_id", [int(s.id) if re.fullmatch("0|[1-9][0-9]*", s.id) else s.id for s in samples]
-        return [
-            {key: name, "answer": submitted(self.answer_in(answer or ""))}
-            for name, answer in zip(names, predictions, strict=True)
-        ]
+        answers = [submitted(self.answer_in(answer or "")) for answer in predictions]
+        return [{key: name, "answer": answer} for name, answer in zip(names, answers, strict=True)]
 
 
 def _option(answer: str, options: Sequence[str]) -> int | None:

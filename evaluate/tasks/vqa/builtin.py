@@ -5,10 +5,8 @@ import random
 from pathlib import Path
 from typing import Any
 
-from evaluate.data.scenes import COLOURS, NICKNAMES, Scene, scene
-from evaluate.files import json_lines, write_atomically
+from evaluate.data.scenes import COLOURS, NICKNAMES, Scene, scene, write_scenes
 
-VERSION = 1
 DEFAULT_SCENES = 32
 _VAGUE_PER_SCENE, _CLEAR_PER_SCENE = 2, 1
 _NO_ANSWER = (
@@ -98,40 +96,31 @@ _WORDINGS: dict[str, dict[str, list[str]]] = {
 }
 
 
-def write(
-    folder: Path,
-    seed: int,
-    rows: int | None,
-    follow_ups: bool = True,
-    unanswerable: bool = False,
-    shorthand: bool = False,
-) -> Path:
-    """A smaller set is the start of a larger one. Shorthand replaces the vague questions and the follow-ups."""
-    folder = folder / f"vqa-v{VERSION}-seed{seed}"
-    vague = len(_SHORTHAND) if shorthand else _VAGUE_PER_SCENE + follow_ups
-    per_scene, lines = vague + _CLEAR_PER_SCENE + unanswerable, []
-    for index in range(math.ceil(rows / per_scene) if rows else DEFAULT_SCENES):
-        made, image, rng = scene(seed, index), f"images/{index}.png", random.Random(f"vqa {seed} {index}")
-        if not (folder / image).exists():
-            write_atomically(folder / image, made.png())
+def write(folder: Path, seed: int, rows: int | None, kind: str = "follow-ups", unanswerable: bool = False) -> Path:
+    """The `kind` is "shorthand", or vague questions: alone as "vague", or with "follow-ups"."""
+    vague = len(_SHORTHAND) if kind == "shorthand" else _VAGUE_PER_SCENE + (kind == "follow-ups")
+    per_scene = vague + _CLEAR_PER_SCENE + unanswerable
+
+    def rows_of(index: int) -> list[dict[str, Any]]:
+        made, rng = scene(seed, index), random.Random(f"vqa {seed} {index}")
         questions = _questions(made, rng)
-        if shorthand:
+        if kind == "shorthand":
             questions = questions[:_CLEAR_PER_SCENE] + _in_shorthand(made, rng)
-        elif follow_ups:
+        elif kind == "follow-ups":
             questions.append(_follow_up(made, rng))
         if unanswerable:
-            text = _as_typed(rng.choice(_NO_ANSWER).format(shape=rng.choice(made.things).shape), rng)
-            labels = {"answers": ["unanswerable"], "ambiguous": True, "ambiguity": "unanswerable"}
-            questions.append({"instruction": text, **labels})
-        lines += [{"id": f"{index}-{number}", "image": image, **row} for number, row in enumerate(questions)]
-    file = folder / f"{len(lines)}-rows-{per_scene}-each{'-shorthand' * shorthand}.jsonl"
-    write_atomically(file, json_lines(lines))
-    return file
+            text = rng.choice(_NO_ANSWER).format(shape=rng.choice(made.things).shape)
+            questions.append(_row(text, "unanswerable", "unanswerable", rng))
+        return [{"id": f"{index}-{at}", "image": f"images/{index}.png", **row} for at, row in enumerate(questions)]
+
+    count = math.ceil(rows / per_scene) if rows else DEFAULT_SCENES
+    return write_scenes(folder / f"vqa-v1-seed{seed}", seed, count, rows_of, f"-{per_scene}-each-{kind}")
 
 
-def _as_typed(text: str, rng: random.Random) -> str:
+def _row(text: str, answer: str, ambiguity: str, rng: random.Random) -> dict[str, Any]:
     """Case and punctuation are drawn alike for every kind of row, so that they tell nothing."""
-    return (text.capitalize() if rng.random() < 0.5 else text) + rng.choice(["?", ""])
+    typed = (text.capitalize() if rng.random() < 0.5 else text) + rng.choice(["?", ""])
+    return {"instruction": typed, "answers": [answer], "ambiguous": bool(ambiguity), "ambiguity": ambiguity}
 
 
 def _in_shorthand(made: Scene, rng: random.Random) -> list[dict[str, Any]]:
@@ -146,9 +135,7 @@ def _in_shorthand(made: Scene, rng: random.Random) -> list[dict[str, Any]]:
     rows = []
     for topic, (thing, answer) in asked.items():
         text = rng.choice(_WITH_A_THING if thing else _ALONE).format(word=_SHORTHAND[topic], thing=thing)
-        rows.append(
-            {"instruction": _as_typed(text, rng), "answers": [answer], "ambiguous": True, "ambiguity": "shorthand"}
-        )
+        rows.append(_row(text, answer, "shorthand", rng))
     return rows
 
 
@@ -168,8 +155,7 @@ def _follow_up(made: Scene, rng: random.Random) -> dict[str, Any]:
         text = rng.choice(["and the {} one", "what about the {} one", "now the {} one"]).format(second.colour)
         clear, answer = f"What shape is the {second.colour} object?", second.shape
     history = [{"role": "user", "content": asked}, {"role": "assistant", "content": replied}]
-    labels = {"ambiguous": True, "ambiguity": "follow-up", "clear": clear, "history": history}
-    return {"instruction": _as_typed(text, rng), "answers": [answer], **labels}
+    return _row(text, answer, "follow-up", rng) | {"clear": clear, "history": history}
 
 
 def _questions(made: Scene, rng: random.Random) -> list[dict[str, Any]]:
@@ -195,9 +181,9 @@ def _questions(made: Scene, rng: random.Random) -> list[dict[str, Any]]:
         wordings = _WORDINGS[topic]
         kind = "clear" if number < _CLEAR_PER_SCENE else rng.choice([name for name in wordings if name != "clear"])
         text = rng.choice(wordings[kind]).format(**words).replace("a orange", "an orange")
-        row = {"instruction": _as_typed(text, rng), "answers": [answer], "ambiguous": kind != "clear"}
+        row = _row(text, answer, "" if kind == "clear" else kind, rng)
         if kind != "clear":
             clear = rng.choice(wordings["clear"]).format(**words).replace("a orange", "an orange")
-            row |= {"ambiguity": kind, "clear": f"{clear.capitalize()}?"}
+            row["clear"] = f"{clear.capitalize()}?"
         rows.append(row)
     return rows

@@ -84,9 +84,7 @@ def tokens(text: str) -> list[str]:
     text = regex.sub(r"(?<=\d)(?=\p{Decomposition_Type=Fraction})", " ", text)  # one and a half is not 11/2
     text = regex.sub(r"(?<=\d)(?=[\u00b2\u00b3\u00b9\u2070-\u2079])", "^", text)  # nor is ten squared 102
     text = _SILENT.sub("", unicodedata.normalize("NFKC", text).casefold()).translate(_SAME)
-    text = regex.sub(
-        r"""(?<!\w)(["'])(.*?)\1(?!\w)""", r" \2 ", text.replace("''", '"')
-    )  # what is left is feet or inches
+    text = regex.sub(r"""(?<!\w)(["'])(.*?)\1(?!\w)""", r" \2 ", text.replace("''", '"'))  # leaving feet and inches
     text = regex.sub(r"\d", lambda digit: str(unicodedata.digit(digit[0], digit[0])), text)
     found: list[str] = []
     for token in _TOKEN.finditer(text):
@@ -121,9 +119,8 @@ def gives(words: Sequence[str], reference: Sequence[str]) -> bool:
     if tuple(reference) in (("yes",), ("no",)):
         goes_on = list(words[1:3])
         is_verdict = not goes_on or goes_on[0] in ("and", "it", "there", "they", "he", "she", "this", "i", *_BEING)
-        return (
-            tuple(words[:1]) == tuple(reference) and is_verdict and not {"yes", "no"} & set(goes_on[1:]) - {*reference}
-        )
+        says_both = {"yes", "no"} & set(goes_on[1:]) - {*reference}
+        return tuple(words[:1]) == tuple(reference) and is_verdict and not says_both
     places = [at for at in range(len(words)) if tuple(words[at : at + len(reference)]) == tuple(reference)]
     return any(_is_stated(list(words[:at]), reference, list(words[at + len(reference) :])) for at in places)
 

@@ -4,7 +4,6 @@ import logging
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -66,15 +65,10 @@ def _is_list(cell: str) -> bool:
 def _warn_of_typed_lists(file: Path, records: Sequence[Record]) -> None:
     cells = [(record.place, _answers_cell(record.fields)) for record in records]
     short = [(place, cell) for place, cell in cells if isinstance(cell, str) and len(cell) < 200]
-    if typed := [
-        (place, cell) for place, cell in short if _TYPED_LIST.fullmatch(cell.strip()) and cell.lower() != "n/a"
-    ]:
-        log.warning(
-            "%s: %s is read as one answer (%s). Several answers are separated by |.",
-            file,
-            quoted(typed[0][1]),
-            listed([place for place, _ in typed]),
-        )
+    typed = {place: cell for place, cell in short if _TYPED_LIST.fullmatch(cell.strip()) and cell.lower() != "n/a"}
+    for cell in list(typed.values())[:1]:
+        message = "%s: %s is read as one answer (%s). Several answers are separated by |."
+        log.warning(message, file, quoted(cell), listed([*typed]))
 
 
 def _is_vqav2(file: Path) -> bool:
@@ -101,9 +95,8 @@ def _vizwiz(file: Path, records: list[Record]) -> Table:
         is_elsewhere = beside != file.parent or re.match(r"data:|https?:|\[|None$", names[0])
         images = beside if is_elsewhere else folders[0]
     if len(set(names)) == len(names) and not names[0].startswith("data:"):
-        records = [
-            replace(r, fields={"id": Path(name).name, **r.fields}) for r, name in zip(records, names, strict=True)
-        ]
+        for record, name in zip(records, names, strict=True):
+            record.fields.setdefault("id", Path(name).name)
     return Table(file, records, images)
 
 
@@ -114,18 +107,11 @@ def _vqav2(file: Path) -> Table:
         subset = str(content["data_subtype"]).replace("test-dev", "test")
         annotations = read_json(labels)["annotations"] if labels != file and labels.exists() else []
         by_id = {one["question_id"]: one for one in annotations}
-        rows = [
-            {
-                "id": one["question_id"],
-                "image": f"COCO_{subset}_{int(one['image_id']):012d}.jpg",
-                "instruction": one["question"],
-                **{k: v for k, v in by_id.get(one["question_id"], {}).items() if k in ("answers", "answer_type")},
-            }
-            for one in content["questions"]
-        ]
+        rows = []
+        for one in content["questions"]:
+            image, given = f"COCO_{subset}_{int(one['image_id']):012d}.jpg", by_id.get(one["question_id"], {})
+            known = {name: given[name] for name in ("answers", "answer_type") if name in given}
+            rows.append({"id": one["question_id"], "image": image, "instruction": one["question"], **known})
     except (KeyError, TypeError, ValueError) as error:
-        raise UserError(
-            f"{file} or {labels.name} is not in VQAv2's layout ({type(error).__name__}: {error}). "
-            "Use the files as they are published, or our own layout."
-        ) from None
+        raise UserError(f"{file} or {labels.name} is not as in VQAv2 ({error!r}). Use it as published.") from None
     return Table(file, item_records(rows), file.parent / subset)

@@ -9,7 +9,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Literal, Self
+from typing import ClassVar, Literal, Self
 
 from pydantic import Field
 
@@ -62,9 +62,7 @@ class Vote(Chooser):
 class Likelihood(Chooser):
     """Scores every answer under every wording, which takes a local model."""
 
-    @property
-    def needs(self) -> frozenset[str]:
-        return frozenset({"logprob", "continuations"})
+    needs: ClassVar[frozenset[str]] = frozenset({"logprob", "continuations"})
 
     def most_calls(self, wordings: int) -> int:
         return wordings
@@ -160,10 +158,8 @@ class Selector(Chooser):
     def fit(self, rows: Sequence[Sample]) -> Self:
         """A row's clear wording asks for the same kind, and is learned from too."""
         cases = [(text, kind_of(row.target)) for row in rows for text in (row.instruction, row.clear) if text]
-        weights = logistic_weights(
-            [_features(text) for text, _ in cases], [kind for _, kind in cases], _MAX_WEIGHTS, C=3
-        )
-        return self.model_copy(update={"weights": weights})
+        features, kinds = [_features(text) for text, _ in cases], [kind for _, kind in cases]
+        return self.changed(weights=logistic_weights(features, kinds, _MAX_WEIGHTS, C=3))
 
 
 def _features(instruction: str) -> dict[str, float]:

@@ -79,7 +79,8 @@ class Decliner(Chooser):
         if self.by_probability and answer.probability is None:
             message = "the reply has no log-probabilities, by which the experience decides whether to answer"
             raise CallFailed(Failure("unsupported", message))
-        await gather(self._ask_again(attempt, frame) for frame in self.frames)
+        again = (attempt.in_frame(frame).request(attempt.question, attempt.settled) for frame in self.frames)
+        await gather(attempt.dialogue.ask(_SECOND_OPINION, request) for request in again)
         features = self.features(attempt.question.instruction, answer, attempt.dialogue.steps)
         if self.should_decline(features):
             return [self._declined(answer, self.confidence(features))]
@@ -109,18 +110,14 @@ class Decliner(Chooser):
         if others:
             found["#asked again"] = 1.0
             found["#agreement"] = 3 * sum(_overlap(said, words(self._said(other))) for other in others) / len(others)
-        if any(step.name == "rewrite" for step in steps):  # so one that passed for clear is judged among its like
-            found["#rewritten"] = 1.0
-        if said in (["yes"], ["no"]):
-            found[f"#{said[0]}"] = 1.0
-        if any(word.isdigit() for word in said):
-            found["#number"] = 1.0
-        if opens_a_question(instruction):
-            found["#question"] = 1.0
-        return found | dict.fromkeys(words(instruction), _WORD)
-
-    async def _ask_again(self, attempt: Attempt, frame: str) -> None:
-        await attempt.dialogue.ask(_SECOND_OPINION, attempt.in_frame(frame).request(attempt.question, attempt.settled))
+        marks = {
+            "#rewritten": any(step.name == "rewrite" for step in steps),  # so that it is judged among its like
+            "#yes": said == ["yes"],
+            "#no": said == ["no"],
+            "#number": any(word.isdigit() for word in said),
+            "#question": opens_a_question(instruction),
+        }
+        return found | dict.fromkeys(filter(marks.get, marks), 1.0) | dict.fromkeys(words(instruction), _WORD)
 
     def _declined(self, answer: Decision, confidence: float) -> Decision:
         reply = self.terms.in_place_of(answer.text, self._field(answer.text))

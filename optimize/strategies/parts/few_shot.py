@@ -78,9 +78,8 @@ class FewShotRewriter(Rewriter):
         if not self.nearest:
             alike = [one for one in self.examples if bool(one.earlier) == is_follow_up(question.history)]
             return alike if self.follow_ups_by_text and alike else list(self.examples)
-        ranked = sorted(
-            self.examples, key=lambda one: similarity(question.instruction, one.instruction, self.by_character)
-        )
+        near = functools.partial(similarity, question.instruction, by_character=self.by_character)
+        ranked = sorted(self.examples, key=lambda example: near(example.instruction))
         if self.follow_ups_by_text:
             ranked.sort(key=lambda example: bool(example.earlier) == is_follow_up(question.history))
         return ranked[-self.nearest :]
@@ -90,9 +89,7 @@ class FewShotRewriter(Rewriter):
         if self.follow_ups_by_text:
             lines.append("A follow-up is rewritten from the earlier turns, without the image.")
         if self.nearest:
-            lines.append(
-                f"Each request is shown the {self.nearest} most like it, of {len(self.examples)} examples such as:"
-            )
+            lines.append(f"Each request is shown the {self.nearest} most like it, of {len(self.examples)} such as:")
         elif self.examples:
             lines.append("Examples, as earlier chat turns:")
         shown = self.examples if whole else self.examples[: self.nearest]

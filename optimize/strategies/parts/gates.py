@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from pydantic import Field
@@ -23,12 +23,9 @@ _FALSE_ALARMS = 0.05
 
 class ConfidenceGate(Gate):
     answers_original: ClassVar[bool] = True
+    needs: ClassVar[frozenset[str]] = frozenset({"logprob"})
 
     threshold: float = Field(gt=0, le=1)
-
-    @property
-    def needs(self) -> frozenset[str]:
-        return frozenset({"logprob"})
 
     def describe(self, prompt: Prompt, whole: bool) -> str:
         return f"Only if the answer to the original is less than {self.threshold:.0%} probable."
@@ -88,15 +85,14 @@ class VaguenessGate(Gate):
     def fit(self, rows: Sequence[Sample]) -> Self:
         features = [self._features(row.instruction, row.history) for row in rows]
         weights = logistic_weights(features, [row.ambiguous for row in rows], _MAX_WEIGHTS, class_weight="balanced")
-        return self.model_copy(update={"weights": weights[True]})
+        return self.changed(weights=weights[True])
 
-    def cross_fit(self, rows: Sequence[Sample]) -> tuple[Self, dict[str, Self]]:
+    def cross_fit(self, rows: Sequence[Sample], fit: Any = None) -> Self:
         """The threshold is set on held-out rows."""
-        whole, without = super().cross_fit(rows)
-        clear = [without[row.group].vagueness(row.instruction, row.history) for row in rows if not row.ambiguous]
+        gate = super().cross_fit(rows, fit)
+        clear = [gate.without(row.group).vagueness(row.instruction, row.history) for row in rows if not row.ambiguous]
         # Where the kinds lie well apart, the classifier's own boundary, 0, leaves room for wordings not yet seen.
-        update = {"threshold": max(0.0, round(float(np.quantile(clear, 1 - _FALSE_ALARMS, method="higher")), 4))}
-        return whole.model_copy(update=update), {group: one.model_copy(update=update) for group, one in without.items()}
+        return gate.changed(threshold=max(0.0, round(float(np.quantile(clear, 1 - _FALSE_ALARMS, method="higher")), 4)))
 
 
 def vagueness_features(instruction: str, follows: bool, by_character: bool) -> dict[str, float]:

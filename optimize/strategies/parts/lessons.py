@@ -70,9 +70,6 @@ class Lesson(Frozen):
     def phrase_in(self, instruction: str) -> str | None:
         return next((phrase for phrase in self.when if has_phrase(instruction, phrase)), None)
 
-    def rewrite(self, instruction: str, filler: Collection[str]) -> str | None:
-        return rewritten(self, instruction, filler)
-
 
 def rewritten(lesson: "Lesson", instruction: str, filler: Collection[str]) -> str | None:
     """None where the lesson has no rule, or the request lacks what its wording needs."""
@@ -146,9 +143,6 @@ class Lessons(Part):
     def describe(self, prompt: Prompt, whole: bool) -> str:
         return "\n".join([f"Applied as: {WAYS[self.way]}.", *(lesson.text for lesson in self.lessons)])
 
-    def is_plain(self, instruction: str) -> bool:
-        return any(has_phrase(instruction, phrase) for phrase in self.plain)
-
     def matching(self, instruction: str) -> list[Lesson]:
         return matching(self.lessons, instruction, self.plain)
 
@@ -157,7 +151,7 @@ class Lessons(Part):
 
     def pasted(self, base: Prompt) -> Prompt:
         """The one prompt that does what the way "prompt" does."""
-        return base.model_copy(update={"template": notes(self.lessons) + base.template})
+        return base.changed(template=notes(self.lessons) + base.template)
 
     async def apply(self, attempt: Attempt) -> None:
         wording = instruction = attempt.question.instruction
@@ -168,10 +162,8 @@ class Lessons(Part):
             wording, told, applied = by_rule(applied, instruction, self.filler)
         elif self.way == "call" and self.settles(instruction):
             meanings, told = [one for one in applied if one.when], [one for one in applied if not one.when]
-            wording, attempt.answerer = (
-                await self.rewriter(meanings).rewrite(attempt) or instruction,
-                Synthesis(always=False),
-            )
+            wording = await self.rewriter(meanings).rewrite(attempt) or instruction
+            attempt.answerer = Synthesis(always=False)
         attempt.notes, attempt.told = notes(told), [one.text for one in told if one in applied]
         attempt.prompt = attempt.in_frame(attempt.prompt.template)
         attempt.dialogue.lessons += [lesson.id for lesson in applied]

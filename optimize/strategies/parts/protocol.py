@@ -1,9 +1,11 @@
 """What a part provides. There are four kinds, one for each stage of `Composed.answer`."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
+
+from pydantic import PrivateAttr
 
 from evaluate.data.sample import Sample
 from evaluate.models.protocol import Request
@@ -19,6 +21,8 @@ class Part(Frozen):
 
     title: ClassVar[str]
     """Its heading in the report."""
+    _held_out: Mapping[str, Any] = PrivateAttr({})
+    """During selection: for each group that it has learned from, a version that has not seen that group."""
 
     @property
     def needs(self) -> frozenset[str]:
@@ -42,13 +46,27 @@ class Part(Frozen):
         """The part after learning from the rows, with no call. By default it learns nothing."""
         return self
 
-    def cross_fit(self, rows: Sequence[Sample]) -> tuple[Self, dict[str, Self]]:
-        """The part fitted on all the rows, and for each group a version that has not seen it."""
-        whole, without = self.fit(rows), dict[str, Self]()
-        if whole is not self:
+    def cross_fit(self, rows: Sequence[Sample], fit: Callable[[Sequence[Sample]], Self] | None = None) -> Self:
+        """The part fitted on all the rows, with a version for each fold."""
+        fit, versions = fit or self.fit, dict[str, Self]()
+        if (whole := fit(rows)) is not self:
             for learned_from, held_out in folds(rows):
-                without |= dict.fromkeys((row.group for row in held_out), self.fit(learned_from))
-        return whole, without
+                versions |= dict.fromkeys((row.group for row in held_out), fit(learned_from))
+        return whole.with_versions(versions)
+
+    def with_versions(self, held_out: Mapping[str, Self]) -> Self:
+        part = self.model_copy()
+        part._held_out = held_out
+        return part
+
+    def without(self, group: str) -> Self:
+        """As it would be, had it never seen that group."""
+        return cast(Self, self._held_out.get(group, self))
+
+    def changed(self, **fields: Any) -> Self:
+        """In every version."""
+        versions = {group: part.changed(**fields) for group, part in self._held_out.items()}
+        return super().changed(**fields).with_versions(versions)
 
 
 def folds(rows: Sequence[Sample]) -> list[tuple[list[Sample], list[Sample]]]:
@@ -160,8 +178,7 @@ def logistic_weights(
     model.fit(vectorizer.fit_transform(features), labels, sample_weight=counts)
     found: dict[Any, dict[str, float]] = {label: {} for label in model.classes_.tolist()}
     for label, values in zip(list(found)[-len(model.coef_) :], model.coef_.round(3).tolist(), strict=True):
-        pairs = sorted(
-            zip(vectorizer.feature_names_, values, strict=True), key=lambda one: (one[0][:1] != "#", -abs(one[1]))
-        )
+        pairs = list(zip(vectorizer.feature_names_, values, strict=True))
+        pairs.sort(key=lambda one: (one[0][:1] != "#", -abs(one[1])))
         found[label] = dict(pairs[:most])
     return found

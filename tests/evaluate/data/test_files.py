@@ -19,7 +19,7 @@ from PIL import Image
 
 from evaluate.data.dataset import DataSpec, load
 from evaluate.data.delimited import csv_text
-from evaluate.data.images import Picture, data_url
+from evaluate.data.images import Picture
 from evaluate.data.records import MAX_ROW
 from evaluate.data.sample import Sample
 from evaluate.data.splits import assign_splits, join_groups, with_training_rows
@@ -148,7 +148,7 @@ def photo(mode, kind, **options):
     ids=range(11),
 )
 def test_any_photo_reaches_a_model_or_an_endpoint_upright_and_without_metadata(data):
-    sent = base64.b64decode(data_url(data, 1024).partition(",")[2])
+    sent = base64.b64decode(Picture.of(data).address(1024).partition(",")[2])
     assert b"maker" not in sent
     for image in (Picture.of(data).open(), Image.open(io.BytesIO(sent)).convert("RGB")):
         assert (image.size, image.getpixel((8, 16))[1] // 25, image.getpixel((56, 16))[1] > 200) == ((64, 32), 1, True)

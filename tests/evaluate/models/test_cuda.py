@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from evaluate.models import LocalModel
-from optimize.baselines.lora import Lora, train
+from optimize.baselines.lora import Lora
+from optimize.baselines.training import train
 from pipelines.report.terminal import Progress
 from tests.evaluate.models.test_engine import FAST, MIXED, Engine, SharedPrefixes, tiny
 

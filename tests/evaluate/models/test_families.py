@@ -19,7 +19,8 @@ from evaluate.models.engine import families, kernels
 from evaluate.models.engine.fallback import BatchedGenerate
 from evaluate.models.engine.loading import load_weights
 from evaluate.models.engine.shared import SharedPrefixes
-from optimize.baselines.lora import Lora, Trainer
+from optimize.baselines.lora import Lora
+from optimize.baselines.training import Trainer
 from tests import repositories
 from tests.evaluate.models.test_engine import ask, drafts, messages_of  # noqa: F401
 from tests.repositories import FAMILIES, write_repository

@@ -5,7 +5,7 @@ import cloudpickle
 import numpy as np
 import pytest
 
-from evaluate.data.dataset import DataSpec, load, require_targets
+from evaluate.data.dataset import DataSpec, load, scorable
 from evaluate.data.sample import Sample
 from evaluate.errors import UserError
 from evaluate.files import digest
@@ -35,11 +35,11 @@ def test_any_task_takes_one_and_needs_no_reference(tmp_path):
     image = load(Vqa(), DataSpec(limit=1), 0, tmp_path).samples[0].images[0].source
     task = with_metric(Ris(pick="marks"), lambda row, prediction: 0.5)
     data = load(task, DataSpec(), 0, tmp_path, rows=[{"image": image, "instruction": "it"}])
-    require_targets(data, task)
+    scorable(data, task)
     assert scores(task, data.samples[0], []) == {"custom": 0.5}
     assert task.model_dump(include={"pick"}) == {"pick": "marks"}
     with pytest.raises(UserError, match="segmentation is missing"):
-        require_targets(data, Ris())
+        scorable(data, Ris())
 
 
 @pytest.mark.parametrize("value", [1.5, -0.1, float("nan"), None, "1"])

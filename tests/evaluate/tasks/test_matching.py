@@ -3,7 +3,6 @@ import json
 import pytest
 
 from evaluate.data.dataset import DataSpec, load
-from evaluate.data.images import data_url
 from evaluate.models import HostedModel
 from evaluate.results import score_predictions, summarise
 from evaluate.tasks.matching import Matching
@@ -78,7 +77,7 @@ def test_a_server_that_takes_one_image_gives_the_text_score_alone(items, caplog)
         return 200, completion(captions[images[0]["image_url"]["url"]])
 
     captions = {
-        data_url(image.read(), 1024): caption
+        image.address(1024): caption
         for image, caption in zip(items[0].images, items[0].instruction.split("\n"), strict=True)
     }
     with Endpoint(respond) as server:

@@ -139,7 +139,7 @@ def test_a_lesson_that_gives_an_answer_away_is_not_tried(firm):
 
     findings = learn([row for row in firm if re.search("coat|What", row.instruction)], tutor=Scripted(script))
     assert findings.details["lessons"] == []
-    assert {reason for one in findings.reflections for reason in one.reasons} == {"gives an answer away"}
+    assert {reason for one in findings.reflections for reason, _ in one.rejected} == {"gives an answer away"}
 
 
 def test_general_advice_and_a_wrong_meaning_are_listed_and_not_frozen(firm):
@@ -181,7 +181,7 @@ def test_lessons_past_the_budget_are_merged_if_the_scores_hold(without_plain_sen
     assert len(frozen(findings)) == (1 if keeps_meaning else 5)
     assert scores(findings, without_plain_sense)["ambiguous"] == (1, 1)
     summary = findings.reflections[-1]
-    assert summary.reasons == ([] if keeps_meaning else ["summary: the scores do not hold"])
+    assert [why for why, _ in summary.rejected] == ([] if keeps_meaning else ["summary: the scores do not hold"])
     assert sum(one["status"] == "merged" for one in findings.details["lessons"]) == (5 if keeps_meaning else 0)
 
 

@@ -6,9 +6,10 @@ from evaluate.data.sample import Sample
 from evaluate.errors import UserError
 from optimize.lessons.glossary import read_glossary
 from optimize.lessons.patterns import Vocabulary, generalised
+from optimize.strategies.parts import lessons
 from optimize.strategies.parts.lessons import Lesson, Lessons
 from optimize.strategies.protocol import Prompt
-from optimize.teacher.checks import asks_for_brevity
+from optimize.teacher.checks import BREVITY
 from optimize.teacher.edits import objection
 from optimize.teacher.reflection import Case
 
@@ -33,7 +34,7 @@ COAT = Lesson(text="x", when=["coat"], wording="What colour is the {rest}?")
     ],
 )
 def test_a_rule_keeps_what_the_request_is_about_and_drops_the_filler_at_its_edges(lesson, request_, rewritten):
-    assert lesson.rewrite(request_, {"gimme", "re", "cheers"}) == rewritten
+    assert lessons.rewritten(lesson, request_, {"gimme", "re", "cheers"}) == rewritten
 
 
 @pytest.mark.parametrize(
@@ -109,14 +110,14 @@ def test_a_lesson_may_quote_the_request_and_name_the_form_but_not_a_rows_answer(
     ["Expand their shorthand.", "Read the serial number.", 'Take the phrase "PG" as gauge.', "PG is short for gauge."],
 )
 def test_talk_of_shorthand_numbers_or_phrases_asks_for_no_brevity(text):
-    assert not asks_for_brevity(text)
+    assert not BREVITY.search(text)
 
 
 @pytest.mark.parametrize(
     "text", ["Be brief.", "Use one word.", "Short answer:", "Answer with a number.", "Keep it short.", "Say yes or no."]
 )
 def test_a_wish_for_a_terse_answer_is_known(text):
-    assert asks_for_brevity(text)
+    assert BREVITY.search(text)
 
 
 def test_filler_that_stands_beside_several_cues_is_no_cue_even_where_the_teacher_keeps_the_real_one():

@@ -42,7 +42,7 @@ def connected(proxy, body, length=None):
     [
         (["host=0.0.0.0"], "lets other machines in. Set key_env"),
         (["host=::"], "lets other machines in"),
-        (["key_env=NOT_SET"], "NOT_SET holds no key"),
+        (["key_env=NOT_SET"], "NOT_SET holds none"),
         (["key_env=PROXY_KEY", "pass_keys=true"], "Leave out key_env or pass_keys"),
         (["host=0.0.0.0", "pass_keys=true"], "needs a student behind an endpoint"),
         (["student=openai", "student.name=m"], "OPENAI_API_KEY holds none.*pass_keys=true"),
