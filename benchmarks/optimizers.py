@@ -19,11 +19,11 @@ from benchmarks.gains import in_fold
 from evaluate.data.dataset import DataSpec, load
 from evaluate.data.sample import Sample, by_group
 from evaluate.files import digest, write_atomically
+from evaluate.messages import Question
 from evaluate.models import HostedModel, LocalModel, Model
 from evaluate.models.cache import CachedModel, ReplyStore
 from evaluate.models.meter import MeteredModel
 from evaluate.results import Outcomes, compare, kinds, summarise
-from evaluate.tasks.question import Question
 from evaluate.tasks.vqa import Vqa
 from optimize.baselines.lora import Lora, TrainingState
 from optimize.baselines.training import train

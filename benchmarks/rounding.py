@@ -12,11 +12,11 @@ from pathlib import Path
 from benchmarks.engine import PROMPT
 from benchmarks.plain import generate
 from evaluate.data.dataset import DataSpec, load
+from evaluate.messages import Question
 from evaluate.models import LocalModel
 from evaluate.models.cache import CachedModel, ReplyStore
 from evaluate.models.engine.loading import load_weights
 from evaluate.results import compare, summarise
-from evaluate.tasks.question import Question
 from evaluate.tasks.vqa import Vqa
 from optimize.scoring import Evaluator
 from optimize.selection.wording import in_points

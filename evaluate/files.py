@@ -1,13 +1,14 @@
 """Reading text, writes that leave either the old file or the whole new one, and stable hashes."""
 
 import codecs
+import csv
 import hashlib
 import io
 import json
 import os
 import re
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,8 @@ _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
 }
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
+_GUARDED = re.compile(r"'*[=+\-@\t\r]")
+"""Cells that a spreadsheet would run as a formula, unless an apostrophe goes first."""
 _REMEDY = (
     'Save the file as UTF-8 (in Excel, as "CSV UTF-8"). Or, for a file of rows, name its encoding, such as '
     "data.encoding=cp1252, gbk or shift_jis."
@@ -48,8 +51,8 @@ def decoded_lines(file: Path, data: bytes, encoding: str | None = None) -> Itera
         raise UserError(f"{file} is not text in {taken}. {_REMEDY}") from None
 
 
-def read_text(file: Path, encoding: str | None = None) -> str:
-    return "".join(decoded_lines(file, read_bytes(file), encoding))
+def read_text(file: Path) -> str:
+    return "".join(decoded_lines(file, read_bytes(file)))
 
 
 def read_json(file: Path) -> Any:
@@ -97,3 +100,21 @@ def digest(value: Any) -> str:
     """SHA-256 of bytes, or of a JSON value whatever the order of its keys."""
     data = value if isinstance(value, bytes) else json.dumps(value, sort_keys=True).encode()
     return hashlib.sha256(data).hexdigest()
+
+
+def unguarded(cell: str) -> str:
+    return cell[1:] if cell.startswith("'") and _GUARDED.match(cell) else cell
+
+
+def csv_text(rows: Sequence[Mapping[str, Any]]) -> str:
+    """For a spreadsheet, which needs the byte order mark to take it for UTF-8. It reads back as the same rows."""
+
+    def cell(value: Any) -> str:
+        if value is None:
+            return ""
+        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        return f"'{text}" if _GUARDED.match(text) else text
+
+    names, buffer = list(dict.fromkeys(name for row in rows for name in row)), io.StringIO()
+    csv.writer(buffer).writerows([map(cell, names), *([cell(row.get(name)) for name in names] for row in rows)])
+    return "\ufeff" + buffer.getvalue()

@@ -19,6 +19,7 @@ _COSTS = ("calls", "tokens", "seconds")
 _MOST_ROWS = 200
 _MATCH = 0.5
 _BY_LABEL = ("accuracy", "token_f1")
+_STEP_KEYS = ("name", "text", "cut_off", "logprob", "role")
 
 
 @dataclass(frozen=True, slots=True)
@@ -135,7 +136,7 @@ def scoreboard(
 ) -> tuple[dict[str, Any], dict[str, Outcomes]]:
     """What summary.json holds from any command, and the outcomes of the baselines that `subject` has to beat."""
     labelled = [sample for sample in samples if sample.target is not None]
-    baselines = score_baselines(task, labelled, models)
+    baselines = score_baselines(task, samples, models)
     summary = {
         "task": task.name,
         "metric": task.metric,
@@ -203,16 +204,11 @@ def prediction_rows(name: str, outcomes: Outcomes, samples: Sequence[Sample], me
         if (decision := outcome.decision) and decision.confidence is not None:
             row |= {"status": decision.status, "confidence": decision.confidence}
             row |= {"guess": decision.guess} if decision.status == "declined" else {}
-        row["steps"] = [_step_row(step) for step in outcome.steps]
+        row["steps"] = [{key: getattr(step, key) for key in _STEP_KEYS} for step in outcome.steps]
         if outcome.failure:
             row["failure"] = f"{outcome.failure.kind}: {outcome.failure.message}"
         rows.append(row)
     return rows
-
-
-def _step_row(step: Step) -> dict[str, Any]:
-    row = {"name": step.name, "text": step.text, "cut_off": step.cut_off, "logprob": step.logprob}
-    return row if step.role == "student" else row | {"role": step.role}
 
 
 def score_predictions(task: Task, samples: Sequence[Sample], predictions: Sequence[Any], helpers: Helpers) -> Outcomes:
@@ -223,7 +219,7 @@ def score_predictions(task: Task, samples: Sequence[Sample], predictions: Sequen
 def score_baselines(task: Task, samples: Sequence[Sample], helpers: Helpers) -> dict[str, Outcomes]:
     """Each kind of row gets the baseline that suits it best."""
     found: dict[str, Outcomes] = {}
-    for rows in kinds(samples).values():
+    for rows in kinds([sample for sample in samples if sample.target is not None]).values():
         for name, predictions in task.baselines(rows, helpers).items():
             found.setdefault(name, {}).update(score_predictions(task, rows, predictions, helpers))
     return found
@@ -231,8 +227,7 @@ def score_baselines(task: Task, samples: Sequence[Sample], helpers: Helpers) -> 
 
 def comparison(outcomes: dict[str, Outcomes], rows: Sequence[Sample], metric: str, models: Helpers) -> dict[str, Any]:
     """The `comparison` of summary.json. Costs are for a row, and count a cached reply at what it first took."""
-    tariffs = {role: model.info().tariff for role, model in models.items()}
-    table = {name: _costs(found, tariffs) for name, found in outcomes.items()}
+    table = {name: costs(found, models) for name, found in outcomes.items()}
     if "direct" not in outcomes:
         return table
     tested = []
@@ -247,8 +242,10 @@ def comparison(outcomes: dict[str, Outcomes], rows: Sequence[Sample], metric: st
     return table
 
 
-def _costs(outcomes: Outcomes, tariffs: dict[str, Tariff]) -> dict[str, Any]:
-    steps = [step for outcome in outcomes.values() for step in outcome.steps]
+def costs(outcomes: Outcomes, models: Helpers, role: str | None = None) -> dict[str, Any]:
+    """For a row: of all its calls, or of one role's."""
+    steps = [step for outcome in outcomes.values() for step in outcome.steps if role in (None, step.role)]
+    tariffs = {role: model.info().tariff for role, model in models.items()}
     totals: dict[str, float] = {"calls": len(steps), "tokens": sum(step.usage.tokens for step in steps)}
     totals["money"] = sum(tariffs.get(step.role, Tariff()).money(step.usage) for step in steps)
     totals["seconds"] = sum(step.usage.seconds for step in steps)

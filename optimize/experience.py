@@ -24,14 +24,12 @@ from evaluate.data.images import ImageInput, Picture
 from evaluate.data.sample import Sample
 from evaluate.errors import UserError, explained
 from evaluate.files import digest, json_text, read_json, write_atomically
-from evaluate.messages import Turn, latest_images, read_turns
+from evaluate.messages import Question, Turn, latest_images, read_turns
 from evaluate.models import Failure, LocalModel, Model, ModelInfo
 from evaluate.models.lockstep import CallFailed, gather, run
 from evaluate.results import Status, Step, status_of
 from evaluate.tasks import BUILTIN, builtin_task
 from evaluate.tasks.protocol import Helpers, Task
-from evaluate.tasks.question import Question
-from optimize.advice import FILES, NAMES, advised_entry
 from optimize.strategies.composed import Composed, lessons_in, lessons_of
 from optimize.strategies.direct import Direct, Plain, StrategySolver
 from optimize.strategies.formats import SCHEMA, as_yaml, lessons_first, read_yaml, strategy_of, write_strategy
@@ -39,6 +37,15 @@ from optimize.strategies.parts.few_shot import SecondModelRewriter
 from optimize.strategies.parts.lessons import Lesson
 from optimize.strategies.protocol import DISAMBIGUATOR, SECOND_MODEL, Dialogue, Frozen, Prompt, require_abilities
 
+Entry = Literal["selected", "framed", "incumbent", "direct"]
+FILES: dict[Entry, str] = {"selected": "experience.json", "framed": "frame.json", "incumbent": "incumbent.json"}
+"""In a run's folder. The user's own prompt, `direct`, is recorded inside experience.json."""
+NAMES: dict[Entry, str] = {
+    "selected": "the learned experience",
+    "framed": "the answer frame",
+    "incumbent": "the experience that the run started from",
+    "direct": "your own prompt, unchanged",
+}
 log = logging.getLogger(__name__)
 FORMAT = 3
 SUFFIXES = (".json", ".yaml", ".yml")
@@ -49,6 +56,16 @@ Images = ImageInput | Picture | list[Any] | tuple[Any, ...] | None
 History = Sequence[Mapping[str, Any] | Turn] | None
 Instruction = str | Sequence[Mapping[str, Any]]
 """A text, or the content of one of OpenAI's messages: texts and images in any order."""
+
+
+def advised_entry(summary: Mapping[str, Any]) -> Entry:
+    """From the summary.json of an `optimize` run. The first release has no `action`, and the second no `keeps`."""
+    verdict = summary["verdict"]
+    action = verdict.get("action") or ("deploy" if verdict["champion"] else "keep")
+    if action in ("deploy", "deploy frame"):
+        return "selected" if action == "deploy" else "framed"
+    keeps: Entry = verdict.get("keeps") or ("incumbent" if "incumbent" in summary["results"] else "direct")
+    return keeps
 
 
 class Source(Frozen):

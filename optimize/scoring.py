@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 from evaluate.data.sample import Sample, by_group
 from evaluate.errors import CapReached, UserError
 from evaluate.files import digest
-from evaluate.json_replies import fields_of, json_object
 from evaluate.models.lockstep import CallFailed, gather, run
 from evaluate.models.protocol import Model
+from evaluate.replies import fields_of, json_object
 from evaluate.results import Outcome, Outcomes, check_failures, measured
 from evaluate.tasks.protocol import Helpers, Task
 from evaluate.tasks.rescoring import by_own_metric

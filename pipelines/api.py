@@ -2,16 +2,15 @@
 
 import os
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 if TYPE_CHECKING:
-    from pipelines.config.compose import Config
-    from pipelines.report.ending import Result
+    from pipelines.report.ending import RunResult
 
 Rows = str | os.PathLike[str] | Iterable[Any] | None
 
 
-def optimize(rows: Rows = None, **keys: Any) -> "Result":
+def optimize(rows: Rows = None, **keys: Any) -> "RunResult":
     """Learn an experience, select it on held-out rows, test it once, and freeze it.
 
     `rows` is a path, a list of dicts, a DataFrame or a Hugging Face data set; by default, the built-in set. `keys` are
@@ -20,30 +19,28 @@ def optimize(rows: Rows = None, **keys: Any) -> "Result":
 
         result = optimize(rows, student=model, teacher=model, search={"portable": True}, output_dir="run")
     """
-    from pipelines.jobs.optimization import Optimization
-    from pipelines.report.terminal import showing_logs
+    from pipelines.optimize import Optimization
 
-    with showing_logs():
-        return Optimization(*_configured("optimize", rows, keys)).run()
+    return _run(Optimization, "optimize", rows, keys)
 
 
-def evaluate(rows: Rows = None, **keys: Any) -> "Result":
+def evaluate(rows: Rows = None, **keys: Any) -> "RunResult":
     """Score and compare strategies, experiences, adapters or files of predictions, all on the same rows.
 
     The arguments are as for `optimize`, with the keys of `visual-o1 evaluate --help`.
 
         evaluate(rows, student=model, experience=result.experience, strategies=["direct"]).summary
     """
-    from pipelines.jobs.evaluation import Evaluation
+    from pipelines.evaluate import Evaluation
+
+    return _run(Evaluation, "evaluate", rows, keys)
+
+
+def _run(job: Any, command: str, rows: Rows, keys: dict[str, Any]) -> "RunResult":
+    from pipelines.config.compose import from_arguments
     from pipelines.report.terminal import showing_logs
 
-    with showing_logs():
-        return Evaluation(*_configured("evaluate", rows, keys)).run()
-
-
-def _configured(command: str, rows: Rows, keys: dict[str, Any]) -> "tuple[Config, Iterable[Any] | None]":
-    from pipelines.config.compose import from_arguments
-
     if isinstance(rows, str | os.PathLike):
-        return from_arguments(command, keys | {"data.path": rows}), None
-    return from_arguments(command, keys), rows
+        rows, keys = None, keys | {"data.path": rows}
+    with showing_logs():
+        return cast("RunResult", job(from_arguments(command, keys), rows).run())

@@ -16,8 +16,7 @@ from evaluate.files import set_aside, write_atomically
 from evaluate.models import HostedModel, LocalModel
 from evaluate.tasks import BUILTIN, builtin_task
 from evaluate.tasks.protocol import Task
-from optimize.advice import NAMES
-from optimize.experience import Experience, as_one_prompt
+from optimize.experience import NAMES, Experience, as_one_prompt
 from optimize.exports.python import as_python
 from optimize.strategies.composed import quoted_in
 from optimize.strategies.parts.lessons import Lessons
@@ -27,8 +26,8 @@ from pipelines.config.compose import Config, build
 from pipelines.config.settings import MlflowSettings, Section, student_for
 from pipelines.report.overview import KINDS
 from pipelines.report.terminal import say
-from pipelines.tracking.client import explaining
 from pipelines.tracking.registry import load_experience
+from pipelines.tracking.worker import explaining
 
 _NEEDED = ("mlflow", "numpy", "openai", "pillow", "pillow-heif", "pydantic", "pyyaml", "regex", "sacrebleu")
 _FOR_WEIGHTS = ("accelerate", "torch", "transformers")

@@ -3,7 +3,7 @@
 import logging
 import sys
 
-from evaluate.data.corrections import CORRECTION, with_corrections
+from evaluate.data.chats import CORRECTION, with_corrections
 from evaluate.data.dataset import load
 from evaluate.data.rows import to_row
 from evaluate.files import json_lines

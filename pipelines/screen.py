@@ -11,12 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from evaluate.data.dataset import data_hashes, load
-from evaluate.data.delimited import csv_text
 from evaluate.data.images import Picture
 from evaluate.data.rows import to_row
 from evaluate.data.sample import Sample
 from evaluate.errors import UserError
-from evaluate.files import json_lines, write_atomically
+from evaluate.files import csv_text, json_lines, write_atomically
 from evaluate.models.protocol import Failure
 from evaluate.results import check_failures
 from evaluate.tasks.protocol import Task

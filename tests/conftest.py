@@ -29,7 +29,7 @@ def fewer_writes(request, monkeypatch):
     monkeypatch.setattr(reply_store, "_TABLES", f"PRAGMA synchronous = OFF; {reply_store._TABLES}")
     if request.path.stem not in READ_MLFLOW:
         monkeypatch.setattr("pipelines.tracking.outputs.MOST_TRACES", 1)
-        monkeypatch.setattr("pipelines.tracking.candidates.CandidateRuns.update", lambda self, leaderboard: None)
+        monkeypatch.setattr("pipelines.tracking.outputs.CandidateRuns.update", lambda self, leaderboard: None)
 
 
 @pytest.fixture(scope="session")

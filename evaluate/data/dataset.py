@@ -13,14 +13,11 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from evaluate.data.chats import LOGGED_REPLY, images_in, rows_of_log, shared_system
-from evaluate.data.columns import is_private, warn_of_near_misses
 from evaluate.data.images import Picture
-from evaluate.data.memory import records_of
 from evaluate.data.paths import ImageFolder
-from evaluate.data.records import IN_MEMORY, Reading, Record, Table, refuse, shortened
-from evaluate.data.rows import COLUMNS, to_sample
-from evaluate.data.sample import Sample
-from evaluate.data.splits import assign_splits, join_groups, last_for_test
+from evaluate.data.records import IN_MEMORY, Reading, Record, Table, records_of, refuse, shortened
+from evaluate.data.rows import COLUMNS, is_private, to_sample, warn_of_near_misses
+from evaluate.data.sample import Sample, assign_splits, join_groups, last_for_test
 from evaluate.errors import UserError
 from evaluate.files import digest
 from evaluate.messages import Turn

@@ -5,7 +5,6 @@ import logging
 import mmap
 import re
 from collections.abc import Collection
-from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -22,18 +21,14 @@ def json_records(file: Path, known: Collection[str], encoding: str | None) -> li
     data = read_bytes(file)
     if (torn := torn_row_at(data)) is not None:
         log.warning("%s: the last line is left out, since serve had not finished writing it.", file)
-    lines = enumerate(decoded_lines(file, data[:torn], encoding), 1)
-    filled = ((number, line) for number, line in lines if not line.isspace() and line)
-    first = list(islice(filled, 2))
-    if first and _opens_a_document(file, [line for _, line in first]):
-        text, last = [], 0
-        for number, line in chain(first, filled):  # blank lines are put back, for the line numbers of a message
-            text += ["\n" * (number - last - 1), line]
-            last = number
-        return _document(file, parsed_json(file, "".join(text)), known)
-    records = [_line(number, line) for number, line in chain(first, filled)]
+    lines = list(decoded_lines(file, data[:torn], encoding))
+    del data  # so that the file is in memory only twice
+    filled = [(number, line) for number, line in enumerate(lines, 1) if line and not line.isspace()]
+    if filled and _opens_a_document(file, [line for _, line in filled[:2]]):
+        return _document(file, parsed_json(file, "".join(lines)), known)
+    records = [_line(number, line) for number, line in filled]
     if len(records) == 1 and not records[0].problem:
-        return _document(file, json.loads(first[0][1]), known, records[0].place)
+        return _document(file, json.loads(filled[0][1]), known, records[0].place)
     return records
 
 
@@ -85,11 +80,8 @@ def _document(file: Path, content: Any, known: Collection[str], place: str = "it
     content = _as_row(content)
     if isinstance(content, list):
         return item_records(map(_as_row, content))
-    if (
-        not isinstance(content, dict)
-        or {"data", "annotations"} <= content.keys()
-        or any(isinstance(content.get(name), str) for name in {*known} - {"id"})
-    ):
+    is_one_row = not isinstance(content, dict) or {"data", "annotations"} <= content.keys()
+    if is_one_row or any(isinstance(content.get(name), str) for name in {*known} - {"id"}):
         return [to_record(place, content)]
     lists = {name: value for name, value in content.items() if isinstance(value, list) and value and is_row(value[0])}
     lists = {name: rows for name, rows in lists.items() if "role" not in rows[0] or "content" not in rows[0]}

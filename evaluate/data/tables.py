@@ -1,15 +1,17 @@
-"""Reads a file of rows, as people and programs save them, into records. A task's reader imports from here."""
+"""Reads a file of rows, as people and other tools save them, into records. A task's reader imports from here."""
 
 import logging
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
+from string import ascii_lowercase
 from typing import Any
+from urllib.parse import unquote
 
-from evaluate.data.delimited import delimited_records
 from evaluate.data.json_rows import json_records
-from evaluate.data.layouts import in_our_layout
 from evaluate.data.paths import unpacked
 from evaluate.data.records import (
     IN_MEMORY,
@@ -24,6 +26,7 @@ from evaluate.data.records import (
 )
 from evaluate.data.sample import SPLIT_NAMES, SPLITS
 from evaluate.errors import UserError
+from evaluate.tasks.choices import lettered
 
 log = logging.getLogger(__name__)
 ALL_SHARDS = "*.parquet"
@@ -56,7 +59,8 @@ def are_one_data_set(files: list[Path], folder: Path) -> bool:
 
 def shard_records(pattern: Path, wanted: str) -> Iterator[Record]:
     """Where the shards are of several splits, their names give the rows' `split`, and only the wanted one is read."""
-    named = {file: _split_in(file.relative_to(pattern.parent)) for file in shards(pattern)}
+    paths = {file: file.relative_to(pattern.parent).as_posix().lower() for file in shards(pattern)}
+    named = {file: ["", *_SPLIT.findall(path)][-1] for file, path in paths.items()}
     if not named:
         raise UserError(f"No file matches {pattern}. Check the path.")
     several = len(set(named.values())) > 1
@@ -72,10 +76,6 @@ def shard_records(pattern: Path, wanted: str) -> Iterator[Record]:
                 record.fields.setdefault("split", SPLIT_NAMES.get(named[file], "test"))
                 record.fields.setdefault("subset", named[file])
             yield record
-
-
-def _split_in(name: Path) -> str:
-    return str(["", *_SPLIT.findall(name.as_posix().lower())][-1])
 
 
 def parquet_records(file: Path, prefix: str = "") -> Iterator[Record]:
@@ -94,10 +94,8 @@ def data_file(path: Path, preferred: Sequence[Path] = ()) -> Path:
     """The file itself, or the one data file in a folder or in its data/, or a name for its Parquet shards."""
     if not path.is_dir():
         return path
-    files = (file for file in path.iterdir() if file.suffix.lower() in SUFFIXES and file.is_file())
-    found = preferred or sorted(
-        file for file in files if file.name not in _METADATA and file.name[:2] not in ("~$", "._")
-    )
+    files = sorted(file for file in path.iterdir() if file.suffix.lower() in SUFFIXES and file.is_file())
+    found = preferred or [file for file in files if file.name not in _METADATA and file.name[:2] not in ("~$", "._")]
     if len(found) == 1:
         return found[0]
     if all(file.suffix == ".parquet" for file in found):
@@ -159,12 +157,84 @@ def _records(file: Path, known: Collection[str], reading: Reading) -> Iterable[R
         return parquet_records(file)
     if suffix == ".parquet" and "*" in file.name:
         return shard_records(file, reading.split)
-    if suffix == ".xlsx" and file.is_file():
-        from evaluate.data.workbooks import workbook_records
-
-        return workbook_records(file, known, reading.sheet)
     if suffix not in SUFFIXES and file.exists():
         raise UserError(f"{file} is not a {', '.join(SUFFIXES)} file. Save it as one of these.")
-    if suffix in (".csv", ".tsv"):
-        return delimited_records(file, known, reading.encoding)
-    return json_records(file, known, reading.encoding)
+    if suffix not in (".csv", ".tsv", ".xlsx") or not file.is_file():
+        return json_records(file, known, reading.encoding)
+    from evaluate.data.spreadsheets import delimited_records, workbook_records  # openpyxl is slow to import
+
+    if suffix == ".xlsx":
+        return workbook_records(file, known, reading.sheet)
+    return delimited_records(file, known, reading.encoding)
+
+
+def in_our_layout(records: Iterable[Record]) -> Iterator[Record]:
+    annotated: dict[Any, Record] = {}
+    images: dict[str, Any] = {}
+    for record in records:
+        fields = _from_label_studio(_from_vlmevalkit(record.fields, images))
+        if "annotation_id" not in fields or "id" not in fields:
+            yield record if fields is record.fields else replace(record, fields=fields)
+            continue
+        # Label Studio's flat exports have a row for each annotation.
+        first = annotated.setdefault(fields["id"], replace(record, fields=fields)).fields
+        for name in {"answer", "answers"} & fields.keys() if first is not fields else ():
+            first[name] = [*_as_list(first.get(name)), *_as_list(fields[name])]
+    yield from annotated.values()
+
+
+def _from_vlmevalkit(fields: dict[str, Any], images: dict[str, Any]) -> dict[str, Any]:
+    """The hint and the options join the question. An image may be the index of an earlier row that has it."""
+    if not {"index", "question"} <= fields.keys() and not {"question", "a", "b"} <= fields.keys():
+        return fields
+    cells = {name: cell for name, cell in fields.items() if str(cell).strip().lower() not in ("", "nan")}
+    cells = {name: cell for name, cell in cells.items() if cell is not None}
+    letters = list(takewhile(cells.__contains__, ascii_lowercase))
+    options = [" ".join(str(cells[letter]).split()) for letter in letters] if len(letters) > 1 else []
+    used = ("hint", *(ascii_lowercase[:10] if options else ()))
+    row = {name: cell for name, cell in fields.items() if name not in used}
+    if "question" in cells and "hint" in cells:
+        row["question"] = f"Hint: {cells['hint']}\n{row['question']}"
+    if "question" in cells and options:
+        row["question"] = f"{row['question']}\n{lettered(options)}"
+    if image := cells.get("image") or cells.get("image_path"):
+        row["image"] = images.get(image, image) if isinstance(image, str) else image
+        if isinstance(image, str):
+            images[str(cells.get("index"))] = row["image"]
+    return row
+
+
+def _from_label_studio(fields: dict[str, Any]) -> dict[str, Any]:
+    """Each annotation that was not cancelled gives a reference. A lone result is the answer, whatever its name."""
+    results: dict[str, list[str]] = {}
+    if isinstance(fields.get("data"), dict) and isinstance(fields.get("annotations"), list):
+        kept = [one for one in fields["annotations"] if isinstance(one, dict) and not one.get("was_cancelled")]
+        for result in (one for annotation in kept for one in annotation.get("result") or ()):
+            if answers := _answers_in(result.get("value")):
+                results.setdefault(column_name(str(result.get("from_name"))), []).extend(answers)
+        fields = {name: fields[name] for name in ("id", "meta") if name in fields} | {
+            column_name(name): cell for name, cell in fields["data"].items()
+        }
+    else:
+        results = {name: answers for name, cell in fields.items() if (answers := _answers_in(cell))}
+    if len(results) == 1 and not (results.keys() | fields.keys()) & {"answer", "answers"}:
+        results["answers"] = next(iter(results.values()))
+    if own := re.fullmatch(r"/data/(?:local-files/\?d=|upload/\d+/)(.*)", str(fields.get("image"))):
+        fields = fields | {"image": unquote(own[1])}
+    return fields | results if results else fields
+
+
+def _answers_in(value: Any) -> list[str]:
+    """Several texts are several references, and several choices are one answer."""
+    if isinstance(value, str) and re.match(r"""\{["'](text|choices)["']: ?\[""", value) and value.endswith("]}"):
+        value = cell_value(value, "an annotation")
+    match value:
+        case {"text": list(texts)}:
+            return list(map(str, texts))
+        case {"choices": [str(), *_] as choices}:
+            return [", ".join(map(str, choices))]
+    return []
+
+
+def _as_list(cell: Any) -> list[Any]:
+    return cell if isinstance(cell, list) else [] if cell is None else [cell]

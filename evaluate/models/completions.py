@@ -10,8 +10,8 @@ from dataclasses import replace
 from typing import Any
 
 from evaluate.errors import UserError
-from evaluate.json_replies import field_logprobs, json_object
 from evaluate.models.protocol import Failure, Reply, Request, Result, Usage
+from evaluate.replies import field_logprobs, json_object
 
 OUT_OF_ROOM = (
     "the reply was cut off while the model was thinking; raise its reasoning_tokens (to 4096 or more), or turn "

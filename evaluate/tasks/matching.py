@@ -21,14 +21,13 @@ from evaluate.data.images import Picture
 from evaluate.data.paths import ImageFolder
 from evaluate.data.records import Columns, Record, Table, cell_value, text_of
 from evaluate.data.sample import Sample
-from evaluate.data.scenes import COLOURS, VAGUE_KINDS, Scene, named, scene, vaguely_named, write_scenes
 from evaluate.data.tables import data_file, read_records
 from evaluate.errors import UserError
 from evaluate.files import digest, read_json
 from evaluate.models.lockstep import CallFailed, gather
 from evaluate.models.protocol import Failure
+from evaluate.tasks import drawing
 from evaluate.tasks.choices import chosen, lettered
-from evaluate.tasks.drawing import RIGHT, WRONG, label
 from evaluate.tasks.protocol import Helpers, Measure, Question, Response, Solver, Task
 
 DEFAULT_ROWS = 60
@@ -46,23 +45,23 @@ _PANEL = 320
 
 def _builtin_rows(folder: Path, seed: int, index: int) -> list[dict[str, Any]]:
     rng, tag = random.Random(f"matching {seed} {index}"), ("swapped colours", "replaced colour")[index % 2]
-    pair, rows = _pair(scene(seed, index), tag, rng), []
-    for number, kind in enumerate(["", *rng.sample(VAGUE_KINDS, _ROWS_PER_PAIR - 1)]):
+    pair, rows = _pair(drawing.scene(seed, index), tag, rng), []
+    for number, kind in enumerate(["", *rng.sample(drawing.VAGUE_KINDS, _ROWS_PER_PAIR - 1)]):
         row: dict[str, Any] = {"id": f"{index}-{number}", "tag": tag, "ambiguous": bool(kind), "ambiguity": kind}
         for side, made in enumerate(pair):
             made.save(folder / "images" / f"{index}_{side}.png")
-            clear = " and ".join(f"the {named(thing)}" for thing in made.things)
+            clear = " and ".join(f"the {drawing.named(thing)}" for thing in made.things)
             row |= {f"image_{side}": f"{index}_{side}", f"caption_{side}": clear}
             if kind:
-                vague = " and ".join(f"the {vaguely_named(thing, kind, rng)}" for thing in made.things)
+                vague = " and ".join(f"the {drawing.vaguely_named(thing, kind, rng)}" for thing in made.things)
                 row |= {f"caption_{side}": vague, f"clear_{side}": clear}
         rows.append(row)
     return rows
 
 
-def _pair(made: Scene, tag: str, rng: random.Random) -> tuple[Scene, Scene]:
+def _pair(made: drawing.Scene, tag: str, rng: random.Random) -> tuple[drawing.Scene, drawing.Scene]:
     first, second = made.things[:2]
-    other = rng.choice([colour for colour in COLOURS if colour not in (first.colour, second.colour)])
+    other = rng.choice([colour for colour in drawing.COLOURS if colour not in (first.colour, second.colour)])
     colours = (second.colour, first.colour) if tag == "swapped colours" else (other, second.colour)
     changed = replace(first, colour=colours[0]), replace(second, colour=colours[1])
     return replace(made, things=(first, second)), replace(made, things=changed)
@@ -157,7 +156,7 @@ class Matching(Task):
 
     def builtin(self, folder: Path, seed: int, rows: int | None) -> Path:
         folder, count = folder / f"matching-v1-seed{seed}", math.ceil((rows or DEFAULT_ROWS) / _ROWS_PER_PAIR)
-        return write_scenes(folder, seed, count, partial(_builtin_rows, folder, seed))
+        return drawing.write_scenes(folder, seed, count, partial(_builtin_rows, folder, seed))
 
     def read(self, path: Path, columns: Columns) -> Table:
         file = data_file(path, list(path.glob("examples.jsonl")))
@@ -233,7 +232,9 @@ class Matching(Task):
         for key, y, subject, other in (("captions", 0, "image", "caption"), ("images", _PANEL, "caption", "image")):
             for side, choice in enumerate(prediction[key]):
                 text = f"{subject} {side + 1} picks {other} {'?' if choice is None else choice + 1}"
-                label(sheet, ((side + 0.5) * (_PANEL + 4), y), text, RIGHT if choice == side else WRONG)
+                drawing.label(
+                    sheet, ((side + 0.5) * (_PANEL + 4), y), text, drawing.RIGHT if choice == side else drawing.WRONG
+                )
         return sheet
 
     async def respond(self, sample: Sample, solver: Solver) -> Response:

@@ -15,8 +15,8 @@ from evaluate.data.records import Columns, Record, Table
 from evaluate.data.sample import Sample
 from evaluate.data.tables import data_file, read_records
 from evaluate.errors import UserError
+from evaluate.messages import Question as Question
 from evaluate.models.protocol import Model
-from evaluate.tasks.question import Question as Question
 
 Helpers = Mapping[str, Model]
 """The models of a run other than the student, by role."""

@@ -12,9 +12,9 @@ import numpy as np
 
 from evaluate.data.rows import to_row
 from evaluate.data.sample import Sample
-from evaluate.declining import UNANSWERABLE, Abstention
 from evaluate.errors import UserError
 from evaluate.files import digest
+from evaluate.replies import UNANSWERABLE, Abstention
 from evaluate.tasks.protocol import Helpers, Measure, Task
 
 UTILITY, ANSWERED, WRONG = "utility", "answered", "wrong_when_answered"
@@ -155,16 +155,9 @@ class _ScoredByFunction(_Rescored):
             return None
         return self.task.read_target(fields)
 
-    def reference(self, sample: Sample) -> str:
-        return "" if sample.target is None else self.task.reference(sample)
-
     def warnings(self, samples: Sequence[Sample]) -> list[str]:
         """Less those that advise another of the task's own metrics."""
-        labelled = [sample for sample in samples if sample.target is not None]
-        return [text for text in self.task.warnings(labelled) if "metric=" not in text] if labelled else []
-
-    def baselines(self, samples: Sequence[Sample], helpers: Helpers) -> dict[str, list[Any]]:
-        return {} if any(sample.target is None for sample in samples) else self.task.baselines(samples, helpers)
+        return [text for text in self.task.warnings(samples) if "metric=" not in text]
 
     async def measure(self, sample: Sample, prediction: Any, helpers: Helpers) -> dict[str, Measure]:
         measures = {}

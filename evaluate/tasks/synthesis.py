@@ -21,7 +21,6 @@ from evaluate.data.images import Picture, as_png
 from evaluate.data.records import Columns, Table, cell_value, text_of
 from evaluate.data.rows import renamed
 from evaluate.data.sample import Sample
-from evaluate.data.scenes import VAGUE_KINDS, named, scene, vaguely_named, write_scenes
 from evaluate.errors import UserError
 from evaluate.files import write_atomically
 from evaluate.models.completions import excerpt, read_error, read_error_in_body
@@ -29,6 +28,7 @@ from evaluate.models.endpoint import Endpoint
 from evaluate.models.lockstep import CallFailed, call, gather
 from evaluate.models.protocol import Abilities, Failure, Model, ModelInfo, Reply, Request, Result, Tariff, Turn, Usage
 from evaluate.tasks.choices import affirmed, holds
+from evaluate.tasks.drawing import VAGUE_KINDS, named, scene, vaguely_named, write_scenes
 from evaluate.tasks.protocol import Helpers, Measure, Question, Solver, Task
 
 DEFAULT_ROWS = 48
@@ -187,7 +187,7 @@ class Synthesis(Task):
         return {"checks": Measure(held / len(answers))}
 
     def reference(self, sample: Sample) -> str:
-        return " ".join(f"{question} {'Yes' if yes else 'No'}." for question, yes in sample.target)
+        return " ".join(f"{question} {'Yes' if yes else 'No'}." for question, yes in sample.target or ())
 
     def in_words(self, sample: Sample, prediction: str) -> str:
         return "an image"

@@ -15,7 +15,13 @@ from optimize.strategies.composed import Composed, quoted_in
 from optimize.strategies.direct import Plain
 from optimize.strategies.parts.choosers import Selector, Vote
 from optimize.strategies.parts.empirical import Synthesis
-from optimize.strategies.parts.few_shot import Example, FewShotRewriter, SecondModelRewriter, is_follow_up, quoted_turns
+from optimize.strategies.parts.few_shot import (
+    Example,
+    FewShotRewriter,
+    SecondModelRewriter,
+    is_follow_up,
+    quoted_turns,
+)
 from optimize.strategies.parts.gates import AgreementGate, ConfidenceGate, VaguenessGate
 from optimize.strategies.parts.lessons import Lessons
 from optimize.strategies.parts.protocol import Chooser, Part

@@ -7,12 +7,11 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from itertools import cycle
 
-from evaluate.data.corrections import CORRECTION, understood, with_corrections
-from evaluate.data.sample import Sample
-from evaluate.data.splits import shuffled_groups
-from evaluate.declining import declines
+from evaluate.data.chats import CORRECTION, understood, with_corrections
+from evaluate.data.sample import Sample, shuffled_groups
 from evaluate.errors import UserError
 from evaluate.files import digest
+from evaluate.replies import declines
 from evaluate.results import check_failures
 from evaluate.tasks.protocol import Task
 from evaluate.tasks.vqa.metrics import own_words

@@ -6,22 +6,27 @@ together, each row by a version that has not learned from its group.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from statistics import fmean
 from typing import Any
 
 from evaluate.data.sample import Sample, target_rows
 from evaluate.errors import CapReached, UserError
-from evaluate.models.protocol import Failure, Model, ModelInfo, Reply, Request, Result, Tariff, Turn
-from evaluate.results import compare, described, scored
+from evaluate.models.protocol import Failure, Model, ModelInfo, Reply, Request, Result, Turn
+from evaluate.results import compare, costs, described, scored
 from evaluate.tasks.rescoring import by_own_metric
 from optimize.learning.abstaining import SECOND_OPINIONS, Abstainer, without_decliner
-from optimize.learning.lessons import MOST_PATTERNS, MOST_SHOWN, Learner, most_teacher_calls
+from optimize.learning.lessons import (
+    MOST_PATTERNS,
+    MOST_SHOWN,
+    Learner,
+    Ways,
+    lesson_summary,
+    most_teacher_calls,
+    race_ways,
+)
 from optimize.learning.proposals import Proposals, example_changes
 from optimize.learning.protocol import Findings, Hyperparameters, Needs, Problem, first_part, until_capped
 from optimize.learning.rows import rows_to_revisit
-from optimize.learning.ways import Ways, lesson_summary, race_ways
-from optimize.selection.leaderboard import MIN_ROWS, PER_CALL, Candidate, Leaderboard
-from optimize.selection.racing import FIRST_ROWS, final, race
+from optimize.selection.leaderboard import FIRST_ROWS, MIN_ROWS, PER_CALL, Candidate, Leaderboard, final, race
 from optimize.strategies.composed import lessons_in
 from optimize.strategies.parts.few_shot import FewShotRewriter, is_follow_up
 from optimize.strategies.protocol import SECOND_MODEL, Prompt
@@ -67,31 +72,21 @@ class WithConfidence:
 
 
 def trade_off(leaderboard: Leaderboard, candidates: Sequence[Candidate]) -> dict[str, Any]:
-    """For summary.json: the frame and the candidates, cheapest first, on the target rows that all were scored on."""
+    """For summary.json: the frame and the candidates, cheapest first, on the target rows that all were scored on.
+
+    The costs are for one row. `calls`, `tokens` and `money` are the second model's, and `seconds` what a rule adds.
+    """
     entrants = [leaderboard.base, *(one for one in candidates if one not in leaderboard.broken)]
-    targets = [row for row in leaderboard.rows if leaderboard.is_target(row)]
-    rows = scored(targets, *(leaderboard.outcomes[one] for one in entrants))
-    tariff = leaderboard.evaluator.helpers[SECOND_MODEL].info().tariff
-    points = [_point(leaderboard, one, rows, tariff) for one in entrants] if rows else []
+    rows = scored(target_rows(leaderboard.rows), *(leaderboard.outcomes[one] for one in entrants))
+    outcomes = {one: {row.id: leaderboard.outcomes[one][row.id] for row in rows} for one in entrants if rows}
+    models, points = leaderboard.evaluator.helpers, []
+    for one, found in outcomes.items():
+        lead = compare(found, outcomes[leaderboard.base], rows, leaderboard.evaluator.task.metric)
+        added = costs(found, models)["seconds"] - costs(outcomes[leaderboard.base], models)["seconds"]
+        point = {"name": one.name, "score": leaderboard.mean(one, rows), **costs(found, models, SECOND_MODEL)}
+        gain = described(lead) if lead and one is not leaderboard.base else None
+        points.append(point | {"gain": gain, "seconds": max(0.0, added)})
     return {"rows": len(rows), "points": sorted(points, key=lambda point: point["calls"])}
-
-
-def _point(leaderboard: Leaderboard, candidate: Candidate, rows: Sequence[Sample], tariff: Tariff) -> dict[str, Any]:
-    """The costs are for one row. `calls`, `tokens` and `money` are the second model's, and `seconds` both models'."""
-    outcomes, framed = leaderboard.outcomes[candidate], leaderboard.outcomes[leaderboard.base]
-    steps = [step for row in rows for step in outcomes[row.id].steps]
-    usages = [step.usage for step in steps if step.role == SECOND_MODEL]
-    lead = compare(outcomes, framed, rows, leaderboard.evaluator.task.metric)
-    plain_seconds = fmean(sum(step.usage.seconds for step in framed[row.id].steps) for row in rows)
-    return {
-        "name": candidate.name,
-        "score": leaderboard.mean(candidate, rows),
-        "gain": described(lead) if lead and candidate is not leaderboard.base else None,
-        "calls": len(usages) / len(rows),
-        "tokens": sum(usage.tokens for usage in usages) / len(rows),
-        "money": sum(map(tariff.money, usages)) / len(rows),
-        "seconds": max(0.0, sum(step.usage.seconds for step in steps) / len(rows) - plain_seconds),
-    }
 
 
 def _most_rows(params: Hyperparameters) -> int:
@@ -121,7 +116,7 @@ class Search:
             # Declining is learned last, and anew. With credit for it, a frame that often gives up would win the race.
             answering = replace(evaluator, task=by_own_metric(evaluator.task))
             problem = replace(problem, evaluator=answering, start=without_decliner(problem.start))
-        search = _Search(problem, abilities)
+        search = _Stages(problem, abilities)
         details: dict[str, Any] = {**until_capped(search.run), "student_can": sorted(abilities)}
         selected = search.leaderboard.gate(search.finalists, PER_CALL)
         if rules := search.second_model_rules:
@@ -139,7 +134,7 @@ class Search:
         return Findings(search.leaderboard, selected, rounds + search.ways.reflections, details, search.ways.pasteable)
 
 
-class _Search:
+class _Stages:
     def __init__(self, problem: Problem, abilities: frozenset[str]) -> None:
         self.problem, self.params, self.task = problem, problem.params, problem.evaluator.task
         self.abilities, self.logprob = abilities, "logprob" in abilities
@@ -150,7 +145,7 @@ class _Search:
         if self.continues and not self.params.abstention and (old := lessons_in(problem.start)):
             rows = rows_to_revisit(rows, problem.known, old, self.params.lessons)
         self.leaderboard = problem.leaderboard(rows, _most_rows(self.params))
-        targets = [row for row in self.leaderboard.rows if self.leaderboard.is_target(row)]
+        targets = target_rows(self.leaderboard.rows)
         # What a follow-up leaves out is in the earlier turns, so its rewrite need not guess.
         self.leaderboard.expects_a_gain = 2 * sum(is_follow_up(row.history) for row in targets) > len(targets)
         self.proposals = Proposals(problem, self.leaderboard.rows, targets)

@@ -13,7 +13,7 @@ from itertools import combinations
 from statistics import fmean
 
 from evaluate.data.sample import Sample
-from optimize.strategies.parts.lessons import Lesson, Source, rest_of
+from optimize.strategies.parts.lessons import Author, Lesson, rest_of
 from optimize.words import QUESTION_WORDS, around, content_words, has_phrase, opens_a_question, without_edges, words
 
 _COMPARED = 30
@@ -169,7 +169,7 @@ def plain_markers(shorthand: Sequence[str], plain: Sequence[str], known: Collect
     return found
 
 
-def generalised(request: str, wording: str, cue: str, filler: Collection[str], source: Source) -> Lesson | None:
+def generalised(request: str, wording: str, cue: str, filler: Collection[str], source: Author) -> Lesson | None:
     """None where the wording still has the cue, or lacks some of what the request is about."""
     wording = " ".join(wording.replace("{", "(").replace("}", ")").split())
     if not words(wording) or has_phrase(wording, cue):
@@ -194,13 +194,13 @@ def names_its_own_thing(lesson: Lesson) -> bool:
     return bool(re.fullmatch(r"(\S+ ){3,}the \w+\?", lesson.wording))
 
 
-def rewording(cue: str, wording: str, source: Source) -> Lesson:
+def rewording(cue: str, wording: str, source: Author) -> Lesson:
     wording += "?" * (opens_a_question(wording) and wording[-1] not in "?.!")
     typed = f"{cue} X" if "{rest}" in wording else cue
     text = f'"{typed}" means "{wording.replace("{rest}", "X")}"'
     return Lesson(text=text, when=(cue,), wording=wording, source=source)
 
 
-def replacing(cue: str, meaning: str, source: Source) -> Lesson:
+def replacing(cue: str, meaning: str, source: Author) -> Lesson:
     meaning = without_edges(meaning, ())
     return Lesson(text=f'"{cue}" means "{meaning}".', when=(cue,), replacement=meaning, source=source)

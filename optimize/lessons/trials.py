@@ -11,9 +11,8 @@ from typing import Literal
 
 import numpy as np
 
-from evaluate.data.sample import Sample
+from evaluate.data.sample import Sample, target_rows
 from evaluate.results import Outcome, Outcomes, check_failures, scored
-from evaluate.tasks.protocol import Task
 from evaluate.tasks.vqa.metrics import own_words
 from optimize.lessons.patterns import plain_markers
 from optimize.scoring import Evaluator
@@ -36,7 +35,7 @@ _MOST_ROWS = 96
 """For one lesson."""
 _NEW_WORDINGS = 6
 """The most that race for one cue at a time."""
-Status = Literal["helps", "untested", "unproven", "not needed", "wrong", "replaced", "merged"]
+Finding = Literal["helps", "untested", "unproven", "not needed", "wrong", "replaced", "merged"]
 _ENOUGH_ROWS = 3
 """Fewer say nothing against a lesson that was given."""
 _HEAD_START = {"file": 1.6, "start": 1.5, "learned": 0.0}
@@ -57,30 +56,6 @@ class Effect:
     @property
     def change(self) -> int:
         return (self.after - self.before >= _CHANGE) - (self.before - self.after >= _CHANGE)
-
-
-class AnswerFrequencies:
-    def __init__(self, task: Task, rows: Sequence[Sample]) -> None:
-        """`rows` show how common each answer is."""
-        self._task, self._rows = task, len(rows)
-        self._is_exact = task.answers_in_text and task.metric == "accuracy"
-        answers = (set(map(own_words, row.target or ())) for row in rows if self._is_exact)
-        self._common = Counter(answer for found in answers for answer in found)
-
-    def effects(self, rows: Sequence[Sample], before: Outcomes, after: Outcomes) -> list[Effect]:
-        found = []
-        for row in scored(rows, before, after):
-            old, new = before[row.id], after[row.id]
-            luck = (0.0, 0.0) if old.prediction == new.prediction else (self.chance(new), self.chance(old))
-            was, now = (one.score(self._task.metric) or 0.0 for one in (old, new))
-            found.append(Effect(row, was, now, str(new.prediction), luck))
-        return found
-
-    def chance(self, outcome: Outcome) -> float:
-        """That this answer is right for a row drawn at random."""
-        if not self._is_exact:
-            return _UNKNOWN_CHANCE
-        return (self._common[own_words(self._task.answer_in(outcome.prediction))] + 0.5) / (self._rows + 1)
 
 
 def counts(effects: Sequence[Effect]) -> Counts:
@@ -154,7 +129,9 @@ class Trials:
         self._evaluator, self._prompt, self._calls_left, self._plain = evaluator, prompt, calls_left, plain
         self.rows = scored(rows, plain)
         self._any_vague = any(row.ambiguous for row in self.rows)
-        self.frequencies = AnswerFrequencies(evaluator.task, [row for row in self.rows if self.is_target(row)])
+        self._is_exact = evaluator.task.answers_in_text and evaluator.task.metric == "accuracy"
+        self._references = [set(map(own_words, row.target or ())) for row in target_rows(self.rows) if self._is_exact]
+        self._common = Counter(answer for found in self._references for answer in found)
         self.all: list[Trial] = []
         self.context = Lessons()
         """What every trial adds its lesson to: the filler, the marks of a plain request, and what always applies."""
@@ -169,7 +146,7 @@ class Trials:
         """A small student does not follow prose, so for one, a rule is tried only as a rule."""
         ways: list[Way] = ["matching", "rule"] if lesson.has_rule else ["matching"]
         for way in ways[-1:] if self._evaluator.student.info().small else ways:
-            if known := next((one for one in self.all if one.way == way and _is_same(one.lesson, lesson)), None):
+            if known := next((one for one in self.all if one.way == way and _said(one.lesson) == _said(lesson)), None):
                 known.seen, known.votes = known.seen & set(seen), known.votes + 1
             else:
                 self.all.append(Trial(lesson, way, origin, set(seen)))
@@ -202,8 +179,20 @@ class Trials:
 
     def effects(self, trial: Trial, rows: Sequence[Sample] | None = None) -> list[Effect]:
         """A lesson that always applies is set against the plain prompt, and any other against the context."""
-        before = self.base if trial.lesson.when else self._plain
-        return self.frequencies.effects(self.rows_for(trial) if rows is None else rows, before, trial.outcomes)
+        before, found = self.base if trial.lesson.when else self._plain, []
+        for row in scored(self.rows_for(trial) if rows is None else rows, before, trial.outcomes):
+            old, new = before[row.id], trial.outcomes[row.id]
+            luck = (0.0, 0.0) if old.prediction == new.prediction else (self._chance(new), self._chance(old))
+            was, now = (one.score(self._evaluator.task.metric) or 0.0 for one in (old, new))
+            found.append(Effect(row, was, now, str(new.prediction), luck))
+        return found
+
+    def _chance(self, outcome: Outcome) -> float:
+        """That this answer is right for a target row drawn at random."""
+        if not self._is_exact:
+            return _UNKNOWN_CHANCE
+        answer = own_words(self._evaluator.task.answer_in(outcome.prediction))
+        return (self._common[answer] + 0.5) / (len(self._references) + 1)
 
     def race(self, groups: Iterable[list[Trial]]) -> None:
         """Leaves one learned trial in each group, and scores it and the given ones on all their target rows."""
@@ -261,8 +250,8 @@ class Trials:
         return [row for row in self.rows_for(trial) if self.is_target(row) or not trial.lesson.when]
 
 
-def _is_same(one: Lesson, other: Lesson) -> bool:
-    return len({(lesson.id, lesson.text.casefold(), lesson.wording.casefold()) for lesson in (one, other)}) == 1
+def _said(lesson: Lesson) -> tuple[str, ...]:
+    return lesson.id, lesson.text.casefold(), lesson.wording.casefold()
 
 
 @dataclass(frozen=True, slots=True)
@@ -270,7 +259,7 @@ class Tested:
     lesson: Lesson
     """With its evidence."""
     origin: Origin
-    status: Status
+    status: Finding
     kept: bool
 
 
@@ -307,7 +296,7 @@ def decide(trials: Trials, groups: Sequence[list[Trial]]) -> list[Tested]:
     return sorted(found.values(), key=lambda one: (not one.kept, one.status == "replaced"))
 
 
-def _status(trial: Trial, effects: Sequence[Effect], helps: bool) -> tuple[Status, bool]:
+def _status(trial: Trial, effects: Sequence[Effect], helps: bool) -> tuple[Finding, bool]:
     """And whether it is kept: a new lesson needs evidence for it, and a given one leaves on evidence against it."""
     is_given = trial.origin != "learned"
     if helps:
@@ -334,7 +323,7 @@ def guard_plain_requests(trials: Trials, readable: set[str], known: Sequence[str
     rows = [row for row in trials.rows if row.id in readable]
     any_vague, own = any(row.ambiguous for row in rows), dict[Trial, list[str]]()
     for trial in (one for one in trials.all if one.lesson.when and not one.lost):
-        effects = trials.frequencies.effects(rows, trials.base, trial.outcomes)
+        effects = trials.effects(trial, rows)
         found = [one.row for one in effects if one.row.ambiguous or (not any_vague and one.change > 0)]
         own[trial] = [row.instruction for row in found] if net(effects) > 0 or trial.origin != "learned" else []
     shorthand = sorted({text for texts in own.values() for text in texts})

@@ -13,8 +13,8 @@ from typing import Annotated, Any, Literal, Self, TypeVar, cast
 from pydantic import BaseModel, BeforeValidator, PlainSerializer, SerializationInfo
 
 from evaluate.errors import UserError
+from evaluate.messages import Question
 from evaluate.models.lockstep import gather
-from evaluate.tasks.question import Question
 from optimize.strategies.direct import Plain
 from optimize.strategies.parts.lessons import Lesson, Lessons
 from optimize.strategies.parts.protocol import Answerer, Attempt, Chooser, Gate, Part, Rewriter

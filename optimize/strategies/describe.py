@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
+from evaluate.messages import Question
 from evaluate.tasks.choices import chosen
-from evaluate.tasks.question import Question
 from optimize.prompts import prompt
 from optimize.strategies.protocol import DECIDER, DISAMBIGUATOR, Dialogue
 from optimize.strategies.reasoning import Reasoning, Thought, final_answer, inert, last_sentence

@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, ClassVar, Literal
 
 from evaluate.models.protocol import Request
 from evaluate.tasks.choices import affirmed
-from evaluate.tasks.protocol import Helpers
-from evaluate.tasks.question import Question
+from evaluate.tasks.protocol import Helpers, Question
 from optimize.strategies.protocol import Dialogue, Frozen, Prompt, Strategy
 
 __all__ = ["Direct", "Frozen", "Plain", "Prompt"]

@@ -5,8 +5,8 @@ from typing import ClassVar, Literal
 
 from pydantic import Field
 
+from evaluate.messages import Question
 from evaluate.models.protocol import Request
-from evaluate.tasks.question import Question
 from optimize.prompts import fill, prompt
 from optimize.strategies.composed import Composed
 from optimize.strategies.direct import Direct, Plain

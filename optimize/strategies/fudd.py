@@ -6,9 +6,9 @@ from itertools import combinations
 
 from pydantic import Field
 
+from evaluate.messages import Question
 from evaluate.models.lockstep import gather
 from evaluate.models.protocol import Request, Turn
-from evaluate.tasks.question import Question
 from optimize.prompts import fill, prompt
 from optimize.strategies.protocol import DISAMBIGUATOR, Dialogue
 from optimize.strategies.reasoning import Reasoning, Thought

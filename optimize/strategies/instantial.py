@@ -2,8 +2,8 @@
 
 from pydantic import Field
 
+from evaluate.messages import Question
 from evaluate.models.protocol import Turn
-from evaluate.tasks.question import Question
 from optimize.prompts import fill, prompt
 from optimize.strategies.protocol import DISAMBIGUATOR, Dialogue
 from optimize.strategies.reasoning import Reasoning, Thought, final_answer, last_sentence, reward, tagged

@@ -11,8 +11,7 @@ from evaluate.errors import UserError
 from evaluate.models.lockstep import call
 from evaluate.models.protocol import Model, ModelInfo, Reply, Request, Turn
 from evaluate.results import Decision, Step
-from evaluate.tasks.protocol import Helpers
-from evaluate.tasks.question import Question
+from evaluate.tasks.protocol import Helpers, Question
 from optimize.prompts import fill
 
 DISAMBIGUATOR, DECIDER = "disambiguator", "decider"

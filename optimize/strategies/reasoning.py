@@ -7,8 +7,8 @@ from typing import ClassVar
 
 from pydantic import Field
 
+from evaluate.messages import Question
 from evaluate.models.protocol import Request, Turn
-from evaluate.tasks.question import Question
 from optimize.prompts import fill, prompt
 from optimize.strategies.direct import Plain
 from optimize.strategies.protocol import DISAMBIGUATOR, Dialogue

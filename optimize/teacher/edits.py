@@ -9,9 +9,8 @@ from pydantic import BaseModel, ValidationError
 
 from evaluate.models.protocol import Request, Turn
 from optimize.prompts import fill, placeholders, prompt
-from optimize.strategies.parts.lessons import Counts, Lesson, Source
-from optimize.teacher.checks import BREVITY, token_count
-from optimize.teacher.reflection import Ask, Case, Teacher
+from optimize.strategies.parts.lessons import Author, Counts, Lesson
+from optimize.teacher.reflection import BREVITY, Ask, Case, Teacher, token_count
 from optimize.words import content_words, has_phrase, words
 
 M = TypeVar("M", bound=BaseModel)
@@ -34,7 +33,7 @@ class Pattern:
     filler: tuple[str, ...] = ()
     labels: frozenset[str] = frozenset()
     """The answers that are so common in the training rows that a list of them gives no row's away."""
-    source: Source = "teacher"
+    source: Author = "teacher"
 
 
 @dataclass(slots=True)
@@ -59,7 +58,7 @@ class _Edit(BaseModel):
     replacement: str | None = None
 
 
-class _Reply(BaseModel):
+class _EditList(BaseModel):
     edits: list[_Edit]
     reason: str | None = None
     filler: list[str] | None = None
@@ -87,7 +86,7 @@ async def edit(teacher: Teacher, pattern: Pattern) -> Edits:
     values |= {"lessons": "\n".join(so_far) or "none", "cases": "\n\n".join(reports), "noun": cases[0].noun}
     turn = Turn("user", fill(prompt("lesson_edits"), **values), tuple(image for case in cases for image in case.images))
     found = Edits()
-    reply = await _asked(teacher, Request((turn,), 300 + 120 * len(cases)), _Reply, pattern.seed, found.rejected)
+    reply = await _asked(teacher, Request((turn,), 300 + 120 * len(cases)), _EditList, pattern.seed, found.rejected)
     if reply is None:
         return replace(found, is_readable=False)
     known = {lesson.id: lesson for lesson, _ in pattern.lessons}
@@ -112,7 +111,7 @@ async def edit(teacher: Teacher, pattern: Pattern) -> Edits:
     return found
 
 
-def _lesson(one: _Edit, old: Lesson | None, source: Source) -> Lesson:
+def _lesson(one: _Edit, old: Lesson | None, source: Author) -> Lesson:
     when = [one.when] if isinstance(one.when, str) else one.when
     phrases = tuple(filter(words, when or (old.when if old else ())))
     wording = one.wording if phrases and placeholders(one.wording or "") <= {"rest"} else None

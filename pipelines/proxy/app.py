@@ -18,7 +18,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from evaluate.errors import UserError
-from evaluate.tasks.question import Question
+from evaluate.messages import Question
 from optimize.strategies.direct import Plain
 from pipelines.proxy.access import Access, ApiError, without_message
 from pipelines.proxy.applying import Handled, answer

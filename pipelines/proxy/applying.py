@@ -6,10 +6,10 @@ from contextlib import closing
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, cast
 
-from evaluate.json_replies import fields_of, json_object
+from evaluate.messages import Question
 from evaluate.models.lockstep import CallFailed
 from evaluate.models.protocol import Failure, Model, Reply, Request, Result
-from evaluate.tasks.question import Question
+from evaluate.replies import fields_of, json_object
 from optimize.strategies.composed import part_in
 from optimize.strategies.direct import Plain
 from optimize.strategies.parts.declining import Decliner
@@ -46,7 +46,7 @@ async def answer(
         return Handled("passed", await student.forward(chat))
     # A dialogue only asks its models for their `info`, and hands their calls to whoever drives it.
     dialogue = Dialogue(cast(Model, student), {SECOND_MODEL: cast(Model, second)} if second else {})
-    run, decliner = _Run(chat, student, strategy), part_in(strategy, Decliner)
+    run, decliner = _Calls(chat, student, strategy), part_in(strategy, Decliner)
     try:
         return Handled("applied", await run.to_the_end(question, dialogue), run.calls, tuple(dialogue.lessons))
     except CallFailed as error:
@@ -72,7 +72,7 @@ async def answer(
     return Handled("fallback", await student.forward(chat), run.calls)
 
 
-class _Run:
+class _Calls:
     def __init__(self, chat: Chat, student: Student, strategy: Plain) -> None:
         self._chat, self._student, self._strategy = chat, student, strategy
         self.calls: list[Call] = []

@@ -16,7 +16,7 @@ from evaluate.data.json_rows import torn_row_at
 from evaluate.data.records import MAX_ROW
 from evaluate.errors import UserError
 from evaluate.files import json_lines
-from evaluate.tasks.question import Question
+from evaluate.messages import Question
 from pipelines.proxy.chat import Chat
 
 log = logging.getLogger("pipelines")

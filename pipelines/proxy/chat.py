@@ -12,13 +12,11 @@ from typing import Any, TypeVar
 from PIL import Image
 from pydantic_core import from_json
 
-from evaluate.data.columns import is_private
 from evaluate.data.images import MAX_PIXELS, Picture, opened
-from evaluate.data.rows import MAX_INSTRUCTION
+from evaluate.data.rows import MAX_INSTRUCTION, is_private
 from evaluate.errors import UserError
 from evaluate.files import digest
-from evaluate.messages import Turn, read_turns
-from evaluate.tasks.question import Question
+from evaluate.messages import Question, Turn, read_turns
 from pipelines.proxy import responses
 from pipelines.proxy.access import ApiError
 

@@ -148,7 +148,7 @@ def _as_events(body: Json, chat: Chat) -> bytes:
         if delta.get("tool_calls"):
             delta["tool_calls"] = [call | {"index": number} for number, call in enumerate(delta["tool_calls"])]
         opening: Json = {"index": index, "delta": delta, "logprobs": choice.get("logprobs"), "finish_reason": None}
-        ending = opening | {"delta": {}, "logprobs": None, "finish_reason": choice.get("finish_reason") or "stop"}
+        ending: Json = {"index": index, "delta": {}, "finish_reason": choice.get("finish_reason") or "stop"}
         chunks += [shared | {"choices": [opening]}, shared | {"choices": [ending]}]
     if STEPS_FIELD in body:
         chunks[-1][STEPS_FIELD] = body[STEPS_FIELD]

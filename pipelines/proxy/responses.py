@@ -4,8 +4,7 @@ import uuid
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from evaluate.messages import Turn, responses_messages
-from evaluate.tasks.question import Question
+from evaluate.messages import Question, Turn, responses_messages
 
 Json = dict[str, Any]
 _KEPT_BY_THE_SERVICE = ("previous_response_id", "conversation", "prompt")

@@ -18,10 +18,9 @@ from pydantic_core import from_json, to_json
 
 from evaluate.errors import UserError
 from evaluate.files import digest
-from evaluate.messages import Turn
 from evaluate.models import HostedModel
 from evaluate.models.completions import without_key
-from evaluate.models.protocol import Failure, ModelInfo, Request, Result
+from evaluate.models.protocol import Failure, ModelInfo, Request, Result, Turn
 from pipelines.proxy import responses
 from pipelines.proxy.access import ApiError, passed_on
 from pipelines.proxy.chat import CHAT, RESPONSES, Chat, Sent, decoding

@@ -11,7 +11,7 @@ from pipelines.report import figures, overview
 from pipelines.report.overview import short
 from pipelines.report.page import summary_html
 from pipelines.report.terminal import printable, say, show_facts, show_table
-from pipelines.tracking.client import DEFAULT, absolute, without_password
+from pipelines.tracking.worker import DEFAULT, absolute, without_password
 
 _STYLES = {"good": "bold blue", "bad": "bold red", "withheld": "bold yellow", "neutral": "bold"}
 
@@ -70,7 +70,7 @@ def as_text(summary: dict[str, Any]) -> str:
 
 
 @dataclass(frozen=True, slots=True, repr=False)
-class Result:
+class RunResult:
     summary: dict[str, Any]
     """As in summary.json. It is empty after a dry run."""
     output_dir: Path

@@ -13,7 +13,7 @@ from evaluate.models import LocalModel, Model
 from evaluate.models.endpoint import Endpoint
 from evaluate.models.protocol import ModelInfo, Tariff, Usage
 from evaluate.tasks.protocol import Task
-from optimize.teacher.checks import token_count
+from optimize.teacher.reflection import token_count
 from pipelines.cluster.start import users_session_is_open
 from pipelines.config.settings import RunSettings
 from pipelines.report.terminal import say, show_facts

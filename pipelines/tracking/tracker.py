@@ -10,18 +10,16 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from evaluate.data.delimited import csv_text
 from evaluate.data.sample import Sample
 from evaluate.errors import UserError
-from evaluate.files import json_lines
+from evaluate.files import csv_text, json_lines
 from evaluate.results import Outcome
-from optimize.advice import FILES
+from optimize.experience import FILES
 from pipelines.config.settings import MlflowSettings
 from pipelines.report.overview import KINDS, answers, deciding_lead, label, subject
-from pipelines.tracking import client
-from pipelines.tracking.client import Run, candidates_link, without_password
+from pipelines.tracking import worker
 from pipelines.tracking.folder import OUTPUTS, RunFolder
-from pipelines.tracking.worker import open_store
+from pipelines.tracking.worker import Run, candidates_link, open_store, without_password
 
 _LEAD = ("points", "interval low", "interval high")
 _WITHOUT_ROWS = (*FILES.values(), "adapter")
@@ -94,7 +92,7 @@ class Tracker:
             self.store = held.enter_context(open_store(settings.uri))
             params = {k: str(one) for k, one in (params | {"mlflow.uri": without_password(settings.uri)}).items()}
             run = self.experiment, folder.path.absolute().name, {"tags": folder.tags | {"task": task}, "params": params}
-            self._opened = self.background.submit(self.store.open_run, *run, client.LOCK_SECONDS)
+            self._opened = self.background.submit(self.store.open_run, *run, worker.LOCK_SECONDS)
             self._held = held.pop_all()
 
     @property

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from evaluate.errors import UserError
-from pipelines.tracking.client import DEFAULT, absolute, database, explaining
+from pipelines.tracking.worker import DEFAULT, absolute, database, explaining
 
 _KEEP_THE_VIEW = """<script>{
 const [page, query] = location.hash.split("?");

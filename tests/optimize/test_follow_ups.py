@@ -3,10 +3,10 @@ from dataclasses import replace
 
 import pytest
 
+from evaluate.messages import Question
 from evaluate.models import Abilities, Reply
 from evaluate.models.protocol import Turn
 from evaluate.results import summarise
-from evaluate.tasks.question import Question
 from evaluate.tasks.vqa import Vqa
 from optimize.learning.protocol import Ablation
 from optimize.learning.search import Search

@@ -4,8 +4,7 @@ from evaluate.errors import UserError
 from evaluate.models import Abilities, Failure, Reply
 from evaluate.models.lockstep import run
 from optimize.strategies.parts.empirical import FIRST_EXPERIENCE
-from optimize.teacher.checks import objection
-from optimize.teacher.reflection import Case, diagnose
+from optimize.teacher.reflection import Case, diagnose, objection
 from tests.scripted import ADVICE, EVERYTHING, Scripted, replying, teacher_of
 
 CASE = Case("1", (), "the far one, what shade", "What colour is the farther mug?")

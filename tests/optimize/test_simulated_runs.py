@@ -4,7 +4,7 @@ import pytest
 
 from optimize.learning.paper import Paper
 from optimize.learning.search import Search
-from optimize.selection.racing import FIRST_ROWS, race
+from optimize.selection.leaderboard import FIRST_ROWS, race
 from tests.simulation import Truth, problem_of, rows_of, simulate
 
 

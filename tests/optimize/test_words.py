@@ -1,8 +1,8 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from optimize.teacher import checks
-from optimize.teacher.checks import objection, quotes, token_count
+from optimize.teacher import reflection
+from optimize.teacher.reflection import objection, quotes, token_count
 from optimize.words import content_words, is_question, spaced_words, words
 
 
@@ -20,7 +20,7 @@ def test_text_without_spaces_has_words_to_share():
 
 
 def test_the_teachers_checks_read_text_without_spaces(caplog):
-    checks._say_unchecked.cache_clear()
+    reflection._say_unchecked.cache_clear()
     sample = ["远处那个杯子什么颜色"]
     assert objection("请把模糊的问题改写成明确的问题。", sample) is None
     assert objection("图片中有一个红色的杯子放在桌子上。", sample) == "an answer or a caption, not an instruction"

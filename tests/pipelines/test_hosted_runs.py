@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from evaluate.data.images import Picture
-from evaluate.models.health import OPENING
+from pipelines.cluster.gateway import OPENING
 from tests.commands import hosted, read
 from tests.scripted import Endpoint, completion, texts_of, world_endpoint, write_world
 

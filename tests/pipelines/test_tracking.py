@@ -12,7 +12,7 @@ import pytest
 from filelock import FileLock
 
 from evaluate.errors import UserError
-from evaluate.tasks.question import Question
+from evaluate.messages import Question
 from optimize.experience import Experience, as_one_prompt
 from optimize.learning.protocol import Findings
 from optimize.selection.leaderboard import Candidate
@@ -21,13 +21,12 @@ from optimize.strategies.direct import Prompt
 from optimize.strategies.parts.lessons import Lesson, Lessons
 from pipelines.config.compose import compose
 from pipelines.config.settings import MlflowSettings
-from pipelines.tracking import client
-from pipelines.tracking.candidates import CandidateRuns, _params
-from pipelines.tracking.client import database
+from pipelines.tracking import worker
 from pipelines.tracking.folder import RunFolder
+from pipelines.tracking.outputs import CandidateRuns, _params
 from pipelines.tracking.registry import fetch_run_files, load_experience
 from pipelines.tracking.tracker import Tracker
-from pipelines.tracking.worker import Worker
+from pipelines.tracking.worker import Worker, database
 from tests.commands import ROOT, children, client_of, hosted, read
 from tests.scripted import Endpoint, problem_of, world_student
 
@@ -109,7 +108,7 @@ def test_two_runs_beside_an_open_mlflow_run_leave_it_and_the_process_as_they_wer
 
 
 def test_a_store_that_another_run_has_locked_ends_in_one_message(workplace, store, monkeypatch):
-    monkeypatch.setattr(client, "LOCK_SECONDS", 0.1)
+    monkeypatch.setattr(worker, "LOCK_SECONDS", 0.1)
     with FileLock(f"{database(store)}.lock"), pytest.raises(UserError, match=r"is locked.*mlflow\.db\.lock"):
         finished(store, "a", "locked")
     assert finished(store, "a", "locked")

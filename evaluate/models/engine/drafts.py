@@ -6,9 +6,9 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from evaluate.json_replies import field_logprobs, json_object
 from evaluate.models.engine.chat import ChatTemplate
 from evaluate.models.protocol import Reply, Request, Usage
+from evaluate.replies import field_logprobs, json_object
 
 _MARK_TOKENS = 16
 """No mark around thoughts takes more, with the white space beside it."""

@@ -18,7 +18,7 @@ from PIL import Image
 from torch import Tensor
 
 from evaluate.data.images import Picture
-from evaluate.models.engine import families
+from evaluate.models.engine import identity
 from evaluate.models.engine.chat import ChatTemplate, RejectedInput, is_out_of_memory
 from evaluate.models.engine.fallback import BatchedGenerate
 from evaluate.models.engine.runtime import release_threads
@@ -120,7 +120,7 @@ class Engine:
         self.path: SharedPrefixes | BatchedGenerate = plain
         try:
             fast = SharedPrefixes(model, self.template, memory_bytes, feature_folder)
-            if model.config.get_text_config().model_type not in families.TESTED.get(model.config.model_type, ()):
+            if model.config.get_text_config().model_type not in identity.TESTED.get(model.config.model_type, ()):
                 check_fit(model, fast, plain, self._sees, exact)
             self.path = fast
         except Exception as error:  # a foreign architecture can fail in any way, and all mean the same here

@@ -16,11 +16,35 @@ from huggingface_hub.errors import HFValidationError
 
 from evaluate.errors import UserError
 from evaluate.files import digest
-from evaluate.models.engine import families
 from evaluate.models.engine.int8 import expects_products, has_int8, has_products, int8_arithmetic, int8_kernel
 from evaluate.models.local import LocalSettings, Precision
 from evaluate.models.protocol import Abilities, ModelInfo, Tariff
 
+TESTED = {
+    "gemma3": {"gemma3_text"},
+    "idefics3": {"llama"},
+    "internvl": {"qwen2", "qwen3"},
+    "llama": {"llama"},
+    "llava": {"llama"},
+    "llava_onevision": {"qwen2"},
+    "qwen2_5_vl": {"qwen2_5_vl_text"},
+    "qwen2_vl": {"qwen2_vl_text"},
+    "qwen3_vl": {"qwen3_vl_text"},
+    "smolvlm": {"llama"},
+}
+"""Each with the decoders that the tests hold to `generate`. Any other is examined when it loads."""
+
+OWN_IMAGE_SIZE = {"gemma3", "idefics3", "llava", "smolvlm"}
+"""These scale every image to a size of their own, so a large photo costs no more than a small one."""
+
+TWO_WAY_IMAGES = {"gemma3"}
+"""The tokens of an image attend to the later tokens of that image too."""
+
+TILES_SINGLE_IMAGES = {"llava_onevision"}
+"""An image is encoded in one way when it is alone in its prompt, and in another among several."""
+
+OVERFLOWS_FLOAT16 = {"gemma3", "gemma3_text", "qwen2_vl", "qwen2_5_vl", "qwen3_vl"}
+"""Their activations can pass the largest float16."""
 log = logging.getLogger(__name__)
 _REMEDY = "Install the build of torch that pytorch.org gives for your GPU and driver"
 ENGINE_VERSION = 2
@@ -124,7 +148,7 @@ def describe(model: LocalSettings) -> ModelInfo:
         "image_splitting": model.image_splitting,
         "engine": _SAME_SINCE.get(family, ENGINE_VERSION),
     }
-    if sees and (model.image_size or family not in families.OWN_IMAGE_SIZE):
+    if sees and (model.image_size or family not in OWN_IMAGE_SIZE):
         identity["image_size"] = model.image_size or DEFAULT_IMAGE_SIZE
     if model.thinking:
         identity |= {"thinking": True, "reasoning_tokens": model.reasoning_tokens}
@@ -157,7 +181,7 @@ def _pick_precision(wanted: str, device: str, family: str) -> str:
     if device == "cpu" and int8_kernel():
         return "int8"
     fastest = pick_float(device)
-    return "float32" if fastest == "float16" and family in families.OVERFLOWS_FLOAT16 else fastest
+    return "float32" if fastest == "float16" and family in OVERFLOWS_FLOAT16 else fastest
 
 
 def _arithmetic(precision: str) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from evaluate.models.engine.int8 import PackedProduct, Product, has_products, in
 _SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 
 
-class _Joint:
+class _JoinedLayers:
     """Layers that read the same input, computed in one product."""
 
     def __init__(self, layers: Sequence[nn.Linear], make: Callable[[Tensor, Tensor | None], Product]) -> None:
@@ -61,7 +61,7 @@ def speed_up(model: Any, precision: str) -> None:
         layers = {name: child for name, child in parent.named_children() if type(child) is nn.Linear}
         for names in _SIBLINGS:
             if all(name in layers for name in names) and len({layers[name].in_features for name in names}) == 1:
-                joint = _Joint([layers[name] for name in names], make)
+                joint = _JoinedLayers([layers[name] for name in names], make)
                 for index, name in enumerate(names):
                     setattr(parent, name, _FastLinear(functools.partial(joint.part, index), layers.pop(name), dtype))
         for name, layer in layers.items():

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from evaluate.data.images import Picture
 from evaluate.files import digest, write_atomically
-from evaluate.models.engine import families
+from evaluate.models.engine import identity
 from evaluate.models.engine.chat import ChatTemplate, RejectedInput
 from evaluate.models.protocol import Request
 
@@ -58,7 +58,7 @@ class ImageEncoder:
 
     def __call__(self, picture: Picture, alone: bool = True) -> EncodedImage:
         """`alone` says that its prompt has no other image."""
-        in_company = not alone and self._model.config.model_type in families.TILES_SINGLE_IMAGES
+        in_company = not alone and self._model.config.model_type in identity.TILES_SINGLE_IMAGES
         name = digest([picture.digest, "among several"]) if in_company else picture.digest
         if name in self._recent:
             self._recent.move_to_end(name)
@@ -149,7 +149,7 @@ class Prompter:
         placeholder = getattr(template.processor, "image_token", None)
         self._placeholder = template.tokenizer.convert_tokens_to_ids(str(placeholder)) if placeholder else None
         self._image_token = getattr(model.config, "image_token_id", None)
-        self._two_way = model.config.model_type in families.TWO_WAY_IMAGES
+        self._two_way = model.config.model_type in identity.TWO_WAY_IMAGES
 
     def __call__(self, request: Request, reply: str) -> TokenizedPrompt:
         tokens: list[int] = []

@@ -13,14 +13,14 @@ from evaluate.models.protocol import Failure, Reply, Request, Result, Usage
 
 
 @dataclass(frozen=True, slots=True)
-class _Row:
+class _Queued:
     index: int
     request: Request
     prompt: TokenizedPrompt
     continued: list[TokenizedPrompt]
     longest_reply: int
 
-    def slots_after(self, previous: "_Row | None") -> int:
+    def slots_after(self, previous: "_Queued | None") -> int:
         """At most how many slots this row needs beyond those of the row before it."""
         own = len(self.prompt.keys) - (shared_length(self.prompt.keys, previous.prompt.keys) if previous else 0)
         if not self.continued:
@@ -68,7 +68,7 @@ class SharedPrefixes:
             self._prepared += 1
             continued = [self.prompter(request, request.start + text) for text in request.continuations]
             prompt = self.prompter(request, request.start)
-            row = _Row(index, request, prompt, continued, self._template.longest_reply(request))
+            row = _Queued(index, request, prompt, continued, self._template.longest_reply(request))
             longest = max((len(one.keys) for one in continued), default=len(prompt.keys) + row.longest_reply)
             if failure := context_overflow(self._model, longest) or self._too_large(row):
                 results[index] = failure
@@ -80,21 +80,21 @@ class SharedPrefixes:
                 rows, held = [], {}
         return [results[index] for index in range(len(requests))]
 
-    def _run_all(self, rows: list[_Row]) -> dict[int, Result]:
+    def _run_all(self, rows: list[_Queued]) -> dict[int, Result]:
         try:
             return {index: result for batch in self._batches(rows) for index, result in self._run(batch).items()}
         except BaseException:
             self.decoder.forget()  # the tree may list slots that were never written
             raise
 
-    def _too_large(self, row: _Row) -> Failure | None:
+    def _too_large(self, row: _Queued) -> Failure | None:
         if row.slots_after(None) <= self.decoder.capacity:
             return None
         needs = f"needs {row.slots_after(None)} tokens of key-value memory and there are {self.decoder.capacity}"
         return Failure("memory", f"the request {needs}; raise the model's memory_gb")
 
-    def _batches(self, rows: list[_Row]) -> Iterator[list[_Row]]:
-        batch: list[_Row] = []
+    def _batches(self, rows: list[_Queued]) -> Iterator[list[_Queued]]:
+        batch: list[_Queued] = []
         used = 0
         for row in sorted(rows, key=lambda row: row.prompt.keys):
             used += row.slots_after(batch[-1] if batch else None)
@@ -105,12 +105,12 @@ class SharedPrefixes:
         if batch:
             yield batch
 
-    def _run(self, batch: list[_Row]) -> dict[int, Result]:
+    def _run(self, batch: list[_Queued]) -> dict[int, Result]:
         # Nothing is predicted from a continuation's last token, so it is not computed.
         needed = ([replace(one, keys=one.keys[:-1]) for one in row.continued] or [row.prompt] for row in batch)
         paths = iter(self.decoder.prefill([prompt for prompts in needed for prompt in prompts]))
-        generating: list[tuple[_Row, list[int]]] = []
-        scoring: list[tuple[_Row, list[list[tuple[int, int]]]]] = []
+        generating: list[tuple[_Queued, list[int]]] = []
+        scoring: list[tuple[_Queued, list[list[tuple[int, int]]]]] = []
         for row in batch:
             if row.continued:
                 scoring.append((row, [_predicted(one, next(paths), row.prompt) for one in row.continued]))

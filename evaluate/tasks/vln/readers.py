@@ -12,10 +12,10 @@ import networkx as nx
 from evaluate.data.images import Picture
 from evaluate.data.paths import ImageFolder
 from evaluate.data.records import Columns, Record, Table, cell_value, text_of
-from evaluate.data.scenes import COLOURS, SHAPES, SIZE, VAGUE_KINDS, Scene, Thing, named, vaguely_named
 from evaluate.data.tables import data_file, read_records
 from evaluate.errors import UserError
 from evaluate.files import digest, read_json, read_text, write_atomically
+from evaluate.tasks.drawing import COLOURS, SHAPES, SIZE, VAGUE_KINDS, Scene, Thing, named, vaguely_named
 from evaluate.tasks.vln.agents import House, View
 
 _IMAGES = (".png", ".jpg", ".jpeg", ".webp")

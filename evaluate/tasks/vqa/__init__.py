@@ -15,25 +15,15 @@ from evaluate.data.images import Picture
 from evaluate.data.records import Columns, Table, text_of
 from evaluate.data.sample import Sample
 from evaluate.files import read_text
-from evaluate.json_replies import answer_in, with_answer
 from evaluate.models.protocol import Model, Turn
+from evaluate.replies import answer_in, with_answer
 from evaluate.tasks.choices import chosen, holds, options_in
 from evaluate.tasks.protocol import Helpers, Measure, Style, Task
-from evaluate.tasks.vqa import builtin, readers
-from evaluate.tasks.vqa.metrics import (
-    accuracy,
-    bleu1,
-    is_refusal,
-    normalise,
-    own_words,
-    submitted,
-    token_f1,
-    word_count,
-)
+from evaluate.tasks.vqa import builtin, metrics, readers
 
 DEFAULT_RUBRIC = "The answer is correct if it says the same as a reference, in any wording."
 _WITHOUT_REFERENCES = "The answer is correct if it answers what the user meant to ask, and agrees with the image."
-_METRICS = {"accuracy": accuracy, "bleu1": bleu1, "token_f1": token_f1}
+_METRICS = {"accuracy": metrics.accuracy, "bleu1": metrics.bleu1, "token_f1": metrics.token_f1}
 _USUAL = "{instruction}\nAnswer the question using a single word or phrase."
 _MAY_REFUSE = "When the provided information is insufficient, respond with 'Unanswerable'."
 _SHORT = (
@@ -228,17 +218,16 @@ class Vqa(Task):
             measures["judge"] = Measure(await judged(helpers["judge"], self.rubric, sample, prediction))
         if sample.target is None:
             return measures
-        refused = is_refusal(prediction)
-        if is_refusal(statistics.mode(map(normalise, sample.target))):
+        refused = metrics.is_refusal(prediction)
+        if metrics.is_refusal(statistics.mode(map(metrics.normalise, sample.target))):
             return measures | {"answers_unanswerable": Measure(float(bool(prediction) and not refused))}
         return measures | {"refuses_answerable": Measure(float(refused))}
 
     def baselines(self, samples: Sequence[Sample], helpers: Helpers) -> dict[str, list[Any]]:
         """The constant answer is chosen on the very rows that it is scored on, so it is the hardest to beat."""
-        labelled = [sample for sample in samples if sample.target is not None]
-        if not labelled:
+        if not (labelled := [sample for sample in samples if sample.target is not None]):
             return {}
-        metric = _METRICS.get(self.metric, token_f1)
+        metric = _METRICS.get(self.metric, metrics.token_f1)
         counts = Counter(answer for sample in labelled for answer in sorted({one.lower() for one in sample.target}))
         common = [answer for answer, _ in counts.most_common(10)]
         best = max(common, key=lambda answer: sum(metric(answer, sample.target) for sample in labelled[:5000]))
@@ -258,17 +247,20 @@ class Vqa(Task):
             key, names = "image", [f"{sample.id.removesuffix('.jpg')}.jpg" for sample in samples]
         else:
             key, names = "question_id", [int(s.id) if re.fullmatch("0|[1-9][0-9]*", s.id) else s.id for s in samples]
-        answers = [submitted(self.answer_in(answer or "")) for answer in predictions]
+        answers = [metrics.submitted(self.answer_in(answer or "")) for answer in predictions]
         return [{key: name, "answer": answer} for name, answer in zip(names, answers, strict=True)]
 
 
 def _option(answer: str, options: Sequence[str]) -> int | None:
     """The one whose letter or whose text the answer is."""
     names = [*ascii_uppercase[: len(options)], *options]
-    return next((at % len(options) for at, name in enumerate(names) if own_words(name) == own_words(answer)), None)
+    return next(
+        (at % len(options) for at, name in enumerate(names) if metrics.own_words(name) == metrics.own_words(answer)),
+        None,
+    )
 
 
 def _median_words(samples: Sequence[Sample]) -> float:
     """The length of a row's shortest reference, at the median of the rows that have any."""
-    lengths = [min(map(word_count, sample.target)) for sample in samples if sample.target is not None]
+    lengths = [min(map(metrics.word_count, sample.target)) for sample in samples if sample.target is not None]
     return statistics.median(lengths) if lengths else 0

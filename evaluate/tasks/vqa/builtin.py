@@ -5,7 +5,7 @@ import random
 from pathlib import Path
 from typing import Any
 
-from evaluate.data.scenes import COLOURS, NICKNAMES, Scene, scene, write_scenes
+from evaluate.tasks.drawing import COLOURS, NICKNAMES, Scene, scene, write_scenes
 
 DEFAULT_SCENES = 32
 _VAGUE_PER_SCENE, _CLEAR_PER_SCENE = 2, 1

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 import regex
 from sacrebleu.metrics.bleu import BLEU
 
-from evaluate.declining import declines
+from evaluate.replies import declines
 
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\u30fc\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
 _LETTER = rf"[\p{{L}}--{_UNSPACED}]"

@@ -130,17 +130,14 @@ class Selector(Chooser):
         chances, frames = self.chances(attempt.question.instruction), list(self.frames)
         if kind_frame := self.kind_frames.get(max(chances, key=chances.__getitem__, default="")):
             frames.append(kind_frame)
-        pool = answers + await gather(self._ask_in(frame, attempt) for frame in frames)
+        requests = (attempt.in_frame(frame).request(attempt.question, logprob=attempt.logprob) for frame in frames)
+        pool = answers + await gather(attempt.dialogue.decide("answer", request) for request in requests)
 
         def worth(group: list[Decision]) -> float:
             support = sum(answer.probability or 0 for answer in group) if self.by_probability else len(group)
             return support * math.sqrt(_LEAST_CHANCE + chances.get(kind_of(group[0].text), 0))
 
         return [group[0] for group in sorted(alike(pool), key=worth, reverse=True)] or answers
-
-    async def _ask_in(self, frame: str, attempt: Attempt) -> Decision:
-        request = attempt.in_frame(frame).request(attempt.question, logprob=attempt.logprob)
-        return await attempt.dialogue.decide("answer", request)
 
     def chances(self, instruction: str) -> dict[str, float]:
         """Of each kind of answer."""

@@ -8,10 +8,9 @@ from typing import ClassVar
 
 from pydantic import Field
 
-from evaluate.declining import Abstention
-from evaluate.json_replies import answer_in, likeliest_field, stated_confidence
 from evaluate.models.lockstep import CallFailed, gather
 from evaluate.models.protocol import Failure
+from evaluate.replies import Abstention, answer_in, likeliest_field, stated_confidence
 from evaluate.results import Decision, Step
 from optimize.strategies.parts.protocol import Attempt, Chooser
 from optimize.strategies.protocol import Prompt

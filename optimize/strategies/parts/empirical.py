@@ -2,8 +2,8 @@
 
 from pydantic import Field
 
+from evaluate.messages import Question
 from evaluate.models.protocol import Request
-from evaluate.tasks.question import Question
 from optimize.prompts import fill, prompt
 from optimize.strategies.parts.protocol import Answerer, Attempt, Rewriter
 from optimize.strategies.protocol import DISAMBIGUATOR, Prompt

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pydantic import Field
 
 from evaluate.errors import UserError
+from evaluate.messages import Question
 from evaluate.models.protocol import Request, Turn
-from evaluate.tasks.question import Question
 from optimize.prompts import fill, prompt
 from optimize.strategies.parts.protocol import Attempt, Rewriter
 from optimize.strategies.protocol import DISAMBIGUATOR, SECOND_MODEL, Frozen, Prompt

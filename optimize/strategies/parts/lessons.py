@@ -13,7 +13,7 @@ from optimize.strategies.parts.protocol import Attempt, Part
 from optimize.strategies.protocol import Frozen, Prompt
 from optimize.words import around, has_phrase, without_edges, words
 
-Source = Literal["teacher", "correction", "user"]
+Author = Literal["teacher", "correction", "user"]
 Way = Literal["prompt", "matching", "rule", "call"]
 WAYS: dict[Way, str] = {
     "prompt": "all in the prompt",
@@ -44,7 +44,7 @@ class Lesson(Frozen):
     """What takes the place of the matching words alone."""
     shorthand_only: bool = False
     """Whether it leaves a plain request alone, in which its word has the usual sense."""
-    source: Source = "user"
+    source: Author = "user"
     evidence: Counts = Counts()
 
     @field_validator("when", mode="before")

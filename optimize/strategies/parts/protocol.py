@@ -8,9 +8,9 @@ from typing import Any, ClassVar, Self, cast
 from pydantic import PrivateAttr
 
 from evaluate.data.sample import Sample
+from evaluate.messages import Question
 from evaluate.models.protocol import Request
 from evaluate.results import Decision
-from evaluate.tasks.question import Question
 from optimize.strategies.protocol import Dialogue, Frozen, Prompt
 
 FOLDS = 5

@@ -10,12 +10,11 @@ from PIL import Image
 
 from evaluate.data import paths
 from evaluate.data.dataset import DataSpec, fingerprint, load, scorable
-from evaluate.data.delimited import csv_text
 from evaluate.data.images import Picture
 from evaluate.data.records import MAX_ROW
 from evaluate.data.rows import to_row
 from evaluate.errors import UserError
-from evaluate.files import json_lines
+from evaluate.files import csv_text, json_lines
 from evaluate.tasks.vqa import Vqa
 
 

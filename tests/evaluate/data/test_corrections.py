@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from evaluate.data.corrections import CORRECTION, understood, with_corrections
+from evaluate.data.chats import CORRECTION, understood, with_corrections
 from evaluate.data.images import Picture
 from evaluate.data.sample import Sample
 from evaluate.models.protocol import Turn

@@ -18,13 +18,12 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from evaluate.data.dataset import DataSpec, load
-from evaluate.data.delimited import csv_text
 from evaluate.data.images import Picture
 from evaluate.data.records import MAX_ROW
-from evaluate.data.sample import Sample
-from evaluate.data.splits import assign_splits, join_groups, with_training_rows
+from evaluate.data.sample import Sample, assign_splits, join_groups, with_training_rows
 from evaluate.data.tables import read_records
 from evaluate.errors import UserError
+from evaluate.files import csv_text
 from evaluate.tasks.vqa import Vqa
 from evaluate.tasks.vqa.metrics import accuracy, bleu1, token_f1
 

@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 from evaluate.data.dataset import DataSpec, load
-from evaluate.data.workbooks import shown
+from evaluate.data.spreadsheets import shown
 from evaluate.errors import UserError
 from evaluate.tasks.vqa import Vqa
 

@@ -15,7 +15,7 @@ from PIL import Image
 from evaluate.data.images import Picture
 from evaluate.errors import UserError
 from evaluate.models import LocalModel, Request, Turn
-from evaluate.models.engine import families, kernels
+from evaluate.models.engine import identity, kernels
 from evaluate.models.engine.fallback import BatchedGenerate
 from evaluate.models.engine.loading import load_weights
 from evaluate.models.engine.shared import SharedPrefixes
@@ -156,9 +156,9 @@ def test_image_attention_in_bfloat16_fits_each_vision_tower(family, folder_of, m
 def test_a_stranger_with_such_ways_goes_to_the_fallback(
     family, forgotten, reason, folder_of, monkeypatch, caplog, drafts
 ):
-    monkeypatch.setattr(families, "TESTED", {})
+    monkeypatch.setattr(identity, "TESTED", {})
     if forgotten:
-        monkeypatch.setattr(families, forgotten, set())
+        monkeypatch.setattr(identity, forgotten, set())
     assert isinstance(LocalModel(name=folder_of(family), device="cpu").engine().path, BatchedGenerate)
     assert reason in caplog.text
     model = LocalModel(name=folder_of(family), precision="float32", device="cpu", image_splitting=True)
@@ -167,7 +167,7 @@ def test_a_stranger_with_such_ways_goes_to_the_fallback(
 
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "internvl"])
 def test_a_stranger_that_fits_takes_the_fast_path(family, folder_of, monkeypatch, caplog):
-    monkeypatch.setattr(families, "TESTED", {})
+    monkeypatch.setattr(identity, "TESTED", {})
     model = LocalModel(name=folder_of(family), precision="float32", device="cpu")
     assert isinstance(model.engine().path, SharedPrefixes), caplog.text
 

@@ -5,9 +5,9 @@ import pytest
 
 from evaluate.data.dataset import DataSpec, load
 from evaluate.data.sample import Sample
-from evaluate.data.scenes import scene
 from evaluate.models import Abilities, Reply
 from evaluate.results import score_baselines, score_predictions, summarise
+from evaluate.tasks.drawing import scene
 from evaluate.tasks.vqa import Vqa
 from evaluate.tasks.vqa.metrics import accuracy, bleu1, normalise, token_f1
 from tests.scripted import Scripted, replying
@@ -106,7 +106,7 @@ def test_the_built_in_set_has_every_type_and_no_tell_in_case_or_punctuation(tmp_
 
 
 def test_the_built_in_answers_match_the_pixels(tmp_path):
-    from evaluate.data.scenes import COLOURS
+    from evaluate.tasks.drawing import COLOURS
 
     checked = 0
     for sample in load(Vqa(), DataSpec(limit=200), 3, tmp_path).samples:

@@ -9,9 +9,8 @@ from optimize.lessons.patterns import Vocabulary, generalised
 from optimize.strategies.parts import lessons
 from optimize.strategies.parts.lessons import Lesson, Lessons
 from optimize.strategies.protocol import Prompt
-from optimize.teacher.checks import BREVITY
 from optimize.teacher.edits import objection
-from optimize.teacher.reflection import Case
+from optimize.teacher.reflection import BREVITY, Case
 
 COAT = Lesson(text="x", when=["coat"], wording="What colour is the {rest}?")
 

@@ -8,7 +8,7 @@ import pytest
 
 from evaluate.data.dataset import DataSpec, load
 from evaluate.errors import UserError
-from evaluate.tasks.question import Question
+from evaluate.messages import Question
 from evaluate.tasks.vqa import Vqa
 from pipelines.proxy.capture import Capture
 from tests.commands import hosted, wait_until

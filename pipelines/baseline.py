@@ -12,7 +12,7 @@ from evaluate.predictions import Pairing
 from evaluate.results import Outcomes
 from evaluate.tasks.protocol import Task
 from evaluate.tasks.rescoring import credit_of
-from optimize.advice import advised_entry
+from optimize.experience import advised_entry
 from optimize.selection.regression import check_regression
 from pipelines.config.settings import MlflowSettings
 from pipelines.tracking.registry import fetch_run_files

@@ -1,1 +1,0 @@
-"""What `optimize` and `evaluate` do, for the commands and for the Python calls alike."""
