@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from evaluate.data.dataset import Photos, data_hashes, load, scorable
 from evaluate.data.records import refuse
@@ -25,7 +25,7 @@ from optimize.learning.paper import arm_figures, averaged, last_experiences
 from optimize.learning.protocol import Problem
 from optimize.scoring import Evaluator, check_form, score_within
 from optimize.selection.coverage import coverage
-from optimize.selection.verdict import judge_test, slice_rows
+from optimize.selection.verdict import Verdict, judge_test, slice_rows
 from optimize.selection.wording import as_json, in_points
 from optimize.strategies.composed import Composed, part_in
 from optimize.strategies.direct import Direct
@@ -248,12 +248,9 @@ class Evaluation:
             decliner = part_in(experience.strategy, Decliner) or Decliner(terms=self.terms)
             amend, summary["abstention"] = coverage(decliner, judged, rows, task, models)
         if subject != "direct" and summary["results"].get("direct"):
-            caveats = [f"The cap {cap} left room for only {len(rows)} of the {len(self.rows)} rows."] if cap else []
-            called = "the experience" if subject == "experience" else subject
-            about = {"caveats": caveats, "seen_groups": self.sources.learned_from, "test_share": 1, "subject": called}
-            verdict = judge_test(judged | baselines, rows, self.slices, task.metric, tolerance, **cast(Any, about))
-            verdict, kind = amend(verdict) if amend else verdict, next(iter(kinds(rows)))
-            corrected = summary["comparison"][subject].get(kind, {}).get("p_corrected") or 0
+            verdict = self._verdict(judged | baselines, rows, subject, cap)
+            verdict = amend(verdict) if amend else verdict
+            corrected = summary["comparison"][subject].get(next(iter(kinds(rows))), {}).get("p_corrected") or 0
             if len(rivals) > 1 and verdict.champion and corrected > _ALPHA:
                 doubt = f"It is the best of {len(rivals)} entries, and corrected for that, p is {corrected:.2f}."
                 verdict = replace(verdict, gain="unproven", doubt=doubt)
@@ -261,6 +258,15 @@ class Evaluation:
         if self.baseline:
             summary["regression"] = self.baseline.regression(outcomes, subject, rows, self.slices, tolerance)
         return summary, subject
+
+    def _verdict(self, outcomes: dict[str, Outcomes], rows: list[Sample], subject: str, cap: str) -> Verdict:
+        return judge_test(
+            *(outcomes, rows, self.slices, self.task.metric, self.settings.gate.tolerance),
+            caveats=[f"The cap {cap} left room for only {len(rows)} of the {len(self.rows)} rows."] if cap else [],
+            seen_groups=self.sources.learned_from,
+            test_share=1,
+            subject="the experience" if subject == "experience" else subject,
+        )
 
 
 def _differences(outcomes: dict[str, Outcomes], rows: list[Sample], metric: str) -> list[dict[str, Any]]:

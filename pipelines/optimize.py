@@ -34,7 +34,7 @@ from optimize.learning.search import Search
 from optimize.lessons.glossary import read_glossary
 from optimize.scoring import Evaluator, check_form, score_within
 from optimize.selection.coverage import coverage
-from optimize.selection.leaderboard import FIRST_ROWS, Candidate, Leaderboard
+from optimize.selection.leaderboard import FIRST_ROWS, Leaderboard
 from optimize.selection.verdict import judge_test, slice_rows
 from optimize.selection.wording import as_json
 from optimize.strategies.composed import part_in
@@ -81,8 +81,8 @@ class Optimization:
         self.config = config = with_task_of(start, config)
         self.settings = settings = config.checked(OptimizeSettings)
         task, self.method = settings.make_task(start), build("method", settings.method)
-        for key in ("abstain", "disambiguator", "lessons") if not isinstance(self.method, Search) else ():
-            if getattr(settings, key):
+        for key in ("abstain", "disambiguator", "lessons"):
+            if getattr(settings, key) and not isinstance(self.method, Search):
                 raise UserError(f"Only method=search learns with {key}. Use that method, or leave {key} out.")
         lessons = read_glossary(settings.lessons) if settings.lessons else ()
         task = with_abstention(task, terms := settings.abstain.terms(task, start))
@@ -141,7 +141,8 @@ class Optimization:
                 if second := pool.models.get(DISAMBIGUATOR):
                     evaluator = evaluator.with_second_model(second)
                 self._check_models(evaluator, pool)
-                self._label_by_agreement(evaluator, pool)
+                if self.by_agreement:
+                    self._label_by_agreement(evaluator, pool)
                 findings = self._learn(evaluator, pool, candidate_runs.update)
                 with pool.afresh():  # a judge scores the baselines too
                     summary, outcomes, test = self._test(evaluator, pool, findings)
@@ -225,7 +226,7 @@ class Optimization:
     def _label_by_agreement(self, evaluator: Evaluator, pool: ModelPool) -> None:
         """The rows from a log's corrections get the student's own answer as their reference."""
         new: dict[str, Sample] = {}
-        for is_test in (False, True) if self.by_agreement else ():
+        for is_test in (False, True):
             pool.progress.stage = "Answering the corrected requests"
             rows = [row for row in self.rows if row.id in self.by_agreement and (row.split == "test") == is_test]
             with pool.afresh() if is_test else nullcontext():
@@ -262,9 +263,11 @@ class Optimization:
         """The one look at the test rows: the summary, the outcomes, and the rows that the caps left room for."""
         task, leaderboard, planned = self.task, findings.leaderboard, self.plan.splits["test"]
         cap, pasteable = self._cap(pool, leaderboard.ran_short), findings.pasteable or leaderboard.framed
-        tested = {"direct": leaderboard.direct, "framed": leaderboard.framed, "incumbent": self.start}
-        tested |= {"selected": findings.selected, "pasteable": pasteable}
-        entries = {name: (evaluator, cast(Candidate, one).strategy) for name, one in tested.items() if one}
+        tested = {"direct": leaderboard.direct.strategy, "framed": leaderboard.framed.strategy}
+        if self.start:
+            tested["incumbent"] = self.start.strategy
+        tested |= {"selected": findings.selected.strategy, "pasteable": pasteable.strategy}
+        entries = {name: (evaluator, strategy) for name, strategy in tested.items()}
         pool.gateway.limit_student(self.plan.student_calls)
         pool.progress.stage = "Testing"
         calls_left = pool.gateway.calls_left if self.settings.budget.caps_spending else None
@@ -276,7 +279,8 @@ class Optimization:
         summary = learning_summary(findings) | summary | ({"stopped": str(CapReached(cap))} if cap else {})
         summary["pasteable"] = {"candidate": pasteable.name, "prompt": prompt, "test": scores}
         summary |= {"unlabelled": sum(row.target is None for row in self.rows), "synthetic": self.is_synthetic}
-        summary["models"], caveats = {role: model.info().name for role, model in pool.models.items()}, []
+        summary["models"] = {role: model.info().name for role, model in pool.models.items()}
+        caveats = []
         if len(test) < len(planned):
             summary["stopped"] = str(CapReached(last_cap := self._cap(pool, True)))
             caveats.append(f"The cap {last_cap} left room for only {len(test)} of the {len(planned)} test rows.")

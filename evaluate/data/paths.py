@@ -18,6 +18,7 @@ from evaluate.files import digest, write_atomically
 
 _SILENT_SECONDS = 30
 _MOST_SECONDS = 300
+_HEADERS = {"User-Agent": "visual-o1"}
 _UNPACKED, _FETCHED, _SCALED = "unpacked", "fetched", "scaled"
 _BARE_IMAGE = re.compile(r"(/9j/|iVBORw0KGgo|R0lGOD|UklGR)[A-Za-z0-9+/]{40}")
 _LONGEST_PATH = 1000
@@ -36,7 +37,7 @@ def fetch(url: str, file: Path) -> None:
 
     data, deadline = bytearray(), time.monotonic() + _MOST_SECONDS
     try:
-        with httpx2.stream("GET", url, timeout=_SILENT_SECONDS, follow_redirects=True) as response:
+        with httpx2.stream("GET", url, headers=_HEADERS, timeout=_SILENT_SECONDS, follow_redirects=True) as response:
             announced = int(response.raise_for_status().headers.get("Content-Length") or 0)
             for chunk in response.iter_bytes():
                 data += chunk

@@ -29,7 +29,7 @@ TITLE_LINES = 30
 Cells = Mapping[int, Any]
 """A row's cells by column, counted from 1."""
 _NUMBER = re.compile(r"(#,##)?(0+)(?:\.(0+))?(%?)")
-_AS_ISO = re.compile(r"(?i)mm-dd-yy$|m/d/yy h:mm$|\[\$-(f800|x-sysdate)|yyyy\\?-mm\\?-dd(;@)?$")
+_AS_ISO = re.compile(r"(?i)mm-dd-yy$|m/d/yy h:mm$|\[\$-(f800|x-sysdate)|yyyy\\?-mm\\?-dd(\\? hh?:mm:ss)?(;@)?$")
 """That format itself, and those that each computer shows in its own way."""
 Rows = dict[int, dict[int, Any]]
 """Only the cells that hold something, so that an empty cell far out costs nothing."""
@@ -120,7 +120,7 @@ def shown(value: Any, code: str) -> Any:
     if not isinstance(value, int | float):
         if not (isinstance(value, datetime.datetime) and _AS_ISO.match(code)):
             return None
-        return value.isoformat(timespec="minutes") if "h" in code else value.date().isoformat()
+        return str(value if "h" in code.lower() else value.date())
     if code.lower() in ("general", "@"):
         return float(f"{value:.15g}") if isinstance(value, float) else value  # all that a spreadsheet keeps
     if not (found := _NUMBER.fullmatch(code)):

@@ -215,7 +215,8 @@ def read_completion(body: str, request: Request, model: str = "The model", reaso
 
 def _read_choice(choice: dict[str, Any], request: Request, thought_tokens: int, room: int) -> Result:
     message, finish = choice.get("message") or {}, (choice.get("finish_reason") or "").lower()
-    content = message.get("content")
+    if not isinstance(content := message.get("content"), str | list | None):
+        raise TypeError("the content is no text")
     parts: list[Any] = content if isinstance(content, list) else [content or ""]
     parts = [{"text": part} if isinstance(part, str) else part for part in parts]
     reasons = ", ".join(dict.fromkeys(filter(None, map(choice.get, ("finish_reason", "native_finish_reason")))))

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
@@ -64,10 +63,10 @@ class LocalModel(LocalSettings):
     _engine: "Once[Engine]" = PrivateAttr(default_factory=Once)
 
     def info(self) -> ModelInfo:
-        return self._info.get(lambda: import_module("evaluate.models.engine.identity").describe(self))
+        return self._info.get(self._describe)
 
     def engine(self) -> "Engine":
-        return self._engine.get(lambda: import_module("evaluate.models.engine.loading").load_engine(self, self.info()))
+        return self._engine.get(self._load)
 
     def complete(self, requests: Sequence[Request]) -> list[Result]:
         return self.engine().complete(requests)
@@ -75,6 +74,16 @@ class LocalModel(LocalSettings):
     def under_way(self) -> float:
         engine = self._engine.if_made()
         return engine.under_way() if engine else 0.0
+
+    def _describe(self) -> ModelInfo:
+        from evaluate.models.engine.identity import describe
+
+        return describe(self)
+
+    def _load(self) -> "Engine":
+        from evaluate.models.engine.loading import load_engine
+
+        return load_engine(self, self.info())
 
     def __copy__(self) -> Self:
         copied = super().__copy__()

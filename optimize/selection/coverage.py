@@ -49,8 +49,12 @@ def coverage(
         said.append(f"The gain has {len(gains)} parts: {'; '.join(parts)}.")
     if credit := 100 * terms.credit:
         said.append(f"Scores are utility: a right answer earns 100, a wrong one 0, and declining {credit:.0f}.")
-    limits: dict[str, Any] = {"unmet_limit": unmet, "frame_may_stand_in": not (limit and decliner.threshold)}
-    return lambda verdict: replace(verdict, caveats=(*said, *verdict.caveats), **limits), terms.model_dump() | {
+
+    def amend(verdict: Verdict) -> Verdict:
+        verdict = replace(verdict, caveats=(*said, *verdict.caveats), unmet_limit=unmet)
+        return replace(verdict, frame_may_stand_in=not (limit and decliner.threshold))
+
+    return amend, terms.model_dump() | {
         "threshold": decliner.threshold,
         "within_limit": decliner.within_limit if limit else None,
         "entries": entries,

@@ -14,7 +14,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import ray
 
@@ -36,20 +36,27 @@ _RESTARTS = 2
 _LOSING = threading.Lock()
 
 
+class _Driver(NamedTuple):
+    """What a replica needs to know of the driver's process."""
+
+    node: str
+    folder: str
+    adapter_files: dict[str, bytes]
+
+
 class Replica:
     _model: Model
 
-    def open(self, pickled: Pickled[Model], variables: dict[str, str], threads: int, driver: Any) -> ModelInfo:
-        """Sets the variables first, since unpickling may import torch. `driver` is its node, folder and adapter."""
-        driver_node, folder, adapter_files = driver
+    def open(self, pickled: Pickled[Model], variables: dict[str, str], threads: int, driver: _Driver) -> ModelInfo:
+        """Sets the variables first, since unpickling may import torch."""
         os.environ.update({"OMP_NUM_THREADS": str(min(threads, usable_cores()))} | variables)
-        if remote.this_node() == driver_node:
-            os.chdir(folder)
+        if remote.this_node() == driver.node:
+            os.chdir(driver.folder)
         self._model = pickled.load()
-        if isinstance(self._model, LocalModel) and remote.this_node() != driver_node:
+        if isinstance(self._model, LocalModel) and remote.this_node() != driver.node:
             self._model.cache_dir, self._folder = None, tempfile.TemporaryDirectory()
-            self._model.adapter = Path(self._folder.name) if adapter_files else None
-            for name, content in adapter_files.items():
+            self._model.adapter = Path(self._folder.name) if driver.adapter_files else None
+            for name, content in driver.adapter_files.items():
                 Path(self._folder.name, name).write_bytes(content)
         info = self._model.info()
         self._outbox = remote.Outbox()  # only now, since the driver says where the model runs
@@ -75,7 +82,10 @@ class Replicas:
         is_local, adapter = isinstance(model, LocalModel), getattr(model, "adapter", None)
         self._concurrency = 1 if is_local else model.info().concurrency
         files = {file.name: file.read_bytes() for file in adapter.glob("adapter_*")} if is_local and adapter else {}
-        self._driver, self._variables = (remote.this_node(), os.getcwd(), files), remote.worker_variables(is_local)
+        self._driver, self._variables = (
+            _Driver(remote.this_node(), os.getcwd(), files),
+            remote.worker_variables(is_local),
+        )
         self._visible_gpus = os.environ.get("CUDA_VISIBLE_DEVICES")
         self._actors: dict[int, Any] = {}
         self._opening = [self._start(number, place) for number, place in enumerate(places)]
@@ -168,7 +178,7 @@ class Replicas:
             raise error
         else:
             self._restarts -= 1
-            node = place.node and self._driver[0]  # the one node that is sure to be alive
+            node = place.node and self._driver.node  # the one node that is sure to be alive
             self._agreed([self._start(number, replace(place, node=node))])
         log.warning("A replica died. Its requests go to another, of which there are %d.", len(self._actors))
 

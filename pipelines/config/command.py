@@ -10,7 +10,6 @@ import sys
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from importlib import import_module, resources
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -111,10 +110,7 @@ def command(name: str, job: Callable[[Config], None]) -> Callable[..., None]:
                 if options.help:
                     say(f"{inspect.getdoc(job)}\n\nKeys:\n{explained_keys(config)}\n\nOptions:\n{_OPTIONS}")
                     return
-                for module in options.modules:
-                    if not find_spec(module.partition(".")[0]):
-                        raise UserError(f"--import {module}: give a module in the working directory or --config-dir.")
-                    import_module(module)
+                _import_all(options.modules)
                 job(config)
         except KeyboardInterrupt:
             print("Stopped. The same command resumes the run.", file=sys.stderr)
@@ -129,3 +125,12 @@ def command(name: str, job: Callable[[Config], None]) -> Callable[..., None]:
             sys.exit(f"error: {error.filename or 'disk'}: {error.strerror}. Put that right and run the command again.")
 
     return main
+
+
+def _import_all(modules: Sequence[str]) -> None:
+    for module in modules:
+        try:
+            import_module(module)
+        except ImportError as error:
+            remedy = "Give a module in the working directory or --config-dir."
+            raise UserError(f"--import {module}: {error}. {remedy}") from None

@@ -214,7 +214,8 @@ class AbstainSettings(Section):
 
     def terms(self, task: Task, experience: Experience | None) -> Abstention | None:
         """None where declining is off. What the keys leave open comes from the experience, if that declines."""
-        inherited, may_refuse = part_in(experience and experience.strategy, Decliner), getattr(task, "unanswerable", 0)
+        inherited = part_in(experience.strategy, Decliner) if experience else None
+        may_refuse = getattr(task, "unanswerable", False)
         if not (self or inherited or may_refuse):
             return None
         terms = dict(inherited.terms) if inherited else {} if may_refuse else {"wrong_cost": _EVEN_COST}

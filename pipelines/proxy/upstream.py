@@ -8,7 +8,7 @@ import urllib.request
 from collections.abc import AsyncGenerator
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, cast
+from typing import Any
 from urllib.parse import urlencode, urlsplit
 
 import aiohttp
@@ -153,10 +153,12 @@ class Upstream:
         return await self.relay(Sent("POST", path, query, headers | {"content-type": "application/json"}, content))
 
     async def relay(self, sent: Sent) -> Whole | Stream:
+        content = sent.content or None
         try:
-            options = {"data": sent.content or None, "headers": self._headers(sent), "allow_redirects": False}
             async with asyncio.timeout(self._model.timeout):
-                response = await self._http.request(sent.method, self._address(sent), **cast(Any, options))
+                response = await self._http.request(
+                    sent.method, self._address(sent), data=content, headers=self._headers(sent), allow_redirects=False
+                )
             headers = {name: without_key(one, self._key, False) for name, one in passed_on(response.headers).items()}
             if response.status == 200 and response.content_type == "text/event-stream":
                 return Stream(headers, self._lines(response), response.close)

@@ -114,9 +114,10 @@ def showing_progress(count: Callable[[], Count], most: int, unit: str, stage: st
 
     def follow() -> None:
         with suppress(UserError):  # a worker has died, which the run itself reports
-            for second in itertools.takewhile(lambda _: not finished.wait(1), itertools.count(1)):
+            seconds = itertools.count(1)
+            while not finished.wait(1):
                 _write_over(line := progress.line(count()))
-                if not (_err.is_terminal or _IN_NOTEBOOK or second % _PLAIN_EVERY_SECONDS):
+                if not (_err.is_terminal or _IN_NOTEBOOK or next(seconds) % _PLAIN_EVERY_SECONDS):
                     _err.print(line, soft_wrap=True)
             count()
 

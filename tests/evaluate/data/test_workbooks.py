@@ -19,6 +19,7 @@ SHOWN = [
     (0.1 + 0.2, "General", 0.3),
     (7, "000", "007"),
     (DAY, "yyyy\\-mm\\-dd;@", "2024-03-04"),
+    (DAY, "YYYY-MM-DD HH:MM:SS", "2024-03-04 15:05:09"),
     (datetime.datetime(2024, 3, 4), "mm-dd-yy", "2024-03-04"),
 ]
 REFUSED = [

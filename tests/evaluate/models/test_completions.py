@@ -117,6 +117,7 @@ def test_a_reply_cut_off_by_thoughts_names_the_remedy_and_is_billed_but_not_kept
         (completion("re", "error"), "unavailable"),
         (completion("re", "abort"), "unavailable"),
         (completion("", None), "unavailable"),
+        (with_choice(completion("re"), message={"content": {}}), "unavailable"),
         (with_choice(completion("re"), error={"code": 502, "message": "Provider disconnected"}), "unavailable"),
         (completion("re") | error("Something broke"), "unavailable"),
         (error("Rate limited upstream", code=429), "unavailable"),
