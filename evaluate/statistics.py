@@ -8,6 +8,7 @@ Student's quantile in place of the normal one.
 """
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -129,7 +130,29 @@ def _tilt(excess: Vector, unseen_shortfall: float) -> float:
     return float(brentq(mean_excess, 0.0, steepest))
 
 
+def _additive(measures: Sequence[Measure]) -> Sequence[Measure]:
+    """Macro F1 is no mean of rows' scores. So each row gets the whole score, plus how far it draws that up or down.
+
+    Those values have macro F1 as their mean, and to first order its variance. The labels are those of the references.
+    """
+    pairs = [measure.labels for measure in measures if measure.labels]
+    if not pairs:
+        return measures
+    hits = Counter(wanted for wanted, given in pairs if wanted == given)
+    mentions = Counter(label for pair in pairs for label in pair)
+    f1 = {wanted: 2 * hits[wanted] / mentions[wanted] for wanted, _ in pairs}
+    macro_f1 = math.fsum(f1.values()) / len(f1)
+
+    def influence(wanted: str, given: str) -> float:
+        if wanted == given:
+            return 2 * (1 - f1[wanted]) / mentions[wanted]
+        return -sum(f1.get(label, 0.0) / mentions[label] for label in (wanted, given))
+
+    return [Measure(macro_f1 + len(pairs) / len(f1) * influence(*pair)) for pair in pairs]
+
+
 def ratio(measures: Sequence[Measure]) -> float:
+    measures = _additive(measures)
     weight = math.fsum(measure.weight for measure in measures)
     return math.fsum(measure.value for measure in measures) / weight if weight else 0.0
 
@@ -154,7 +177,9 @@ def _range(measures: Sequence[Measure]) -> tuple[float, float]:
 
 def _influence(measures: Sequence[Measure], groups: Sequence[str]) -> tuple[Vector, Vector]:
     """Each group's influence on the ratio, to first order, and its share of the weight."""
-    values, weights = np.array(measures, dtype=float).reshape(-1, 2).T
+    measures = _additive(measures)
+    values = np.array([measure.value for measure in measures], dtype=float)
+    weights = np.array([measure.weight for measure in measures], dtype=float)
     total, numbers = weights.sum() or 1.0, np.unique(groups, return_inverse=True)[1]
     return np.bincount(numbers, (values - ratio(measures) * weights) / total), np.bincount(numbers, weights / total)
 

@@ -16,10 +16,10 @@ from evaluate.results import Outcome, Outcomes, check_failures, measured
 from evaluate.tasks.protocol import Helpers, Task
 from evaluate.tasks.rescoring import by_own_metric
 from evaluate.tasks.vqa.metrics import own_words
+from evaluate.words import has_phrase
 from optimize.strategies.composed import Composed
 from optimize.strategies.direct import StrategySolver
 from optimize.strategies.protocol import DISAMBIGUATOR, SECOND_MODEL, Dialogue, Strategy
-from optimize.words import has_phrase
 
 log = logging.getLogger(__name__)
 _SHARD_ROWS = 96
@@ -29,7 +29,7 @@ Executor = Callable[[Sequence[Callable[[], Any]]], list[Any]]
 """Calls each of the functions, which can be pickled, and returns their results in order."""
 FORM_ROWS = 6
 K = TypeVar("K")
-_BY_WORDS = ("accuracy", "bleu1", "token_f1")
+_BY_WORDS = ("accuracy", "macro_f1", "bleu1", "token_f1")
 
 
 def in_turn(jobs: Sequence[Callable[[], Any]]) -> list[Any]:
@@ -159,7 +159,7 @@ def check_form(evaluator: Evaluator, strategy: Strategy, rows: Sequence[Sample],
             f"They have: {', '.join(names)}."
         )
     wrapped = sum(has_phrase(*(" ".join(own_words(one)) for one in pair)) for pair in pairs if pair[1])
-    is_exact = by_own_metric(task).metric == "accuracy"
+    is_exact = by_own_metric(task).metric in ("accuracy", "macro_f1")
     if stays and is_exact and 2 * wrapped >= FORM_ROWS and not any(outcomes[row.id].score("accuracy") for row in rows):
         raise UserError(
             f"The replies hold the references among other words, {example}, and accuracy finds no answer in them. "

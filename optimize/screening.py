@@ -12,12 +12,12 @@ from evaluate.models.protocol import Failure, Model, Request, Turn
 from evaluate.statistics import agreement_of
 from evaluate.tasks.choices import affirmed
 from evaluate.tasks.protocol import Question, Task
+from evaluate.words import words
 from optimize.learning.proposals import starter
 from optimize.prompts import fill, prompt
 from optimize.strategies.direct import Prompt
 from optimize.strategies.parts.few_shot import Example, FewShotRewriter
 from optimize.strategies.protocol import Dialogue
-from optimize.words import words
 
 TYPES = ("ellipsis", "colloquialism", "subjectivity", "relativity", "other")
 MOST_CALLS = 5

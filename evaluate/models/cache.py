@@ -30,6 +30,14 @@ _LINGER_SECONDS = 0.03
 """Generating for three chains costs little more than for one."""
 
 
+def _as_text(result: Result) -> str:
+    """Only a reply that has features gets that key, so that all others stay as format 1 has them."""
+    fields = asdict(result)
+    if not fields.get("features"):
+        fields.pop("features", None)
+    return json.dumps(fields)
+
+
 class ReplyStore:
     """A SQLite file that several threads and runs can share. What is stored is marked as `run`'s."""
 
@@ -71,15 +79,18 @@ class ReplyStore:
             return None
         fields = json.loads(row[0])
         fields |= {"usage": Usage(**fields["usage"]), "cached": True}
-        result = Failure(**fields) if "kind" in fields else Reply(**fields | {"scores": tuple(fields["scores"])})
-        return result if (result.is_finite if isinstance(result, Reply) else result.final) else None
+        if "kind" in fields:
+            failure = Failure(**fields)
+            return failure if failure.final else None
+        reply = Reply(**fields | {"scores": tuple(fields["scores"]), "features": tuple(fields.get("features", ()))})
+        return reply if reply.is_finite else None
 
     def has_any(self, prefix: str) -> bool:
         query = "SELECT 1 FROM replies WHERE key GLOB ? LIMIT 1"
         return bool(self._using(lambda db: db.execute(query, [f"{prefix}*"]).fetchone()))
 
     def put(self, results: dict[str, Result]) -> None:
-        texts = {key: json.dumps(asdict(result)) for key, result in results.items()}
+        texts = {key: _as_text(result) for key, result in results.items()}
         rows = [(key, text, digest(text.encode())) for key, text in texts.items()]
 
         def write(db: sqlite3.Connection) -> None:

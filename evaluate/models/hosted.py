@@ -105,8 +105,8 @@ class HostedModel(Endpoint):
         return Failure("context", cause, reply.usage)
 
     def _attempt(self, request: Request, without: frozenset[str]) -> Result:
-        if request.continuations:
-            return Failure("unsupported", f"{self.name} takes no continuations")
+        if request.continuations or request.features:
+            return Failure("unsupported", f"{self.name} takes no continuations, and gives no features")
         if request.images and not self.images:
             return Failure("unsupported", f"{self.name} takes no images, since it has images=false")
         body = self.body(request, without)

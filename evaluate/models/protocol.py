@@ -28,6 +28,8 @@ class Request:
     """Whether the caller needs `Reply.logprob`."""
     step: str = field(default="", compare=False)
     """The step of a strategy that makes it, such as "rewrite" or "answer". It changes no reply."""
+    features: bool = False
+    """When set, nothing is generated: `Reply.features` holds what the model's image encoder makes of the photos."""
 
     def __post_init__(self) -> None:
         if not all(image.digest for image in self.images):  # or else all unchecked files would share one key
@@ -42,7 +44,10 @@ class Request:
         """A hash of everything in the request that can change the reply."""
         turns = [turn.content_key() for turn in self.turns]
         sampling = (self.temperature, self.seed) if self.temperature else None
-        return digest([turns, self.max_tokens, sampling, self.stop, self.start, self.continuations, self.logprob])
+        content = [turns, self.max_tokens, sampling, self.stop, self.start, self.continuations, self.logprob]
+        if self.features:
+            content.append("features")
+        return digest(content)
 
     def with_images(self, change: Callable[[Picture], Picture]) -> "Request":
         return replace(self, turns=tuple(turn.with_images(change) for turn in self.turns))
@@ -73,11 +78,13 @@ class Reply:
     """What an endpoint's response says of the model behind it: its `model`, then its `system_fingerprint`."""
     field_logprobs: Mapping[str, float] = field(default_factory=dict, hash=False)
     """For a reply in JSON, the log-probability of each field's value by itself."""
+    features: tuple[float, ...] = ()
+    """The mean of the embeddings of all the request's image tokens."""
 
     @property
     def is_finite(self) -> bool:
         """False where the model's arithmetic has overflowed, so that the text is noise."""
-        return not any(map(math.isnan, (self.logprob or 0, *self.scores)))
+        return not any(map(math.isnan, (self.logprob or 0, *self.scores, *self.features)))
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,6 +120,7 @@ class Abilities:
     logprob: bool = False
     start: bool = False
     continuations: bool = False
+    features: bool = False
 
     def names(self) -> frozenset[str]:
         return frozenset(name for name in self.__slots__ if getattr(self, name))

@@ -73,6 +73,15 @@ class Measure(NamedTuple):
 
     value: float
     weight: float = 1.0
+    labels: tuple[str, str] | None = None
+    """The label that was wanted and the one that was given. Rows that have them add up to macro F1 instead."""
+
+    def as_wrong(self) -> "Measure":
+        """The same row's measure, had it got no answer."""
+        if self.labels is None:
+            return Measure(0.0, self.weight)
+        wanted, _ = self.labels
+        return Measure(0.0, self.weight, (wanted, ""))
 
 
 class Task(BaseModel):

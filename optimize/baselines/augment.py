@@ -13,11 +13,11 @@ from evaluate.models.lockstep import CallFailed, gather, run
 from evaluate.models.protocol import Failure, Request, Turn
 from evaluate.results import check_failures
 from evaluate.tasks.protocol import Question, Task
+from evaluate.words import words
 from optimize.prompts import fill, prompt
 from optimize.scoring import Evaluator
 from optimize.strategies.direct import Prompt
 from optimize.strategies.protocol import Dialogue
-from optimize.words import words
 
 log = logging.getLogger(__name__)
 Augmentation = Literal["none", "extra", "ambiguous", "noised"]

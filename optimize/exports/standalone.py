@@ -22,11 +22,11 @@ from PIL import Image, ImageOps
 
 from evaluate.data.images import as_address, without_metadata
 from evaluate.models.completions import without_thoughts
+from evaluate.words import words
 from optimize.prompts import fill
 from optimize.strategies.parts.few_shot import similarity
 from optimize.strategies.parts.gates import vagueness_features
 from optimize.strategies.parts.lessons import by_rule, matching, notes
-from optimize.words import words
 
 LESSONS: list[Any] = []
 PROMPT: dict[str, Any] = {}

@@ -10,6 +10,7 @@ from evaluate.data.chats import CORRECTION, corrected_words
 from evaluate.data.sample import Sample
 from evaluate.models.lockstep import gather, run
 from evaluate.results import scored
+from evaluate.words import has_phrase, words
 from optimize.learning.protocol import Hyperparameters, Problem
 from optimize.lessons.glossary import meaning_of
 from optimize.lessons.patterns import Vocabulary, generalised, names_its_own_thing, replacing
@@ -22,7 +23,6 @@ from optimize.strategies.parts.lessons import WAYS, Author, Lesson, Lessons, not
 from optimize.teacher.edits import Edits, Pattern, edit, joined, merge, objection
 from optimize.teacher.questions import as_rule, restate, write_questions
 from optimize.teacher.reflection import Case, Reflection, Teacher, token_count
-from optimize.words import has_phrase, words
 
 MOST_PATTERNS = 24
 """For each round."""

@@ -9,6 +9,7 @@ from typing import Any
 from evaluate.data.sample import Sample
 from evaluate.models.protocol import Turn
 from evaluate.tasks.protocol import Task
+from evaluate.words import unspaced_characters, words
 from optimize.learning.protocol import Problem
 from optimize.selection.leaderboard import Candidate
 from optimize.strategies.composed import Composed, quoted_in
@@ -26,7 +27,6 @@ from optimize.strategies.parts.gates import AgreementGate, ConfidenceGate, Vague
 from optimize.strategies.parts.lessons import Lessons
 from optimize.strategies.parts.protocol import Chooser, Part
 from optimize.strategies.protocol import SECOND_MODEL, Prompt
-from optimize.words import unspaced_characters, words
 
 SHOWN = 8
 NEAREST = 3

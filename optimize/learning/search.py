@@ -13,6 +13,7 @@ from evaluate.errors import CapReached, UserError
 from evaluate.models.protocol import Failure, Model, ModelInfo, Reply, Request, Result, Turn
 from evaluate.results import compare, costs, described, scored
 from evaluate.tasks.rescoring import by_own_metric
+from evaluate.words import words
 from optimize.learning.abstaining import SECOND_OPINIONS, Abstainer, without_decliner
 from optimize.learning.lessons import (
     MOST_PATTERNS,
@@ -30,7 +31,6 @@ from optimize.selection.leaderboard import FIRST_ROWS, MIN_ROWS, PER_CALL, Candi
 from optimize.strategies.composed import lessons_in
 from optimize.strategies.parts.few_shot import FewShotRewriter, is_follow_up
 from optimize.strategies.protocol import SECOND_MODEL, Prompt
-from optimize.words import words
 
 PROBES = 2
 _MOST_ROWS = 1200

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from evaluate.errors import UserError
 from evaluate.files import read_text
+from evaluate.words import is_question, words
 from optimize.strategies.parts.lessons import Lesson
-from optimize.words import is_question, words
 
 MOST_LINES, LONGEST = 500, 500
 _BULLET = re.compile(r"^(?:[-*\u2022]|\d+[.)])\s+")

@@ -13,8 +13,8 @@ from itertools import combinations
 from statistics import fmean
 
 from evaluate.data.sample import Sample
+from evaluate.words import QUESTION_WORDS, around, content_words, has_phrase, opens_a_question, without_edges, words
 from optimize.strategies.parts.lessons import Author, Lesson, rest_of
-from optimize.words import QUESTION_WORDS, around, content_words, has_phrase, opens_a_question, without_edges, words
 
 _COMPARED = 30
 """How alike a word's requests are is taken from so many of them."""

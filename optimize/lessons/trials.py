@@ -14,12 +14,12 @@ import numpy as np
 from evaluate.data.sample import Sample, target_rows
 from evaluate.results import Outcome, Outcomes, check_failures, scored
 from evaluate.tasks.vqa.metrics import own_words
+from evaluate.words import around, content_words, has_phrase, words
 from optimize.lessons.patterns import plain_markers
 from optimize.scoring import Evaluator
 from optimize.strategies.composed import Composed
 from optimize.strategies.parts.lessons import Counts, Lesson, Lessons, Way
 from optimize.strategies.protocol import Prompt
-from optimize.words import around, content_words, has_phrase, words
 
 RIGHT = 0.5
 _CHANGE = 0.3

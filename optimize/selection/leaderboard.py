@@ -13,7 +13,6 @@ import numpy as np
 from evaluate.data.sample import Sample
 from evaluate.results import Outcome, Outcomes, check_failures, compare, scored
 from evaluate.statistics import noise_between_equals, ratio
-from evaluate.tasks.protocol import Measure
 from optimize.scoring import Evaluator
 from optimize.strategies.composed import Composed
 from optimize.strategies.direct import Plain
@@ -85,7 +84,7 @@ def own_failures_as_wrong(outcomes: Outcomes, all_outcomes: Collection[Outcomes]
             continue
         answers = (others[name].measures for others in all_outcomes if name in others)
         if answer := next(filter(None, answers), None):
-            zeros = {metric: Measure(0.0, measure.weight) for metric, measure in answer.items()}
+            zeros = {metric: measure.as_wrong() for metric, measure in answer.items()}
             wrong[name] = Outcome(measures=zeros, steps=outcome.steps)
     return wrong
 

@@ -9,7 +9,6 @@ from evaluate.data.sample import Sample, target_rows
 from evaluate.errors import UserError
 from evaluate.results import Outcome, Outcomes, compare, described, scored
 from evaluate.statistics import MIN_GROUPS, Estimate
-from evaluate.tasks.protocol import Measure
 
 Safety = Literal["safe", "harmed", "undetermined"]
 Obstacle = Literal["harmed", "fails", "no better than a baseline", "no gain", "unproven", "incumbent stands"]
@@ -35,7 +34,7 @@ def lead_over(ours: Outcomes, theirs: Outcomes, samples: Sequence[Sample], metri
     A row on which ours fails counts as wrong. One on which the rival fails is left out, so no lead rests on a failure.
     """
     failed = [row.id for row in scored(samples, theirs) if row.id in ours and ours[row.id].failure]
-    wrong = {name: Outcome(measures={metric: Measure(0.0, theirs[name].measures[metric].weight)}) for name in failed}
+    wrong = {name: Outcome(measures={metric: theirs[name].measures[metric].as_wrong()}) for name in failed}
     return compare(ours | wrong, theirs, samples, metric)
 
 

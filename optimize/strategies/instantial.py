@@ -4,10 +4,10 @@ from pydantic import Field
 
 from evaluate.messages import Question
 from evaluate.models.protocol import Turn
+from evaluate.words import words
 from optimize.prompts import fill, prompt
 from optimize.strategies.protocol import DISAMBIGUATOR, Dialogue
 from optimize.strategies.reasoning import Reasoning, Thought, final_answer, last_sentence, reward, tagged
-from optimize.words import words
 
 _SURE = 0.95
 

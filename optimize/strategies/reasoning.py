@@ -9,10 +9,10 @@ from pydantic import Field
 
 from evaluate.messages import Question
 from evaluate.models.protocol import Request, Turn
+from evaluate.words import words
 from optimize.prompts import fill, prompt
 from optimize.strategies.direct import Plain
 from optimize.strategies.protocol import DISAMBIGUATOR, Dialogue
-from optimize.words import words
 
 _ANY_TAG = r"</?[A-Za-z][\w ]*>"
 _MARKED = re.compile(r"\b(?:final answer|answer)\**\s*(?:is\b\s*:?|:)[\s*]*([^\n]*)(\n)?", re.IGNORECASE)

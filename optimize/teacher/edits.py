@@ -8,10 +8,10 @@ from typing import Literal, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from evaluate.models.protocol import Request, Turn
+from evaluate.words import content_words, has_phrase, words
 from optimize.prompts import fill, placeholders, prompt
 from optimize.strategies.parts.lessons import Author, Counts, Lesson
 from optimize.teacher.reflection import BREVITY, Ask, Case, Teacher, token_count
-from optimize.words import content_words, has_phrase, words
 
 M = TypeVar("M", bound=BaseModel)
 _LONGEST = 300

@@ -8,11 +8,11 @@ from collections.abc import Collection, Sequence
 from evaluate.data.images import Picture
 from evaluate.models.lockstep import gather
 from evaluate.models.protocol import Request, Turn
+from evaluate.words import content_words, is_question
 from optimize.lessons.patterns import generalised, names_its_own_thing, rewording
 from optimize.strategies.parts.lessons import Lesson, rest_of
 from optimize.teacher.edits import Edits, Pattern, objection
 from optimize.teacher.reflection import Case, Teacher
-from optimize.words import content_words, is_question
 
 _NOTES = (
     ("um, tint far car thx", "silver", "What color is the far car?"),

@@ -21,9 +21,9 @@ from evaluate.models.lockstep import CallFailed, call, gather
 from evaluate.models.protocol import Failure, Model, ModelInfo, Reply, Request, Result, Turn
 from evaluate.results import Outcome
 from evaluate.tasks.protocol import Task
+from evaluate.words import content_words, is_question, unspaced_characters, words
 from optimize.prompts import fill, prompt
 from optimize.strategies.parts.empirical import FIRST_EXPERIENCE
-from optimize.words import content_words, is_question, unspaced_characters, words
 
 log = logging.getLogger(__name__)
 _DIRECTIVES = re.compile(

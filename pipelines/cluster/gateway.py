@@ -76,7 +76,7 @@ class ReplyWatch:
                     continue
                 if isinstance(result, Failure):
                     self._empty |= {request.key: result.message} if result.kind == "malformed" else {}
-                elif not result.text.strip() and not result.scores:
+                elif not (result.text.strip() or result.scores or result.features):
                     self._empty[request.key] = ""
                 elif result.finish == "length" and not request.start and self._role != "judge":  # one word is enough
                     self._cut_off[request.key] = request.max_tokens

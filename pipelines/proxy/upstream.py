@@ -78,8 +78,9 @@ class Upstream:
         return response
 
     async def ask(self, request: Request, overrides: Overrides, chat: Chat) -> Call | Stream:
-        if request.continuations:
-            return Call(request, Failure("unsupported", f"{self._model.name} takes no continuations"))
+        if request.continuations or request.features:
+            message = f"{self._model.name} takes no continuations, and gives no features"
+            return Call(request, Failure("unsupported", message))
         if self._is_second and chat.is_private:
             return Call(request, Failure("unsupported", "a private request goes to no other service"))
         try:

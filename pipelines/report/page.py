@@ -14,10 +14,10 @@ from evaluate.data.images import as_address, file_bytes
 from evaluate.data.sample import Sample
 from evaluate.results import Outcome, Outcomes, described, kinds
 from evaluate.tasks.protocol import Task
+from evaluate.words import has_phrase
 from optimize.experience import Experience
 from optimize.selection.verdict import lead_over
 from optimize.teacher.reflection import Reflection
-from optimize.words import has_phrase
 from pipelines.report import figures, overview
 from pipelines.report.overview import label
 

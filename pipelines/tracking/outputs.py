@@ -14,10 +14,10 @@ from evaluate.files import digest, json_lines, write_atomically, write_json
 from evaluate.messages import Turn
 from evaluate.predictions import content_of
 from evaluate.results import prediction_rows
+from evaluate.words import words
 from optimize.experience import Experience
 from optimize.learning.protocol import Findings
 from optimize.selection.leaderboard import Candidate, Leaderboard
-from optimize.words import words
 from pipelines.report import figures, page
 from pipelines.report.overview import label
 from pipelines.report.page import Report, render

@@ -9,7 +9,7 @@ from transformers import LogitsProcessor, LogitsProcessorList
 
 from evaluate.models.engine.chat import ChatTemplate, context_overflow
 from evaluate.models.engine.drafts import Draft, advance, end_tokens, shared_length
-from evaluate.models.protocol import Reply, Request, Result, Usage
+from evaluate.models.protocol import Failure, Reply, Request, Result, Usage
 
 
 class _FollowDrafts(LogitsProcessor):
@@ -54,7 +54,12 @@ class BatchedGenerate:
         }
 
     def complete(self, requests: Sequence[Request]) -> list[Result]:
-        results = {index: self._score(request) for index, request in enumerate(requests) if request.continuations}
+        results: dict[int, Result] = {}
+        for index, request in enumerate(requests):
+            if request.features:
+                results[index] = Failure("unsupported", "a model outside the fast path gives no features")
+            elif request.continuations:
+                results[index] = self._score(request)
         for count in {len(request.images) for request in requests}:  # not every processor takes a mixed batch
             group = {i: r for i, r in enumerate(requests) if i not in results and len(r.images) == count}
             if group:

@@ -163,7 +163,7 @@ def describe(model: LocalSettings) -> ModelInfo:
         identity["adapter"] = digest([digest(file.read_bytes()) for file in sorted(model.adapter.glob("adapter_*"))])
     return ModelInfo(
         identity,
-        Abilities(images=sees, logprob=True, start=True, continuations=True),
+        Abilities(images=sees, logprob=True, start=True, continuations=True, features=sees),
         always_logprob=True,
         small=_is_small(config.get("text_config") or config),
         tariff=Tariff(reasoning_tokens=identity.get("reasoning_tokens", 0)),

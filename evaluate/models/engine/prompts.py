@@ -3,6 +3,7 @@
 import logging
 import os
 from collections import OrderedDict
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import accumulate
@@ -22,6 +23,8 @@ from evaluate.models.protocol import Request
 
 log = logging.getLogger(__name__)
 DISK_BYTES = 8 * 2**30
+_FEATURE_DECIMALS = 5
+"""Further digits are rounding noise, and would double the size of a cached reply."""
 _TEXT_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
 
 
@@ -35,6 +38,14 @@ class EncodedImage:
     """The patch grid, for models with multimodal rotary positions."""
     key: int
     """A negative number that stands for these features."""
+
+
+def mean_of(image_features: Sequence[Tensor]) -> tuple[float, ...]:
+    """One vector for all the images of a prompt, or an empty one if it has none."""
+    if not image_features:
+        return ()
+    mean = torch.cat(list(image_features)).double().mean(dim=0)
+    return tuple(mean.round(decimals=_FEATURE_DECIMALS).tolist())
 
 
 class ImageEncoder:

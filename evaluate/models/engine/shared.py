@@ -8,7 +8,7 @@ from typing import Any
 from evaluate.models.engine.chat import ChatTemplate, context_overflow
 from evaluate.models.engine.decoder import Decoder, Work
 from evaluate.models.engine.drafts import Draft, end_tokens, shared_length
-from evaluate.models.engine.prompts import ImageEncoder, Prompter, TokenizedPrompt
+from evaluate.models.engine.prompts import ImageEncoder, Prompter, TokenizedPrompt, mean_of
 from evaluate.models.protocol import Failure, Reply, Request, Result, Usage
 
 
@@ -63,6 +63,7 @@ class SharedPrefixes:
     def _complete(self, requests: Sequence[Request]) -> list[Result]:
         """In parts, since a prompt holds its images' features until it has been computed."""
         results: dict[int, Result] = {}
+        photo_features: dict[int, tuple[float, ...]] = {}
         rows, held = [], dict[int, int]()
         for index, request in enumerate(requests):
             self._prepared += 1
@@ -70,7 +71,11 @@ class SharedPrefixes:
             prompt = self.prompter(request, request.start)
             row = _Queued(index, request, prompt, continued, self._template.longest_reply(request))
             longest = max((len(one.keys) for one in continued), default=len(prompt.keys) + row.longest_reply)
-            if failure := context_overflow(self._model, longest) or self._too_large(row):
+            if request.features:
+                photo_features[index] = mean_of([features for _, features in prompt.features])
+            if request.features and not request.continuations:  # the decoder has nothing to do
+                results[index] = Reply(usage=Usage(len(prompt.keys)))
+            elif failure := context_overflow(self._model, longest) or self._too_large(row):
                 results[index] = failure
             else:
                 rows.append(row)
@@ -78,6 +83,9 @@ class SharedPrefixes:
             if sum(held.values()) > self._feature_bytes or index == len(requests) - 1:
                 results |= self._run_all(rows)
                 rows, held = [], {}
+        for index, features in photo_features.items():
+            if isinstance(reply := results[index], Reply):
+                results[index] = replace(reply, features=features)
         return [results[index] for index in range(len(requests))]
 
     def _run_all(self, rows: list[_Queued]) -> dict[int, Result]:

@@ -15,6 +15,7 @@ from evaluate.data.images import Picture
 from evaluate.data.records import Columns, Table, text_of
 from evaluate.data.sample import Sample
 from evaluate.files import read_text
+from evaluate.kinds import kinds_of_request
 from evaluate.models.protocol import Model, Turn
 from evaluate.replies import answer_in, with_answer
 from evaluate.tasks.choices import chosen, holds, options_in
@@ -24,6 +25,7 @@ from evaluate.tasks.vqa import builtin, metrics, readers
 DEFAULT_RUBRIC = "The answer is correct if it says the same as a reference, in any wording."
 _WITHOUT_REFERENCES = "The answer is correct if it answers what the user meant to ask, and agrees with the image."
 _METRICS = {"accuracy": metrics.accuracy, "bleu1": metrics.bleu1, "token_f1": metrics.token_f1}
+_BY_EXACT_MATCH = ("accuracy", "macro_f1")
 _USUAL = "{instruction}\nAnswer the question using a single word or phrase."
 _MAY_REFUSE = "When the provided information is insufficient, respond with 'Unanswerable'."
 _SHORT = (
@@ -35,6 +37,7 @@ _SENTENCE = ("{instruction?}\nAnswer in one sentence.", "Question: {instruction?
 _OWN_STYLE = ("{instruction}", "Question: {instruction?} Answer:")
 """They say nothing of an answer's length or language."""
 _SENTENCE_WORDS = 4
+_MOST_REFERENCES_AGREE = 0.5
 _REPLY_TOKENS = {"sentence": 128, "unknown": 256, "most": 1024}
 
 
@@ -110,7 +113,7 @@ class Vqa(Task):
         "other": "Q: {instruction?}\nA (one word):",
     }
 
-    metric: Literal["accuracy", "bleu1", "token_f1", "judge"] = "accuracy"
+    metric: Literal["accuracy", "macro_f1", "bleu1", "token_f1", "judge"] = "accuracy"
     unanswerable: bool = False
     """Whether the frames allow the student to refuse, as the prompt behind published VizWiz scores does."""
     answer_field: str | None = Field(None, min_length=1)
@@ -139,14 +142,14 @@ class Vqa(Task):
 
     @property
     def frames(self) -> tuple[str, ...]:
-        others = _SHORT if self.metric == "accuracy" else (_SHORT[0], *_SENTENCE)
+        others = _SHORT if self.metric in _BY_EXACT_MATCH else (_SHORT[0], *_SENTENCE)
         if self.unanswerable:
             return _USUAL.replace("\n", f"\n{_MAY_REFUSE}\n"), *(f"{_MAY_REFUSE}\n{frame}" for frame in others)
         return _USUAL, *others
 
     @property
     def max_tokens(self) -> int:
-        return 24 if self.metric == "accuracy" else 128
+        return 24 if self.metric in _BY_EXACT_MATCH else 128
 
     def style(self, samples: Sequence[Sample], has_system: bool) -> Style:
         """No frame asks for one word under a system text, for sentence answers, or of a judge without references."""
@@ -198,7 +201,7 @@ class Vqa(Task):
 
     def warnings(self, samples: Sequence[Sample]) -> list[str]:
         words = _median_words(samples)
-        if self.metric != "accuracy" or words < _SENTENCE_WORDS:
+        if self.metric not in _BY_EXACT_MATCH or words < _SENTENCE_WORDS:
             return []
         return [
             f"The references are sentences ({words:g} words at the median), and accuracy needs an exact match. "
@@ -214,6 +217,8 @@ class Vqa(Task):
                 exact = _option(prediction, options)
                 picked = chosen(prediction, options) if exact is None else exact
                 measures["accuracy"] = Measure(float(picked in right))
+            if self.metric == "macro_f1":
+                measures["macro_f1"] = _as_labels(self.reference(sample), prediction, measures["accuracy"])
         if self.needs_judge:
             measures["judge"] = Measure(await judged(helpers["judge"], self.rubric, sample, prediction))
         if sample.target is None:
@@ -224,14 +229,24 @@ class Vqa(Task):
         return measures | {"refuses_answerable": Measure(float(refused))}
 
     def baselines(self, samples: Sequence[Sample], helpers: Helpers) -> dict[str, list[Any]]:
-        """The constant answer is chosen on the very rows that it is scored on, so it is the hardest to beat."""
-        if not (labelled := [sample for sample in samples if sample.target is not None]):
+        """Each kind of request gets its commonest answer.
+
+        That is chosen on the very rows that it is scored on, so it is the hardest to beat.
+        """
+        labelled = [sample for sample in samples if sample.target is not None]
+        if not labelled:
             return {}
-        metric = _METRICS.get(self.metric, metrics.token_f1)
-        counts = Counter(answer for sample in labelled for answer in sorted({one.lower() for one in sample.target}))
-        common = [answer for answer, _ in counts.most_common(10)]
-        best = max(common, key=lambda answer: sum(metric(answer, sample.target) for sample in labelled[:5000]))
-        return {"constant": [self.as_reply(best)] * len(samples)}
+        labels = {sample.id: metrics.label_of(self.reference(sample)) for sample in labelled}
+        answers = dict.fromkeys((sample.id for sample in samples), "")
+        for kind in kinds_of_request(labelled, labels):
+            answers |= dict.fromkeys((row.id for row in kind.rows), self._best_constant(kind.rows))
+        return {"constant": [self.as_reply(answers[sample.id]) for sample in samples]}
+
+    def _best_constant(self, rows: Sequence[Sample]) -> str:
+        metric = metrics.accuracy if self.metric in _BY_EXACT_MATCH else _METRICS.get(self.metric, metrics.token_f1)
+        counts = Counter(answer for row in rows for answer in sorted({one.lower() for one in row.target}))
+        common: list[str] = [answer for answer, _ in counts.most_common(10)]
+        return max(common, key=lambda answer: sum(metric(answer, row.target) for row in rows[:5000]))
 
     def submission(self, samples: Sequence[Sample], predictions: Sequence[Any]) -> list[dict[str, Any]] | None:
         """For rows without answers: VizWiz's file where the ids name the photos, and else VQAv2's.
@@ -249,6 +264,15 @@ class Vqa(Task):
             key, names = "question_id", [int(s.id) if re.fullmatch("0|[1-9][0-9]*", s.id) else s.id for s in samples]
         answers = [metrics.submitted(self.answer_in(answer or "")) for answer in predictions]
         return [{key: name, "answer": answer} for name, answer in zip(names, answers, strict=True)]
+
+
+def _as_labels(reference: str, answer: str, accuracy: Measure) -> Measure:
+    """An answer that accuracy accepts counts as the reference's label, however it is spelled."""
+    wanted = metrics.label_of(reference)
+    if accuracy.value >= _MOST_REFERENCES_AGREE:
+        return Measure(1.0, labels=(wanted, wanted))
+    given = metrics.label_of(answer)
+    return Measure(0.0, labels=(wanted, "" if given == wanted else given))
 
 
 def _option(answer: str, options: Sequence[str]) -> int | None:

@@ -174,6 +174,11 @@ def own_words(answer: str) -> tuple[str, ...]:
     return _BOOLEANS.get(found, found) or tuple(answer.split())
 
 
+def label_of(answer: str) -> str:
+    """One text for all the spellings of an answer, such as "Pink-Lady" and "pink lady."."""
+    return " ".join(own_words(answer))
+
+
 def matches(reply: str, reference: str) -> bool:
     """As it is, after a label such as "Answer:", or as what an English sentence states."""
     answer = next((found[found.lastindex or 0] for found in reversed(list(_LABELLED.finditer(reply)))), reply)

@@ -18,9 +18,9 @@ from evaluate.models.lockstep import gather
 from evaluate.models.protocol import Request
 from evaluate.results import Decision
 from evaluate.tasks.vqa.metrics import COLOURS
+from evaluate.words import words
 from optimize.strategies.parts.protocol import Attempt, Chooser, folds, logistic_weights
 from optimize.strategies.protocol import Prompt
-from optimize.words import words
 
 _NUMBERS = frozenset("zero one two three four five six seven eight nine ten".split())
 _MIN_OF_EACH = 4

@@ -12,9 +12,9 @@ from evaluate.models.lockstep import CallFailed, gather
 from evaluate.models.protocol import Failure
 from evaluate.replies import Abstention, answer_in, likeliest_field, stated_confidence
 from evaluate.results import Decision, Step
+from evaluate.words import opens_a_question, words
 from optimize.strategies.parts.protocol import Attempt, Chooser
 from optimize.strategies.protocol import Prompt
-from optimize.words import opens_a_question, words
 
 _SECOND_OPINION = "second opinion"
 _LEAST_PROBABILITY = 1e-4

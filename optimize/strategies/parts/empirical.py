@@ -4,10 +4,10 @@ from pydantic import Field
 
 from evaluate.messages import Question
 from evaluate.models.protocol import Request
+from evaluate.words import words
 from optimize.prompts import fill, prompt
 from optimize.strategies.parts.protocol import Answerer, Attempt, Rewriter
 from optimize.strategies.protocol import DISAMBIGUATOR, Prompt
-from optimize.words import words
 
 FIRST_EXPERIENCE = "Repeat the question."
 REWRITE = "{experience} {instruction}"

@@ -8,10 +8,10 @@ from pydantic import Field
 from evaluate.errors import UserError
 from evaluate.messages import Question
 from evaluate.models.protocol import Request, Turn
+from evaluate.words import spaced_words, words
 from optimize.prompts import fill, prompt
 from optimize.strategies.parts.protocol import Attempt, Rewriter
 from optimize.strategies.protocol import DISAMBIGUATOR, SECOND_MODEL, Frozen, Prompt
-from optimize.words import spaced_words, words
 
 
 class Example(Frozen):

@@ -10,10 +10,10 @@ from pydantic import Field
 
 from evaluate.data.sample import Sample
 from evaluate.models.protocol import Turn
+from evaluate.words import is_question, opens_a_question, words
 from optimize.strategies.parts.few_shot import is_follow_up
 from optimize.strategies.parts.protocol import Attempt, Gate, folds, logistic_weights
 from optimize.strategies.protocol import Prompt
-from optimize.words import is_question, opens_a_question, words
 
 _MIN_OF_EACH = 8
 _MAX_WEIGHTS = 2000

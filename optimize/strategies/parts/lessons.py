@@ -7,11 +7,11 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from evaluate.files import digest
+from evaluate.words import around, has_phrase, without_edges, words
 from optimize.prompts import fill, prompt
 from optimize.strategies.parts.empirical import ExperienceRewriter, Synthesis
 from optimize.strategies.parts.protocol import Attempt, Part
 from optimize.strategies.protocol import Frozen, Prompt
-from optimize.words import around, has_phrase, without_edges, words
 
 Author = Literal["teacher", "correction", "user"]
 Way = Literal["prompt", "matching", "rule", "call"]

@@ -1,9 +1,9 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from evaluate.words import content_words, is_question, spaced_words, words
 from optimize.teacher import reflection
 from optimize.teacher.reflection import objection, quotes, token_count
-from optimize.words import content_words, is_question, spaced_words, words
 
 
 @settings(derandomize=True, deadline=None)
