@@ -31,7 +31,6 @@ from evaluate.tasks.protocol import Task
 from evaluate.tasks.rescoring import ANSWERED, WRONG, with_abstention
 from evaluate.tasks.vqa import Vqa
 from optimize.learning.freezing import learning_summary
-from optimize.learning.lessons import Learner
 from optimize.learning.protocol import Hyperparameters, Problem, SearchLimits
 from optimize.learning.rows import labelled_by_agreement, with_corrected_requests
 from optimize.learning.search import Search
@@ -119,16 +118,10 @@ def count_false_lessons(
         others = random.Random(seed).sample(rows, len(rows))
         rows = [replace(row, target=other.target) for row, other in zip(rows, others, strict=True)]
         train, validation = ([row for row in rows if row.split == name] for name in ("train", "validation"))
-        problem = Problem(
-            params.model_copy(update={"seed": seed}), evaluator, evaluator.student, train, validation, lambda: 10**6
-        )
-        leaderboard = problem.leaderboard(rows)
-        leaderboard.score([leaderboard.framed], leaderboard.rows)
-        learner = Learner(problem, leaderboard)
-        learner.learn()
-        print(
-            f"seed {seed}: {len(learner.tested)} tried, kept: {[one.text for one in learner.part.lessons]}", flush=True
-        )
+        lessons_alone = params.changed(seed=seed, frames=(), search=SearchLimits(max_calls_per_request=1))
+        problem = Problem(lessons_alone, evaluator, evaluator.student, train, validation, lambda: 10**6)
+        lessons = Search().learn(problem).details["lessons"]
+        print(f"seed {seed}: {len(lessons)} tried, frozen: {[one['text'] for one in lessons if one['frozen']]}")
 
 
 def show_latency(uncached: Evaluator, tested: list[tuple[Sample, dict[str, Plain]]], selected: Outcomes) -> None:

@@ -14,6 +14,8 @@ from evaluate.words import words
 
 MIN_PHOTOS = 8
 """A kind has at least so many photos. Fewer say little about the answers that it takes."""
+ALL_BUT_ALWAYS = 0.9
+"""The share of rows from which something counts as the rule, and the other rows as its exceptions."""
 _FALSE_KINDS = 0.05
 """The chance of finding any kind by a word, where the answers have nothing to do with the requests."""
 _PRIOR_ROWS = 4
@@ -101,11 +103,14 @@ def _split_by_instruction(rows: Sequence[Sample], answers: Mapping[str, str], wo
     needed = math.log(max(1, len(by_instruction)) / _FALSE_KINDS)
     # One photo has two answers only where two different things are asked of it.
     disputed = {photo for photo, found in by_group(rows).items() if _differ_by_instruction(found, answers)}
+    fixed_rows = sum(len(found) for found in by_instruction.values() if photo_count(found) >= MIN_PHOTOS)
+    are_all_fixed = fixed_rows >= ALL_BUT_ALWAYS * len(rows)
 
     kinds: list[Kind] = []
     others: list[Sample] = []
     for found in by_instruction.values():
-        asks_something_else = likeness.evidence(found) > needed or any(row.group in disputed for row in found)
+        is_disputed = are_all_fixed and any(row.group in disputed for row in found)
+        asks_something_else = is_disputed or likeness.evidence(found) > needed
         if len(found) == len(rows) or (photo_count(found) >= MIN_PHOTOS and asks_something_else):
             kinds.append(Kind(tuple(found), instruction=found[0].instruction))
         else:

@@ -30,10 +30,11 @@ from evaluate.models.lockstep import CallFailed, gather, run
 from evaluate.results import Status, Step, status_of
 from evaluate.tasks import BUILTIN, builtin_task
 from evaluate.tasks.protocol import Helpers, Task
-from optimize.strategies.composed import Composed, lessons_in, lessons_of
+from optimize.strategies.composed import Composed, lessons_in, lessons_of, part_in
 from optimize.strategies.direct import Direct, Plain, StrategySolver
 from optimize.strategies.formats import SCHEMA, as_yaml, lessons_first, read_yaml, strategy_of, write_strategy
 from optimize.strategies.parts.few_shot import SecondModelRewriter
+from optimize.strategies.parts.labels import Classifier, Labeller
 from optimize.strategies.parts.lessons import Lesson
 from optimize.strategies.protocol import DISAMBIGUATOR, SECOND_MODEL, Dialogue, Frozen, Prompt, require_abilities
 
@@ -47,7 +48,7 @@ NAMES: dict[Entry, str] = {
     "direct": "your own prompt, unchanged",
 }
 log = logging.getLogger(__name__)
-FORMAT = 3
+FORMAT = 4
 SUFFIXES = (".json", ".yaml", ".yml")
 _SHIPPED = Path(__file__).parents[1] / "artifacts"
 
@@ -118,7 +119,7 @@ def second_model_parts(strategy: Plain) -> list[SecondModelRewriter]:
 
 
 class Experience(Frozen, json_schema_extra=_with_lessons):
-    format: Literal[1, 2, 3] = 1
+    format: Literal[1, 2, 3, 4] = 1
     task: str
     task_settings: dict[str, str | int | float | bool] = Field(default_factory=dict)
     strategy: Annotated[
@@ -152,7 +153,10 @@ class Experience(Frozen, json_schema_extra=_with_lessons):
     @field_serializer("format")
     def _format(self, _: int) -> int:
         """The oldest that can hold the strategy."""
-        if lessons_in(self.strategy) or "answer_field" in self.task_settings:
+        lessons = lessons_in(self.strategy)
+        if (lessons and lessons.needs_format_4) or part_in(self.strategy, Labeller):
+            return 4
+        if lessons or "answer_field" in self.task_settings:
             return 3
         return 2 if "class" in write_strategy(self.strategy) else 1
 
@@ -238,6 +242,11 @@ class Experience(Frozen, json_schema_extra=_with_lessons):
         sees = frozenset("images" for part in second_model_parts(self.strategy) if part.with_image)
         require_abilities("The experience", self.strategy.needs if role == "student" else sees, info, role)
         ours, theirs = getattr(self, role), info.identity
+        if role == "student" and part_in(self.strategy, Classifier) and not _same_weights(ours, theirs):
+            raise UserError(
+                f"The experience's classifier reads the inner numbers of {ours.get('name')}, and would make nonsense "
+                f"of those of {info.name}. Use that student, or run optimize again with this one."
+            )
         keys = dict.fromkeys([*ours, "thinking", "image_size"] if ours.get("kind") == "hf" else ours)
         changed = [key for key in keys if key not in ("device", "api_version") and ours.get(key) != theirs.get(key)]
         if changed and theirs not in self._warned:
@@ -380,6 +389,12 @@ class Experience(Frozen, json_schema_extra=_with_lessons):
     def _kept(self, name: str, make: Callable[[], Any]) -> Any:
         """Models load once, however many threads ask."""
         return self._loaded[name] if name in self._loaded else self._loaded.setdefault(name, make())
+
+
+def _same_weights(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
+    """By two models' identities. A folder of weights may have moved, and keeps its revision."""
+    has_same_revision = bool(one.get("revision")) and one.get("revision") == other.get("revision")
+    return has_same_revision or one.get("name") == other.get("name")
 
 
 def question_of(image: Images, instruction: Instruction, history: History = ()) -> Question:

@@ -21,7 +21,6 @@ from evaluate.statistics import MIN_GROUPS
 from evaluate.tasks.rescoring import with_abstention
 from optimize.experience import FILES, Experience, advised_entry, as_one_prompt, is_edited
 from optimize.learning.freezing import Freezer, learning_summary, marked_reflections
-from optimize.learning.lessons import MOST_SHOWN
 from optimize.learning.protocol import Findings, Method, Problem, SearchLimits, make_plan
 from optimize.learning.rows import (
     hashes_of,
@@ -32,6 +31,8 @@ from optimize.learning.rows import (
 )
 from optimize.learning.search import Search
 from optimize.lessons.glossary import read_glossary
+from optimize.lessons.groups import MOST_SHOWN
+from optimize.lessons.record import classifier_gain, unlisted_references
 from optimize.scoring import Evaluator, check_form, score_within
 from optimize.selection.coverage import coverage
 from optimize.selection.leaderboard import FIRST_ROWS, Leaderboard
@@ -40,6 +41,7 @@ from optimize.selection.wording import as_json
 from optimize.strategies.composed import part_in
 from optimize.strategies.direct import Direct, Plain
 from optimize.strategies.parts.declining import Decliner
+from optimize.strategies.parts.labels import Classifier
 from optimize.strategies.protocol import DISAMBIGUATOR, require_abilities
 from optimize.teacher.reflection import token_count
 from pipelines.cluster.gateway import ModelPool
@@ -267,6 +269,8 @@ class Optimization:
         if self.start:
             tested["incumbent"] = self.start.strategy
         tested |= {"selected": findings.selected.strategy, "pasteable": pasteable.strategy}
+        if findings.prompted and part_in(findings.selected.strategy, Classifier):
+            tested["prompted"] = findings.prompted.strategy
         entries = {name: (evaluator, strategy) for name, strategy in tested.items()}
         pool.gateway.limit_student(self.plan.student_calls)
         pool.progress.stage = "Testing"
@@ -279,6 +283,7 @@ class Optimization:
         summary = learning_summary(findings) | summary | ({"stopped": str(CapReached(cap))} if cap else {})
         summary["pasteable"] = {"candidate": pasteable.name, "prompt": prompt, "test": scores}
         summary |= {"unlabelled": sum(row.target is None for row in self.rows), "synthetic": self.is_synthetic}
+        summary["labels"] = unlisted_references(task, findings.selected.strategy, test)
         summary["models"] = {role: model.info().name for role, model in pool.models.items()}
         caveats = []
         if len(test) < len(planned):
@@ -295,7 +300,11 @@ class Optimization:
             shown = f"{leaked} of {len(planned) + leaked} test rows show a photo that was also used for learning."
             caveats.append(f"{shown} The scores and the verdict leave them out.")
         tolerance = self.settings.gate.tolerance
-        verdict = judge_test(outcomes | baselines, test, self.slices, task.metric, tolerance, caveats=caveats)
+        if "prompted" in outcomes:
+            summary["classifier"] = classifier_gain(outcomes, test, task.metric)
+            caveats.append(summary["classifier"]["text"])
+        rivals = {name: found for name, found in outcomes.items() if name != "prompted"}
+        verdict = judge_test(rivals | baselines, test, self.slices, task.metric, tolerance, caveats=caveats)
         if terms := self.params.abstention:
             decliner = part_in(findings.selected.strategy, Decliner) or Decliner(terms=terms)
             amend, summary["abstention"] = coverage(decliner, outcomes, test, task, evaluator.helpers)

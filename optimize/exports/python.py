@@ -19,10 +19,11 @@ from optimize.strategies.parts.choosers import Vote
 from optimize.strategies.parts.empirical import ExperienceRewriter, Synthesis
 from optimize.strategies.parts.few_shot import FewShotRewriter, SecondModelRewriter
 from optimize.strategies.parts.gates import ConfidenceGate, VaguenessGate
-from optimize.strategies.parts.lessons import Lessons
+from optimize.strategies.parts.labels import LabelMap
+from optimize.strategies.parts.lessons import Lesson, Lessons
 from optimize.strategies.parts.protocol import Rewriter
 
-_BASIC_PARTS = (Lessons, ExperienceRewriter, Synthesis)
+_BASIC_PARTS = (Lessons, LabelMap, ExperienceRewriter, Synthesis)
 _PARTS = (*_BASIC_PARTS, VaguenessGate, ConfidenceGate, FewShotRewriter, SecondModelRewriter, Vote)
 
 
@@ -37,7 +38,7 @@ def as_python(experience: Experience, file_name: str) -> str:
     standard = {line for line in imports if line.split()[1].partition(".")[0] in sys.stdlib_module_names}
     head = ["\n".join(sorted(one, key=lambda line: (line[0] == "f", line))) for one in (standard, imports - standard)]
     code = "\n\n".join(definitions.values()).replace("return Query(", f"return {kind}(")
-    code = code.replace('"Lesson"', "Any")
+    code = code.replace('"Lesson"', "Any").replace('"Lessons"', "Any")
     ending = 'if __name__ == "__main__":\n    main()\n'
     return "\n\n".join([f'"""{introduction}"""', *head, _data(experience, strategy), code, ending])
 
@@ -53,9 +54,11 @@ def _data(experience: Experience, strategy: Composed) -> str:
         return part and part.model_dump(mode="json")
 
     by_call = {"rewriter": fields(lessons.rewriter([])), "synthesis": fields(Synthesis(always=False))}
+    settings = {name: value for name, value in lessons if name != "lessons"}
     parts = {
         "task": experience.task,
-        "lessons": lessons.model_dump(mode="json", exclude={"lessons"}) | (by_call if lessons.way == "call" else {}),
+        "lessons": settings | (by_call if lessons.way == "call" else {}),
+        "maps": {one.lesson: one.meanings for one in strategy.parts_of(LabelMap)},
         "rewriters": [fields(one) for one in strategy.rewriters],
         "synthesis": fields(part_in(strategy, Synthesis)),
         "keep_original": strategy.keep_original,
@@ -66,20 +69,27 @@ def _data(experience: Experience, strategy: Composed) -> str:
     }
     models: dict[str, Any] = {"student": experience.student, "disambiguator": experience.disambiguator}
     models = {role: {k: one[k] for k in HostedModel.model_fields if k in one} for role, one in models.items() if one}
-    hidden = {"id", "source", "evidence"}
-    listed = [f"\n    {one.model_dump(mode='json', exclude=hidden)!r}," for one in lessons.lessons]
+    listed = [f"\n    {_all_fields(one)!r}," for one in lessons.lessons]
     named = [f"\n    {name!r}: {value!r}," for name, value in parts.items()]
     prompt = fields(strategy.prompt)
     return f"LESSONS = [{''.join(listed)}\n]\nPROMPT = {prompt!r}\nPARTS = {{{''.join(named)}\n}}\nMODELS = {models!r}"
 
 
+def _all_fields(lesson: Lesson) -> dict[str, Any]:
+    """Those that decide what is sent, also where they are not set."""
+    fields = {name: value for name, value in lesson if name not in ("source", "evidence")}
+    return fields | {"is_a_meaning": lesson.is_a_meaning}
+
+
 def _as_parts(experience: Experience) -> Composed:
     strategy = as_composed(experience.strategy)
     classes: list[Any] = [type(one) for one in (strategy.parts if strategy else [experience.strategy])]
-    twice = {one for one in classes if classes.count(one) > 1 and not issubclass(one, Rewriter)}
+    twice = {one for one in classes if classes.count(one) > 1 and not issubclass(one, Rewriter | LabelMap)}
     unfit = [one.__name__ for one in classes if one not in _PARTS or one in twice]
     if experience.task_settings.get("pick") == "marks":
         unfit.append("Set-of-Mark")
+    if strategy and any(one.answer_field for one in strategy.parts_of(LabelMap)):
+        unfit.append("map for a field of JSON")
     if strategy and part_in(strategy, Lessons) and _has_examples(strategy):
         unfit.append("lessons together with worked examples")
     if unfit or not strategy:

@@ -15,7 +15,7 @@ import math
 import os
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, cast
+from typing import Any
 
 import openai
 from PIL import Image, ImageOps
@@ -26,7 +26,7 @@ from evaluate.words import words
 from optimize.prompts import fill
 from optimize.strategies.parts.few_shot import similarity
 from optimize.strategies.parts.gates import vagueness_features
-from optimize.strategies.parts.lessons import by_rule, matching, notes
+from optimize.strategies.parts.rules import by_rule, matching, notes
 
 LESSONS: list[Any] = []
 PROMPT: dict[str, Any] = {}
@@ -144,18 +144,31 @@ class Query:
 class WithLessons(Query):
     def wording(self) -> str:
         """Also puts the lessons that the model is to read before the frame."""
-        part, lessons = PARTS["lessons"], [SimpleNamespace(**one) for one in LESSONS]
-        applied = told = matching(cast(Any, lessons), self.instruction, part["plain"])
-        wording, meanings = self.instruction, [one for one in applied if one.when]
-        if part["way"] == "prompt":
-            told = cast(Any, lessons)
-        elif part["way"] == "rule":
-            wording, told, applied = by_rule(applied, self.instruction, part["filler"])
-        elif part["way"] == "call" and meanings:
-            told, self.synthesis = [one for one in applied if not one.when], part["synthesis"]
-            wording = self.rewritten(part["rewriter"] | {"experience": notes(meanings)})
-        self.template, self.told = notes(told) + PROMPT["template"], [one.text for one in told if one in applied]
-        return wording if meanings else super().wording()
+        part: Any = SimpleNamespace(**PARTS["lessons"], lessons=[SimpleNamespace(**one) for one in LESSONS])
+        applied = told = matching(part, self.instruction)
+        wording = self.instruction
+        meanings = [one for one in applied if one.is_a_meaning]
+        if part.way == "prompt":
+            told = part.lessons
+        elif part.way == "rule":
+            wording, told, applied = by_rule(part, self.instruction)
+        elif part.way == "call":
+            told = [one for one in applied if one not in meanings]
+        if part.way == "call" and meanings:
+            self.synthesis = part.synthesis
+            wording = self.rewritten(part.rewriter | {"experience": notes(meanings)})
+        self.template = notes(told) + PROMPT["template"]
+        self.told = [one.text for one in told if one in applied]
+        self.labels = {one.id: one.labels for one in applied if one.labels}
+        return wording if meanings or self.labels else super().wording()
+
+    def answer(self) -> str:
+        """A map turns the model's words into the users' label."""
+        answer = super().answer()
+        for lesson, labels in self.labels.items():
+            if (label := PARTS["maps"].get(lesson, {}).get(" ".join(words(answer)))) in labels:
+                return str(label)
+        return answer
 
     def clarify(self) -> str:
         clear = super().clarify()

@@ -11,7 +11,7 @@ from optimize.learning.protocol import Findings
 from optimize.selection.leaderboard import Candidate
 from optimize.strategies.composed import lessons_of
 from optimize.strategies.empirical import advice_in
-from optimize.strategies.parts.lessons import notes
+from optimize.strategies.parts.rules import notes
 from optimize.teacher.reflection import Reflection
 
 

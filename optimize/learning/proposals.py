@@ -24,6 +24,7 @@ from optimize.strategies.parts.few_shot import (
     quoted_turns,
 )
 from optimize.strategies.parts.gates import AgreementGate, ConfidenceGate, VaguenessGate
+from optimize.strategies.parts.labels import Labeller
 from optimize.strategies.parts.lessons import Lessons
 from optimize.strategies.parts.protocol import Chooser, Part
 from optimize.strategies.protocol import SECOND_MODEL, Prompt
@@ -97,7 +98,7 @@ class Proposals:
                     self._bank.setdefault(example, set()).add(row.group)
         self._shared: dict[str, Any] = {"by_character": self._by_character, "follow_ups_by_text": self._has_follow_ups}
         self.lessons: list[Part] = []
-        """The part that every candidate opens with, once there are lessons."""
+        """The parts that every candidate opens with, once there are lessons."""
 
     def rewriters(self) -> dict[str, FewShotRewriter]:
         """The student's, by name. Follow-ups recur almost word for word, which suits the nearest examples."""
@@ -131,7 +132,9 @@ class Proposals:
     def incumbent_with_lessons(self) -> list[Candidate]:
         """Where it has other parts, and there are lessons to put before them."""
         start = self._problem.start
-        parts = [self._held_out(part) for part in getattr(start, "parts", ()) if not isinstance(part, Lessons)]
+        parts = [
+            self._held_out(part) for part in getattr(start, "parts", ()) if not isinstance(part, Lessons | Labeller)
+        ]
         if not (start and self.lessons and parts):
             return []
         strategy = start.changed(parts=(*self.lessons, *parts))

@@ -161,6 +161,8 @@ class Findings:
     """More for summary.json."""
     pasteable: Candidate | None = None
     """The best candidate that is one prompt, where that is not the frame."""
+    prompted: Candidate | None = None
+    """The best candidate without a classifier or a map, where a classifier is in the running."""
 
 
 def until_capped(learn: Callable[[], object]) -> dict[str, str]:
@@ -183,8 +185,8 @@ class Needs:
     likely: int
     """How many student calls it mostly makes."""
     likely_teacher: int
-    pasteable: bool = False
-    """Whether `Findings.pasteable` may have to be tested beside it."""
+    beside: int = 0
+    """How many more prompts may have to be tested beside it: `Findings.pasteable` and `Findings.prompted`."""
 
 
 class Method(Protocol):
@@ -244,7 +246,7 @@ def make_plan(
     learned = needs.per_request if task.asks_once else min(2, needs.per_request)
     winner = task.most_calls(max([learned, *(rival.max_calls for rival in rivals)]))
     incumbent = task.most_calls(start.max_calls) if start else 0
-    test_calls = len(splits["test"]) * (plain * (1 + bool(params.frames) + needs.pasteable) + winner + incumbent)
+    test_calls = len(splits["test"]) * (plain * (1 + bool(params.frames) + needs.beside) + winner + incumbent)
     least = test_calls + labelling_calls + plain * (1 + len(params.frames)) * min(MIN_ROWS, len(splits["validation"]))
     if budget is not None and budget < least:
         raise UserError(

@@ -15,21 +15,20 @@ from evaluate.results import compare, costs, described, scored
 from evaluate.tasks.rescoring import by_own_metric
 from evaluate.words import words
 from optimize.learning.abstaining import SECOND_OPINIONS, Abstainer, without_decliner
-from optimize.learning.lessons import (
-    MOST_PATTERNS,
-    MOST_SHOWN,
-    Learner,
-    Ways,
-    lesson_summary,
-    most_teacher_calls,
-    race_ways,
-)
 from optimize.learning.proposals import Proposals, example_changes
 from optimize.learning.protocol import Findings, Hyperparameters, Needs, Problem, first_part, until_capped
 from optimize.learning.rows import rows_to_revisit
+from optimize.lessons.drafts import most_teacher_calls
+from optimize.lessons.groups import MOST_SHOWN
+from optimize.lessons.labels import label_lessons
+from optimize.lessons.loop import Learner
+from optimize.lessons.record import lesson_summary
+from optimize.lessons.trials import FIRST_LAP
+from optimize.lessons.ways import Ways, apply_lessons
 from optimize.selection.leaderboard import FIRST_ROWS, MIN_ROWS, PER_CALL, Candidate, Leaderboard, final, race
-from optimize.strategies.composed import lessons_in
+from optimize.strategies.composed import Composed, lessons_in, lessons_of, part_in
 from optimize.strategies.parts.few_shot import FewShotRewriter, is_follow_up
+from optimize.strategies.parts.labels import Labeller
 from optimize.strategies.protocol import SECOND_MODEL, Prompt
 
 PROBES = 2
@@ -39,6 +38,8 @@ _REWRITER_ROWS = 96
 """A rewriter is picked on so many target rows. The final shows what it is worth."""
 _CALLS_PER_ROW, _LIKELY_CALLS_PER_ROW, _SECOND_MODEL_CALLS_PER_ROW = 12, 3.9, 2
 _MOST_CALLS = 5
+_LIKELY_GROUPS = 24
+"""The groups of errors that a round mostly has at most, for the plan's likely cost."""
 
 
 def probe(student: Model) -> frozenset[str]:
@@ -103,8 +104,10 @@ class Search:
         per_row = _CALLS_PER_ROW + for_declining + (_SECOND_MODEL_CALLS_PER_ROW if params.second_model else 0)
         rows, targets = len(first_part([*train, *validation], _most_rows(params))), len(target_rows(train))
         student, likely = (PROBES + 200 + round(each * rows) for each in (per_row, _LIKELY_CALLS_PER_ROW))
-        rounds = min(targets // (2 * MOST_SHOWN), MOST_PATTERNS * params.rounds) * params.reflects
-        return Needs(student, most_teacher_calls(params, targets), per_request, likely, rounds, pasteable=True)
+        rounds = min(targets // (2 * MOST_SHOWN), _LIKELY_GROUPS * params.rounds) if params.reflects else 0
+        # A classifier takes one call, which leaves room to test the best prompt, unless that is all a request may take.
+        beside = 2 if per_request == 1 and not params.search.portable else 1
+        return Needs(student, most_teacher_calls(params, targets), per_request, likely, rounds, beside)
 
     def learn(self, problem: Problem) -> Findings:
         student = problem.evaluator.student
@@ -127,11 +130,13 @@ class Search:
                 selected = search.abstainer.finish(selected)
             except CapReached as error:  # it makes no student call, but a judge's count against a cap too
                 details["stopped"] = str(error)
-        tested, rounds = (search.learner.tested, search.learner.reflections) if search.learner else ([], [])
-        details["lessons"] = lesson_summary(tested, selected.strategy, problem.start)
+        learner, ways = search.learner, search.ways
+        details["lessons"] = lesson_summary(learner.judge.tried if learner else [], selected.strategy, problem.start)
+        details["left_untried"] = learner.left_untried() if learner else []
         if problem.start:
             details["examples"] = example_changes(problem.start, selected.strategy)
-        return Findings(search.leaderboard, selected, rounds + search.ways.reflections, details, search.ways.pasteable)
+        reflections = [*(learner.drafter.reflections if learner else ()), *ways.reflections]
+        return Findings(search.leaderboard, selected, reflections, details, ways.pasteable, ways.prompted)
 
 
 class _Stages:
@@ -142,7 +147,11 @@ class _Stages:
         rows = problem.train + problem.validation
         self.continues = 2 * sum(row.id in problem.known for row in rows) >= len(rows)
         """Whether `start` has learned from most of these rows, so that its choices need not be made again."""
-        if self.continues and not self.params.abstention and (old := lessons_in(problem.start)):
+        quotable = [row for row in rows if not (row.private or (self.params.abstention and problem.has_no_answer(row)))]
+        self.label_sets = label_lessons(self.task, quotable, lessons_of(problem.start))
+        old = lessons_in(problem.start)
+        has_labels = any(lesson.labels for lesson in lessons_of(problem.start))  # which are learned from all rows
+        if self.continues and old and not (self.params.abstention or has_labels):
             rows = rows_to_revisit(rows, problem.known, old, self.params.lessons)
         self.leaderboard = problem.leaderboard(rows, _most_rows(self.params))
         targets = target_rows(self.leaderboard.rows)
@@ -152,7 +161,7 @@ class _Stages:
         self.answerable = [row for row in targets if not problem.has_no_answer(row)]
         """The target rows that a rewrite could help, less those that a lesson explains."""
         self.learner: Learner | None = None
-        self.ways = Ways(None, None, [])
+        self.ways = Ways()
         self.finalists: list[Candidate] = []
         self.second_model_rules: list[Candidate] = []
         terms = self.params.abstention
@@ -187,21 +196,33 @@ class _Stages:
         # The frame is the surest gain, so the frames get a whole first lap however small the budget.
         first_lap = FIRST_ROWS * len(frames) * self.task.most_calls(1) / max(1, leaderboard.calls_left())
         leaderboard.framed = race(leaderboard, frames, leaderboard.rows, min(1, max(first_lap, 0.3)))
-        leaderboard.score([leaderboard.framed], leaderboard.rows, kept=int(0.7 * leaderboard.calls_left()))
+        leaderboard.score([leaderboard.framed], self.rows_for_the_frame(), kept=int(0.7 * leaderboard.calls_left()))
+
+    def rows_for_the_frame(self) -> list[Sample]:
+        """Under a fixed instruction with labels, the first rows show how it does, and have no words to learn."""
+        spared: set[str] = set()
+        for label_set in (one for one in self.label_sets if one.lesson.requests):
+            spared.update([row.id for row in self.leaderboard.rows if row.id in label_set.labels][FIRST_LAP:])
+        return [row for row in self.leaderboard.rows if row.id not in spared]
 
     def learn_lessons(self) -> bool:
         """Returns whether they leave enough rows open for a rewriter to be worth its calls."""
         self.problem.on_stage("Learning lessons")
-        self.learner = Learner(self.problem, self.leaderboard)
-        self.learner.learn()
-        self.leaderboard.ran_short |= self.learner.trials.ran_short
-        if self.learner.part.lessons:
-            self.problem.on_stage("Applying the lessons")
-            self.ways = race_ways(self.problem, self.leaderboard, self.learner.part, self.most_calls)
-        self.leaderboard.taught = self.ways.best
-        if not (self.ways.best and (part := lessons_in(self.ways.best.strategy))):
+        leaderboard = self.leaderboard
+        self.learner = Learner(self.problem, leaderboard, self.label_sets)
+        trials = self.learner.trials
+        learned = self.learner.learn()
+        self.problem.on_stage("Applying the lessons")
+        self.ways = apply_lessons(self.problem, leaderboard, trials, learned, self.abilities, self.most_calls)
+        leaderboard.ran_short |= trials.ran_short
+        leaderboard.taught = self.ways.best
+        if any(one.lesson.requests for one in self.label_sets):  # the frame has not had all their rows
+            unscored = [row for row in leaderboard.rows if row.id not in leaderboard.outcomes[leaderboard.base]]
+            leaderboard.score([leaderboard.base], unscored, kept=leaderboard.calls_left() // 2)
+        taught = leaderboard.base.scored
+        if not (isinstance(taught, Composed) and (part := lessons_in(taught))):
             return True
-        self.proposals.lessons = [part]
+        self.proposals.lessons = list(taught.parts)
         before, self.answerable = len(self.answerable), [r for r in self.answerable if not part.settles(r.instruction)]
         follow_ups = sum(is_follow_up(row.history) for row in self.answerable)
         # A continued run's rows are no sample of the data, and the earlier run has tried the other parts.
@@ -243,6 +264,8 @@ class _Stages:
         leaderboard.incumbent = self.proposals.incumbent()
         if leaderboard.incumbent:
             kept = leaderboard.calls_left() // 2 if finalists else 0
+            if part_in(self.problem.start, Labeller):  # which knows the labels of the rows that it has learned from
+                rows = [row for row in rows if row.id not in self.problem.known]
             rows = leaderboard.score([leaderboard.incumbent], rows, kept)
         alive, done = final(leaderboard, finalists, rows, PER_CALL)
         if done >= min(MIN_ROWS, len(leaderboard.rows)):

@@ -11,7 +11,7 @@ _RIVALS = {
     "direct": "your prompt",
     "framed": "the answer frame alone",
     "incumbent": "the experience that you started from",
-    "constant": "the constant answer",
+    "constant": "the commonest answer to each kind of request",
 }
 _REMEDIES = {
     "baseline cut off": "Raise prompt.max_tokens until your prompt's answers fit, and run again.",

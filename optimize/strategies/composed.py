@@ -16,6 +16,7 @@ from evaluate.errors import UserError
 from evaluate.messages import Question
 from evaluate.models.lockstep import gather
 from optimize.strategies.direct import Plain
+from optimize.strategies.parts.labels import Labeller
 from optimize.strategies.parts.lessons import Lesson, Lessons
 from optimize.strategies.parts.protocol import Answerer, Attempt, Chooser, Gate, Part, Rewriter
 from optimize.strategies.protocol import Dialogue
@@ -127,7 +128,7 @@ class Composed(Plain):
     @property
     def answers_once(self) -> bool:
         reads_it = self.parts_of(Chooser) or any(gate.answers_original for gate in self.parts_of(Gate))
-        is_plain = type(self._answerer).answer is Answerer.answer
+        is_plain = all(type(answerer).answer is Answerer.answer for answerer in self.parts_of(Answerer))
         return is_plain and not (reads_it or self.keep_original or "logprob" in self.needs)
 
     def sections(self, whole: bool = False) -> dict[str, str]:
@@ -147,12 +148,16 @@ class Composed(Plain):
 
     @property
     def _answerer(self) -> Answerer:
-        return next(iter(self.parts_of(Answerer)), Answerer())
+        usual = [answerer for answerer in self.parts_of(Answerer) if not isinstance(answerer, Labeller)]
+        return usual[0] if usual else Answerer()
 
     async def _attempt(self, question: Question, dialogue: Dialogue) -> Attempt:
         attempt = Attempt(question, self.prompt, dialogue, self._answerer, logprob="logprob" in self.needs)
         if lessons := lessons_in(self):
             await lessons.apply(attempt)
+        for labeller in self.parts_of(Labeller):
+            if labeller.lesson in attempt.labels:
+                attempt.answerer = labeller
         return attempt
 
 

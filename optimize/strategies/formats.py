@@ -33,6 +33,7 @@ _HEADER = """\
 # {instruction} stands for the user's words, and {instruction?} ends them in a question mark.
 # A lesson applies to a request with a word of its `when`, or always. Under `way: rule`, its `wording` or `replacement`
 # rewrites that request, and its `text` is sent only if it has neither. Under any other way, the `text` is sent.
+# A lesson with `labels` sends that list. A classifier chooses among them, but cannot give one that you add.
 """
 _LONG = 20
 

@@ -1,20 +1,28 @@
 """A capable teacher's round: it sees related wrong rows, and replies with small edits to the lessons."""
 
 import json
+import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
+from evaluate.files import digest
 from evaluate.models.protocol import Request, Turn
 from evaluate.words import content_words, has_phrase, words
 from optimize.prompts import fill, placeholders, prompt
 from optimize.strategies.parts.lessons import Author, Counts, Lesson
+from optimize.strategies.parts.rules import listing
 from optimize.teacher.reflection import BREVITY, Ask, Case, Teacher, token_count
 
 M = TypeVar("M", bound=BaseModel)
 _LONGEST = 300
+_ONE_ROW = re.compile(
+    r"\b(?:(?:photo|image|picture|request|row)s? #?\d|(?:first|second|third|fourth|last|this) "
+    r"(?:photo|image|picture|request|row) (?:is|shows|was|should)\b)",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,8 +40,12 @@ class Pattern:
     """Those so far, each with its status."""
     filler: tuple[str, ...] = ()
     labels: frozenset[str] = frozenset()
-    """The answers that are so common in the training rows that a list of them gives no row's away."""
+    """Those of the requests' kind, if it has any. To name them gives no row's answer away."""
     source: Author = "teacher"
+    kind: Lesson | None = None
+    """For a round on house rules, the lesson with the labels. The rules apply to the same requests as it does."""
+    confused: tuple[str, ...] = ()
+    """The two labels that the student mixes up, in such a round."""
 
 
 @dataclass(slots=True)
@@ -47,6 +59,11 @@ class Edits:
     why: str = ""
     rejected: list[tuple[str, str]] = field(default_factory=list)
     is_readable: bool = True
+
+    @property
+    def is_capped(self) -> bool:
+        """Whether a cap kept the teacher from answering."""
+        return not self.written and any(reason.startswith("the call failed (capped") for reason, _ in self.rejected)
 
 
 class _Edit(BaseModel):
@@ -84,7 +101,11 @@ async def edit(teacher: Teacher, pattern: Pattern) -> Edits:
     so_far = [f"{_listed(one)} ({found}: {evidence.format_map(dict(one.evidence))})" for one, found in pattern.lessons]
     values = {"system": json.dumps(pattern.system, ensure_ascii=False) if pattern.system else "none"}
     values |= {"lessons": "\n".join(so_far) or "none", "cases": "\n\n".join(reports), "noun": cases[0].noun}
-    turn = Turn("user", fill(prompt("lesson_edits"), **values), tuple(image for case in cases for image in case.images))
+    if pattern.kind:
+        text = fill(prompt("lesson_rules"), **values, labels=listing(sorted(pattern.labels)), confusion=_told(pattern))
+    else:
+        text = fill(prompt("lesson_edits"), **values)
+    turn = Turn("user", text, tuple(image for case in cases for image in case.images))
     found = Edits()
     reply = await _asked(teacher, Request((turn,), 300 + 120 * len(cases)), _EditList, pattern.seed, found.rejected)
     if reply is None:
@@ -99,16 +120,34 @@ async def edit(teacher: Teacher, pattern: Pattern) -> Edits:
         except ValidationError:
             found.rejected.append(("no lesson", one.text or ""))
             continue
+        if pattern.kind and not lesson.has_rule:
+            lesson = _as_house_rule(lesson, pattern.kind, one.id if one.id in known else None)
         if reason := objection(lesson, cases, pattern.labels, teacher.keep_style):
             found.rejected.append((reason, lesson.text))
             continue
         seen = zip(pattern.photos, cases, strict=True)
-        photos_of = frozenset(photo for photo, case in seen if not lesson.when or lesson.phrase_in(case.instruction))
+        is_about_a_word = lesson.is_a_meaning
+        photos_of = frozenset(
+            photo for photo, case in seen if not is_about_a_word or lesson.phrase_in(case.instruction)
+        )
         found.written.append((lesson, photos_of))
     said = {word for case in cases for word in words(case.instruction)}
     found.filler = [word for phrase in reply.filler or () for word in words(phrase) if word in said]
     found.why = reply.reason or ""
     return found
+
+
+def _told(pattern: Pattern) -> str:
+    if not pattern.confused:
+        return "The assistant's answers are often not among these labels."
+    first, second = (json.dumps(label, ensure_ascii=False) for label in pattern.confused)
+    return f"The assistant mixes up {first} and {second}, so here are rows from both sides."
+
+
+def _as_house_rule(lesson: Lesson, kind: Lesson, reworded: str | None) -> Lesson:
+    """For the requests of that kind. It has an id of its own, since a kind may have many rules."""
+    name = reworded or f"rule-{digest([kind.id, words(lesson.text)])[:6]}"
+    return kind.changed(id=name, text=lesson.text, labels=(), source=lesson.source)
 
 
 def _lesson(one: _Edit, old: Lesson | None, source: Author) -> Lesson:
@@ -127,15 +166,30 @@ def objection(lesson: Lesson, cases: Sequence[Case], labels: Collection[str] = (
         return "too long"
     if keep_style and not lesson.when and BREVITY.search(lesson.text):
         return "asks for a shorter answer than the user's"
-    lists_labels = sum(has_phrase(written, label) for label in labels) > 1
-    for case in cases:
-        said = " ".join([case.instruction, case.meant, *(turn.text for turn in case.history)])
-        telling = content_words(case.reference) - set(words(said))
-        is_form = lists_labels and case.reference in labels
-        is_range = len(case.reference) == 1 and case.reference.isascii() and " to " in lesson.text  # as in "A to D"
-        if telling and telling <= set(words(written)) and not (is_form or is_range):
-            return "gives an answer away"
+    if _ONE_ROW.search(lesson.text):
+        return "is about one row"
+    # A house rule has to name a label. What a word means does not, except in a list of them.
+    may_name_labels = lesson.is_for_one_kind or sum(has_phrase(written, label) for label in labels) > 1
+    if any(_gives_its_answer(written, case, labels if may_name_labels else ()) for case in cases):
+        return "gives an answer away"
+    if any(_names_one_request(written, case, cases) for case in cases if lesson.is_for_one_kind):
+        return "is about one row"
     return ""
+
+
+def _gives_its_answer(written: str, case: Case, labels: Collection[str]) -> bool:
+    said = " ".join([case.instruction, case.meant, *(turn.text for turn in case.history)])
+    telling = content_words(case.reference) - set(words(said))
+    is_a_label = words(case.reference) in map(words, labels)
+    is_in_a_range = len(case.reference) == 1 and case.reference.isascii() and " to " in written  # as in "A to D"
+    return bool(telling) and telling <= set(words(written)) and not (is_a_label or is_in_a_range)
+
+
+def _names_one_request(written: str, case: Case, cases: Sequence[Case]) -> bool:
+    """Whether it ties the case's answer to a number, such as a serial number, that only its request has."""
+    elsewhere = {word for other in cases if other is not case for word in words(other.instruction)}
+    own_numbers = {word for word in words(case.instruction) if re.search(r"\d", word)} - elsewhere
+    return has_phrase(written, case.reference) and not own_numbers.isdisjoint(words(written))
 
 
 async def merge(

@@ -9,8 +9,9 @@ from evaluate.data.images import Picture
 from evaluate.models.lockstep import gather
 from evaluate.models.protocol import Request, Turn
 from evaluate.words import content_words, is_question
-from optimize.lessons.patterns import generalised, names_its_own_thing, rewording
-from optimize.strategies.parts.lessons import Lesson, rest_of
+from optimize.lessons.wordings import generalised, names_its_own_thing, rewording
+from optimize.strategies.parts.lessons import Lesson
+from optimize.strategies.parts.rules import rest_of
 from optimize.teacher.edits import Edits, Pattern, objection
 from optimize.teacher.reflection import Case, Teacher
 

@@ -121,7 +121,7 @@ class _Calls:
             whole = self.declined(text, source)
         elif source:
             whole = self._as_asked(source)
-        elif not text or self._chat.has_format:
+        elif not text or (self._chat.has_format and not self._keeps_the_format(text, answering)):
             raise _NoAnswer("The strategy gave no answer in the form that the request asks for")
         else:
             whole = Whole(body=new_completion(self._student.info().name, text))
@@ -129,6 +129,11 @@ class _Calls:
             return whole
         headers = {STATUS_HEADER: decision.status, CONFIDENCE_HEADER: str(decision.confidence)}
         return replace(whole, headers=whole.headers | headers)
+
+    def _keeps_the_format(self, text: str, answering: list[Call]) -> bool:
+        """Whether the text is one of the student's replies with another label, where the schema allows that."""
+        replies = [call.result.text for call in answering if isinstance(call.result, Reply)]
+        return any(_fits(text, reply, self._chat.body["response_format"]) for reply in replies)
 
     def _as_asked(self, response: Whole) -> Whole:
         """Without the log-probabilities that only the experience has asked for."""
@@ -163,16 +168,17 @@ def _gave(call: Call, text: str) -> bool:
 
 
 def _fits(reply: str, guess: str, response_format: dict[str, Any]) -> bool:
-    """Whether each field in which the reply differs from the student's may hold any text."""
+    """Whether each field in which the reply differs from the student's may hold that text."""
     schema: Any = (response_format.get("json_schema") or {}).get("schema")
     if not (json_object(reply) and schema):
         return bool(json_object(reply))
-    for name, _ in fields_of(reply).items() - fields_of(guess).items():
+    for name, value in fields_of(reply).items() - fields_of(guess).items():
         rules = schema
         for part in name.split("."):
             rules = schema.get("$defs", {}).get(rules.get("$ref", "").rpartition("/")[2], rules)
             rules = rules.get("properties", {}).get(part, {})
         texts = [one for one in rules.get("anyOf", [rules]) if "string" in one.get("type", "")]
-        if not any(one.keys() <= {"type", "title", "description"} for one in texts):
+        is_free_text = any(one.keys() <= {"type", "title", "description"} for one in texts)
+        if not (is_free_text or any(value in one.get("enum", ()) for one in texts)):
             return False
     return fields_of(reply).keys() >= fields_of(guess).keys() and bool(json_object(guess))

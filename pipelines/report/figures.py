@@ -131,11 +131,16 @@ def lesson_table(summary: dict[str, Any], frozen: bool) -> TextTable:
     lessons = [one for one in summary.get("lessons", []) if one["frozen"] == frozen]
     changes = any("change" in one for one in lessons)
     rows = [
-        [one["text"], one["source"], *map(str, one["evidence"].values()), LESSON_STATUS[one["status"]]]
+        [one["text"], one["source"], *map(str, one["evidence"].values()), _finding(one)]
         + [one.get("change", "")] * changes
         for one in lessons
     ]
     return ["", "from", "applied to", "fixed", "broke", "finding", *["since the start"] * changes], rows
+
+
+def _finding(lesson: dict[str, Any]) -> str:
+    finding = LESSON_STATUS[lesson["status"]]
+    return f"{finding}, as a {lesson['applied_by']}" if "applied_by" in lesson else finding
 
 
 def second_model_table(summary: dict[str, Any]) -> TextTable:

@@ -17,6 +17,7 @@ from optimize.strategies.empirical import advice_in, as_composed
 from optimize.strategies.parts.choosers import Selector
 from optimize.strategies.parts.declining import Decliner
 from optimize.strategies.parts.few_shot import SecondModelRewriter
+from optimize.strategies.parts.labels import Classifier, LabelMap
 from optimize.strategies.parts.protocol import Rewriter
 from optimize.strategies.protocol import Prompt
 
@@ -30,12 +31,14 @@ LESSON_STATUS = {
     "replaced": "another wording did better",
     "merged": "merged into another",
 }
+_MOST_NAMED = 8
 _LABELS = {
     "direct": "your prompt",
     "framed": "answer frame alone",
     "selected": "selected experience",
+    "prompted": "best prompt, no classifier",
     "incumbent": "starting experience",
-    "constant": "constant answer",
+    "constant": "commonest answer",
 }
 _WAYS = {
     "prompt": "The lessons go before every request.",
@@ -44,6 +47,8 @@ _WAYS = {
     "call": "The model first rewords a request by the lessons that match it, in an extra call.",
 }
 _PARTS: dict[Any, str] = {
+    LabelMap: "The model's words are then turned into your labels, by a table.",
+    Classifier: "A small classifier picks the label from the model's inner numbers, so a prompt alone cannot do this.",
     Rewriter: "A vague request may first be reworded, in an extra call.",
     SecondModelRewriter: "Your second model does that.",
     Selector: "An unsure answer is asked for again in other words, and the best one is picked.",
@@ -70,7 +75,10 @@ def deployment(own: Prompt, advised: Experience, reference: Any, models: Mapping
     strategy, lessons = advised.strategy, lessons_in(advised.strategy)
     new = as_one_prompt(strategy) or strategy.prompt
     changes = ["The words around the request change."] * (strategy.prompt.template != own.template)
-    changes += [_WAYS[lessons.way]] if lessons else []
+    if lessons and any(lesson.is_a_meaning or not lesson.is_for_one_kind for lesson in lessons.lessons):
+        changes.append(_WAYS[lessons.way])
+    if lessons and any(lesson.is_for_one_kind and lesson.listed for lesson in lessons.lessons):
+        changes.append("A request of a kind that it has learned gets that kind's labels and rules, and no other does.")
     changes += [said for kind, said in _PARTS.items() if part_in(as_composed(strategy), kind)]
     changes += [f'That call is told: "{advice}"'] if (advice := advice_in(strategy)) else []
     keys = [f"experience={short(reference)}"] + ["format=mlflow"] * (advised.task != "vqa")
@@ -140,6 +148,8 @@ def _gain(summary: dict[str, Any]) -> tuple[str, str]:
     elif verdict["frame"] and not is_the_frame and (beyond := evidence["over"].get("framed")):
         frame = "the best answer frame, a template that only says how to word the answer"
         gain += f" Against {frame}: {100 * beyond['difference']:+.1f}."
+    if "classifier" in summary and verdict["action"] != "deploy frame":
+        gain += f" Of that, {100 * summary['classifier']['classifier']['difference']:+.1f} is from the classifier."
     low, high = (100 * end for end in lead["ci"])
     is_proven = low > 0 and (verdict["champion"] or verdict["gain"] != "unproven")
     claim = "The gain is proven" if is_proven else "The loss is proven" if high < 0 else "It may be chance"
@@ -201,7 +211,7 @@ def remarks(summary: dict[str, Any]) -> list[str]:
 
 
 def lesson_changes(summary: dict[str, Any]) -> list[str]:
-    """What became of the lessons and examples that the run was given, where that is not that they are kept and help."""
+    """What the table of lessons does not show: given ones that are not proven, missing labels, and what was left."""
     said = []
     for one in summary.get("lessons", []):
         finding = LESSON_STATUS[one["status"]]
@@ -209,6 +219,15 @@ def lesson_changes(summary: dict[str, Any]) -> list[str]:
             said.append(f"Dropped from the starting experience ({finding}): {one['text']}")
         elif one["source"] == "user" and not (one["frozen"] and one["status"] == "helps"):
             said.append(f"Your lesson is {'kept' if one['frozen'] else 'left out'} ({finding}): {one['text']}")
+    if labels := summary.get("labels"):
+        rows, not_listed = (sum(counts[name] for counts in labels.values()) for name in ("rows", "not_listed"))
+        said.append(
+            f"Of the {rows:,} test rows with a list of labels, {not_listed:,} want an answer that is not on it."
+        )
+    if left := summary.get("left_untried"):
+        named = ", ".join(f'"{subject}"' for subject in left[:_MOST_NAMED])
+        more = f" and {len(left) - _MOST_NAMED} more, listed in summary.json" if len(left) > _MOST_NAMED else ""
+        said.append(f"These recur, but the budget left no room to try them: {named}{more}.")
     if dropped := summary.get("examples", {}).get("dropped"):
         said.append(f"{len(dropped)} of the starting experience's examples are not in this one. See summary.json.")
     return said

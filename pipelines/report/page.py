@@ -161,6 +161,7 @@ def _gains(report: Report) -> dict[str, dict[str, Any]]:
     if framed and framed not in (outcomes["direct"], outcomes[subject]):
         outcomes["framed"] = framed
         pairs += [("framed", "direct"), (subject, "framed")]
+    pairs += [(subject, "prompted")] if "prompted" in outcomes else []
     pairs += [(subject, "incumbent")] if "incumbent" in outcomes else []
     leads: dict[str, dict[str, Any]] = {}
     for (kind, rows), (ours, theirs) in itertools.product(kinds(report.rows).items(), pairs):

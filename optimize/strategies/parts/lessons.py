@@ -1,19 +1,21 @@
 """Lessons: what this model has to be told about these users, and the ways to tell it."""
 
-import re
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from evaluate.files import digest
-from evaluate.words import around, has_phrase, without_edges, words
-from optimize.prompts import fill, prompt
+from evaluate.words import words
+from optimize.prompts import prompt
+from optimize.strategies.parts import rules
 from optimize.strategies.parts.empirical import ExperienceRewriter, Synthesis
 from optimize.strategies.parts.protocol import Attempt, Part
+from optimize.strategies.parts.rules import notes
 from optimize.strategies.protocol import Frozen, Prompt
 
-Author = Literal["teacher", "correction", "user"]
+Author = Literal["teacher", "correction", "user", "references"]
 Way = Literal["prompt", "matching", "rule", "call"]
 WAYS: dict[Way, str] = {
     "prompt": "all in the prompt",
@@ -22,6 +24,13 @@ WAYS: dict[Way, str] = {
     "call": "rewritten by a call",
 }
 """In the order of preference between equal scores."""
+USUAL_LONGEST_THING = 8
+"""In words, for rules that do not record what they were tested on. "A lit fire in the fireplace" has six."""
+
+
+def _since_format_4(default: Any) -> Any:
+    """A field that is written only where it is set, so that a file which does without it keeps its format."""
+    return Field(default, exclude_if=lambda value: value == default)
 
 
 class Counts(Frozen):
@@ -44,10 +53,20 @@ class Lesson(Frozen):
     """What takes the place of the matching words alone."""
     shorthand_only: bool = False
     """Whether it leaves a plain request alone, in which its word has the usual sense."""
+    labels: tuple[str, ...] = _since_format_4(())
+    """The answers that these users give to such requests."""
+    listed: bool = _since_format_4(True)
+    """Whether the labels go into the prompt. If not, they serve only a map or a classifier."""
+    requests: tuple[str, ...] = _since_format_4(())
+    """If any are given, it applies to these very requests alone, whatever their case and punctuation."""
+    openings: tuple[str, ...] = _since_format_4(())
+    """If any are given, it applies only to a request that opens with one of these words."""
+    longest: int = _since_format_4(0)
+    """If it is above 0, the lesson applies only to a request of at most so many words."""
     source: Author = "user"
     evidence: Counts = Counts()
 
-    @field_validator("when", mode="before")
+    @field_validator("when", "requests", "openings", mode="before")
     @classmethod
     def _as_list(cls, when: Any) -> Any:
         return [when] if isinstance(when, str) else when
@@ -58,6 +77,8 @@ class Lesson(Frozen):
             raise ValueError("each entry of when needs a word")
         if self.has_rule and not self.when:
             raise ValueError("a wording or a replacement needs when, the words that it is for")
+        if self.has_rule and self.labels:
+            raise ValueError("labels and a wording or a replacement are two lessons. Write one for each")
         if not self.id:
             name = "-".join(words(self.when[0])) if self.when else f"always-{digest(words(self.text))[:6]}"
             object.__setattr__(self, "id", name)
@@ -67,64 +88,37 @@ class Lesson(Frozen):
     def has_rule(self) -> bool:
         return bool(self.wording or self.replacement)
 
+    @property
+    def is_a_meaning(self) -> bool:
+        """Whether it is about a word of the request, and not about the answers to a kind of request."""
+        return bool(self.when) and not self.is_for_one_kind
+
+    @property
+    def is_for_one_kind(self) -> bool:
+        """Whether it would mislead on other requests, so that it may not stand in every prompt."""
+        return bool(self.labels or self.requests or self.openings or self.longest)
+
     def phrase_in(self, instruction: str) -> str | None:
-        return next((phrase for phrase in self.when if has_phrase(instruction, phrase)), None)
+        return rules.phrase_in(self, instruction)
 
 
-def rewritten(lesson: "Lesson", instruction: str, filler: Collection[str]) -> str | None:
-    """None where the lesson has no rule, or the request lacks what its wording needs."""
-    phrase = next((phrase for phrase in lesson.when if has_phrase(instruction, phrase)), None)
-    if not (phrase and (lesson.wording or lesson.replacement)):
-        return None
-    if not lesson.wording:
-        before, after = around(instruction, phrase)
-        return before + _following(before, lesson.replacement) + after
-    rest = rest_of(instruction, phrase, filler)
-    if not rest and fill(lesson.wording, rest="") != lesson.wording:
-        return None
-    return fill(lesson.wording, rest=_following(lesson.wording.partition("{rest")[0], rest))
+@dataclass(frozen=True, slots=True)
+class Reading:
+    """What the lessons make of one request, before any call."""
 
+    wording: str
+    told: tuple[Lesson, ...]
+    """Those that go into the prompt."""
+    applied: tuple[Lesson, ...]
 
-def matching(lessons: Sequence["Lesson"], instruction: str, plain: Sequence[str]) -> list["Lesson"]:
-    """Those that apply to a request. One of the phrases in `plain` marks it as no shorthand."""
-    found = [one for one in lessons if not one.when or any(has_phrase(instruction, phrase) for phrase in one.when)]
-    return [one for one in found if not (one.shorthand_only and any(has_phrase(instruction, mark) for mark in plain))]
-
-
-def by_rule(lessons: Sequence["Lesson"], instruction: str, filler: Collection[str]) -> tuple[str, list[Any], list[Any]]:
-    """The new wording, the lessons that are left for the prompt, and all that were used."""
-    told, used, reworded = [], [], False
-    for lesson in sorted(lessons, key=lambda one: bool(one.wording)):
-        if lesson.wording and reworded:  # its word is part of what the first one asks about
-            continue
-        used.append(lesson)
-        if wording := rewritten(lesson, instruction, filler):
-            instruction, reworded = wording, bool(lesson.wording)
-        else:
-            told.append(lesson)
-    return instruction, told, used
-
-
-def _following(before: str, text: str) -> str:
-    """Without a first word that would stand twice, so that "the {rest}" takes both "lamp" and "the lamp"."""
-    doubled = words(before)[-1:]
-    return around(text, doubled[0])[1].lstrip() if doubled and words(text)[:-1][:1] == doubled else text
-
-
-def rest_of(instruction: str, phrase: str, filler: Collection[str]) -> str:
-    """What a request says besides the phrase. Filler goes only at the edges, so that "hat for dogs" stays whole."""
-    opened = re.sub(r"^\w(?![A-Z])", lambda first: first[0].lower(), instruction.strip())
-    return " ".join(filter(None, (without_edges(side, filler) for side in around(opened, phrase))))
-
-
-def notes(lessons: Sequence["Lesson"]) -> str:
-    """The lines that go before a template. A lesson's text never becomes a placeholder of it."""
-    lines = [f"- {' '.join(lesson.text.split())}".replace("{instruction", "{ instruction") for lesson in lessons]
-    return "\n".join(["Notes on how these users speak:", *lines, "", ""]) if lines else ""
+    @property
+    def meanings(self) -> list[Lesson]:
+        """Those that say what one of its words means."""
+        return [lesson for lesson in self.applied if lesson.is_a_meaning]
 
 
 class Lessons(Part):
-    """It works before all other parts. They do not rewrite a request in which it has found a lesson's words."""
+    """It works before all other parts. They do not rewrite a request whose words or labels a lesson has explained."""
 
     title: ClassVar[str] = "lessons"
 
@@ -135,7 +129,11 @@ class Lessons(Part):
     filler: tuple[str, ...] = ()
     """Words that these users put around their shorthand, and that mean nothing."""
     plain: tuple[str, ...] = ()
-    """Words and phrases that mark a plain request."""
+    """Words and phrases that mark a plain request. Format 3 has these in the place of `forms`."""
+    forms: tuple[str, ...] = _since_format_4(())
+    """The shapes of the shorthand that the rules were tested on, such as "need WORD for the THING"."""
+    longest_thing: int = _since_format_4(USUAL_LONGEST_THING)
+    """The most words that a request in shorthand has besides the users' word and the filler."""
 
     def most_calls(self, wordings: int) -> int:
         return int(self.way == "call")
@@ -143,34 +141,48 @@ class Lessons(Part):
     def describe(self, prompt: Prompt, whole: bool) -> str:
         return "\n".join([f"Applied as: {WAYS[self.way]}.", *(lesson.text for lesson in self.lessons)])
 
+    @property
+    def needs_format_4(self) -> bool:
+        has_shapes = bool(self.forms) or self.longest_thing != USUAL_LONGEST_THING
+        return has_shapes or any(lesson.is_for_one_kind for lesson in self.lessons)
+
     def matching(self, instruction: str) -> list[Lesson]:
-        return matching(self.lessons, instruction, self.plain)
+        return rules.matching(self, instruction)
+
+    def read(self, instruction: str) -> Reading:
+        if self.way == "rule":
+            wording, told, used = rules.by_rule(self, instruction)
+            return Reading(wording, tuple(told), tuple(used))
+        applied = tuple(self.matching(instruction))
+        if self.way == "prompt":
+            return Reading(instruction, self.lessons, applied)
+        if self.way == "call":
+            return Reading(instruction, tuple(lesson for lesson in applied if not lesson.is_a_meaning), applied)
+        return Reading(instruction, applied, applied)
 
     def settles(self, instruction: str) -> bool:
-        return any(lesson.when for lesson in self.matching(instruction))
+        return any(lesson.when or lesson.labels for lesson in self.matching(instruction))
 
     def pasted(self, base: Prompt) -> Prompt:
         """The one prompt that does what the way "prompt" does."""
         return base.changed(template=notes(self.lessons) + base.template)
 
     async def apply(self, attempt: Attempt) -> None:
-        wording = instruction = attempt.question.instruction
-        told = applied = self.matching(instruction)
-        if self.way == "prompt":
-            told = list(self.lessons)
-        elif self.way == "rule":
-            wording, told, applied = by_rule(applied, instruction, self.filler)
-        elif self.way == "call" and self.settles(instruction):
-            meanings, told = [one for one in applied if one.when], [one for one in applied if not one.when]
-            wording = await self.rewriter(meanings).rewrite(attempt) or instruction
+        instruction = attempt.question.instruction
+        reading = self.read(instruction)
+        wording = reading.wording
+        if wording != instruction:
+            attempt.dialogue.by_rule.append(wording)
+        if self.way == "call" and reading.meanings:
+            wording = await self.rewriter(reading.meanings).rewrite(attempt) or instruction
             attempt.answerer = Synthesis(always=False)
-        attempt.notes, attempt.told = notes(told), [one.text for one in told if one in applied]
+        attempt.notes = notes(reading.told)
+        attempt.told = [lesson.text for lesson in reading.told if lesson in reading.applied]
         attempt.prompt = attempt.in_frame(attempt.prompt.template)
-        attempt.dialogue.lessons += [lesson.id for lesson in applied]
+        attempt.labels = {lesson.id: lesson.labels for lesson in reading.applied if lesson.labels}
+        attempt.dialogue.lessons += [lesson.id for lesson in reading.applied]
         if self.settles(instruction):
             attempt.settled = wording
-        if self.way == "rule" and wording != instruction:
-            attempt.dialogue.by_rule.append(wording)
 
     def rewriter(self, lessons: Sequence[Lesson]) -> ExperienceRewriter:
         """For the way "call"."""

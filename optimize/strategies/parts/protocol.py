@@ -97,6 +97,8 @@ class Attempt:
     """The texts of those among them that apply to this instruction."""
     settled: str | None = None
     """The wording to answer, where a lesson has told what the instruction means."""
+    labels: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """The answers that this kind of request takes, by the id of the lesson that lists them."""
     _answers: dict[str, Decision] = field(default_factory=dict)
 
     def in_frame(self, frame: str) -> Prompt:

@@ -9,10 +9,10 @@ from evaluate.models import Abilities
 from evaluate.results import summarise
 from evaluate.tasks.vqa import Vqa
 from optimize.learning.freezing import marked_reflections
-from optimize.learning.lessons import race_ways
 from optimize.learning.protocol import Teaching
 from optimize.learning.search import Search
 from optimize.lessons.glossary import read_glossary
+from optimize.lessons.ways import race_ways
 from optimize.scoring import Evaluator
 from optimize.strategies.composed import lessons_in
 from optimize.strategies.parts.lessons import Lesson, Lessons

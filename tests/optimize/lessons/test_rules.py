@@ -1,12 +1,14 @@
+from collections import Counter
 from itertools import product
 
 import pytest
 
 from evaluate.data.sample import Sample
 from evaluate.errors import UserError
+from optimize.lessons.cues import find_cues
 from optimize.lessons.glossary import read_glossary
-from optimize.lessons.patterns import Vocabulary, generalised
-from optimize.strategies.parts import lessons
+from optimize.lessons.wordings import generalised
+from optimize.strategies.parts import rules
 from optimize.strategies.parts.lessons import Lesson, Lessons
 from optimize.strategies.protocol import Prompt
 from optimize.teacher.edits import objection
@@ -33,7 +35,7 @@ COAT = Lesson(text="x", when=["coat"], wording="What colour is the {rest}?")
     ],
 )
 def test_a_rule_keeps_what_the_request_is_about_and_drops_the_filler_at_its_edges(lesson, request_, rewritten):
-    assert lessons.rewritten(lesson, request_, {"gimme", "re", "cheers"}) == rewritten
+    assert rules.rewritten(lesson, request_, {"gimme", "re", "cheers"}) == rewritten
 
 
 @pytest.mark.parametrize(
@@ -129,8 +131,7 @@ def test_filler_that_stands_beside_several_cues_is_no_cue_even_where_the_teacher
     for number, (text, ending) in enumerate(product(asked, ["", " cheers"] * 3)):
         rows.append(Sample(str(number), (), text + ending, group=str(number)))
         wordings[str(number)], answers[str(number)] = asked[text]
-    patterns = Vocabulary(rows, rows, wordings, answers).patterns(rows)
-    assert {cue: len(found) for cue, found in patterns.items()} == {"coat": 6, "sweep": 6, "flag": 6}
+    assert Counter(find_cues(rows, answers, wordings).by_row.values()) == {"coat": 6, "sweep": 6, "flag": 6}
 
 
 def test_a_teacher_that_takes_the_cue_for_the_thing_makes_neither_a_cue_nor_filler_of_the_thing():
@@ -139,9 +140,9 @@ def test_a_teacher_that_takes_the_cue_for_the_thing_makes_neither_a_cue_nor_fill
     for number, (text, wording) in enumerate([*asked, *[("sweep bolts", "How many bolts are there?")] * 9]):
         rows.append(Sample(str(number), (), text, group=str(number)))
         wordings[str(number)], answers[str(number)] = wording, "red" if "coat" in text else "2"
-    vocabulary = Vocabulary(rows, rows, wordings, answers)
-    assert {cue: len(found) for cue, found in vocabulary.patterns(rows).items()} == {"coat": 9, "sweep": 9}
-    assert vocabulary.filler() == set()
+    cues = find_cues(rows, answers, wordings)
+    assert Counter(cues.by_row.values()) == {"coat": 9, "sweep": 9}
+    assert cues.filler == set()
 
 
 @pytest.mark.parametrize(
@@ -157,4 +158,4 @@ def test_a_cue_of_several_words_is_found_whole_and_without_its_filler(forms, ter
         rows.append(Sample(str(number), (), form.format(thing), group=str(number)))
         asked = ("What colour is the {}?", "red") if number < 6 else ("What is the {} made of?", "tin")
         wordings[str(number)], answers[str(number)] = asked[0].format(thing), asked[1]
-    assert set(Vocabulary(rows, rows, wordings, answers).patterns(rows)) == terms
+    assert set(find_cues(rows, answers, wordings).by_row.values()) == terms

@@ -1,0 +1,68 @@
+"""The loop that learns lessons. It knows neither who writes the drafts, nor how the lessons are applied."""
+
+from collections.abc import Sequence
+
+from evaluate.results import scored
+from evaluate.words import words
+from optimize.learning.protocol import Problem
+from optimize.lessons.drafts import Drafter
+from optimize.lessons.groups import Errors
+from optimize.lessons.judging import Judge
+from optimize.lessons.labels import LabelSet
+from optimize.lessons.trials import Draft, Trials
+from optimize.selection.leaderboard import Leaderboard
+from optimize.strategies.composed import lessons_in
+from optimize.strategies.parts.lessons import Lessons
+
+_SHARE_OF_CALLS = 0.7
+"""The loop may spend so much of what is left. The rest is for finding the best way to apply its lessons."""
+
+
+class Learner:
+    """The teacher sees only training rows. Lessons are tested on all the leaderboard's rows."""
+
+    def __init__(self, problem: Problem, leaderboard: Leaderboard, label_sets: Sequence[LabelSet] = ()) -> None:
+        framed = leaderboard.outcomes[leaderboard.framed]
+        with_labels = {name for one in label_sets for name in one.labels}
+        answered = {row.id for row in scored(leaderboard.rows, framed) if not problem.has_no_answer(row)}
+        rows = [row for row in leaderboard.rows if row.id in answered or row.id in with_labels]
+        self._problem = problem
+        self._reserved_calls = int(problem.calls_left() * (1 - _SHARE_OF_CALLS))
+        self._rounds = problem.params.rounds if problem.params.reflects else 0
+
+        start = lessons_in(problem.start) or Lessons()
+        prompt = leaderboard.framed.strategy.prompt
+        self.trials = Trials(problem.evaluator, prompt, rows, framed, label_sets, self._calls_left)
+        self.errors = Errors(self.trials)
+        self.drafter = Drafter(problem, self.trials, self.errors, start)
+        self.judge = Judge(self.trials, start)
+
+    def learn(self) -> Lessons:
+        """The labels of a kind by a word are tried later, since the word's meaning may make them needless."""
+        errors, drafter, judge = self.errors, self.drafter, self.judge
+        label_lessons = [Draft(one.lesson) for one in self.trials.label_sets if not one.is_by_word]
+        lessons = judge.those_that_help(drafter.given() + label_lessons)
+        for number in range(1, self._rounds + 1):
+            groups = errors.grouped(lessons, drafter.cues, drafter.is_guided)
+            drafts = drafter.reflect_on_each(groups, judge.tried, number)
+            lessons = judge.those_that_help(lessons + drafts)
+        self._reserved_calls = 0
+        return self._as_part(lessons)
+
+    def left_untried(self) -> list[str]:
+        """The words and confusions that recur, and that a cap has left without a round or without a test."""
+        tested = {draft.lesson.id for draft in self.judge.tried if draft.evidence.counts.applied}
+        untested = [draft for draft in self.judge.tried if draft.lesson.id not in tested and draft.origin == "learned"]
+        subjects = {(*draft.lesson.when, draft.lesson.text)[0] for draft in untested if self.trials.rows_for(draft)}
+        return sorted((subjects | self.drafter.passed_over) - {""})
+
+    def _calls_left(self) -> int:
+        return self._problem.calls_left() - self._reserved_calls
+
+    def _as_part(self, lessons: Sequence[Draft]) -> Lessons:
+        """Without what it knows of the shorthand, if no lesson has a use for that."""
+        part = self.trials.blank.changed(lessons=tuple(draft.with_evidence for draft in lessons))
+        if not any(lesson.has_rule or lesson.shorthand_only for lesson in part.lessons):
+            return Lessons(lessons=part.lessons, way=part.way)
+        cues = {word for lesson in part.lessons if lesson.is_a_meaning for one in lesson.when for word in words(one)}
+        return part.changed(filler=tuple(word for word in part.filler if word not in cues))
