@@ -40,7 +40,7 @@ def find_cues(rows: Sequence[Sample], answers: Mapping[str, str], wordings: Mapp
     while candidates := [word for word in strengths if free_share(word) >= _MOSTLY]:
         word = max(candidates, key=lambda word: (strengths[word] * free_share(word), -free[word]))
         taken = [row for row in by_word[word] if row.id not in by_row]
-        term = _term(word, taken, by_word)
+        term = _term(word, taken, by_word, wordings)
         for row in taken:
             by_row[row.id] = term
             for other in free.keys() & words(row.instruction):
@@ -78,8 +78,8 @@ def _is_same_word(one: str, other: str) -> bool:
     return shorter == longer or (is_a_noun and longer[:-1] == shorter)
 
 
-def _term(word: str, rows: Sequence[Sample], by_word: Mapping[str, list[Sample]]) -> str:
-    """With the words that stand next to it in all these rows, and in few others, as in "sit rep"."""
+def _term(word: str, rows: Sequence[Sample], by_word: Mapping[str, list[Sample]], wordings: Mapping[str, str]) -> str:
+    """With the words that stand next to it in all these rows, and in few others, as in "sit rep". A thing is not one."""
     if len(rows) < _TERM_ROWS:
         return word
 
@@ -88,7 +88,10 @@ def _term(word: str, rows: Sequence[Sample], by_word: Mapping[str, list[Sample]]
         first = neighbours[0]
         if not first or any(neighbour != first for neighbour in neighbours):
             return []
-        return first if len(by_word.get(first[0], ())) <= 2 * len(rows) and first[0] not in QUESTION_WORDS else []
+        (neighbour,) = first
+        is_everywhere = len(by_word.get(neighbour, ())) > 2 * len(rows) or neighbour in QUESTION_WORDS
+        is_a_thing = _share_that_keeps(neighbour, [wordings[row.id] for row in rows if row.id in wordings]) > 0.5
+        return [] if is_everywhere or is_a_thing else first
 
     term = [word]
     while True:

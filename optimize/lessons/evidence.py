@@ -74,7 +74,7 @@ class Scales:
         if gain <= 0 or len(improved_photos) < 2:
             return Evidence(counts, gain, fmean(old), fmean(new))
         by_noise = min(sign_test(changes_by_group(lead)), self._by_rates(before, after, rows))
-        return Evidence(counts, gain, fmean(old), fmean(new), by_noise, self._by_guessing(after, rows))
+        return Evidence(counts, gain, fmean(old), fmean(new), by_noise, self.by_guessing(after, rows))
 
     def _by_rates(self, before: Outcomes, after: Outcomes, rows: Sequence[Sample]) -> float:
         """The chance of so many right photos, at the rate at which the student is right without the lesson.
@@ -97,11 +97,11 @@ class Scales:
         scores = [score for reference, score in self._framed if self._frequency[reference] <= commonest]
         return (sum(scores) + 1) / (len(scores) + 2)
 
-    def _by_guessing(self, after: Outcomes, rows: Sequence[Sample]) -> float:
+    def by_guessing(self, after: Outcomes, rows: Sequence[Sample]) -> float:
         """A right "yes" counts for little, and a right "tennis" for much. Without references, nothing is guessed."""
         from scipy.stats import poisson_binom
 
-        rows = [row for row in rows if self._references[row.id]]
+        rows = [row for row in scored(rows, after) if self._references[row.id]]
         if not rows:
             return 0.0
         answers = {row.id: label_of(self._answer(row, after[row.id])) for row in rows}

@@ -12,7 +12,7 @@ from evaluate.kinds import MIN_PHOTOS, photo_count
 from evaluate.models.protocol import Reply, Request
 from evaluate.results import Outcomes, check_failures, compare, score_predictions, scored
 from evaluate.statistics import noise_between_equals
-from optimize.lessons.evidence import Evidence
+from optimize.lessons.evidence import Evidence, Scales
 from optimize.lessons.fitting import Inputs, fit_classifier, fit_map
 from optimize.lessons.judging import FALSE_DISCOVERIES
 from optimize.lessons.labels import LabelSet, held_out
@@ -91,14 +91,21 @@ class _Race:
         """The prompts race on the first rows. Unless a classifier is clearly ahead there, their best gets all rows."""
         if photo_count(self._rows) < MIN_PHOTOS:
             return None
-        in_words = self._simplest(
-            [*self._in_words(self._first, listed=True), *self._in_words(self._first, listed=False)]
-        )
+        with_list = self._in_words(self._first, listed=True)
+        in_words = self._simplest([*with_list, *self._in_words(self._first, listed=False)])
         classifier = self._classifier(abilities)
-        if classifier and self._leads(classifier, in_words):
-            return classifier
-        ways = self._in_words(self._rows, in_words.lesson.listed)
-        return self._simplest([*ways, classifier] if classifier else ways)
+        classifiers = [classifier] if classifier and not self._only_guesses(classifier) else []
+        if classifiers and self._leads(classifiers[0], in_words):
+            return classifiers[0]
+        ways = [way for way in self._in_words(self._rows, in_words.lesson.listed) if not self._only_guesses(way)]
+        return self._simplest([*(ways or with_list[:1]), *classifiers])
+
+    def _only_guesses(self, way: LabelWay) -> bool:
+        """A map or a classifier can always give the commonest label. It has to know more, or it hides a fault."""
+        if way.labeller is None:
+            return False
+        within_the_kind = Scales(self._task, self._rows, {})
+        return _WAYS * within_the_kind.by_guessing(way.outcomes, self._rows) > FALSE_DISCOVERIES
 
     def evidence(self, way: LabelWay) -> Evidence:
         """Against the other lessons alone: on the first rows, and if those do not settle it, on all."""
@@ -181,7 +188,8 @@ class _Race:
         results = trials.evaluator.student.complete([request(row) for row in rows]) if rows else []
         outages = [result for result in results if not isinstance(result, Reply) and result.retryable]
         check_failures(outages, len(rows), trials.evaluator.max_failed_share)
-        return {row.id: result for row, result in zip(rows, results, strict=True) if isinstance(result, Reply)}
+        replies = {row.id: result for row, result in zip(rows, results, strict=True) if isinstance(result, Reply)}
+        return {name: reply for name, reply in replies.items() if len(reply.scores) == len(blank.scored)}
 
     def _measured(self, rows: Sequence[Sample], answers: Sequence[str]) -> Outcomes:
         replies = [self._task.as_reply(answer) for answer in answers]

@@ -109,7 +109,7 @@ def test_an_experience_comes_back_from_its_file_unchanged(tmp_path, strategy):
 
 @pytest.mark.parametrize(
     ("content", "remedy"),
-    [({"format": 4}, "Upgrade"), ({"format": 1}, "strategy is missing"), ([], "not an experience")],
+    [({"format": 5}, "Upgrade"), ({"format": 1}, "strategy is missing"), ([], "not an experience")],
 )
 def test_a_file_that_cannot_be_used_says_why(tmp_path, content, remedy):
     (tmp_path / "x.json").write_text(json.dumps(content))

@@ -207,7 +207,7 @@ def test_a_named_slice_gets_its_own_verdict_and_an_unknown_one_is_refused():
 
 
 def test_no_better_than_a_constant_answer_is_said_and_not_deployed():
-    assert "no better than the constant answer" in text(verdict((30, 20), constant=(30, 0)))
+    assert "no better than the commonest answer" in text(verdict((30, 20), constant=(30, 0)))
     assert "may be no better" in text(verdict((30, 20), constant=(29, 0)))
     assert "no better" not in text(verdict((30, 20), constant=(5, 0)))
     assert verdict((30, 20), constant=(30, 0)).action == "keep"

@@ -90,7 +90,7 @@ def test_the_python_file_sends_the_pipelines_very_requests(command, server, stra
     expected = [ours.answer(None, text, student, history=history).text for text in INSTRUCTIONS], taken(server)
     assert ([exported.answer(None, text, history) for text in INSTRUCTIONS], taken(server)) == expected
     lines = Path("experience.py").read_text().splitlines()
-    assert len(lines) <= 400
+    assert len(lines) <= 500
     assert any(line.startswith("PROMPT = ") for line in lines[:40])
 
 

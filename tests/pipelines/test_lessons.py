@@ -41,7 +41,7 @@ def test_lessons_are_in_the_summary_mlflow_the_report_and_every_export(command, 
     ]
 
     stored = read("out/experience.json")
-    assert (stored["format"], next(iter(stored))) == (3, "lessons")
+    assert (stored["format"], next(iter(stored))) == (4, "lessons")
     assert "{instruction" in stored["strategy"]["prompt"]["template"]
     for kind in ("text", "yaml", "python"):
         command("export", "experience=out", f"format={kind}")

@@ -86,7 +86,9 @@ def test_the_best_constant_on_vizwiz_is_unanswerable(shared, tmp_path):
     rows = load(Vqa(), DataSpec(path=shared / "vizwiz/val_full_no_photos.json"), 0, tmp_path, "unused").samples
     constant = score_baselines(Vqa(), rows, None)["constant"]
     assert constant["VizWiz_val_00000000.jpg"].prediction == "unanswerable"
-    assert summarise(constant, rows, Vqa())["general"]["score"] == pytest.approx(0.521, abs=5e-4)
+    always = score_predictions(Vqa(), rows, ["unanswerable"] * len(rows), None)
+    assert summarise(always, rows, Vqa())["general"]["score"] == pytest.approx(0.521, abs=5e-4)
+    assert summarise(constant, rows, Vqa())["general"]["score"] == pytest.approx(0.524, abs=5e-4)
 
 
 def test_the_built_in_set_has_every_type_and_no_tell_in_case_or_punctuation(tmp_path):
