@@ -3,7 +3,10 @@
 pip install -e '.[benchmarks]'
 python -m benchmarks.optimizers DATA/everyday/shorthand.jsonl --teacher http://127.0.0.1:8000/v1
 
-The test rows are those of the first fold of benchmarks.gains. The other three get the search's best frame for free.
+python -m benchmarks.optimizers DATA/grocery/rows.jsonl --own-splits --budget 2600 --arms GEPA LoRA
+
+The test rows are the file's own, or those of the first fold of benchmarks.gains.
+The other three get the search's best frame for free.
 Replies are cached and the adapter is kept, so the same command resumes.
 """
 
@@ -17,7 +20,7 @@ from typing import Any
 
 from benchmarks.gains import in_fold
 from evaluate.data.dataset import DataSpec, load
-from evaluate.data.sample import Sample, by_group
+from evaluate.data.sample import SPLITS, Sample, by_group
 from evaluate.files import digest, write_atomically
 from evaluate.messages import Question
 from evaluate.models import HostedModel, LocalModel, Model
@@ -134,12 +137,16 @@ def main() -> None:
     parser.add_argument("--cache-dir", type=Path, default=Path("artifacts/runs/cache"))
     parser.add_argument("--budget", type=int, default=1000, help="student calls for learning")
     parser.add_argument("--photos", type=int, default=120, help="to learn from")
+    parser.add_argument("--own-splits", action="store_true", help="all the file's rows, in its own splits")
     parser.add_argument("--arms", nargs="*", default=ARMS, choices=ARMS)
     given = parser.parse_args()
 
-    splits = in_fold(load(TASK, DataSpec(path=given.rows), 0, given.cache_dir).samples, 0)
-    splits["train"] = first_photos(splits["train"], 2 * given.photos // 3)
-    splits["validation"] = first_photos(splits["validation"], given.photos // 3)
+    rows = load(TASK, DataSpec(path=given.rows), 0, given.cache_dir).samples
+    splits = {name: [row for row in rows if row.split == name] for name in SPLITS}
+    if not given.own_splits:
+        splits = in_fold(rows, 0)
+        splits["train"] = first_photos(splits["train"], 2 * given.photos // 3)
+        splits["validation"] = first_photos(splits["validation"], given.photos // 3)
     local, store = LocalModel(name=given.student, cache_dir=given.cache_dir), ReplyStore(given.cache_dir)
     student = teacher = CachedModel(local, store)
     if given.teacher:

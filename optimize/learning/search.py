@@ -36,7 +36,7 @@ _MOST_ROWS = 1200
 """Candidates are scored on at most so many rows. They tell apart two that differ by about 2 points."""
 _REWRITER_ROWS = 96
 """A rewriter is picked on so many target rows. The final shows what it is worth."""
-_CALLS_PER_ROW, _LIKELY_CALLS_PER_ROW, _SECOND_MODEL_CALLS_PER_ROW = 12, 3.9, 2
+_CALLS_PER_ROW, _LIKELY_CALLS_PER_ROW, _SECOND_MODEL_CALLS_PER_ROW = 18, 3.9, 2
 _MOST_CALLS = 5
 _LIKELY_GROUPS = 24
 """The groups of errors that a round mostly has at most, for the plan's likely cost."""

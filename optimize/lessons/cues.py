@@ -79,7 +79,7 @@ def _is_same_word(one: str, other: str) -> bool:
 
 
 def _term(word: str, rows: Sequence[Sample], by_word: Mapping[str, list[Sample]], wordings: Mapping[str, str]) -> str:
-    """With the words that stand next to it in all these rows, and in few others, as in "sit rep". A thing is not one."""
+    """With the words that stand next to it in all these rows, as in "sit rep", unless they name a thing."""
     if len(rows) < _TERM_ROWS:
         return word
 

@@ -73,7 +73,9 @@ class Scales:
         improved_photos = {row.group for row, change in zip(rows, changes, strict=True) if change > 0}
         if gain <= 0 or len(improved_photos) < 2:
             return Evidence(counts, gain, fmean(old), fmean(new))
-        by_noise = min(sign_test(changes_by_group(lead)), self._by_rates(before, after, rows))
+        by_noise = sign_test(changes_by_group(lead))
+        if fmean(old) < RIGHT:
+            by_noise = min(by_noise, self._by_rates(before, after, rows))
         return Evidence(counts, gain, fmean(old), fmean(new), by_noise, self.by_guessing(after, rows))
 
     def _by_rates(self, before: Outcomes, after: Outcomes, rows: Sequence[Sample]) -> float:

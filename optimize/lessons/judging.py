@@ -6,7 +6,7 @@ from evaluate.data.sample import Sample
 from evaluate.kinds import ALL_BUT_ALWAYS
 from evaluate.words import content_words, words
 from optimize.lessons.evidence import RIGHT, Evidence
-from optimize.lessons.trials import FIRST_LAP, Draft, Finding, Trials
+from optimize.lessons.trials import FIRST_LAP, Draft, Finding, Trials, is_clear
 from optimize.strategies.parts.lessons import USUAL_LONGEST_THING, Lesson, Lessons, Way
 from optimize.strategies.parts.rules import form_of, rest_of
 
@@ -44,14 +44,20 @@ class Judge:
         self._choose_the_way(drafts)
         contenders = self._best_wordings(drafts)
         new = [draft for draft in contenders if not draft.is_kept]
-        in_place = self._drop_those_that_add_nothing(contenders, new)
+        earlier = [draft for draft in contenders if draft.is_kept]
+        in_place = self._drop_those_that_add_nothing(contenders, new, must_prove=True)
+        if len(in_place) < len(contenders):  # a lesson may only have undone the harm of one that has left since
+            in_place = self._drop_those_that_add_nothing(in_place, [one for one in new if one.is_kept], must_prove=True)
         in_place = self._drop_false_discoveries(in_place, new)
         if any(draft.is_kept for draft in new):  # which may have made an earlier lesson needless
-            in_place = self._drop_those_that_add_nothing(in_place, [one for one in in_place if one not in new])
+            in_place = self._drop_those_that_add_nothing(in_place, earlier, must_prove=False)
         return _surest_first(in_place)
 
     def _without_repeats(self, drafts: Sequence[Draft]) -> list[Draft]:
-        """A lesson that is proposed again gets a vote, and may be tested on the photos that it first came from."""
+        """A lesson that is proposed again gets a vote, and may be tested on the photos that it first came from.
+
+        One that has had its test and showed no promise gets no other, since one of many would pass by luck.
+        """
         by_content = {_content(draft.lesson): draft for draft in self.tried}
         distinct: list[Draft] = []
         for draft in drafts:
@@ -59,7 +65,8 @@ class Judge:
             if first is not draft:
                 first.votes += 1
                 first.seen &= draft.seen
-            if first not in distinct:
+            has_failed = not first.is_kept and first.status != "replaced" and _shows_no_promise(first.evidence)
+            if first not in distinct and not has_failed:
                 distinct.append(first)
         self.tried = list(by_content.values())
         return distinct
@@ -136,10 +143,13 @@ class Judge:
             for at, draft in enumerate(drafts)
         }
 
-    def _drop_those_that_add_nothing(self, in_place: Sequence[Draft], judged: Sequence[Draft]) -> list[Draft]:
+    def _drop_those_that_add_nothing(
+        self, in_place: Sequence[Draft], judged: Sequence[Draft], must_prove: bool
+    ) -> list[Draft]:
         """Takes out one of the `judged` at a time, the weakest first, and puts it back if it is missed.
 
-        So of two lessons that say the same one stays, and two that work only together both do.
+        So of two lessons that say the same one stays, and two that work only together both do. A lesson that has
+        passed in an earlier round need not prove its gain again, as long as it still has one.
         """
         trials = self._trials
         in_place = list(in_place)
@@ -148,9 +158,9 @@ class Judge:
             others = [one for one in in_place if one is not draft]
             its_share = trials.calls_left() // (len(judged) - done)
             evidence = trials.compare(trials.part(others), trials.part(in_place), trials.rows_for(draft), its_share)
-            if draft.is_kept and evidence.counts.applied < min(FIRST_LAP, draft.evidence.counts.applied):
+            if draft.is_kept and evidence.counts.applied < draft.evidence.counts.applied and not is_clear(evidence):
                 continue  # the calls have run out, and less is known now than was before
-            has_helped = draft.is_kept and draft.status == "helps" and evidence.gain > 0
+            has_helped = not must_prove and draft.status == "helps" and evidence.gain > 0
             draft.evidence = evidence
             if evidence.counts.applied and not has_helped:
                 wordings = sum(one.lesson.id == draft.lesson.id for one in self.tried)
@@ -174,6 +184,10 @@ class Judge:
 
 def _content(lesson: Lesson) -> tuple[str, ...]:
     return lesson.id, lesson.text.casefold(), lesson.wording.casefold()
+
+
+def _shows_no_promise(evidence: Evidence) -> bool:
+    return evidence.counts.applied >= FIRST_LAP and evidence.chance() >= _PROMISING
 
 
 def _is_established(draft: Draft) -> bool:

@@ -1,10 +1,14 @@
 """The loop that learns lessons. It knows neither who writes the drafts, nor how the lessons are applied."""
 
+from collections import Counter
 from collections.abc import Sequence
 
+from evaluate.data.sample import target_rows
 from evaluate.results import scored
+from evaluate.tasks.vqa.metrics import label_of
 from evaluate.words import words
 from optimize.learning.protocol import Problem
+from optimize.lessons.cues import find_cues
 from optimize.lessons.drafts import Drafter
 from optimize.lessons.groups import Errors
 from optimize.lessons.judging import Judge
@@ -16,6 +20,8 @@ from optimize.strategies.parts.lessons import Lessons
 
 _SHARE_OF_CALLS = 0.7
 """The loop may spend so much of what is left. The rest is for finding the best way to apply its lessons."""
+_RECURS = 4
+"""It takes about so many rows to learn a word and to prove it."""
 
 
 class Learner:
@@ -54,7 +60,25 @@ class Learner:
         tested = {draft.lesson.id for draft in self.judge.tried if draft.evidence.counts.applied}
         untested = [draft for draft in self.judge.tried if draft.lesson.id not in tested and draft.origin == "learned"]
         subjects = {(*draft.lesson.when, draft.lesson.text)[0] for draft in untested if self.trials.rows_for(draft)}
-        return sorted((subjects | self.drafter.passed_over) - {""})
+        return sorted((subjects | self.drafter.passed_over | self._cues_out_of_reach()) - {""})
+
+    def _cues_out_of_reach(self) -> set[str]:
+        """Those without a lesson, in the training rows that the student was never asked about."""
+        problem = self._problem
+        rows = [row for row in (*problem.train, *problem.validation) if not (row.private or problem.has_no_answer(row))]
+        train = [row for row in target_rows(rows) if row.split == "train"]
+        reached = problem.known.union(
+            (row.id for row in self.trials.rows), *(one.labels for one in self.trials.label_sets)
+        )
+        unreached = [row for row in train if row.id not in reached]
+        if not (unreached and self._rounds):
+            return set()
+        answers = {row.id: label_of(problem.evaluator.task.reference(row)) for row in train}
+        cues = find_cues(rows, answers, {}).by_row
+        frequency = Counter(cues.values())
+        tested = [draft.lesson for draft in self.judge.tried if draft.is_kept or draft.status == "wrong"]
+        recurring = {cues[row.id] for row in unreached if row.id in cues and frequency[cues[row.id]] >= _RECURS}
+        return {cue for cue in recurring if not any(lesson.phrase_in(cue) for lesson in tested)}
 
     def _calls_left(self) -> int:
         return self._problem.calls_left() - self._reserved_calls

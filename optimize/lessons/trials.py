@@ -15,10 +15,12 @@ from optimize.strategies.parts.rules import notes
 from optimize.strategies.protocol import Prompt
 
 FIRST_LAP = 48
-_BEYOND_DOUBT = 0.001
+_BEYOND_DOUBT = 0.002
 """A lesson with this p-value needs no more rows."""
 _ENOUGH_CHANGES = 20
 """Nor does one that has changed so many rows and is not ahead. That befalls 1 in 70 that fix three for each break."""
+_ENOUGH_ROWS = 192
+"""Nor does one that is not ahead after so many rows. A rule for one row in thirty would have fixed six of them."""
 
 Origin = Literal["file", "start", "learned"]
 Finding = Literal["helps", "untested", "unproven", "not needed", "wrong", "replaced", "merged"]
@@ -45,6 +47,14 @@ class Draft:
         """One that no row could test keeps the evidence that it came with."""
         counts = self.evidence.counts
         return self.lesson.changed(evidence=counts) if counts.applied else self.lesson
+
+
+def is_clear(evidence: Evidence) -> bool:
+    """Whether more rows could hardly change what is made of the lesson."""
+    changed = evidence.counts.fixed + evidence.counts.broke
+    has_had_its_chance = changed >= _ENOUGH_CHANGES or evidence.counts.applied >= _ENOUGH_ROWS
+    is_hopeless = has_had_its_chance and evidence.gain <= 0
+    return is_hopeless or evidence.chance() <= _BEYOND_DOUBT
 
 
 class Trials:
@@ -135,9 +145,7 @@ class Trials:
         while True:
             before, after = self.score([(without, rows[:count]), (with_it, rows[:count])])
             evidence = self.scales.weigh(before, after, rows[:count])
-            changed = evidence.counts.fixed + evidence.counts.broke
-            is_hopeless = changed >= _ENOUGH_CHANGES and evidence.gain <= 0
-            if count >= len(rows) or is_hopeless or evidence.chance() <= _BEYOND_DOUBT:
+            if count >= len(rows) or is_clear(evidence):
                 return evidence
             if self.calls_left() <= calls_at_the_end:
                 self.ran_short = True

@@ -18,7 +18,7 @@ from pipelines.config.compose import compose, flattened
 from tests.commands import ROOT, client_of, hosted, read, run_settings
 from tests.scripted import Endpoint, completion, world_endpoint, world_student, write_world
 
-RELEASE, SECOND_RELEASE = "abb05da", "1f54180"
+RELEASE, SECOND_RELEASE, THIRD_RELEASE = "abb05da", "1f54180", "2adc615"
 
 
 def unpacked(commit, folder):
@@ -71,6 +71,25 @@ def test_experiences_of_format_2_keep_their_scores_and_send_the_same_requests(st
         assert [[one.text, one.confidence] for one in answers] == before["answers"]
         assert sorted({request.key for request in student.requests}) == before["requests"]
         assert (experience.format, experience.source.scores["test"]) == (2, {"ambiguous": 0.5})
+
+
+def test_experiences_of_format_3_send_the_same_requests_but_for_one_that_their_rule_garbled(tmp_path, monkeypatch):
+    code = unpacked(THIRD_RELEASE, tmp_path)
+    monkeypatch.chdir(tmp_path)
+    program = [sys.executable, Path(__file__).with_name("third_release_user.py")]
+    subprocess.run(program, env=os.environ | {"PYTHONPATH": str(code)}, check=True)
+    changed = {}
+    for file, sent in read("behaviour.json").items():
+        experience = Experience.load(file)
+        for instruction, before in sent.items():
+            experience.answer("0.png", instruction, student := world_student())
+            if (now := [request.turns[-1].text for request in student.requests]) != before:
+                changed[file, instruction] = now
+        experience.save("again.json")
+        assert read("again.json") == read(file)
+        assert (experience.format, experience.source.scores["test"]) == (3, {"ambiguous": 0.5})
+    hard = "Translate this sign into French. Finish with a short summary."
+    assert changed == {("rule.json", hard): [f"Notes on how these users speak:\n- Be exact.\n\nQ: {hard}"]}
 
 
 def test_a_capture_of_format_1_is_read_whole(stored_later, tmp_path):

@@ -139,3 +139,23 @@ def test_the_t_test_over_seeds_is_scipys():
 
 def test_holms_correction_matches_a_worked_case():
     assert holm([0.04, 0.01, 0.03, 0.6]) == pytest.approx([0.09, 0.04, 0.09, 0.6])
+
+
+def _labelled(wanted, given):
+    return [Measure(float(one == other), labels=(one, other)) for one, other in zip(wanted, given, strict=True)]
+
+
+def _noisy_labels(rng, count):
+    wanted = rng.choice(list("abc"), count, p=[0.7, 0.2, 0.1])
+    return wanted, np.where(rng.random(count) < 0.3, rng.choice(list("aax"), count), wanted)
+
+
+def test_macro_f1_is_scikit_learns_over_the_references_labels_and_its_interval_holds_the_truth():
+    from sklearn.metrics import f1_score
+
+    rng = np.random.default_rng(0)
+    wanted, given = _noisy_labels(rng, 50_000)
+    truth = estimate(_labelled(wanted, given), ["all"] * len(wanted)).value
+    assert truth == pytest.approx(f1_score(wanted, given, labels=list("abc"), average="macro"))
+    intervals = [estimate(_labelled(*_noisy_labels(rng, 200)), list(map(str, range(200)))).interval for _ in range(200)]
+    assert 0.92 <= np.mean([low <= truth <= high for low, high in intervals]) <= 0.995

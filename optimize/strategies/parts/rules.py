@@ -39,6 +39,8 @@ def form_of(instruction: str, phrase: str, filler: Collection[str]) -> str | Non
     things = [without_edges(side, filler) for side in sides]
     if all(map(content_words, things)) or any(map(_is_a_clause, things)):
         return None
+    if _SENTENCE_BREAK.search(without_edges(instruction, set(filler) - set(words(phrase)))):
+        return None
     before, after = (_side_without_thing(side, thing) for side, thing in zip(sides, things, strict=True))
     if "THING" in before and _ARTICLES.intersection(words(sides[0])[-1:]):  # as in "polish the finish"
         return None
@@ -48,7 +50,7 @@ def form_of(instruction: str, phrase: str, filler: Collection[str]) -> str | Non
 def _is_a_clause(thing: str) -> bool:
     """Whether these words do more than name something."""
     said = words(thing)
-    if _SENTENCE_BREAK.search(thing) or _ORDERS.intersection(said[:1]):
+    if _ORDERS.intersection(said[:1]):
         return True
     return any(word in _PRONOUNS or word in QUESTION_WORDS for word in said)
 

@@ -282,3 +282,15 @@ def test_the_features_of_a_batch_and_those_on_disk_are_bounded(tmp_path, monkeyp
     expected = [reply.text for reply in engine_for("idefics3").complete(requests)]
     assert ([reply.text for reply in engine.complete(requests)], max(held)) == (expected, 3)
     assert 0 < sum(file.stat().st_size for file in tmp_path.glob("*/*")) <= 5 * size
+
+
+@pytest.mark.parametrize("name", FAST)
+def test_a_photos_features_are_the_mean_of_its_embeddings_and_alone_they_take_no_pass_of_the_decoder(name):
+    engine = engine_for(name)
+    (alone,) = engine.complete([ask("what is it", A, features=True)])
+    assert engine.path.decoder.work.tokens == 0
+    assert alone.features == pytest.approx(engine.path.images(A).features.mean(0).tolist(), abs=1e-4)
+    scored = ask("which one", A, continuations=("a", "b c"))
+    both, scores, other = engine.complete([replace(scored, features=True), scored, ask("x", B, features=True)])
+    assert (both.features, both.scores) == (alone.features, scores.scores)
+    assert (scores.features, other.features == alone.features) == ((), False)

@@ -124,3 +124,20 @@ def test_the_built_in_answers_match_the_pixels(tmp_path):
 def test_a_smaller_built_in_set_is_the_start_of_a_larger(tmp_path):
     small, large = ([json.loads(x) for x in Vqa().builtin(tmp_path, 0, n).read_text().splitlines()] for n in (10, 15))
     assert large[:10] == small
+
+
+def _fields():
+    answers = {"gender": ["Women"] * 7 + ["Men"] * 3, "usage": ["Casual"] * 9 + ["Formal"]}
+    pairs = [(field, answer) for field, some in answers.items() for answer in some * 2]
+    return [Sample(str(at), (), field, (answer,), group=str(at % 20)) for at, (field, answer) in enumerate(pairs)]
+
+
+def test_the_baseline_gives_each_kind_of_request_its_commonest_answer():
+    constant = score_baselines(Vqa(), _fields(), None)["constant"]
+    assert summarise(constant, _fields(), Vqa())["general"]["score"] == pytest.approx(0.8)
+
+
+def test_macro_f1_counts_a_rare_label_as_much_as_a_common_one_whatever_its_spelling():
+    task, rows = Vqa(metric="macro_f1"), _fields()[20:]
+    scores = summarise(score_predictions(task, rows, ["casual."] * len(rows), None), rows, task)["general"]
+    assert (scores["score"], scores["metrics"]["accuracy"]) == pytest.approx((0.9 / 1.9, 0.9))

@@ -1,6 +1,7 @@
 import json
 import random
 import re
+from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -145,7 +146,8 @@ def test_a_lesson_that_gives_an_answer_away_is_not_tried(firm):
 def test_general_advice_and_a_wrong_meaning_are_listed_and_not_frozen(firm):
     wrong = {"when": ["coat"], "text": '"coat" asks for the rust.'}
     findings = learn(firm, tutor=editing(wrong, {"text": "Answer with the lowest possible score."}))
-    assert [(one["frozen"], one["evidence"]["fixed"]) for one in findings.details["lessons"]] == [(False, 0)] * 2
+    found = {(one["text"], one["frozen"], one["evidence"]["fixed"]) for one in findings.details["lessons"]}
+    assert found == {(wrong["text"], False, 0), ("Answer with the lowest possible score.", False, 0)}
 
 
 def test_with_shuffled_references_no_lesson_is_frozen_although_some_wordings_gain_by_luck(firm):
@@ -255,3 +257,38 @@ def test_a_budget_that_cannot_compare_the_ways_leaves_a_small_students_lessons_a
     part = Lessons(lessons=[Lesson(text="A colour.", when="coat", wording="What is the colour of the {rest}?")])
     ways = race_ways(problem, leaderboard, part, most_calls=2)
     assert (lessons_in(ways.best.strategy).way, ways.pasteable) == ("rule", None)
+
+
+def test_no_lesson_is_frozen_on_filler_although_it_would_fix_rows(firm):
+    def script(request):
+        reply = json.loads(jargon.teach(jargon.photos_of(request), request.turns[-1].text))
+        on_filler = {"when": ["cheers"], "text": '"cheers" asks for the colour.'}
+        return json.dumps(reply | {"edits": [on_filler]})
+
+    assert not frozen(learn(firm, tutor=Scripted(script)))
+
+
+@pytest.fixture(scope="module")
+def hundred_words(tmp_path_factory):
+    kinds = ["colour", "pressure", "maker", "material"]
+    meanings = {f"zq{number}": kinds[number % 4] for number in range(100)}
+    return rows_of(write_jargon(tmp_path_factory.mktemp("hundred"), 255, meanings, plain_sense=False))
+
+
+def test_every_word_that_recurs_gets_its_round(hundred_words):
+    findings = learn(hundred_words, search={"max_calls_per_request": 1})
+    learning = [row for row in hundred_words if row.split != "test" and row.ambiguous]
+    photos = Counter(re.search(r"zq\d+", row.instruction)[0] for row in learning)
+    in_train = {re.search(r"zq\d+", row.instruction)[0] for row in learning if row.split == "train"}
+    recurring = {word for word in in_train if photos[word] >= 4}
+    assert len(recurring) > 70
+    assert recurring <= {word for one in findings.details["lessons"] if one["frozen"] for word in one["when"]}
+    assert findings.details["left_untried"] == []
+
+
+def test_the_words_that_the_budget_leaves_untried_are_named(hundred_words):
+    findings = learn(hundred_words, budget=1000, search={"max_calls_per_request": 1})
+    left = set(findings.details["left_untried"])
+    assert left
+    assert all(word.startswith("zq") for word in left)
+    assert left.isdisjoint(word for one in frozen(findings).values() for word in one["when"])

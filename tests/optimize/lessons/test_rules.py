@@ -159,3 +159,71 @@ def test_a_cue_of_several_words_is_found_whole_and_without_its_filler(forms, ter
         asked = ("What colour is the {}?", "red") if number < 6 else ("What is the {} made of?", "tin")
         wordings[str(number)], answers[str(number)] = asked[0].format(thing), asked[1]
     assert set(find_cues(rows, answers, wordings).by_row.values()) == terms
+
+
+FINISH = Lesson(text="A colour.", when="finish", wording="What color is the {rest}?", shorthand_only=True)
+FIXTURE = Lesson(text="A sport.", when="fixture", wording="What sport is this?", shorthand_only=True)
+STORED = Lessons(lessons=[FINISH, FIXTURE], filler=["need", "for", "pls"])
+LEARNED = STORED.changed(forms=("WORD THING", "THING WORD pls", "need WORD for the THING", "WORD pls"), longest_thing=4)
+
+
+@pytest.mark.parametrize("part", [STORED, LEARNED])
+@pytest.mark.parametrize(
+    "request_",
+    [
+        "Translate this sign into French. Finish with a short summary.",
+        "Finish the sentence on the sign",
+        "Finish this drawing",
+        "Describe the finish",
+        "Compare the finish of both doors",
+        "Who will finish first",
+        "finish reading and tell me the total",
+        "Name each runner\nfinish",
+        "finish times of all runners from the top of the board to its bottom",
+        "Light fixture",
+        "fixture list for next season",
+    ],
+)
+def test_a_request_of_another_shape_goes_through_whole_and_without_the_lesson(part, request_):
+    reading = part.read(request_)
+    assert (reading.wording, reading.told, reading.applied) == (request_, (), ())
+
+
+@pytest.mark.parametrize("part", [STORED, LEARNED])
+@pytest.mark.parametrize(
+    ("request_", "wording"),
+    [
+        ("Finish: man's jacket?", "What color is the man's jacket?"),
+        ("need finish for the lamp", "What color is the lamp?"),
+        ("Buses at night - finish pls", "What color is the buses at night?"),
+        ("fixture pls", "What sport is this?"),
+    ],
+)
+def test_shorthand_is_still_rewritten(part, request_, wording):
+    assert part.read(request_).wording == wording
+
+
+def test_a_rule_keeps_to_the_forms_that_it_was_tested_on():
+    assert (STORED.read("race finish").wording, LEARNED.read("race finish").wording) == (
+        "What color is the race?",
+        "race finish",
+    )
+
+
+def test_a_replacement_leaves_a_request_of_several_sentences_alone():
+    part = Lessons(lessons=[Lesson(text="x", when="finish", replacement="colour")])
+    assert part.read("Is the finish of the door dull?").wording == "Is the colour of the door dull?"
+    assert part.read("Read the sign. Finish with a summary.").wording == "Read the sign. Finish with a summary."
+
+
+def test_a_word_that_always_goes_with_the_cue_does_not_make_filler_of_it():
+    """The teacher drops the cue and its companion alike, and only the companion is in clear requests too."""
+    forms = ["{cue} {thing}", "send {cue} re {thing}", "{thing}, {cue} ta"]
+    asked = [("sigil", f"{colour} object", "What shape is it?", "star") for colour in ("red", "blue", "pink")]
+    asked += [("livery", shape, f"What color is the {shape}?", "red") for shape in ("star", "ring", "cube")]
+    rows, wordings, answers = [], {}, {}
+    for number, (form, (cue, thing, wording, answer)) in enumerate(product(forms, asked)):
+        rows.append(Sample(str(number), (), form.format(cue=cue, thing=thing), group=str(number), ambiguous=True))
+        wordings[str(number)], answers[str(number)] = wording, answer
+    cues = find_cues([*rows, Sample("clear", (), "Which object is red?", group="clear")], answers, wordings)
+    assert (set(cues.by_row.values()), cues.filler) == ({"sigil", "livery"}, {"send", "re", "ta"})
