@@ -45,6 +45,10 @@ def reflect(teacher: Teacher, is_guided: bool, pattern: Pattern) -> Edits:
     return run(write_questions(teacher, pattern) if is_guided else edit(teacher, pattern))
 
 
+def _words_of(lessons: Sequence[Lesson]) -> set[str]:
+    return {word for lesson in lessons for phrase in lesson.when for word in words(phrase)}
+
+
 class Drafter:
     def __init__(self, problem: Problem, trials: Trials, errors: Errors, start: Lessons) -> None:
         self._problem = problem
@@ -89,10 +93,13 @@ class Drafter:
         drafts = []
         for group, pattern, edits in zip(groups, patterns, replies, strict=True):
             self._log(group, pattern, edits, number)
-            self._add_filler(edits.filler)
             drafts += [Draft(lesson, seen=seen) for lesson, seen in edits.written]
             for draft in lessons:
                 draft.is_doubted |= draft.lesson.id in edits.dropped
+        # One round may take for filler the very cue that another explains.
+        cues = {word for cue in self.cues.by_row.values() for word in words(cue)}
+        explained = cues & _words_of([draft.lesson for draft in (*lessons, *drafts)])
+        self._add_filler([word for edits in replies for word in edits.filler if word not in explained])
         if self._is_too_small_for_edits(replies):
             self.is_guided = True
             self._errors.forget()
@@ -125,8 +132,7 @@ class Drafter:
 
     def _add_filler(self, found: Sequence[str]) -> None:
         """A word that the user's lessons or the starting experience explain is no filler, whoever says so."""
-        given = (*self._params.lessons, *self._start.lessons)
-        explained = {word for lesson in given for phrase in lesson.when for word in words(phrase)}
+        explained = _words_of([*self._params.lessons, *self._start.lessons])
         filler = {*self._trials.blank.filler, *found} - explained
         self._trials.blank = self._trials.blank.changed(filler=tuple(sorted(filler)))
 
