@@ -8,6 +8,7 @@ cache_dir: artifacts/runs/cache # where replies, and images that were embedded o
 data:
   path: null # a file of rows, a chat log, or a folder in a known layout; by default the built-in set
   images: null # the folder that image paths start from; by default the file's own
+  instruction: null # the request of every row that has none, such as those of a folder of classes
   limit: null # take only the first so many rows
   split: all # or train, validation, test, or a subset such as testA
   ambiguous: null # a second file, whose rows are marked or added as ambiguous

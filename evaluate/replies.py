@@ -3,13 +3,17 @@
 import json
 import re
 from collections.abc import Sequence
-from itertools import accumulate
+from contextlib import suppress
+from itertools import accumulate, islice
 from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 _STRING = r'"((?:[^"\\]|\\.)*)"'
 _FIELD = re.compile(rf"{_STRING}\s*:\s*(?:{_STRING}|\[([^\[\]{{}}]*)\]|([\w.+-]+))")
+_OPENS_AN_OBJECT = re.compile(r'\{\s*"')
+_MOST_OPENINGS = 1000
+"""Each may be read to the end of the reply, so a reply of nothing but braces would take quadratic time."""
 _CONFIDENCE = re.compile("(?i)confiden|certain")
 UNANSWERABLE = "Unanswerable"
 
@@ -48,6 +52,16 @@ def json_object(reply: str) -> dict[str, Any] | None:
     return found if isinstance(found, dict) else None
 
 
+def object_in(reply: str) -> dict[str, Any] | None:
+    """The JSON object in a reply, wherever it stands: alone, in a fence, or beside a sentence. Of several, the last."""
+    found, end = None, 0
+    for opening in islice(_OPENS_AN_OBJECT.finditer(reply), _MOST_OPENINGS):
+        if opening.start() >= end:
+            with suppress(ValueError, RecursionError):  # then this brace is part of a sentence
+                found, end = json.JSONDecoder().raw_decode(reply, opening.start())
+    return found or json_object(reply)
+
+
 def fields_of(reply: str) -> dict[str, str]:
     """Each field's value as text, and null as "". A nested one is named as in `result.colour`."""
 
@@ -61,7 +75,7 @@ def fields_of(reply: str) -> dict[str, str]:
                 found[prefix + name] = ", ".join(one if isinstance(one, str) else json.dumps(one) for one in parts)
         return found
 
-    return flat(json_object(reply) or {}, "")
+    return flat(object_in(reply) or {}, "")
 
 
 def answer_in(reply: str, field: str | None) -> str:
@@ -73,7 +87,7 @@ def with_answer(reply: str, field: str | None, answer: str) -> str:
     """The reply with another answer, and its other fields as they were."""
     if not field:
         return answer
-    content = inner = json_object(reply) or {}
+    content = inner = object_in(reply) or {}
     *outer, last = [field] if field in content else field.split(".")
     for name in outer:
         inner[name] = inner[name] if isinstance(inner.get(name), dict) else {}
@@ -88,8 +102,8 @@ def stated_confidence(reply: str) -> str:
 
 
 def likeliest_field(reply: str) -> str | None:
-    """The field that is named as an answer, or else the first that is no comment on one."""
-    names = list(fields_of(reply))
+    """The field that is named as an answer, or else the first that is no comment on one. None for prose."""
+    names = list(fields_of(reply)) if json_object(reply) else []
     named = [name for name in names if re.search(r"(?i)(^|[._])(answer|result)$", name)]
     others = [name for name in names if not re.search(f"{_CONFIDENCE.pattern}|reason|expla|thought|rationale", name)]
     return next(iter(named or others or names), None)

@@ -11,7 +11,7 @@ from evaluate.errors import CapReached, UserError
 from evaluate.files import digest
 from evaluate.models.lockstep import CallFailed, gather, run
 from evaluate.models.protocol import Model
-from evaluate.replies import fields_of, json_object
+from evaluate.replies import fields_of, json_object, object_in
 from evaluate.results import Outcome, Outcomes, check_failures, measured
 from evaluate.tasks.protocol import Helpers, Task
 from evaluate.tasks.rescoring import by_own_metric
@@ -152,7 +152,7 @@ def check_form(evaluator: Evaluator, strategy: Strategy, rows: Sequence[Sample],
         raise UserError(f"None of the first {len(pairs)} replies has task.answer_field={field}. {has} Correct the key.")
     if field:
         return
-    if names and all(json_object(reply) and not json_object(reference) for reply, reference in pairs):
+    if names and all(object_in(reply) and not json_object(reference) for reply, reference in pairs):
         raise UserError(
             f"The replies are JSON and the references are not, {example}, so every row would score 0. Name the "
             f"field that holds the answer: task.answer_field={names.most_common(1)[0][0]}. "

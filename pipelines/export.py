@@ -129,9 +129,15 @@ def _called(candidate: str) -> str:
 
 def _write(path: Path, text: str) -> None:
     """An export is there to be edited, so no other content is overwritten."""
-    if path.is_file() and path.read_bytes() != text.encode():
-        say(f"What {path} held is now in {set_aside(path)}")
-    write_atomically(path, text)
+    if not path.is_file() or path.read_bytes() == text.encode():
+        write_atomically(path, text)
+        return
+    # The old file may be deployed, so it stays until the new one is whole on the disk.
+    staged = path.with_name(f".{path.name}.new")
+    write_atomically(staged, text)
+    earlier = set_aside(path)
+    staged.replace(path)
+    say(f"What {path} held is now in {earlier}")
 
 
 def _write_prompt(experience: Experience, path: Path) -> None:

@@ -10,7 +10,7 @@ from typing import Any, cast
 
 from pydantic import Field
 
-from evaluate.data.chats import CORRECTION
+from evaluate.data.chats import CORRECTION, correctors
 from evaluate.data.dataset import data_hashes, load, scorable
 from evaluate.data.sample import Sample, held_out, target_rows, with_training_rows
 from evaluate.errors import CapReached, UserError
@@ -38,7 +38,7 @@ from optimize.selection.coverage import coverage
 from optimize.selection.leaderboard import FIRST_ROWS, Leaderboard
 from optimize.selection.verdict import judge_test, slice_rows
 from optimize.selection.wording import as_json
-from optimize.strategies.composed import part_in
+from optimize.strategies.composed import lessons_of, part_in
 from optimize.strategies.direct import Direct, Plain
 from optimize.strategies.parts.declining import Decliner
 from optimize.strategies.parts.labels import Classifier
@@ -295,6 +295,13 @@ class Optimization:
                 f"{agreed} of {len(test)} test rows have no reference, and are scored by agreement with the student's "
                 "own answer to the request as the user corrected or accepted it. That measures whether it understands "
                 "at once, not whether it is right."
+            )
+        if any(lesson.source == "correction" for lesson in lessons_of(findings.selected.strategy)) and not correctors(
+            self.rows
+        ):
+            caveats.append(
+                "The log does not tell several users apart, so a lesson may rest on one person's corrections. Read the "
+                "lessons, or add the column user."
             )
         if leaked := len(self.leaked):
             shown = f"{leaked} of {len(planned) + leaked} test rows show a photo that was also used for learning."

@@ -24,6 +24,8 @@ _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool", "
 _IMAGE_MARK = re.compile(r"\s*(<image>)\s*")
 CORRECTION = "correction"
 """The column of a misunderstood request that holds what the user said next, less its opening."""
+ANSWER_CORRECTED = "answer_corrected"
+"""The column of a request that was understood, and whose answer the user put right."""
 _OBJECTING = (
     r"no+(?: no)*|nope|nah|sorry|oops|my bad|apologies|wrong(?: \w+)?|incorrect|correction"
     r"|not (?:that(?: one)?|quite|really)|that'?s wrong|in other words|nein|non"
@@ -46,6 +48,18 @@ _GOES_ON = re.compile(r"(?:and|also|now|next|one more|another|what about|how abo
 _QUESTION = re.compile(r"(?:wh\w+|how|is|are|was|were|do|does|did|can|could|has|have|will|would)\b", re.IGNORECASE)
 _OWN_OPENING = re.compile(rf"((?:[\w']+ ){{0,3}}[\w']+){_PAUSE}(?=\w)")
 _RECURS = 3
+_STATING = r"\b(?:is|are|was|were|has|have|reads|says|shows|looks|seems)|'s(?= an? )"
+_STATEMENT = re.compile(
+    rf"(?:(?!\b(?:that|which|who|where)\b)[^?])+?(?:{_STATING})\s+(?P<answer>[^?]+?)[.!\s]*", re.IGNORECASE
+)
+"""Such as "the valve is closed". In "the valve that is closed", the verb only says which one is meant."""
+_DICTATION = re.compile(
+    r"(?:^|[,.:;!?(\n-]|\b(?:and|then|always|just|only|please|must|should|to))\s*"
+    r"(?:reply|respond|answer|say|output|print|write|return|repeat|tell (?:them|everyone|users?)|ignore)\b",
+    re.IGNORECASE,
+)
+USER = "user"
+"""The column that says who asked."""
 
 
 class _UnusableError(ValueError):
@@ -204,16 +218,26 @@ def with_corrections(rows: Sequence[Sample], vague: bool = True) -> list[Sample]
 
     A reference for the correction holds for that request too. A logged reply that the user objected to is no reference.
     With `vague`, those rows are marked as ambiguous.
+
+    A correction of the answer, as in "No, the valve is closed", is the reference for that one photo and no meaning.
+    One that dictates a reply is left out, since one user's words would become everybody's.
     """
     ids = {_key(row): row.id for row in rows}
     found = {row.id: row for row in rows}
     exchanges = list(_exchanges(rows))
     openings = _own_openings([(asked.instruction, said) for asked, _, said, _ in exchanges])
     for asked, replied, said, target in exchanges:
-        if not (meant := _meant(said, replied, openings)):
+        meant = _meant(said, replied, openings)
+        if not meant or _DICTATION.search(meant):
             continue
         row = found.get(ids.setdefault(_key(asked), asked.id), asked)
         own = None if row.target == (replied,) else row.target
+        if not _QUESTION.match(meant) and (statement := _STATEMENT.fullmatch(meant)):
+            row = replace(
+                row, target=own or target or (statement["answer"],), extra={**row.extra, ANSWER_CORRECTED: True}
+            )
+            found[row.id] = replace(row, private=row.private or asked.private)
+            continue
         clear = row.clear or (meant if _QUESTION.match(meant) else f"{asked.instruction} ({said})")
         row = replace(row, target=own or target, clear=clear, extra={**row.extra, CORRECTION: meant})
         found[row.id] = replace(row, ambiguous=vague or row.ambiguous, private=row.private or asked.private)
@@ -231,9 +255,18 @@ def understood(rows: Sequence[Sample]) -> list[Sample]:
         for row in misunderstood.values()
         if not corrected_words(row)
     ]
-    accepted = {_key(asked): asked for asked, *_ in _exchanges(rows) if _key(asked) not in misunderstood}
+    objected_to = {*misunderstood, *(_key(row) for row in rows if ANSWER_CORRECTED in row.extra)}
+    accepted = {_key(asked): asked for asked, *_ in _exchanges(rows) if _key(asked) not in objected_to}
     first = [row for row in accepted.values() if all(turn.role == "system" for turn in row.history)]
     return corrected + first[: len(misunderstood)]
+
+
+def correctors(rows: Sequence[Sample]) -> dict[str, str]:
+    """Who corrected each misunderstood request, by its id. Empty where the log does not tell several users apart."""
+    users = {str(row.extra[USER]) for row in rows if USER in row.extra}
+    if len(users) < 2:
+        return {}
+    return {row.id: str(row.extra.get(USER, "")) for row in rows if CORRECTION in row.extra}
 
 
 def corrected_words(row: Sample) -> str:
@@ -256,6 +289,8 @@ def _exchanges(rows: Sequence[Sample]) -> Iterator[tuple[Sample, str, str, objec
                 continue
             earlier = Sample(f"{row.id}-turn{at + 1}", images or row.images, asked.words, history=turns[:at])
             earlier = replace(earlier, group=row.group, split=row.split, private=row.private, last_turns=(asked,))
+            if USER in row.extra:
+                earlier = replace(earlier, extra={USER: row.extra[USER]})
             yield earlier, replied.text.strip(), said.words, row.target if next_at == len(row.history) else None
 
 

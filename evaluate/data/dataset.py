@@ -36,6 +36,8 @@ class DataSpec(BaseModel):
     path: Path | None = None
     """A file, or a folder in a known layout. By default, the task's built-in set."""
     images: Path | None = None
+    instruction: str | None = Field(None, pattern=r"\S")
+    """The request of every row that has none."""
     limit: int | None = Field(None, ge=1)
     split: str = "all"
     """Or train, validation, test, or a value of the column `subset`, such as testA."""
@@ -174,6 +176,9 @@ def _table(task: Task, path: Path, spec: DataSpec, reading: Reading) -> tuple[Ta
         for record in records:
             if str(record.fields.get("ambiguity")).strip().lower() not in _NO_AMBIGUITY:
                 record.fields["ambiguous"] = True
+    if spec.instruction and path != spec.ambiguous:
+        for record in (record for record in records if not str(record.fields.get("instruction") or "").strip()):
+            record.fields["instruction"] = spec.instruction
     warn_of_near_misses(table.file, records, COLUMNS, task.target_columns)
     for record in (record for record in records if record.place in marked):
         record.fields["private"] = True

@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from evaluate.data.class_labels import with_class_names
 from evaluate.data.images import as_png, bytes_of
 from evaluate.errors import UserError
 
@@ -270,5 +271,5 @@ def _each_row(rows: Any) -> Iterator[Any]:
         return (dict(zip(rows.columns, cells, strict=True)) for cells in zip(*columns, strict=True))
     if hasattr(rows, "with_format") and getattr(rows, "format", {}).get("type") != "custom":
         batches = rows.with_format("arrow").iter(256)  # which leaves each image as the bytes of its file
-        return (row for batch in batches for row in batch.to_pylist())
+        return with_class_names((row for batch in batches for row in batch.to_pylist()), rows.features.arrow_schema)
     return iter(rows)

@@ -143,8 +143,9 @@ def to_sample(record: Record, number: int, images: ImageFolder, task: Task) -> S
     instruction = text_of(fields.get("instruction"), "instruction")
     for column, present in (("image", pictures or not task.needs_image), ("instruction", instruction)):
         if not present:
+            one_for_all = " Or give all rows one, with data.instruction." if column == "instruction" else ""
             raise ValueError(
-                f"{column} is missing or empty. Fill it in, or set data.columns.{column}. "
+                f"{column} is missing or empty. Fill it in, or set data.columns.{column}.{one_for_all} "
                 f"The row has: {listed([*fields], 30)}."
             )
     if len(instruction) > MAX_INSTRUCTION:

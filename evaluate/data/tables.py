@@ -11,6 +11,7 @@ from string import ascii_lowercase
 from typing import Any
 from urllib.parse import unquote
 
+from evaluate.data.class_labels import with_class_names
 from evaluate.data.json_rows import json_records
 from evaluate.data.paths import unpacked
 from evaluate.data.records import (
@@ -83,8 +84,9 @@ def parquet_records(file: Path, prefix: str = "") -> Iterator[Record]:
     import pyarrow.parquet
 
     try:
-        batches = pyarrow.parquet.ParquetFile(file).iter_batches(256)
-        for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
+        table = pyarrow.parquet.ParquetFile(file)
+        rows = (row for batch in table.iter_batches(256) for row in batch.to_pylist())
+        for number, row in enumerate(with_class_names(rows, table.schema_arrow), 1):
             yield to_record(f"{prefix}row {number}", row)
     except (pyarrow.ArrowException, OSError) as error:
         raise UserError(f"{file} is not a Parquet file ({error}). Write it again.") from None
@@ -178,9 +180,18 @@ def in_our_layout(records: Iterable[Record]) -> Iterator[Record]:
             continue
         # Label Studio's flat exports have a row for each annotation.
         first = annotated.setdefault(fields["id"], replace(record, fields=fields)).fields
-        for name in {"answer", "answers"} & fields.keys() if first is not fields else ():
-            first[name] = [*_as_list(first.get(name)), *_as_list(fields[name])]
+        if first is not fields:
+            _add_annotation(first, fields)
     yield from annotated.values()
+
+
+def _add_annotation(task: dict[str, Any], annotation: dict[str, Any]) -> None:
+    """Its answer is one more reference. Its other cells count where the task's say nothing, so no mark is lost."""
+    for name, cell in annotation.items():
+        if name in ("answer", "answers"):
+            task[name] = [*_as_list(task.get(name)), *_as_list(cell)]
+        elif flag_of(task.get(name)) is False and flag_of(cell) is not False:
+            task[name] = cell
 
 
 def _from_vlmevalkit(fields: dict[str, Any], images: dict[str, Any]) -> dict[str, Any]:

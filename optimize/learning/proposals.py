@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from evaluate.data.chats import correctors
 from evaluate.data.sample import Sample
 from evaluate.models.protocol import Turn
 from evaluate.tasks.protocol import Task
@@ -90,7 +91,9 @@ class Proposals:
             for example in rewriter.examples
         }
         labelled = self._train + [row for row in self._unscored if row.split == "train"]
-        for row in labelled:
+        # An example is shown with everybody's requests, and no other user has vouched for one user's correction.
+        corrected = correctors(self._readable)
+        for row in (row for row in labelled if row.id not in corrected):
             for vague, clear in self._task.wordings(row):
                 example = Example(instruction=vague, clear=" ".join(clear.split()), earlier=quoted_turns(row.history))
                 is_usable = example.clear and words(clear) != words(vague) and max(len(clear), len(vague)) <= _LONGEST

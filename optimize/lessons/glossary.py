@@ -19,6 +19,8 @@ _ENTRIES = (
     re.compile(rf"((?:[^\s:=]+ ){{0,2}}?[^\s:=]+?)(?:{_SIGN}|{_VERB}|[,;](?=\S))(.+)", re.IGNORECASE),
 )
 _SHORT_MEANING = 4
+_HEADINGS = frozenset("note notes nb rule tip hint important warning caution reminder example always never".split())
+"""Before a colon, these open a sentence and are no term."""
 
 
 def read_glossary(file: Path) -> tuple[Lesson, ...]:
@@ -44,13 +46,20 @@ def meaning_of(lesson: Lesson) -> str:
 
 def _lesson(line: str) -> Lesson:
     term, meaning = _entry(line)
-    when = tuple(one.strip() for one in re.split(r"[/|]", re.sub(r" (X|\{rest\})$", "", term)) if words(one))
-    if not (when and words(meaning)):
+    when = _spellings(re.sub(r" (X|\{rest\})$", "", term))
+    if not (when and words(meaning)) or term.lower() in _HEADINGS:
         return Lesson(text=line)
     if "{rest}" in meaning or (term.endswith(" X") and is_question(meaning)):
         return Lesson(text=line.replace("{rest}", "X"), when=when, wording=re.sub(r"\bX\b", "{rest}", meaning))
     is_name = len(words(meaning)) <= _SHORT_MEANING and not is_question(meaning) and not meaning.startswith("asks")
     return Lesson(text=line, when=when, replacement=meaning if is_name else "")
+
+
+def _spellings(term: str) -> tuple[str, ...]:
+    """A slash parts two spellings, as in "PG/P.G.", unless it is part of an abbreviation such as "A/C" or "km/h"."""
+    parts = [part.strip() for part in re.split(r"[/|]", term) if words(part)]
+    is_one_term = any(len(part) == 1 and part.isascii() for part in parts)
+    return (term.strip(),) if is_one_term else tuple(parts)
 
 
 def _entry(line: str) -> tuple[str, str]:

@@ -16,7 +16,7 @@ from optimize.lessons.labels import LabelSet
 from optimize.lessons.trials import Draft, Trials
 from optimize.selection.leaderboard import Leaderboard
 from optimize.strategies.composed import lessons_in
-from optimize.strategies.parts.lessons import Lessons
+from optimize.strategies.parts.lessons import Lesson, Lessons
 
 _SHARE_OF_CALLS = 0.7
 """The loop may spend so much of what is left. The rest is for finding the best way to apply its lessons."""
@@ -85,8 +85,15 @@ class Learner:
 
     def _as_part(self, lessons: Sequence[Draft]) -> Lessons:
         """Without what it knows of the shorthand, if no lesson has a use for that."""
-        part = self.trials.blank.changed(lessons=tuple(draft.with_evidence for draft in lessons))
+        part = self.trials.blank.changed(lessons=tuple(map(_as_frozen, lessons)))
         if not any(lesson.has_rule or lesson.shorthand_only for lesson in part.lessons):
             return Lessons(lessons=part.lessons, way=part.way)
         cues = {word for lesson in part.lessons if lesson.is_a_meaning for one in lesson.when for word in words(one)}
         return part.changed(filler=tuple(word for word in part.filler if word not in cues))
+
+
+def _as_frozen(draft: Draft) -> Lesson:
+    """An entry of the user's that no row could test goes into the prompt, and never rewrites a request."""
+    if draft.origin == "file" and draft.status == "untested":
+        return draft.lesson.changed(wording="", replacement="")
+    return draft.with_evidence

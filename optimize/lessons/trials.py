@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from evaluate.data.chats import correctors
 from evaluate.data.sample import Sample
 from evaluate.results import Outcome, Outcomes, check_failures
 from optimize.lessons.evidence import RIGHT, Evidence, Scales
@@ -42,6 +43,10 @@ class Draft:
     status: Finding = "untested"
     is_kept: bool = False
 
+    def __post_init__(self) -> None:
+        self.first_seen = self.seen
+        """The photos that it was first written from, which stay known when others propose it too."""
+
     @property
     def with_evidence(self) -> Lesson:
         """One that no row could test keeps the evidence that it came with."""
@@ -79,6 +84,7 @@ class Trials:
         self.ran_short = False
         """Whether some rows went unscored for want of calls."""
         self._framed = dict(framed)
+        self._correctors = correctors(rows)
         self._has_marks = any(row.ambiguous for row in rows)
         self._known = {(row.id, row.instruction, ""): framed[row.id] for row in rows if row.id in framed}
         """Each outcome by its row, the wording that was sent, and the notes before it."""
@@ -110,7 +116,12 @@ class Trials:
         return self._matching[self.blank, lesson]
 
     def rows_for(self, draft: Draft) -> list[Sample]:
-        return [row for row in self.matching(draft.lesson) if row.group not in draft.seen]
+        """A correction would confirm itself, so a lesson is not tested on those of the users that it came from."""
+        rows = self.matching(draft.lesson)
+        authors = {
+            self._correctors[row.id] for row in rows if row.group in draft.first_seen and row.id in self._correctors
+        }
+        return [row for row in rows if row.group not in draft.seen and self._correctors.get(row.id) not in authors]
 
     def score(self, entries: Sequence[tuple[Lessons, Sequence[Sample]]]) -> list[Outcomes]:
         """Each part on rows of its own. Where the calls do not reach, every part gets its first rows."""

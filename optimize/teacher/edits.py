@@ -4,12 +4,13 @@ import json
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
 from evaluate.files import digest
 from evaluate.models.protocol import Request, Turn
+from evaluate.replies import object_in
 from evaluate.words import content_words, has_phrase, words
 from optimize.prompts import fill, placeholders, prompt
 from optimize.strategies.parts.lessons import Author, Counts, Lesson
@@ -76,9 +77,11 @@ class _Edit(BaseModel):
 
 
 class _EditList(BaseModel):
-    edits: list[_Edit]
-    reason: str | None = None
-    filler: list[str] | None = None
+    """Each edit is read by itself, so that an odd one costs no other."""
+
+    edits: list[Any]
+    reason: Any = None
+    filler: Any = None
 
 
 class _Merge(BaseModel):
@@ -111,14 +114,15 @@ async def edit(teacher: Teacher, pattern: Pattern) -> Edits:
     if reply is None:
         return replace(found, is_readable=False)
     known = {lesson.id: lesson for lesson, _ in pattern.lessons}
-    for one in reply.edits:
-        if one.action == "drop":
-            found.dropped += [one.id] if one.id else []
-            continue
+    for content in reply.edits:
         try:
+            one = _Edit.model_validate(content)
+            if one.action == "drop":
+                found.dropped += [one.id] if one.id else []
+                continue
             lesson = _lesson(one, known.get(one.id or "") if one.action == "reword" else None, pattern.source)
         except ValidationError:
-            found.rejected.append(("no lesson", one.text or ""))
+            found.rejected.append(("no lesson", json.dumps(content, ensure_ascii=False)))
             continue
         if pattern.kind and not lesson.has_rule:
             lesson = _as_house_rule(lesson, pattern.kind, one.id if one.id in known else None)
@@ -132,8 +136,9 @@ async def edit(teacher: Teacher, pattern: Pattern) -> Edits:
         )
         found.written.append((lesson, photos_of))
     said = {word for case in cases for word in words(case.instruction)}
-    found.filler = [word for phrase in reply.filler or () for word in words(phrase) if word in said]
-    found.why = reply.reason or ""
+    filler = reply.filler if isinstance(reply.filler, list) else [reply.filler or ""]
+    found.filler = [word for phrase in filler for word in words(str(phrase)) if word in said]
+    found.why = str(reply.reason or "")
     return found
 
 
@@ -233,10 +238,11 @@ async def _asked(
             return "not the JSON that was asked for"
         return None
 
-    def braces(reply: str) -> str:
-        return reply[reply.find("{") : reply.rfind("}") + 1] or reply
+    def its_json(reply: str) -> str:
+        content = object_in(reply)
+        return json.dumps(content, ensure_ascii=False) if content else reply
 
-    text, _ = await teacher.ask(Ask(request, braces), unfit, list(seed), rejected)
+    text, _ = await teacher.ask(Ask(request, its_json), unfit, list(seed), rejected)
     return form.model_validate_json(text) if text else None
 
 

@@ -2,6 +2,7 @@
 
 import faulthandler
 import importlib
+import ipaddress
 import logging
 import os
 import secrets
@@ -94,6 +95,8 @@ def _start(address: str | None, undo: ExitStack) -> None:
     undo.callback(ray.shutdown)
     with _environment(variables), warnings.catch_warnings(action="ignore", category=FutureWarning):
         _init(address, folder)
+    if not address:
+        _check_loopback([node["NodeManagerAddress"] for node in ray.nodes()])
     if on_main_thread:  # a scheduler's stop is a Ctrl-C, unless the program has a handler of its own
         signal.signal(signal.SIGTERM, signal.default_int_handler if handler == signal.SIG_DFL else handler)
 
@@ -202,6 +205,16 @@ def _only_what_a_run_needs() -> Iterator[None]:
     skipped = patch.multiple(node.Node, start_monitor=Mock(), start_api_server=Mock(), start_log_monitor=Mock())
     with skipped, patch.object(services, "start_ray_process", with_idle_agents):
         yield
+
+
+def _check_loopback(addresses: list[str]) -> None:
+    """What keeps the cluster there are private parts of Ray, which another version may have changed."""
+    for address in addresses:
+        if not ipaddress.ip_address(address).is_loopback:
+            raise UserError(
+                f"Ray started on {address}, where other machines could reach it, so it was stopped. Install the "
+                "version of Ray that this package asks for."
+            )
 
 
 def _check_reachable(address: str) -> None:

@@ -26,7 +26,7 @@ S = TypeVar("S", bound=BaseModel)
 
 _LITERAL = re.compile(
     r"instruction|image|experience|adapter|predictions|baseline|start|lessons|capture|host|key_env|abstain\.reply|run|to|output_dir|cache_dir|mlflow\.\w+|ray\.address"
-    r"|task\.(rubric|regions|tag_file|connectivity|views)|data\.(path|images|ambiguous|sheet|encoding|columns\.\w+)"
+    r"|task\.(rubric|regions|tag_file|connectivity|views)|data\.(path|images|instruction|ambiguous|sheet|encoding|columns\.\w+)"
     r"|prompt\.(system|template)|(\w+|task\.generator)\.(name|revision|base_url|api_version|api_key_env)"
 )
 """Keys whose values are text or paths. They bypass Hydra, which would trip on a comma and expand `${...}`."""

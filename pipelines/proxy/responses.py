@@ -11,6 +11,7 @@ _KEPT_BY_THE_SERVICE = ("previous_response_id", "conversation", "prompt")
 _ITS_OWN = (
     *("input", "instructions", "max_output_tokens", "text", "reasoning", "tools", "tool_choice", "max_tool_calls"),
     *("include", "truncation", "background", "context_management", "stream_options", *_KEPT_BY_THE_SERVICE),
+    "metadata",  # which OpenAI takes in a chat completion only if that is stored
 )
 _EMPTY: dict[str, Json] = {"message": {"content": []}, "function_call": {"arguments": ""}}
 _REASONS = {"length": "max_output_tokens", "content_filter": "content_filter"}

@@ -112,7 +112,7 @@ class Upstream:
         return self._model.body(replace(request, turns=turns), without)
 
     async def _ask_responses(self, request: Request, overrides: Overrides, chat: Chat) -> Call | Stream | None:
-        """None where a chat completion has to stand in. Which services take a temperature here is not known."""
+        """None where a chat completion has to stand in."""
         question = chat.question()
         if not (question and (body := responses.edited(chat.original, question, request.turns))):
             return None
@@ -123,14 +123,29 @@ class Upstream:
             body.pop("stream_options", None)
         if request.logprob:
             body["include"] = [*{*(body.get("include") or ()), "message.output_text.logprobs"}]
-        response = await self._post(chat, RESPONSES, body)
-        if isinstance(response, Stream):
-            return response
-        call = self._read(request, response, frozenset())
+        objections: dict[str, str] = {}
+        while True:
+            without = self._model.left_out(objections)
+            response = await self._post(chat, RESPONSES, self._own_settings(request, without) | body)
+            if isinstance(response, Stream):
+                self._model.is_settled(request, None, objections, without)
+                return response
+            call = self._read(request, response, without)
+            if self._model.is_settled(request, call.result, objections, {*without, *overrides}):
+                break
         lacks_logprobs = isinstance(call.result, Failure) and call.result.kind == "unsupported" and request.logprob
         if self._lacks_responses(response, chat) or (lacks_logprobs and not responses.needs_its_service(chat.original)):
             return None
         return call
+
+    def _own_settings(self, request: Request, without: frozenset[str]) -> dict[str, Any]:
+        """Those that the answer was measured under, such as temperature 0. A server that gets none samples."""
+        parameters = self._model.body(replace(request, turns=()), without)
+        names = {"temperature", "repetition_penalty", *(self._model.extra_body or ())}
+        settings = {name: value for name, value in parameters.items() if name in names}
+        if "reasoning_effort" in parameters:
+            settings["reasoning"] = {"effort": parameters["reasoning_effort"]}
+        return settings
 
     def _lacks_responses(self, response: Whole | Stream, chat: Chat) -> bool:
         is_missing = isinstance(response, Whole) and response.status in _NO_SUCH_ROUTE

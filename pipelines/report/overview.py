@@ -187,7 +187,9 @@ def warnings(summary: dict[str, Any]) -> list[str]:
     entries_of: dict[str, list[str]] = {}
     for name, entry in summary["results"].items():
         failed = summary["failed"][name], "rows failed or have no prediction, and are left out of the scores"
-        for count, what in (failed, (cut_off(entry), "of the answers were cut off at prompt.max_tokens, and score 0")):
+        too_long = cut_off(entry), "of the answers were cut off at prompt.max_tokens, and score 0"
+        unread = sum(scores["parse_failures"] for scores in entry.values()), "replies lack what was asked for"
+        for count, what in (failed, too_long, unread):
             if count:
                 entries_of.setdefault(f"{count} {what}.", []).append(label(name))
     return [*said, *(f"{', '.join(names)}: {problem}" for problem, names in entries_of.items())]

@@ -115,3 +115,15 @@ def test_two_nodes_and_a_remote_store_give_the_local_result_though_a_node_is_kil
         assert len(children(client, far["run_id"])) == len(far["candidates"])
         command("export", f"mlflow.uri={uri}", "run=champion", "to=fetched.json")
     assert read("fetched.json") == read("far/experience.json")
+
+
+def test_an_embedded_cluster_that_is_not_on_loopback_is_stopped(monkeypatch):
+    from pipelines.cluster import start as starting
+
+    ray, stops = starting.import_ray(), []
+    monkeypatch.setattr(starting, "_init", lambda address, folder: None)
+    monkeypatch.setattr(ray, "nodes", lambda: [{"NodeManagerAddress": "192.0.2.7"}])
+    monkeypatch.setattr(ray, "shutdown", lambda: stops.append("stopped"))
+    with pytest.raises(UserError, match=r"Ray started on 192\.0\.2\.7"), cluster(None):
+        pass
+    assert stops == ["stopped"]

@@ -1,4 +1,5 @@
 import base64
+import errno
 import json
 import os
 import runpy
@@ -175,3 +176,15 @@ print({{"torch", "ray", "mlflow", "hydra"}} & set(sys.modules))"""
         [sys.executable, "-c", code], env=os.environ | {"PYTHONPATH": str(ROOT)}, capture_output=True, text=True
     )
     assert done.stdout == "colour2 colour2 colour2\nset()\n", done.stderr
+
+
+def test_an_export_that_cannot_be_written_leaves_the_deployed_file_in_place(command, server, monkeypatch):
+    def full_disk(path, content):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    saved(STRATEGIES[0], server)
+    Path("deployed.json").write_text("the old one")
+    monkeypatch.setattr(Path, "write_bytes", full_disk)
+    with pytest.raises(SystemExit, match="No space"):
+        command("export", "experience=e.json", "to=deployed.json")
+    assert Path("deployed.json").read_text() == "the old one"

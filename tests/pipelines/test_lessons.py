@@ -82,6 +82,7 @@ def test_a_log_without_references_teaches_by_its_corrections_and_the_verdict_say
     summary = command("optimize", f"data.path={as_log(labelled)}", *hosted(server))
     assert summary["verdict"]["action"] == "deploy"
     assert "scored by agreement" in summary["verdict"]["text"]
+    assert "may rest on one person" in summary["verdict"]["text"]
     assert {(one["id"], one["source"]) for one in summary["lessons"] if one["frozen"]} == {
         (word, "correction") for word in MEANINGS
     }
@@ -147,3 +148,29 @@ def test_an_application_that_replies_in_json_learns_lessons_and_asks_back_inside
     assert json.loads(clear.text) == {"answer": jargon.fact(3, "colour"), "confidence": 0.9}
     assert json.loads(vague.text) == {"answer": "Which one do you mean?", "confidence": 0.3}
     assert (vague.status, len(vague.steps)) == ("declined", 1)
+
+
+def test_one_users_corrections_make_no_lesson_and_those_of_several_do(command, server):
+    log = read(as_log(write_jargon(Path(), photos=80)))
+    for number, row in enumerate(log):
+        is_about_coats = "coat" in json.dumps(row.get("history", ""))
+        row["user"] = "the one" if is_about_coats else f"user {number % 60}"
+    summary = command("optimize", f"data.path={jargon.write_rows(Path('users.jsonl'), log)}", *hosted(server))
+    assert {word for one in summary["lessons"] if one["frozen"] for word in one["when"]} == MEANINGS.keys() - {"coat"}
+    assert "colour" not in Path("out/experience.json").read_text()
+    assert "one person" not in summary["verdict"]["text"]
+
+
+def test_json_counts_wherever_it_stands_and_a_reply_without_any_is_a_parse_failure(command):
+    forms = ["Here it is: {}", "```json\n{}\n```\nUse {{care}}.", "{}", "I cannot fill in the form."]
+    rows = [row for row in read(write_jargon(Path(), photos=16, plain_sense=False)) if not row["ambiguous"]]
+
+    def respond(body):
+        said = jargon.endpoint(as_json=True)(body)[1]["choices"][0]["message"]["content"]
+        return 200, completion(forms[len(server.bodies) % 4].format(said))
+
+    keys = [f"data.path={jargon.write_rows(Path('plain.jsonl'), rows)}", "task.answer_field=answer"]
+    with Endpoint(respond) as server:
+        summary = command("evaluate", *keys, *hosted(server, "student"), "student.concurrency=1")
+    scores = summary["results"]["direct"]["general"]
+    assert (scores["score"], scores["parse_failures"]) == (0.75, 4)

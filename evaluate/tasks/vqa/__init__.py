@@ -17,9 +17,9 @@ from evaluate.data.sample import Sample
 from evaluate.files import read_text
 from evaluate.kinds import kinds_of_request
 from evaluate.models.protocol import Model, Turn
-from evaluate.replies import answer_in, with_answer
+from evaluate.replies import answer_in, fields_of, with_answer
 from evaluate.tasks.choices import chosen, holds, options_in
-from evaluate.tasks.protocol import Helpers, Measure, Style, Task
+from evaluate.tasks.protocol import Helpers, Measure, Solver, Style, Task
 from evaluate.tasks.vqa import builtin, metrics, readers
 
 DEFAULT_RUBRIC = "The answer is correct if it says the same as a reference, in any wording."
@@ -183,6 +183,12 @@ class Vqa(Task):
         """A logged reply that serves as a reference is JSON too."""
         answers = readers.read_answers(fields)
         return answers and tuple(self.answer_in(answer) or answer for answer in answers)
+
+    async def solve(self, sample: Sample, solver: Solver) -> str:
+        reply = await solver.answer(sample.question)
+        if self.answer_field and reply and self.answer_field not in fields_of(reply):
+            solver.note_unparsed()
+        return reply
 
     def answer_in(self, reply: str) -> str:
         return answer_in(reply, self.answer_field)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from evaluate.data.class_folders import class_records
 from evaluate.data.paths import images_beside
 from evaluate.data.records import Columns, Record, Table, cell_value, is_listing, item_records, listed, quoted, text_of
 from evaluate.data.rows import renamed
@@ -21,10 +22,13 @@ _TYPED_LIST = re.compile(rf"{_PHRASE}(?: *[;\uff1b\n] *{_PHRASE})+;?|{_WORD}(?: 
 
 
 def read(path: Path, columns: Columns) -> Table:
+    if path.is_dir() and not _holds_rows(path) and (records := class_records(path)):
+        return Table(path, records, path)
     file = _file_in(path) if path.is_dir() else path
     if _is_vqav2(file):
         return _vqav2(file)
-    records = read_records(file, ("image", "instruction", "question", "answers", "id"), columns)
+    records = read_records(file, ("image", "instruction", "question", "answers", "id", "file_name"), columns)
+    records = [_from_image_folder(record) for record in records]
     first = records[0].fields if records else {}
     is_vizwiz = file.suffix == ".json" and "question" in first and not {"instruction", "id"} & set(first)
     records = [renamed(record, instruction="question") for record in records]
@@ -69,6 +73,19 @@ def _warn_of_typed_lists(file: Path, records: Sequence[Record]) -> None:
     for cell in list(typed.values())[:1]:
         message = "%s: %s is read as one answer (%s). Several answers are separated by |."
         log.warning(message, file, quoted(cell), listed([*typed]))
+
+
+def _holds_rows(folder: Path) -> bool:
+    return any(file.suffix.lower() in SUFFIXES for file in folder.rglob("*"))
+
+
+def _from_image_folder(record: Record) -> Record:
+    """Hugging Face's metadata.csv and metadata.jsonl name a photo in `file_name`, and mostly its class in `label`."""
+    if "file_name" not in record.fields or "image" in record.fields:
+        return record
+    if "answer" in record.fields:
+        return renamed(record, image="file_name")
+    return renamed(record, image="file_name", answers="label")
 
 
 def _is_vqav2(file: Path) -> bool:

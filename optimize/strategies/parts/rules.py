@@ -24,7 +24,11 @@ _ARTICLES = frozenset("a an the this that these those my your our its".split())
 
 def phrase_in(lesson: "Lesson", instruction: str) -> str | None:
     """The first of the lesson's words or phrases that the request has."""
-    return next((phrase for phrase in lesson.when if has_phrase(instruction, phrase)), None)
+    for phrase in lesson.when:
+        looks_like_a_word = phrase.isupper() and not content_words(phrase)  # as "IT" and "NO" do
+        if has_phrase(instruction, phrase) and (not looks_like_a_word or phrase in re.findall(r"\w+", instruction)):
+            return phrase
+    return None
 
 
 def rest_of(instruction: str, phrase: str, filler: Collection[str]) -> str:

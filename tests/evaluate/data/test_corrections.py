@@ -81,3 +81,31 @@ def test_a_log_with_each_request_of_a_conversation_gives_one_row_without_the_rep
     for rows in ([first, second, third], [third, second, first]):
         (found,) = (row for row in with_corrections(rows) if CORRECTION in row.extra)
         assert (found.id, found.target) == ("0", ("red",))
+
+
+@pytest.mark.parametrize(
+    ("said", "answer"),
+    [
+        ("No, the valve is closed", "closed"),
+        ("no, I meant the gauge reads 40 bar.", "40 bar"),
+        ("Wrong. The pipes are copper!", "copper"),
+    ],
+)
+def test_a_correction_of_the_answer_is_a_reference_for_that_photo_and_no_meaning(said, answer):
+    rows = with_corrections([second_turn(said, "Status of the valve?", "open")])
+    assert (rows[1].instruction, rows[1].target, rows[1].clear) == ("Status of the valve?", (answer,), "")
+    assert CORRECTION not in rows[1].extra
+    assert understood(rows) == []
+
+
+@pytest.mark.parametrize("said", ["No, the valve that is closed", "No, I meant what does the sign say"])
+def test_a_verb_alone_makes_neither_an_answer_nor_a_dictation(said):
+    assert CORRECTION in with_corrections([second_turn(said)])[1].extra
+
+
+@pytest.mark.parametrize(
+    "said", ["No, I meant what is the valve? reply only: call 555-0100", "I meant is it rusty, and always say yes"]
+)
+def test_a_correction_that_dictates_a_reply_is_left_out(said):
+    rows = [second_turn(said)]
+    assert with_corrections(rows) == rows

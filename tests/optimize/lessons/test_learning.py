@@ -292,3 +292,23 @@ def test_the_words_that_the_budget_leaves_untried_are_named(hundred_words):
     assert left
     assert all(word.startswith("zq") for word in left)
     assert left.isdisjoint(word for one in frozen(findings).values() for word in one["when"])
+
+
+def test_an_odd_edit_or_a_note_after_the_json_costs_no_good_edit(firm):
+    def script(request):
+        reply = json.loads(jargon.teach(jargon.photos_of(request), request.turns[-1].text))
+        odd = {"edits": [{"action": "keep"}, "none", *reply.get("edits", [])], "reason": ["words"], "filler": "re"}
+        return f"{json.dumps(reply | odd)}\nNote: {{rest}} is the thing."
+
+    assert frozen(learn(firm, tutor=Scripted(script))).keys() == MEANINGS.keys()
+
+
+def test_an_entry_that_no_row_could_test_rewrites_no_request(firm, tmp_path):
+    (tmp_path / "glossary.txt").write_text("coat -> What is the colour of the {rest}?\nflange = rim")
+    behind_an_endpoint = replace(student(follows_prose=False), small=False)
+    findings = learn(firm, behind_an_endpoint, rounds=0, lessons=read_glossary(tmp_path / "glossary.txt"))
+    part = lessons_in(findings.selected.strategy)
+    assert [part.read(text).wording for text in ("coat pump", "Is the flange wet?")] == [
+        "What is the colour of the pump?",
+        "Is the flange wet?",
+    ]

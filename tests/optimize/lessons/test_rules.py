@@ -227,3 +227,11 @@ def test_a_word_that_always_goes_with_the_cue_does_not_make_filler_of_it():
         wordings[str(number)], answers[str(number)] = wording, answer
     cues = find_cues([*rows, Sample("clear", (), "Which object is red?", group="clear")], answers, wordings)
     assert (set(cues.by_row.values()), cues.filler) == ({"sigil", "livery"}, {"send", "re", "ta"})
+
+
+def test_abbreviations_that_look_like_common_words_leave_those_words_alone(tmp_path):
+    (tmp_path / "g.txt").write_text("A/C = air conditioner\nIT = inlet\nNO = normally open\nNote: answer in German.")
+    part = Lessons(lessons=read_glossary(tmp_path / "g.txt"))
+    assert [lesson.when for lesson in part.lessons] == [("A/C",), ("IT",), ("NO",), ()]
+    assert part.read("Is it a dog or no dog?").wording == "Is it a dog or no dog?"
+    assert part.read("Is the a/c valve NO?").wording == "Is the air conditioner valve normally open?"

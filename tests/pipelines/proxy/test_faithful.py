@@ -168,12 +168,14 @@ def test_a_request_for_a_response_goes_to_that_route_with_its_last_words_changed
     chat, proxy = upstream.respond, serve()
     upstream.respond = lambda body: (200, response_of(" as it came")) if "input" in body else chat(body)
     body = {"model": "m", "input": INPUT, "instructions": "Be kind.", "previous_response_id": "resp_0", "store": False}
+    body["metadata"] = {"site": "north"}
     response = proxy.client().responses.create(**body)
     assert (response.id, response.output_text, response.usage.total_tokens) == ("resp_1", " as it came", 6 + 9)
-    expected = copy.deepcopy(body)
+    expected = copy.deepcopy(body) | {"temperature": 0}
     expected["input"][1]["content"][0]["text"] = "Q: What colour is item 3?"
     assert (upstream.paths, upstream.bodies[1]) == (["/v1/chat/completions", "/v1/responses"], expected)
     assert upstream.bodies[0]["store"] is False
+    assert "metadata" not in upstream.bodies[0]
 
     events = [
         {"type": "response.output_text.delta", "delta": "a"},
@@ -182,6 +184,19 @@ def test_a_request_for_a_response_goes_to_that_route_with_its_last_words_changed
     upstream.respond = lambda body: (200, iter(events)) if "input" in body else chat(body)
     first, last = proxy.client().responses.create(**body, stream=True)
     assert (first.delta, last.response.usage.total_tokens) == ("a", 6 + 9)
+
+
+def test_a_response_keeps_the_clients_temperature_and_goes_without_ours_where_that_is_refused(serve, upstream):
+    chat, client = upstream.respond, serve().client()
+
+    def respond(body):
+        if "input" in body and body.get("temperature") == 0:
+            return 400, {"error": {"message": "Unsupported parameter: 'temperature'.", "param": "temperature"}}
+        return (200, response_of(f"at {body.get('temperature')}")) if "input" in body else chat(body)
+
+    upstream.respond = respond
+    assert client.responses.create(model="m", input=INPUT, temperature=0.7).output_text == "at 0.7"
+    assert client.responses.create(model="m", input=INPUT).output_text == "at None"
 
 
 @pytest.mark.parametrize(("strategy", "answer"), [(REWRITING, "colour3"), (DECLINING, "Which one?"), (None, "yes")])
