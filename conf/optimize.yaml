@@ -8,7 +8,7 @@ defaults:
 start: null # an experience to continue from, and to beat: champion, a run or a file
 strategies: [] # strategies to compete with what is learned, such as your own from --config-dir
 lessons: null # a text file with your own glossary or rules, one a line; each is tested like the teacher's
-rounds: 3 # the teacher's reflections on one pattern, or in one chain of the paper's loop; 0 tests only what is given
+rounds: 3 # the teacher's reflections on one group of errors, or in one chain of the paper's loop; 0 leaves the teacher out
 search:
   portable: false # learn only what any chat endpoint can run
   max_calls_per_request: null # the most calls that the experience may take for one request

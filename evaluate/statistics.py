@@ -130,7 +130,7 @@ def _tilt(excess: Vector, unseen_shortfall: float) -> float:
     return float(brentq(mean_excess, 0.0, steepest))
 
 
-def _additive(measures: Sequence[Measure]) -> Sequence[Measure]:
+def additive(measures: Sequence[Measure]) -> Sequence[Measure]:
     """Macro F1 is no mean of rows' scores. So each row gets the whole score, plus how far it draws that up or down.
 
     Those values have macro F1 as their mean, and to first order its variance. The labels are those of the references.
@@ -152,7 +152,7 @@ def _additive(measures: Sequence[Measure]) -> Sequence[Measure]:
 
 
 def ratio(measures: Sequence[Measure]) -> float:
-    measures = _additive(measures)
+    measures = additive(measures)
     weight = math.fsum(measure.weight for measure in measures)
     return math.fsum(measure.value for measure in measures) / weight if weight else 0.0
 
@@ -177,7 +177,7 @@ def _range(measures: Sequence[Measure]) -> tuple[float, float]:
 
 def _influence(measures: Sequence[Measure], groups: Sequence[str]) -> tuple[Vector, Vector]:
     """Each group's influence on the ratio, to first order, and its share of the weight."""
-    measures = _additive(measures)
+    measures = additive(measures)
     values = np.array([measure.value for measure in measures], dtype=float)
     weights = np.array([measure.weight for measure in measures], dtype=float)
     total, numbers = weights.sum() or 1.0, np.unique(groups, return_inverse=True)[1]

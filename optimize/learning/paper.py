@@ -15,7 +15,7 @@ from evaluate.errors import UserError
 from evaluate.models.lockstep import CallFailed, call, run
 from evaluate.models.protocol import Model
 from evaluate.results import Outcome, Outcomes, kinds, scored
-from evaluate.statistics import ratio, t_test
+from evaluate.statistics import additive, ratio, t_test
 from evaluate.tasks.protocol import Measure
 from optimize.learning.protocol import Ablation, Findings, Hyperparameters, Needs, Problem, first_part, until_capped
 from optimize.selection.leaderboard import MIN_ROWS, Candidate, Leaderboard
@@ -148,10 +148,25 @@ def averaged(seeds: Sequence[Outcomes]) -> Outcomes:
         if failed := next((outcome for outcome in outcomes if outcome.failure), None):
             return failed
         shared = [name for name in outcomes[0].measures if all(name in one.measures for one in outcomes)]
-        columns = {name: zip(*(one.measures[name] for one in outcomes), strict=True) for name in shared}
-        return replace(outcomes[0], measures={k: Measure(*map(statistics.fmean, v)) for k, v in columns.items()})
+        measures = {}
+        for name in shared:
+            value = statistics.fmean(one.measures[name].value for one in outcomes)
+            weight = statistics.fmean(one.measures[name].weight for one in outcomes)
+            measures[name] = Measure(value, weight)
+        return replace(outcomes[0], measures=measures)
 
+    seeds = [_with_additive_measures(outcomes) for outcomes in seeds]
     return {name: mean([outcomes[name] for outcomes in seeds]) for name in seeds[0]}
+
+
+def _with_additive_measures(outcomes: Outcomes) -> Outcomes:
+    """Labels cannot be averaged over seeds, so each row gets its part in its own seed's macro F1."""
+    measures = {name: dict(outcome.measures) for name, outcome in outcomes.items()}
+    for metric in {metric for found in measures.values() for metric, measure in found.items() if measure.labels}:
+        rows = [found for found in measures.values() if metric in found]
+        for found, measure in zip(rows, additive([found[metric] for found in rows]), strict=True):
+            found[metric] = measure
+    return {name: replace(outcome, measures=measures[name]) for name, outcome in outcomes.items()}
 
 
 def arm_figures(seeds: Sequence[Outcomes], direct: Outcomes, samples: Sequence[Sample], metric: str) -> dict[str, Any]:

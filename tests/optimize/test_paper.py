@@ -2,7 +2,10 @@ import pytest
 
 from evaluate.errors import UserError
 from evaluate.models import Failure
-from optimize.learning.paper import Paper, chain
+from evaluate.results import Outcome
+from evaluate.statistics import ratio
+from evaluate.tasks.protocol import Measure
+from optimize.learning.paper import Paper, averaged, chain
 from optimize.strategies.direct import Prompt
 from optimize.strategies.empirical import Empirical
 from tests.scripted import ADVICE, Scripted, problem_of, replying, teacher_of, world_student
@@ -81,3 +84,12 @@ def test_a_candidate_that_overflows_is_dropped_but_an_outage_stops_the_run(rows)
     assert "rows failed" in findings.leaderboard.notes[findings.leaderboard.candidates[-1]]
     with pytest.raises(UserError, match="max_failed_share"):
         Paper().learn(problem_of(rows, failing("unavailable")))
+
+
+def test_the_mean_over_seeds_of_macro_f1_is_the_mean_of_their_macro_f1():
+    def seed(*given):
+        pairs = zip("aab", given, strict=True)
+        return {str(at): Outcome(measures={"f1": Measure(0, labels=pair)}) for at, pair in enumerate(pairs)}
+
+    mean = averaged([seed(*"aab"), seed(*"aaa")])
+    assert ratio([outcome.measures["f1"] for outcome in mean.values()]) == pytest.approx((1 + 0.4) / 2)
