@@ -201,7 +201,7 @@ class _Stages:
     def rows_for_the_frame(self) -> list[Sample]:
         """Under a fixed instruction with labels, the first rows show how it does, and have no words to learn."""
         spared: set[str] = set()
-        for label_set in (one for one in self.label_sets if one.lesson.requests):
+        for label_set in (one for one in self.label_sets if one.is_one_instruction):
             spared.update([row.id for row in self.leaderboard.rows if row.id in label_set.labels][FIRST_LAP:])
         return [row for row in self.leaderboard.rows if row.id not in spared]
 
@@ -216,7 +216,7 @@ class _Stages:
         self.ways = apply_lessons(self.problem, leaderboard, trials, learned, self.abilities, self.most_calls)
         leaderboard.ran_short |= trials.ran_short
         leaderboard.taught = self.ways.best
-        if any(one.lesson.requests for one in self.label_sets):  # the frame has not had all their rows
+        if any(one.is_one_instruction for one in self.label_sets):  # the frame has not had all their rows
             unscored = [row for row in leaderboard.rows if row.id not in leaderboard.outcomes[leaderboard.base]]
             leaderboard.score([leaderboard.base], unscored, kept=leaderboard.calls_left() // 2)
         taught = leaderboard.base.scored

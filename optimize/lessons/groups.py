@@ -68,8 +68,7 @@ class Errors:
         self._asked.clear()
 
     def has_fixed_instruction(self, row: Sample) -> bool:
-        """Whether its labels say all that there is to know about its words."""
-        return row.id in self._label_sets and bool(self._label_sets[row.id].lesson.requests)
+        return row.id in self._label_sets and self._label_sets[row.id].is_one_instruction
 
     def grouped(self, lessons: Sequence[Draft], cues: Cues, is_guided: bool) -> list[ErrorGroup]:
         """The largest group of each sort comes first. A guided teacher can only put shorthand into plain words."""
@@ -109,7 +108,7 @@ class Errors:
             return True
         if row.id not in self._label_sets or self._label_given(row, outcomes) is None:
             return False
-        return not self._label_sets[row.id].is_by_word or cues.by_row.get(row.id) in self._asked
+        return not self._label_sets[row.id].may_be_shorthand or cues.by_row.get(row.id) in self._asked
 
     def _label_given(self, row: Sample, outcomes: Outcomes) -> str | None:
         answer = self._trials.evaluator.task.answer_in(outcomes[row.id].prediction)

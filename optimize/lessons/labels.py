@@ -27,12 +27,17 @@ class LabelSet:
     lesson: Lesson
     name: str
     """What its text calls such requests."""
-    is_by_word: bool
-    """Whether the kind is the requests with one word, whose meaning may be all that the student lacks."""
+    may_be_shorthand: bool
+    """Whether its requests vary, and what their words mean may be all that the student lacks."""
     labels: dict[str, str]
     """By row id, the label of each row that it was written from, in the users' spelling."""
     only_on: dict[str, set[str]]
     """By photo, the labels that no other photo has."""
+
+    @property
+    def is_one_instruction(self) -> bool:
+        """Whether all its requests are the same, so that the labels say all that there is to know about their words."""
+        return len(self.lesson.requests) == 1
 
     def lesson_with(self, labels: Sequence[str]) -> Lesson:
         return self.lesson.changed(labels=tuple(labels), text=_text(self.name, labels))
@@ -57,7 +62,7 @@ def label_lessons(task: Task, rows: Sequence[Sample], earlier: Sequence[Lesson] 
     free = list(rows)
     for kind in sorted(kinds, key=lambda kind: not kind.instruction):
         is_what_is_left = len(kinds) > 1 and not (kind.instruction or kind.word)
-        if is_what_is_left and not _repeat(kind.rows, _instructions(kind.rows)):
+        if is_what_is_left:  # which may be a mixture of several small kinds
             continue
         scope = _scope(kind)
         members = [row for row in free if Lessons(lessons=(scope,)).matching(row.instruction)]
@@ -137,7 +142,9 @@ def _label_set(task: Task, kind: Kind, scope: Lesson, rows: Sequence[Sample], kn
     every_label = {label_of(label): label for label in known} | spellings
     listed = tuple(sorted(every_label.values(), key=str.casefold))
     lesson = scope.changed(labels=listed, text=_text(_name(kind, scope), listed))
-    return LabelSet(lesson, _name(kind, scope), bool(kind.word), labels, only_on)
+    is_marked_as_vague = any(row.ambiguous for row in rows)
+    may_be_shorthand = not kind.instruction and (bool(kind.word) or is_marked_as_vague)
+    return LabelSet(lesson, _name(kind, scope), may_be_shorthand, labels, only_on)
 
 
 def _name(kind: Kind, scope: Lesson) -> str:

@@ -44,9 +44,9 @@ class Learner:
         self.judge = Judge(self.trials, start)
 
     def learn(self) -> Lessons:
-        """The labels of a kind by a word are tried later, since the word's meaning may make them needless."""
+        """Where requests may be shorthand, their labels are tried later. A word's meaning may make them needless."""
         errors, drafter, judge = self.errors, self.drafter, self.judge
-        label_lessons = [Draft(one.lesson) for one in self.trials.label_sets if not one.is_by_word]
+        label_lessons = [Draft(one.lesson) for one in self.trials.label_sets if not one.may_be_shorthand]
         lessons = judge.those_that_help(drafter.given() + label_lessons)
         for number in range(1, self._rounds + 1):
             groups = errors.grouped(lessons, drafter.cues, drafter.is_guided)

@@ -171,3 +171,13 @@ def test_a_continued_run_keeps_the_labels_and_the_classifier_of_a_kind_that_its_
     findings = learn(newer, student, start=start)
     assert findings.selected.kind == "lessons"
     assert score(findings.selected.strategy, catalogue, student) == (1, 1)
+
+
+def test_the_rows_that_no_kind_takes_are_no_kind_together_although_their_requests_and_answers_repeat():
+    colours = ["red", "blue", "green", "pink"]
+    left = [(text, colours[n]) for text in ("banner", "livery star", "livery ring") for n in range(4)]
+    part = part_for(
+        made(left + [(f"muster {n}", str(n % 2)) for n in range(40)] + [("usage", "A"), ("usage", "B")] * 20)
+    )
+    assert not part.matching("banner")
+    assert part.matching("usage")
