@@ -74,6 +74,8 @@ def deployment(own: Prompt, advised: Experience, reference: Any, models: Mapping
     """For summary.json: the two prompts, what else changes, and the command that deploys `advised`."""
     strategy, lessons = advised.strategy, lessons_in(advised.strategy)
     new = as_one_prompt(strategy) or strategy.prompt
+    if lessons and any(lesson.labels and lesson.listed for lesson in lessons.lessons):
+        new = new.changed(template=f"Options: (the labels of the request's kind).\n{new.template}")
     changes = ["The words around the request change."] * (strategy.prompt.template != own.template)
     if lessons and any(lesson.is_a_meaning or not lesson.is_for_one_kind for lesson in lessons.lessons):
         changes.append(_WAYS[lessons.way])
