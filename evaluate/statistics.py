@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from evaluate.tasks.protocol import Measure
+from evaluate.tasks.protocol import LabelMeasure, Measure
 
 MIN_GROUPS = 10
 _TOLERANCE = 1e-9
@@ -135,7 +135,7 @@ def additive(measures: Sequence[Measure]) -> Sequence[Measure]:
 
     Those values have macro F1 as their mean, and to first order its variance. The labels are those of the references.
     """
-    pairs = [measure.labels for measure in measures if measure.labels]
+    pairs = [(measure.wanted, measure.given) for measure in measures if isinstance(measure, LabelMeasure)]
     if not pairs:
         return measures
     hits = Counter(wanted for wanted, given in pairs if wanted == given)

@@ -73,15 +73,27 @@ class Measure(NamedTuple):
 
     value: float
     weight: float = 1.0
-    labels: tuple[str, str] | None = None
-    """The label that was wanted and the one that was given. Rows that have them add up to macro F1 instead."""
 
     def as_wrong(self) -> "Measure":
         """The same row's measure, had it got no answer."""
-        if self.labels is None:
-            return Measure(0.0, self.weight)
-        wanted, _ = self.labels
-        return Measure(0.0, self.weight, (wanted, ""))
+        return Measure(0.0, self.weight)
+
+
+class LabelMeasure(Measure):
+    """One row's part in macro F1, which is no such sum: the label that was wanted, and the one that was given."""
+
+    wanted: str
+    given: str
+
+    @classmethod
+    def of(cls, wanted: str, given: str) -> "LabelMeasure":
+        measure = cls(float(wanted == given))
+        measure.wanted = wanted
+        measure.given = given
+        return measure
+
+    def as_wrong(self) -> "LabelMeasure":
+        return LabelMeasure.of(self.wanted, "")
 
 
 class Task(BaseModel):

@@ -162,7 +162,7 @@ def averaged(seeds: Sequence[Outcomes]) -> Outcomes:
 def _with_additive_measures(outcomes: Outcomes) -> Outcomes:
     """Labels cannot be averaged over seeds, so each row gets its part in its own seed's macro F1."""
     measures = {name: dict(outcome.measures) for name, outcome in outcomes.items()}
-    for metric in {metric for found in measures.values() for metric, measure in found.items() if measure.labels}:
+    for metric in {metric for found in measures.values() for metric in found}:
         rows = [found for found in measures.values() if metric in found]
         for found, measure in zip(rows, additive([found[metric] for found in rows]), strict=True):
             found[metric] = measure

@@ -19,6 +19,8 @@ from optimize.teacher.reflection import Reflection
 _FIRST_HEAT = 12
 _CLEARLY = 1.5
 """The standard deviations by which a way must trail on the first rows to be dropped there."""
+_BY_LUCK = 0.15
+"""How often a prompt that is no better than the frame may be offered for pasting in its place."""
 _WORTH_A_PROXY = 0.02
 """The lead for which a way is preferred to the one prompt that can be pasted."""
 
@@ -48,6 +50,8 @@ def apply_lessons(
         chosen = chosen.changed(way="matching")
     labelling = label_each_kind(trials, chosen, abilities)
     labellers = (*labelling.labellers, *_inherited_labellers(problem, labelling.part, trials.label_sets))
+    if any(lesson.is_for_one_kind for lesson in labelling.in_words.lessons):
+        ways.pasteable = _pasteable(leaderboard, trials, labelling.in_words) or ways.pasteable
     if not any(lesson.labels for lesson in labelling.part.lessons):
         return ways
 
@@ -61,8 +65,7 @@ def apply_lessons(
     prompted = leaderboard.framed
     if labelling.in_words.lessons:
         prompted = _candidate(leaderboard, labelling.in_words, trials.label_sets, "as prompts alone")
-    pasteable = _pasteable(leaderboard, labelling.in_words, trials.label_sets) or ways.pasteable
-    return Ways(best, pasteable, prompted if has_classifier else None, ways.reflections)
+    return Ways(best, ways.pasteable, prompted if has_classifier else None, ways.reflections)
 
 
 def _inherited_labellers(problem: Problem, part: Lessons, label_sets: Sequence[LabelSet]) -> list[Labeller]:
@@ -72,14 +75,14 @@ def _inherited_labellers(problem: Problem, part: Lessons, label_sets: Sequence[L
     return [labeller for labeller in labellers if labeller.lesson in inherited]
 
 
-def _pasteable(leaderboard: Leaderboard, part: Lessons, label_sets: Sequence[LabelSet]) -> Candidate | None:
+def _pasteable(leaderboard: Leaderboard, trials: Trials, part: Lessons) -> Candidate | None:
     """For those who can only paste one prompt. It is never selected, since every request would get every list."""
-    if not part.lessons:
-        return None
-    candidate = _candidate(leaderboard, part.changed(way="prompt"), label_sets, "and labels, all in one prompt")
-    rows = scored(target_rows(leaderboard.rows), leaderboard.outcomes[leaderboard.framed])
-    leaderboard.score([candidate], rows[:FIRST_LAP])
-    return candidate if leaderboard.leads_beyond_luck(candidate, leaderboard.framed) else None
+    in_one_prompt = part.changed(way="prompt")
+    rows = target_rows(trials.rows)
+    evidence = trials.compare(Lessons(), in_one_prompt, rows, trials.calls_left() // 4)
+    candidate = _candidate(leaderboard, in_one_prompt, trials.label_sets, "for all kinds in one prompt")
+    leaderboard.score([candidate], rows[: evidence.counts.applied])
+    return candidate if evidence.by_noise <= _BY_LUCK else None
 
 
 def race_ways(

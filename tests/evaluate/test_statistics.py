@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from evaluate.statistics import difference, estimate, holm, t_test
-from evaluate.tasks.protocol import Measure
+from evaluate.tasks.protocol import LabelMeasure, Measure
 
 
 def measures(values):
@@ -142,7 +142,7 @@ def test_holms_correction_matches_a_worked_case():
 
 
 def _labelled(wanted, given):
-    return [Measure(float(one == other), labels=(one, other)) for one, other in zip(wanted, given, strict=True)]
+    return [LabelMeasure.of(one, other) for one, other in zip(wanted, given, strict=True)]
 
 
 def _noisy_labels(rng, count):

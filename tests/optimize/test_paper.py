@@ -4,7 +4,7 @@ from evaluate.errors import UserError
 from evaluate.models import Failure
 from evaluate.results import Outcome
 from evaluate.statistics import ratio
-from evaluate.tasks.protocol import Measure
+from evaluate.tasks.protocol import LabelMeasure
 from optimize.learning.paper import Paper, averaged, chain
 from optimize.strategies.direct import Prompt
 from optimize.strategies.empirical import Empirical
@@ -89,7 +89,7 @@ def test_a_candidate_that_overflows_is_dropped_but_an_outage_stops_the_run(rows)
 def test_the_mean_over_seeds_of_macro_f1_is_the_mean_of_their_macro_f1():
     def seed(*given):
         pairs = zip("aab", given, strict=True)
-        return {str(at): Outcome(measures={"f1": Measure(0, labels=pair)}) for at, pair in enumerate(pairs)}
+        return {str(at): Outcome(measures={"f1": LabelMeasure.of(*pair)}) for at, pair in enumerate(pairs)}
 
     mean = averaged([seed(*"aab"), seed(*"aaa")])
     assert ratio([outcome.measures["f1"] for outcome in mean.values()]) == pytest.approx((1 + 0.4) / 2)

@@ -19,7 +19,7 @@ from evaluate.kinds import kinds_of_request
 from evaluate.models.protocol import Model, Turn
 from evaluate.replies import answer_in, fields_of, with_answer
 from evaluate.tasks.choices import chosen, holds, options_in
-from evaluate.tasks.protocol import Helpers, Measure, Solver, Style, Task
+from evaluate.tasks.protocol import Helpers, LabelMeasure, Measure, Solver, Style, Task
 from evaluate.tasks.vqa import builtin, metrics, readers
 
 DEFAULT_RUBRIC = "The answer is correct if it says the same as a reference, in any wording."
@@ -276,9 +276,9 @@ def _as_labels(reference: str, answer: str, accuracy: Measure) -> Measure:
     """An answer that accuracy accepts counts as the reference's label, however it is spelled."""
     wanted = metrics.label_of(reference)
     if accuracy.value >= _MOST_REFERENCES_AGREE:
-        return Measure(1.0, labels=(wanted, wanted))
+        return LabelMeasure.of(wanted, wanted)
     given = metrics.label_of(answer)
-    return Measure(0.0, labels=(wanted, "" if given == wanted else given))
+    return LabelMeasure.of(wanted, "" if given == wanted else given)
 
 
 def _option(answer: str, options: Sequence[str]) -> int | None:

@@ -287,8 +287,9 @@ def test_the_features_of_a_batch_and_those_on_disk_are_bounded(tmp_path, monkeyp
 @pytest.mark.parametrize("name", FAST)
 def test_a_photos_features_are_the_mean_of_its_embeddings_and_alone_they_take_no_pass_of_the_decoder(name):
     engine = engine_for(name)
+    before = engine.path.decoder.work.tokens
     (alone,) = engine.complete([ask("what is it", A, features=True)])
-    assert engine.path.decoder.work.tokens == 0
+    assert engine.path.decoder.work.tokens == before
     assert alone.features == pytest.approx(engine.path.images(A).features.mean(0).tolist(), abs=1e-4)
     scored = ask("which one", A, continuations=("a", "b c"))
     both, scores, other = engine.complete([replace(scored, features=True), scored, ask("x", B, features=True)])

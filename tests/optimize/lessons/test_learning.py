@@ -139,7 +139,7 @@ def test_a_lesson_that_gives_an_answer_away_is_not_tried(firm):
         return json.dumps({"edits": [{"when": ["coat"], "text": f'"coat" asks for the colour, such as {right}.'}]})
 
     findings = learn([row for row in firm if re.search("coat|What", row.instruction)], tutor=Scripted(script))
-    assert [one["source"] for one in findings.details["lessons"]] == ["references"]
+    assert findings.details["lessons"] == []
     assert {reason for one in findings.reflections for reason, _ in one.rejected} == {"gives an answer away"}
 
 
