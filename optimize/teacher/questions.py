@@ -44,6 +44,8 @@ _MEANINGS = (
     ("place", "keys", "Where are the keys?"),
     ("the number of things", "windows", "How many windows are there?"),
 )
+_ANY_THING = ("this", "the object")
+"""A request that names no thing is about the whole photo, or about the thing that stands out in it."""
 _TOKENS = 16
 
 
@@ -85,8 +87,9 @@ async def write_questions(teacher: Teacher, pattern: Pattern) -> Edits:
         elif lesson:
             found.written.append((lesson, seen))
             if names_its_own_thing(lesson):  # which these photos may share by chance
-                wording = f"{lesson.wording.rpartition(' the ')[0]} this?"
-                found.written.append((rewording(pattern.cue, wording, pattern.source), seen))
+                for any_thing in _ANY_THING:
+                    wording = f"{lesson.wording.rpartition(' the ')[0]} {any_thing}?"
+                    found.written.append((rewording(pattern.cue, wording, pattern.source), seen))
     return found
 
 
