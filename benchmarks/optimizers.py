@@ -91,7 +91,7 @@ class Comparison:
 
         return self.learn(lambda problem: optimise(problem, frame, reflections), teacher, PARAMS)
 
-    def lora(self, frame: Prompt, precision: str = "auto") -> Learned:
+    def lora(self, frame: Prompt) -> Learned:
         """One pass over the training rows, with the settings of `finetune`."""
         rows, lora = random.Random(0).sample(self.splits["train"], len(self.splits["train"])), Lora()
         demonstrations = [(frame.request(Question(row.instruction, row.images)), TASK.reference(row)) for row in rows]
@@ -103,8 +103,7 @@ class Comparison:
             steps = [
                 demonstrations[first : first + lora.per_step] for first in range(0, len(demonstrations), lora.per_step)
             ]
-            trained = self.local.model_copy(update={"precision": precision})
-            done = train(trained, lora, 0, len(steps), TrainingState(), steps)
+            done = train(self.local, lora, 0, len(steps), TrainingState(), steps)
             say(f"LoRA took {done.seconds:.0f} s, and its losses were {[round(loss, 2) for loss in done.losses]}")
             for name, content in done.files.items():
                 write_atomically(folder / name, content)
@@ -139,7 +138,6 @@ def main() -> None:
     parser.add_argument("--budget", type=int, default=1000, help="student calls for learning")
     parser.add_argument("--photos", type=int, default=120, help="to learn from")
     parser.add_argument("--own-splits", action="store_true", help="all the file's rows, in its own splits")
-    parser.add_argument("--lora-precision", default="auto", help="to train in; bfloat16 is faster on some processors")
     parser.add_argument("--arms", nargs="*", default=ARMS, choices=ARMS)
     given = parser.parse_args()
 
@@ -170,7 +168,7 @@ def main() -> None:
     if "GEPA" in given.arms:
         learned["GEPA"] = comparison.gepa(frames[0], teacher, given.gepa_reflections)
     if "LoRA" in given.arms:
-        learned["LoRA"] = comparison.lora(frames[0], given.lora_precision)
+        learned["LoRA"] = comparison.lora(frames[0])
     test = splits["test"]
     outcomes = {name: Evaluator(TASK, one.student).score([one.strategy], test)[0] for name, one in learned.items()}
     show(learned, outcomes, test)
