@@ -171,7 +171,7 @@ class Evaluation:
         rounds = settings.seeds * sum(arm.rounds for arm in settings.arms.values())
         loads = {"others": Load(calls, rows, 64, (len(rows) * len(self.strategies) + calls) // 2)}
         loads["teacher"] = Load(settings.reflection.most_calls(rounds), self.train, 300)
-        if task.needs_judge:  # each entry, the constant answer, and the check against the labels
+        if task.needs_judge:  # each entry, the commonest answer, and the check against the labels
             loads["judge"] = Load(max(calls, len(rows) * len(self.given)) + 2 * len(rows), rows, 8)
         facts = {"rows": str(len(rows)), "output": str(self.folder.path)}
         if unscored := sum(not task.can_score(row) for row in rows):

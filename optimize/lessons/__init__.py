@@ -1,1 +1,1 @@
-"""How lessons are found, written, tested and merged. The loop that does so is `optimize.learning.lessons`."""
+"""How lessons are found, written, tested and merged. The loop that does so is in `loop.py`."""

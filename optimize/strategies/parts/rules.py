@@ -103,8 +103,10 @@ def would_garble(part: "Lessons", lesson: "Lesson", instruction: str) -> bool:
     if not (lesson.wording or lesson.shorthand_only):  # a replacement, for requests in whole sentences
         return bool(_SENTENCE_BREAK.search(instruction))
     drops_the_thing = bool(lesson.wording) and fill(lesson.wording, rest="") == lesson.wording
-    if drops_the_thing and content_words(rest_of(instruction, phrase, part.filler)):
+    if drops_the_thing and content_words(rest_of(instruction, phrase, part.filler)) - {"whats"}:
         return True
+    if drops_the_thing and not part.forms:  # nothing is lost, as in "whats the fixture"
+        return False
     return not is_shorthand(part, instruction, phrase)
 
 

@@ -204,6 +204,7 @@ def test_shorthand_is_still_rewritten(part, request_, wording):
 
 
 def test_a_rule_keeps_to_the_forms_that_it_was_tested_on():
+    assert STORED.read("whats the fixture").wording == "What sport is this?"
     assert (STORED.read("race finish").wording, LEARNED.read("race finish").wording) == (
         "What color is the race?",
         "race finish",
