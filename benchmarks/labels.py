@@ -1,7 +1,8 @@
-"""Runs `optimize` on a set with labels, as a user would. Then it asks `serve` about every test row, and times answers.
+"""Runs `optimize` on labels or fields, as a user would. Then it asks `serve` about every test row, and times answers.
 
     python -m benchmarks.labels DATA/catalogue/rows.jsonl
     python -m benchmarks.labels DATA/catalogue/rows.jsonl search.portable=true
+    python -m benchmarks.labels DATA/catalogue/fields.jsonl
     python -m benchmarks.labels DATA/vqarad/rows.jsonl data.limit=700
 
 Further arguments are keys of `optimize`. The same command resumes from the cache.
@@ -23,6 +24,7 @@ from evaluate.data.dataset import DataSpec, load
 from evaluate.data.images import as_address
 from evaluate.data.sample import Sample, by_group
 from evaluate.files import digest, read_json
+from evaluate.replies import json_object
 from evaluate.tasks.vqa import Vqa
 from optimize.experience import Experience
 from optimize.strategies.direct import Direct
@@ -92,6 +94,8 @@ def main() -> None:
     answers = served_answers(folder / "experience.json", rows)
     alike = sum(answer == tested[row.id] for row, answer in zip(rows, answers, strict=True))
     print(f"serve gives the test's answer on {alike} of {len(rows)} rows.")
+    if isinstance(rows[0].target, dict):
+        print(f"{sum(json_object(answer) is not None for answer in answers)} of its replies are a JSON object.")
     ratio = time_ratio(Experience.load(folder / "experience.json"), rows)
     print(f"An answer about a new photo takes {ratio:.2f} times as long as with the usual prompt.")
 

@@ -61,6 +61,16 @@ def photo_count(rows: Sequence[Sample]) -> int:
     return len({row.group for row in rows})
 
 
+def repeat(rows: Sequence[Sample], values: Mapping[str, str]) -> bool:
+    """Whether a new row would all but always have one of these rows' values, which are given by id.
+
+    By Good and Turing, a new value is as likely as the share of the photos whose value no other has.
+    """
+    photos = Counter(value for _, value in {(row.group, values[row.id]) for row in rows})
+    alone = sum(count == 1 for count in photos.values())
+    return 1 - alone / photos.total() >= ALL_BUT_ALWAYS
+
+
 def rows_by_word(rows: Sequence[Sample]) -> dict[str, list[Sample]]:
     found: dict[str, list[Sample]] = {}
     for row in rows:
@@ -78,6 +88,8 @@ def kinds_of_request(
 
     A word makes a kind only if its rows are `is_of_use`.
     """
+    if fields := dict.fromkeys(row.field for row in rows if row.field):
+        return [Kind(tuple(row for row in rows if row.field == name), instruction=name) for name in fields]
     likeness = Likeness(answers)
     by_word = {word: found for word, found in rows_by_word(rows).items() if photo_count(found) >= MIN_PHOTOS}
     needed = math.log(max(1, len(by_word)) / _FALSE_KINDS)

@@ -11,6 +11,9 @@ _ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _IMAGE_PARTS = ("image_url", "input_image", "image")
 _IMAGE_KEYS = ("image_url", "image", "url", "path", "source")
+_DOCUMENT = "document as sent"
+"""Where a block keeps the part that held a PDF, for a service that reads those itself."""
+_PDF_IN_BASE64 = "JVBERi"
 _NOT_SENT = ("role", "content", "images", "weight", "private")
 _EXAMPLE = '[{"role": "user", "content": "..."}, {"role": "assistant", "content": "..."}]'
 
@@ -83,6 +86,17 @@ class Turn:
         blocks = (block if block.image is None else replace(block, image=change(block.image)) for block in self.blocks)
         return replace(self, blocks=tuple(blocks))
 
+    def with_pages(self, pages_of: Callable[[Picture], Sequence[Picture]]) -> "Turn":
+        """With a block for each page in the place of a document's."""
+        blocks: list[Block] = []
+        for block in self.blocks:
+            if block.image is None:
+                blocks.append(block)
+            else:
+                extra = _others(block.extra, [_DOCUMENT])
+                blocks += [Block(image=page, extra=extra) for page in pages_of(block.image)]
+        return replace(self, blocks=tuple(blocks))
+
     def without_images(self) -> "Turn":
         return Turn(self.role, self.text) if self.images else self
 
@@ -101,6 +115,8 @@ class Turn:
 
 
 def _part(block: Block, url_of: Callable[[Any], Any]) -> dict[str, Any]:
+    if _DOCUMENT in block.extra:
+        return dict(block.extra[_DOCUMENT])
     if block.image is not None:
         address = {"url": url_of(block.image), **block.extra.get("image_url", {})}
         return {"type": "image_url", **block.extra, "image_url": address}
@@ -142,6 +158,8 @@ def _block(part: Any, picture_of: Callable[[Any], Any]) -> Block:
     kind = part.get("type") or next((key for key in part if part[key] is not None), None)
     if kind in _TEXT_PARTS:
         return Block(str(part.get("text") or ""), extra=_others(part, ("type", "text", "annotations", "logprobs")))
+    if document := _document_in(part):
+        return Block(image=picture_of(document), extra={_DOCUMENT: part})
     if kind not in _IMAGE_PARTS or part.get("file_id"):
         return Block(extra=part)
     image = next((part[key] for key in _IMAGE_KEYS if part.get(key)), None)
@@ -153,6 +171,15 @@ def _block(part: Any, picture_of: Callable[[Any], Any]) -> Block:
             image = f"data:{rest.get('media_type', '')};base64,{data}"
     extra = _others(part, ("type", "detail", "index", *_IMAGE_KEYS)) | ({"image_url": settings} if settings else {})
     return Block(image=picture_of(image), extra=extra)
+
+
+def _document_in(part: Mapping[str, Any]) -> str:
+    """The data: URL of the PDF that a part holds, or ""."""
+    match part:
+        case {"file": {"file_data": str(data)}} | {"file_data": str(data)} | {"source": {"data": str(data)}}:
+            encoded = data.rpartition(",")[2]
+            return f"data:application/pdf;base64,{encoded}" if encoded.startswith(_PDF_IN_BASE64) else ""
+    return ""
 
 
 def _others(content: Mapping[str, Any], known: Sequence[str]) -> dict[str, Any]:

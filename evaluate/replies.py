@@ -62,6 +62,15 @@ def object_in(reply: str) -> dict[str, Any] | None:
     return found or json_object(reply)
 
 
+def list_in(reply: str) -> list[Any] | None:
+    """The JSON list from a reply's first square bracket on."""
+    try:
+        found: list[Any] = json.JSONDecoder().raw_decode(reply, reply.index("["))[0]
+    except (ValueError, RecursionError):
+        return None
+    return found
+
+
 def fields_of(reply: str) -> dict[str, str]:
     """Each field's value as text, and null as "". A nested one is named as in `result.colour`."""
 

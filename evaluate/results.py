@@ -11,7 +11,7 @@ from evaluate.errors import CapReached, UserError
 from evaluate.models.lockstep import CallFailed, gather, run
 from evaluate.models.protocol import Failure, Request, Tariff, Usage
 from evaluate.statistics import Estimate, agreement_of, difference, estimate, holm, ratio
-from evaluate.tasks.protocol import Helpers, Measure, Task
+from evaluate.tasks.protocol import FIELD, Helpers, Measure, Task
 from evaluate.tasks.rescoring import ANSWERED, credit_of
 
 Status = Literal["answered", "declined", "empty", "cut off"]
@@ -85,6 +85,11 @@ class Outcome:
         return ratio([self.measures[metric]]) if self.measures else None
 
     @property
+    def field_scores(self) -> dict[str, float]:
+        """By name, for a row whose reference is an object."""
+        return {name.removeprefix(FIELD): one.value for name, one in self.measures.items() if name.startswith(FIELD)}
+
+    @property
     def rewrite(self) -> str:
         by_call = [step.text for step in self.steps if step.name == "rewrite"]
         return "\n".join(dict.fromkeys([*self.by_rule, *by_call]))
@@ -97,9 +102,10 @@ Outcomes = dict[str, Outcome]
 async def measured(task: Task, sample: Sample, prediction: Any, helpers: Helpers) -> Outcome:
     """A row that cannot be scored, for want of a reference, keeps its prediction and has no measures."""
     try:
-        return Outcome(prediction, await task.measure(sample, prediction, helpers) if task.can_score(sample) else {})
+        measures = await task.measure(sample, prediction, helpers) if task.can_score(sample) else {}
     except CallFailed as error:
         return Outcome(prediction, failure=error.failure)
+    return Outcome(prediction, measures, unparsed=bool(prediction) and not task.can_read(prediction))
 
 
 def check_failures(failures: Sequence[Failure], rows: int, max_share: float) -> None:
@@ -129,6 +135,15 @@ def kinds(samples: Sequence[Sample]) -> dict[str, list[Sample]]:
     """The ambiguous rows and the general ones. A kind without rows is left out."""
     both = {"ambiguous": [s for s in samples if s.ambiguous], "general": [s for s in samples if not s.ambiguous]}
     return {name: rows for name, rows in both.items() if rows}
+
+
+def rows_by_field(outcomes: Outcomes, samples: Sequence[Sample]) -> dict[str, list[Sample]]:
+    """For each field, the rows that have a score in it."""
+    found: dict[str, list[Sample]] = {}
+    for row in scored(samples, outcomes):
+        for name in outcomes[row.id].field_scores:
+            found.setdefault(name, []).append(row)
+    return dict(sorted(found.items()))
 
 
 def scoreboard(
@@ -166,20 +181,23 @@ def summarise(outcomes: Outcomes, samples: Sequence[Sample], task: Task) -> dict
                 key: {name: _scores(outcomes, named[name], task.metric) for name in sorted(named)}
                 for key, named in slices.items()
             }
+        for name, members in rows_by_field(outcomes, rows).items():
+            entry[kind].setdefault("by_field", {})[name] = _score(outcomes, members, FIELD + name)
     return entry
+
+
+def _score(outcomes: Outcomes, rows: Sequence[Sample], metric: str) -> dict[str, Any]:
+    score = estimate([outcomes[row.id].measures[metric] for row in rows], [row.group for row in rows])
+    return {"n": len(rows), "score": score.value, "ci": score.interval and list(score.interval), "groups": score.groups}
 
 
 def _scores(outcomes: Outcomes, samples: Sequence[Sample], metric: str) -> dict[str, Any]:
     rows = scored(samples, outcomes)
     done = [outcomes[row.id] for row in rows]
-    score = estimate([outcome.measures[metric] for outcome in done], [row.group for row in rows])
-    names = dict.fromkeys(name for outcome in done for name in outcome.measures)
+    names = dict.fromkeys(name for outcome in done for name in outcome.measures if not name.startswith(FIELD))
     return {
-        "n": len(rows),
-        "score": score.value,
-        "ci": score.interval and list(score.interval),
+        **_score(outcomes, rows, metric),
         "metrics": {name: ratio([o.measures[name] for o in done if name in o.measures]) for name in names},
-        "groups": score.groups,
         "failed": len(samples) - len(rows),
         "cut_off": sum(outcome.cut_off for outcome in done),
         "parse_failures": sum(outcome.unparsed for outcome in done),
@@ -200,6 +218,7 @@ def prediction_rows(name: str, outcomes: Outcomes, samples: Sequence[Sample], me
         row |= {"instruction": sample.instruction, "ambiguous": sample.ambiguous}
         row |= {"rewrite": outcome.rewrite} if outcome.rewrite else {}
         row |= {"lessons": list(outcome.lessons)} if outcome.lessons else {}
+        row |= {"fields": outcome.field_scores} if outcome.field_scores else {}
         row |= {"parse_failure": True} if outcome.unparsed else {}
         if (decision := outcome.decision) and decision.confidence is not None:
             row |= {"status": decision.status, "confidence": decision.confidence}

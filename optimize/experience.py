@@ -20,7 +20,8 @@ from pydantic import (
     model_validator,
 )
 
-from evaluate.data.images import ImageInput, Picture
+from evaluate.data.images import ImageInput, Picture, bytes_of
+from evaluate.data.pages import pictures_of
 from evaluate.data.sample import Sample
 from evaluate.errors import UserError, explained
 from evaluate.files import digest, json_text, read_json, write_atomically
@@ -34,8 +35,9 @@ from optimize.strategies.composed import Composed, lessons_in, lessons_of, part_
 from optimize.strategies.direct import Direct, Plain, StrategySolver
 from optimize.strategies.formats import SCHEMA, as_yaml, lessons_first, read_yaml, strategy_of, write_strategy
 from optimize.strategies.parts.few_shot import SecondModelRewriter
+from optimize.strategies.parts.fields import Fields
 from optimize.strategies.parts.labels import Classifier, Labeller
-from optimize.strategies.parts.lessons import Lesson
+from optimize.strategies.parts.lessons import Lesson, Lessons
 from optimize.strategies.protocol import DISAMBIGUATOR, SECOND_MODEL, Dialogue, Frozen, Prompt, require_abilities
 
 Entry = Literal["selected", "framed", "incumbent", "direct"]
@@ -103,6 +105,11 @@ class Answer:
 def as_one_prompt(strategy: Plain) -> Prompt | None:
     """The prompt that sends the same requests, if there is one."""
     part = lessons_in(strategy)
+    if fields := part_in(strategy, Fields):
+        has_other_parts = any(one not in (part, fields) for one in getattr(strategy, "parts", ()))
+        if fields.asking != "in one call" or len(fields.forms) > 1 or has_other_parts:
+            return None
+        return fields.one_prompt(fields.forms[0], strategy.prompt, part or Lessons())
     if part and part.way == "prompt" and getattr(strategy, "parts", ()) == (part,):
         return part.pasted(strategy.prompt)
     return strategy.prompt if type(strategy) is Direct else None
@@ -121,7 +128,7 @@ def second_model_parts(strategy: Plain) -> list[SecondModelRewriter]:
 class Experience(Frozen, json_schema_extra=_with_lessons):
     format: Literal[1, 2, 3, 4] = 1
     task: str
-    task_settings: dict[str, str | int | float | bool] = Field(default_factory=dict)
+    task_settings: dict[str, str | int | float | bool | list[str]] = Field(default_factory=dict)
     strategy: Annotated[
         Plain,
         BeforeValidator(lambda strategy: strategy, json_schema_input_type=SCHEMA),
@@ -155,6 +162,8 @@ class Experience(Frozen, json_schema_extra=_with_lessons):
         """The oldest that can hold the strategy."""
         lessons = lessons_in(self.strategy)
         if (lessons and lessons.needs_format_4) or part_in(self.strategy, Labeller):
+            return 4
+        if part_in(self.strategy, Fields) or "fields" in self.task_settings:
             return 4
         if lessons or "answer_field" in self.task_settings:
             return 3
@@ -399,15 +408,16 @@ def _same_weights(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
 
 def question_of(image: Images, instruction: Instruction, history: History = ()) -> Question:
     """Without an image of its own, the question is about the latest ones in its history."""
-    images = tuple(map(Picture.of, image if isinstance(image, list | tuple) else [] if image is None else [image]))
+    given = image if isinstance(image, list | tuple) else [image]
+    images = tuple(page for one in given if one is not None for page in pictures_of(one))
     try:
-        turns = read_turns(history or (), _embedded, "history")
+        turns = tuple(turn.with_pages(pictures_of) for turn in read_turns(history or (), _embedded, "history"))
         if isinstance(instruction, str):
             return Question(instruction, images or latest_images(turns), history=turns)
         (last,) = read_turns([{"role": "user", "content": list(instruction), "images": list(images)}], _embedded)
     except ValueError as error:
         raise UserError(str(error)) from None
-    if not (last.words and (question := Question.at_end_of((*turns, last)))):
+    if not (last.words and (question := Question.at_end_of((*turns, last.with_pages(pictures_of))))):
         raise UserError("instruction has no text. Add a part with the user's words.")
     return question
 
@@ -415,10 +425,10 @@ def question_of(image: Images, instruction: Instruction, history: History = ()) 
 def _embedded(image: Any) -> Picture:
     """It opens no file and fetches no address, since the messages may be a stranger's."""
     if not isinstance(image, str | os.PathLike | None):
-        return Picture.of(image)
+        return image if isinstance(image, Picture) else Picture(bytes_of(image))
     if ";base64," not in str(image):
         raise ValueError(f"a turn names the image {image!r:.80}, which is not opened. Give it as a data: URL.")
-    return Picture.of(binascii.a2b_base64(str(image).partition(";base64,")[2]))
+    return Picture(binascii.a2b_base64(str(image).partition(";base64,")[2]))
 
 
 def is_edited(file: Path) -> bool:

@@ -64,7 +64,8 @@ class Evaluator:
         except CallFailed as error:
             return Outcome(steps=tuple(dialogue.steps), failure=error.failure)
         outcome = await measured(self.task, sample, prediction, self.helpers)
-        outcome = replace(outcome, steps=tuple(dialogue.steps), unparsed=dialogue.unparsed, decision=dialogue.decision)
+        unparsed = outcome.unparsed or dialogue.unparsed
+        outcome = replace(outcome, steps=tuple(dialogue.steps), unparsed=unparsed, decision=dialogue.decision)
         return replace(outcome, lessons=tuple(dict.fromkeys(dialogue.lessons)), by_rule=tuple(dialogue.by_rule))
 
     def score(self, strategies: Sequence[Strategy], samples: Sequence[Sample]) -> list[Outcomes]:
@@ -136,6 +137,8 @@ def _in_fair_order(samples: Sequence[Sample]) -> list[list[Sample]]:
 def check_form(evaluator: Evaluator, strategy: Strategy, rows: Sequence[Sample], stays: bool = False) -> None:
     """On the first of the rows. With `stays`, no other prompt will ask for a shorter answer than the user's."""
     task, rows = evaluator.task, rows[:FORM_ROWS]
+    if task.has_fields:  # naming them is the experience's job
+        return
     if not (task.answers_in_text and by_own_metric(task).metric in _BY_WORDS):  # other metrics may take any form
         return
     (outcomes,) = evaluator.score([strategy], rows)

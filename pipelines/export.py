@@ -18,7 +18,8 @@ from evaluate.tasks import BUILTIN, builtin_task
 from evaluate.tasks.protocol import Task
 from optimize.experience import NAMES, Experience, as_one_prompt
 from optimize.exports.python import as_python
-from optimize.strategies.composed import quoted_in
+from optimize.strategies.composed import part_in, quoted_in
+from optimize.strategies.parts.fields import Fields
 from optimize.strategies.parts.lessons import Lessons
 from optimize.strategies.protocol import Prompt
 from pipelines.config.command import command
@@ -29,7 +30,19 @@ from pipelines.report.terminal import say
 from pipelines.tracking.registry import load_experience
 from pipelines.tracking.worker import explaining
 
-_NEEDED = ("mlflow", "numpy", "openai", "pillow", "pillow-heif", "pydantic", "pyyaml", "regex", "sacrebleu")
+_NEEDED = (
+    "mlflow",
+    "numpy",
+    "openai",
+    "pillow",
+    "pillow-heif",
+    "pydantic",
+    "pypdfium2",
+    "pyyaml",
+    "rapidfuzz",
+    "regex",
+    "sacrebleu",
+)
 _FOR_WEIGHTS = ("accelerate", "torch", "transformers")
 _FOR_TASK = {"ris": ("pycocotools", "scipy", *_FOR_WEIGHTS), "vln": ("networkx",)}
 log = logging.getLogger("pipelines")
@@ -155,6 +168,8 @@ def _write_prompt(experience: Experience, path: Path) -> None:
         say(f"{name or 'The experience'}{scored} cannot be one prompt: serve runs it whole.")
         name, test = "its lessons and its frame" if experience.lessons else "its frame", {}
         prompt = Lessons(lessons=experience.lessons).pasted(experience.strategy.prompt)
+        if fields := part_in(experience.strategy, Fields):
+            prompt = fields.one_prompt(fields.forms[0], experience.strategy.prompt, Lessons(lessons=experience.lessons))
         if best := experience.source.scores.get("pasteable"):
             name, test, prompt = best["candidate"], best["test"], Prompt(**best["prompt"])
     _write(path, prompt.template + "\n")

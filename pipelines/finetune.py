@@ -56,6 +56,7 @@ def finetune(config: Config) -> None:
         raise UserError(f"finetune trains on written answers, which task={task.name} does not have. Use task=vqa.")
     given_prompt = settings.prompt.read(task)
     data = load(task, settings.data, settings.seed, settings.cache_dir)
+    task = task.fitted(data.samples)
     labelled = [row for row in scorable(data, task) if row.target is not None]
     prompt = settings.prompt.of_today(task, labelled, data.system, None)
     if not (rows := [row for row in labelled if row.split == "train" and not row.private]):

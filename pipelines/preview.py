@@ -23,6 +23,7 @@ def preview(config: Config) -> None:
     settings = config.checked(DataSettings)
     task = settings.make_task()
     data = load(task, settings.data, settings.seed, settings.cache_dir, photos="if there")
+    task = task.fitted(data.samples)
     if any(not image.digest for image in data.samples[0].images):
         log.warning("The photos are not there. Set data.images to their folder.")
     if data.system:

@@ -52,6 +52,9 @@ def screen(config: Config) -> None:
     if settings.draft_answers and not task.answers_in_text:
         raise UserError(f"draft_answers needs written answers, which task={task.name} does not have. Leave it out.")
     data = load(task, settings.data, settings.seed, settings.cache_dir)
+    task = task.fitted(data.samples)
+    if settings.draft_answers and task.has_fields:
+        raise UserError("draft_answers writes one answer a row, and these answers are objects. Leave it out.")
     rows = without_private(data.samples, models)
     folder = RunFolder(config, settings.output_dir, data_hashes(data.samples, task))
     _refuse_if_corrected(folder.path)

@@ -18,7 +18,7 @@ LABELS = {
 LOCAL = Abilities(logprob=True, start=True, continuations=True, features=True)
 
 
-def _save_photo(folder, number):
+def save_photo(folder, number):
     Image.new("RGB", (8, 8), (number % 256, number // 256, 0)).save(folder / f"{number}.png")
 
 
@@ -38,7 +38,7 @@ def label(photo, field):
 def write_shop(folder, photos=120, first=0):
     rows = []
     for photo in range(first, first + photos):
-        _save_photo(folder, photo)
+        save_photo(folder, photo)
         for field in LABELS:
             row = {"id": f"{photo}-{field}", "image": f"{photo}.png", "instruction": field}
             rows.append(row | {"answers": [label(photo, field)]})
@@ -91,7 +91,7 @@ def sight(photo):
 def write_parts(folder, photos=600):
     rows = []
     for photo in range(photos):
-        _save_photo(folder, photo)
+        save_photo(folder, photo)
         row = {"id": str(photo), "image": f"{photo}.png", "instruction": "Grade this part."}
         rows.append(row | {"answers": [SIGHTS[sight(photo)][1]]})
     return write_rows(folder / "parts.jsonl", rows)

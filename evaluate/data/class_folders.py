@@ -6,7 +6,7 @@ from evaluate.data.records import Record
 from evaluate.data.sample import SPLIT_NAMES
 from evaluate.errors import UserError
 
-_PHOTOS = (".jpg", ".jpeg", ".png", ".webp", ".heic", ".heif", ".bmp", ".gif", ".tif", ".tiff")
+_PHOTOS = (".jpg", ".jpeg", ".png", ".webp", ".heic", ".heif", ".bmp", ".gif", ".tif", ".tiff", ".pdf")
 
 
 def class_records(folder: Path) -> list[Record]:

@@ -14,6 +14,7 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from evaluate.data.chats import LOGGED_REPLY, images_in, rows_of_log, shared_system
 from evaluate.data.images import Picture
+from evaluate.data.pages import pictures_of
 from evaluate.data.paths import ImageFolder
 from evaluate.data.records import IN_MEMORY, Reading, Record, Table, records_of, refuse, shortened
 from evaluate.data.rows import COLUMNS, is_private, to_sample, warn_of_near_misses
@@ -26,6 +27,7 @@ from evaluate.tasks.protocol import Task
 _NO_AMBIGUITY = ("", "none", "no", "false", "0", "-", "n/a", "na", "nan", "null", "clear", "general", "unambiguous")
 
 Photos = Literal["needed", "if there", "unused"]
+Checking = Callable[[Picture], Sequence[Picture]]
 log = logging.getLogger(__name__)
 _PROGRESS_SECONDS = 5
 
@@ -269,7 +271,9 @@ def with_privacy(samples: list[Sample], private: set[Picture]) -> list[Sample]:
     hidden = {image.name for image in private}
     checked = {image.name: image for sample in samples for image in sample.all_images if image.digest}
     if checked and private:  # a private row may lie past data.limit, so that its photo is not checked yet
-        originals = [checked.get(one.name) or one.checked() for one in private if os.path.isfile(one.name)]
+        originals = [
+            page for one in private if os.path.isfile(one.name) for page in pictures_of(checked.get(one.name, one))
+        ]
         hidden |= {image.digest for image in originals}
         sizes = {tuple(sorted(image.size)) for image in originals}
         others = [one for one in checked.values() if one.digest not in hidden and tuple(sorted(one.size)) in sizes]
@@ -286,11 +290,11 @@ def with_privacy(samples: list[Sample], private: set[Picture]) -> list[Sample]:
 
 
 def with_checked_images(
-    samples: list[Sample], file: Path, places: Mapping[str, str], task: Task, checking: Callable[[Picture], Picture]
+    samples: list[Sample], file: Path, places: Mapping[str, str], task: Task, checking: Checking
 ) -> list[Sample]:
     """Refuses the file, with every photo that is missing or unreadable or does not fit its row."""
 
-    def check(picture: Picture) -> Picture | str:
+    def check(picture: Picture) -> Sequence[Picture] | str:
         try:
             return checking(picture)
         except UserError as error:
@@ -312,7 +316,7 @@ def with_checked_images(
                 log.info("Checked %s of %s images.", f"{number:,}", f"{len(images):,}")
                 shown = time.monotonic()
     refuse(file, problems)
-    samples = [sample.with_images(checked.__getitem__) for sample in samples]
+    samples = [sample.with_pages(checked.__getitem__) for sample in samples]
     for sample in samples:
         try:
             task.check(sample)

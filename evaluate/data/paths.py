@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from evaluate.data.images import MAX_FILE_BYTES, Picture
+from evaluate.data.pages import pictures_of, rendered_pages
 from evaluate.data.records import cell_value, is_listing, quoted, text_of
 from evaluate.errors import UserError
 from evaluate.files import digest, write_atomically
@@ -20,9 +21,9 @@ _SILENT_SECONDS = 30
 _MOST_SECONDS = 300
 _HEADERS = {"User-Agent": "visual-o1"}
 _UNPACKED, _FETCHED, _SCALED = "unpacked", "fetched", "scaled"
-_BARE_IMAGE = re.compile(r"(/9j/|iVBORw0KGgo|R0lGOD|UklGR)[A-Za-z0-9+/]{40}")
+_BARE_IMAGE = re.compile(r"(/9j/|iVBORw0KGgo|R0lGOD|UklGR|JVBERi|SUkqA)[A-Za-z0-9+/]{40}")
 _LONGEST_PATH = 1000
-_ENDINGS = {b"\xff\xd8": ".jpg", b"\x89PNG": ".png", b"GIF8": ".gif", b"RIFF": ".webp"}
+_ENDINGS = {b"\xff\xd8": ".jpg", b"\x89PNG": ".png", b"GIF8": ".gif", b"RIFF": ".webp", b"%PDF": ".pdf"}
 
 
 def without_secrets(url: str) -> str:
@@ -43,7 +44,7 @@ def fetch(url: str, file: Path) -> None:
                 data += chunk
                 if max(announced, len(data)) > MAX_FILE_BYTES or time.monotonic() > deadline:
                     raise ValueError(f"it is over {MAX_FILE_BYTES:,} bytes, or takes over {_MOST_SECONDS} s")
-        Picture.of(bytes(data))
+        pictures_of(bytes(data))
     except (ValueError, httpx2.HTTPError, httpx2.InvalidURL, UserError) as error:
         cause = re.split(r"\. | for url", str(error).replace("image the embedded image", "it"))[0][:100]
         remedy = "Correct the address, or remove its rows."
@@ -106,11 +107,14 @@ class ImageFolder:
             self._found[name], self._addresses[Picture(file)] = Picture(file), name
         return self._found.get(name) or self._found.setdefault(name, Picture(self.path(name)))
 
-    def checked(self, picture: Picture) -> Picture:
-        """Fetches it first, unless an earlier run did. Raises UserError."""
+    def checked(self, picture: Picture) -> tuple[Picture, ...]:
+        """The photo, or a document's pages. It is fetched first, unless an earlier run did. Raises UserError."""
         if self._may_fetch and picture in self._addresses and not os.path.exists(picture.name):
             fetch(self._addresses[picture], Path(picture.name))
-        return Picture.of(replace(picture, copies=self._cache_dir / _SCALED))
+        stem = Path(picture.name).stem
+        rendered = enumerate(rendered_pages(picture), 1)
+        pages = [unpacked(self._cache_dir, page, f"{stem}-page-{number}.png") for number, page in rendered]
+        return tuple(Picture.of(replace(one, copies=self._cache_dir / _SCALED)) for one in pages or [picture])
 
     def path(self, name: str) -> Path:
         """Refuses one that leads outside, since the file may be sent to an endpoint."""

@@ -36,7 +36,7 @@ IN_MEMORY = Path("<rows>")
 MAX_ROW = 5_000_000
 """Characters in a row of a text file."""
 TOO_LONG = f"the row has over {MAX_ROW:,} characters. Keep images in files of their own."
-_EMBEDDED = re.compile(r"(base64,|/9j/|iVBORw0KGgo|R0lGOD|UklGR)[\w+/=%\\-]+")
+_EMBEDDED = re.compile(r"(base64,|/9j/|iVBORw0KGgo|R0lGOD|UklGR|JVBERi|SUkqA)[\w+/=%\\-]+")
 _KINDS_SHOWN = 50
 _LISTED_APART = 3
 _PARTICULARS = re.compile(r"""(?<!\w)'.*?'(?!\w)|".*?"|\S*[\d/\\]\S*|The row has: .*""")
@@ -256,6 +256,11 @@ def records_of(rows: Iterable[Any]) -> list[Record]:
     return records
 
 
+def _blank_where_missing(column: Any) -> list[Any]:
+    """A DataFrame's missing cell is a sheet's empty one, and no null."""
+    return ["" if is_missing else cell for cell, is_missing in zip(column.array, column.isna(), strict=True)]
+
+
 def _each_row(rows: Any) -> Iterator[Any]:
     if isinstance(rows, Mapping):
         keys = ", ".join(map(str, rows))[:200]
@@ -267,7 +272,7 @@ def _each_row(rows: Any) -> Iterator[Any]:
             rows = rows.reset_index(named)  # an index with a name is a column, as in the frame's file
         if twice := list(rows.columns[rows.columns.duplicated()]):
             raise UserError(f"rows has the column {twice[0]} twice. Rename or remove one.")
-        columns = [rows[name].array for name in rows.columns]
+        columns = [_blank_where_missing(rows[name]) for name in rows.columns]
         return (dict(zip(rows.columns, cells, strict=True)) for cells in zip(*columns, strict=True))
     if hasattr(rows, "with_format") and getattr(rows, "format", {}).get("type") != "custom":
         batches = rows.with_format("arrow").iter(256)  # which leaves each image as the bytes of its file

@@ -42,6 +42,8 @@ class Sample:
     """The earlier turns, oldest first. If the last user turn has no image, `images` repeats the latest ones in here."""
     last_turns: tuple[Turn, ...] = ()
     """The user's last turns as they were sent, where those are more than the images followed by the instruction."""
+    field: str = ""
+    """For a row that learning has made of one field of another, the name of that field."""
 
     @property
     def question(self) -> Question:
@@ -57,6 +59,13 @@ class Sample:
         """The row with each image changed, in its earlier turns too."""
         history, last = (tuple(turn.with_images(change) for turn in one) for one in (self.history, self.last_turns))
         return replace(self, images=tuple(map(change, self.images)), history=history, last_turns=last)
+
+    def with_pages(self, pages_of: Callable[[Picture], Sequence[Picture]]) -> "Sample":
+        """The row with each document's pages in its place, in its earlier turns too."""
+        images = tuple(page for image in self.images for page in pages_of(image))
+        history = tuple(turn.with_pages(pages_of) for turn in self.history)
+        last_turns = tuple(turn.with_pages(pages_of) for turn in self.last_turns)
+        return replace(self, images=images, history=history, last_turns=last_turns)
 
 
 def target_rows(samples: Sequence[Sample]) -> list[Sample]:

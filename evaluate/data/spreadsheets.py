@@ -67,7 +67,7 @@ def grid_records(file: Path, unit: str, header: tuple[int, Cells], rows: Iterabl
         index = {column for column, text in filled.items() if column < first and text.isdecimal()}  # as pandas writes
         left_out += [address(number, column) for column in filled if column not in {*names, *index}]
         if named and named != names:
-            records.append(Record(f"{unit} {number}", {name: cells.get(column) for column, name in names.items()}))
+            records.append(Record(f"{unit} {number}", {name: cells.get(column, "") for column, name in names.items()}))
     if left_out:
         log.warning("%s: cells under no column name are left out: %s. Name their column.", file, listed(left_out))
     return records

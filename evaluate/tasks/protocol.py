@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
 from PIL.Image import Image
 from pydantic import BaseModel, ConfigDict
@@ -20,6 +20,8 @@ from evaluate.models.protocol import Model
 
 Helpers = Mapping[str, Model]
 """The models of a run other than the student, by role."""
+FIELD = "field "
+"""Opens the name of a measure that is about one field of a row."""
 _FIRST_BUILTIN_ROWS = {"ris": 90, "matching": 36, "vln": 60}
 
 
@@ -198,7 +200,7 @@ class Task(BaseModel):
         """What the config only names, such as the text of a rubric, so that a run notices a change in it."""
         return ""
 
-    def fitted(self, samples: Sequence[Sample]) -> Self:
+    def fitted(self, samples: Sequence[Sample]) -> "Task":
         """The task as it runs on these rows, with `most_calls` as tight as they allow."""
         return self
 
@@ -224,6 +226,8 @@ class Task(BaseModel):
     """Frames that ask for a short answer of one kind: "yes or no", "number", "colour" or "other"."""
     answers_in_text: ClassVar[bool] = False
     """Whether `reference` is the very reply that the student should give, so that it can be trained on."""
+    has_fields: ClassVar[bool] = False
+    """Whether a target is a JSON object, each of whose fields is a kind of request."""
 
     @property
     def max_tokens(self) -> int:
@@ -249,6 +253,10 @@ class Task(BaseModel):
     async def solve(self, sample: Sample, solver: Solver) -> Any:
         """A prediction, as a JSON value. The solver must be shown no label."""
         return await solver.answer(sample.question)
+
+    def can_read(self, prediction: Any) -> bool:
+        """Whether a prediction has the form that was asked for. One that has not is counted as a parse failure."""
+        return True
 
     ceilings: ClassVar[frozenset[str]] = frozenset()
     """The baselines that know the target, and so are not there to be beaten."""

@@ -71,7 +71,12 @@ class _Abstaining(_Rescored):
         return digest([self.task.fingerprint(), self.terms.model_dump()])
 
     def fitted(self, samples: Sequence[Sample]) -> Self:
-        return replace(self, task=self.task.fitted(samples))
+        task = self.task.fitted(samples)
+        if task.has_fields:
+            raise UserError(
+                "abstain needs one answer a row, and these are objects. Use null for an empty field instead."
+            )
+        return replace(self, task=task)
 
     async def measure(self, sample: Sample, prediction: str, helpers: Helpers) -> dict[str, Measure]:
         if self.terms.is_declining(prediction):
@@ -151,7 +156,8 @@ class _ScoredByFunction(_Rescored):
         return replace(self, task=self.task.fitted(samples), extra_columns=tuple(columns))
 
     def read_target(self, fields: dict[str, Any]) -> Any:
-        if all(fields.get(column) in (None, "") for column in self.task.target_columns):
+        has_columns_of_its_own = getattr(self.task, "fields", None)
+        if not has_columns_of_its_own and all(fields.get(column) in (None, "") for column in self.task.target_columns):
             return None
         return self.task.read_target(fields)
 
@@ -185,7 +191,7 @@ class _ScoredByFunction(_Rescored):
         cells |= {name: getattr(sample, name) for name in ("ambiguity", "clear", "split", "group", "private")}
         cells |= {"question": sample.instruction, "question_id": sample.id, "history": []}
         cells |= to_row(sample, None, self.task)
-        if cells.get("answers") and cells.get("answer") is None:
+        if isinstance(cells.get("answers"), list) and cells["answers"] and cells.get("answer") is None:
             cells["answer"] = cells["answers"][0]
         return Row(cells)
 

@@ -18,6 +18,7 @@ from optimize.strategies.empirical import as_composed
 from optimize.strategies.parts.choosers import Vote
 from optimize.strategies.parts.empirical import ExperienceRewriter, Synthesis
 from optimize.strategies.parts.few_shot import FewShotRewriter, SecondModelRewriter
+from optimize.strategies.parts.fields import Fields
 from optimize.strategies.parts.gates import ConfidenceGate, VaguenessGate
 from optimize.strategies.parts.labels import LabelMap
 from optimize.strategies.parts.lessons import Lesson, Lessons
@@ -86,6 +87,8 @@ def _as_parts(experience: Experience) -> Composed:
     classes: list[Any] = [type(one) for one in (strategy.parts if strategy else [experience.strategy])]
     twice = {one for one in classes if classes.count(one) > 1 and not issubclass(one, Rewriter | LabelMap)}
     unfit = [one.__name__ for one in classes if one not in _PARTS or one in twice]
+    if part_in(strategy, Fields):
+        unfit = ["fields"]
     if experience.task_settings.get("pick") == "marks":
         unfit.append("Set-of-Mark")
     if strategy and any(one.answer_field for one in strategy.parts_of(LabelMap)):

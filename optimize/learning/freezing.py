@@ -32,7 +32,7 @@ class Freezer:
         seen, run_id = tuple(sorted(self.learned_from)), self.summary["run_id"]
         experience = Experience(
             task=self.task.name,
-            task_settings=self.task.model_dump(include=set(self.task.frozen_keys), exclude_none=True),
+            task_settings=self.task.model_dump(mode="json", include=set(self.task.frozen_keys), exclude_none=True),
             strategy=candidate.strategy,
             needs=tuple(sorted(candidate.strategy.needs)),
             student=self.student.identity | self.student.connection,

@@ -72,6 +72,8 @@ class Hyperparameters(Frozen):
     """The terms on which to decline. The task is then one `with_abstention`."""
     second_model: bool = False
     """Whether another model may rewrite. The evaluator is then one `with_second_model`."""
+    has_fields: bool = False
+    """Whether the references are objects."""
 
     @property
     def reflects(self) -> bool:

@@ -12,6 +12,7 @@ from evaluate.data.sample import Sample
 from evaluate.models.lockstep import gather, run
 from evaluate.results import Outcome, scored
 from evaluate.tasks.vqa.metrics import label_of
+from evaluate.tasks.vqa.objects import NULL
 from evaluate.words import words
 from optimize.learning.protocol import Hyperparameters, Problem
 from optimize.lessons.cues import Cues, find_cues
@@ -194,12 +195,15 @@ class Drafter:
             filler=self._trials.blank.filler,
             labels=self._training_labels(group),
             source="correction" if all(CORRECTION in row.extra for row in group.rows) else "teacher",
-            kind=group.label_set.lesson if group.label_set else None,
+            kind=group.kind,
+            field=group.field,
             confused=group.confused,
         )
 
     def _training_labels(self, group: ErrorGroup) -> frozenset[str]:
         """Those of the kinds that the group's rows are of. The teacher sees none that only a validation row has."""
+        if group.field:
+            return frozenset([NULL])
         kinds = [one for one in self._trials.label_sets if any(row.id in one.labels for row in group.rows)]
         return frozenset(one.labels[row.id] for one in kinds for row in self._errors.train if row.id in one.labels)
 

@@ -1,4 +1,4 @@
-"""Groups the training rows that the student still gets wrong: by the labels that it confuses, or by a word."""
+"""Groups the training rows that the student still gets wrong: by field, by confused labels, or by a word."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,6 +13,7 @@ from optimize.lessons.evidence import RIGHT
 from optimize.lessons.labels import LabelSet
 from optimize.lessons.trials import Draft, Trials
 from optimize.strategies.parts.few_shot import is_follow_up
+from optimize.strategies.parts.lessons import Lesson
 from optimize.strategies.parts.rules import form_of
 
 MOST_SHOWN = 4
@@ -38,11 +39,21 @@ class ErrorGroup:
     confused: tuple[str, ...] = ()
     """The two labels. Empty where the student's answers are not among the labels at all."""
 
+    field: str = ""
+    """The field that the student gets wrong, in a group by field."""
+
+    @property
+    def kind(self) -> Lesson | None:
+        """A lesson that applies to just the requests of this kind, unless the group is one by word."""
+        if self.field:
+            return Lesson(id=f"field-{self.field}", text=self.field, requests=(self.field,))
+        return self.label_set.lesson if self.label_set else None
+
     @property
     def subject(self) -> str:
         if self.label_set:
             return " or ".join(self.confused) or self.label_set.name
-        return self.cue
+        return self.field or self.cue
 
 
 def stands_alone(row: Sample) -> bool:
@@ -68,6 +79,8 @@ class Errors:
         self._asked.clear()
 
     def has_fixed_instruction(self, row: Sample) -> bool:
+        if row.field:
+            return True
         return row.id in self._label_sets and self._label_sets[row.id].is_one_instruction
 
     def grouped(self, lessons: Sequence[Draft], cues: Cues, is_guided: bool) -> list[ErrorGroup]:
@@ -83,9 +96,12 @@ class Errors:
         rows = scored(rows, outcomes)
         wrong = [row for row in rows if not trials.is_right(outcomes[row.id])]
 
+        by_field = [row for row in wrong if row.field and row.id not in self._label_sets]
+        wrong = _without(wrong, by_field)
         by_labels = [] if is_guided else [row for row in wrong if self._is_about_labels(row, outcomes, cues)]
         others = [row for row in _without(wrong, by_labels) if not _is_explained(row, lessons)]
-        groups = self._by_labels(by_labels, rows, outcomes)
+        groups = _by_field(by_field, outcomes)
+        groups += self._by_labels(by_labels, rows, outcomes)
         groups += self._by_word(others, outcomes, cues, _MOST_SHOWN_GUIDED if is_guided else MOST_SHOWN)
         if not is_guided:
             odd = [row for row in others if row.id not in cues.by_row or self._is_rare(cues.by_row[row.id])]
@@ -156,6 +172,19 @@ class Errors:
     def _unseen_photos(self, cue: str) -> int:
         photos = {row.group for row in self._trials.rows if has_phrase(row.instruction, cue)}
         return len(photos - {row.group for row in self._shown if has_phrase(row.instruction, cue)})
+
+
+def _by_field(wrong: Sequence[Sample], outcomes: Outcomes) -> list[ErrorGroup]:
+    """A field has to be wrong on two photos. The teacher sees up to half of them, and the others test its lessons."""
+    by_name: dict[str, list[Sample]] = {}
+    for row in wrong:
+        by_name.setdefault(row.field, []).append(row)
+    groups = []
+    for name, rows in sorted(by_name.items(), key=lambda group: -len(group[1])):
+        if photo_count(rows) >= 2:
+            shown = rows[: min(MOST_SHOWN, max(2, len(rows) // 2))]
+            groups.append(ErrorGroup(tuple(shown), outcomes, field=name))
+    return groups
 
 
 def _without(rows: Sequence[Sample], unwanted: Sequence[Sample]) -> list[Sample]:

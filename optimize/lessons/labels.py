@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from evaluate.data.sample import Sample, target_rows
 from evaluate.files import digest
-from evaluate.kinds import ALL_BUT_ALWAYS, MIN_PHOTOS, Kind, kinds_of_request, photo_count, rows_by_word
+from evaluate.kinds import ALL_BUT_ALWAYS, MIN_PHOTOS, Kind, kinds_of_request, photo_count, repeat, rows_by_word
 from evaluate.tasks.protocol import Task
 from evaluate.tasks.vqa.metrics import label_of
 from evaluate.words import content_words, words
@@ -55,7 +55,7 @@ def label_lessons(task: Task, rows: Sequence[Sample], earlier: Sequence[Lesson] 
     answers = {row.id: label_of(task.reference(row)) for row in rows}
 
     def have_labels(some: Sequence[Sample]) -> bool:
-        return 2 <= len({answers[row.id] for row in some}) <= MOST_LABELS and _repeat(some, answers)
+        return 2 <= len({answers[row.id] for row in some}) <= MOST_LABELS and repeat(some, answers)
 
     kinds = kinds_of_request(target_rows(rows), answers, have_labels)
     found: list[LabelSet] = []
@@ -73,16 +73,6 @@ def label_lessons(task: Task, rows: Sequence[Sample], earlier: Sequence[Lesson] 
     return found
 
 
-def _repeat(rows: Sequence[Sample], values: dict[str, str]) -> bool:
-    """Whether a new row would all but always have one of these rows' values.
-
-    By Good and Turing, a new value is as likely as the share of the photos whose value no other has.
-    """
-    photos = Counter(value for _, value in {(row.group, values[row.id]) for row in rows})
-    alone = sum(count == 1 for count in photos.values())
-    return 1 - alone / photos.total() >= ALL_BUT_ALWAYS
-
-
 def _instructions(rows: Sequence[Sample]) -> dict[str, str]:
     return {row.id: " ".join(words(row.instruction)) for row in rows}
 
@@ -91,7 +81,7 @@ def _scope(kind: Kind) -> Lesson:
     """A lesson that applies to the requests of this kind and to no others, and does not say anything yet."""
     blank = Lesson(text="The labels.", source="references")
     instructions = _instructions(kind.rows)
-    if kind.instruction or (not kind.word and _repeat(kind.rows, instructions)):
+    if kind.instruction or (not kind.word and repeat(kind.rows, instructions)):
         requests = {instructions[row.id]: row.instruction for row in reversed(kind.rows)}
         commonest, _ = Counter(instructions.values()).most_common(1)[0]
         return blank.changed(id=_id(commonest), requests=tuple(sorted(requests.values())))
@@ -100,7 +90,7 @@ def _scope(kind: Kind) -> Lesson:
     return blank.changed(
         id=_id(kind.word),
         when=(kind.word,) if kind.word else _covering_words(kind.rows),
-        openings=tuple(sorted(set(openings.values()))) if _repeat(kind.rows, openings) else (),
+        openings=tuple(sorted(set(openings.values()))) if repeat(kind.rows, openings) else (),
         longest=round(_LONGER_BY * longest),
     )
 

@@ -8,11 +8,13 @@ from evaluate.results import Outcomes, described
 from evaluate.statistics import Estimate
 from evaluate.tasks.protocol import Task
 from evaluate.tasks.vqa.metrics import label_of
+from optimize.learning.forms import OneField, field_rows
 from optimize.lessons.trials import Draft, Finding
 from optimize.selection.verdict import lead_over
 from optimize.selection.wording import in_points
-from optimize.strategies.composed import Composed, lessons_in, lessons_of
+from optimize.strategies.composed import Composed, lessons_in, lessons_of, part_in
 from optimize.strategies.direct import Plain
+from optimize.strategies.parts.fields import Fields
 from optimize.strategies.parts.labels import Classifier, Labeller
 from optimize.strategies.parts.lessons import Lesson
 
@@ -78,6 +80,8 @@ def _unique_id(name: str, taken: Collection[str]) -> str:
 def unlisted_references(task: Task, selected: Plain, rows: Sequence[Sample]) -> dict[str, dict[str, int]]:
     """For each list of labels, by its lesson's id: its `rows` among these, and how many want an answer `not_listed`."""
     part = lessons_in(selected)
+    if fields := part_in(selected, Fields):
+        task, rows = OneField(part=fields, own_prompt=selected.prompt), field_rows(fields, rows)
     found: dict[str, dict[str, int]] = {}
     for row in rows:
         lessons = part.matching(row.instruction) if part and task.reference(row) else []

@@ -50,7 +50,8 @@ def apply_lessons(
         chosen = chosen.changed(way="matching")
     labelling = label_each_kind(trials, chosen, abilities)
     labellers = (*labelling.labellers, *_inherited_labellers(problem, labelling.part, trials.label_sets))
-    if any(lesson.is_for_one_kind for lesson in labelling.in_words.lessons):
+    is_about_fields = any(row.field for row in trials.rows)  # whose one prompt asks for them all at once
+    if not is_about_fields and any(lesson.is_for_one_kind for lesson in labelling.in_words.lessons):
         ways.pasteable = _pasteable(leaderboard, trials, labelling.in_words) or ways.pasteable
     if not any(lesson.labels for lesson in labelling.part.lessons):
         return ways

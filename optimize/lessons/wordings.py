@@ -8,6 +8,9 @@ from evaluate.words import around, content_words, has_phrase, opens_a_question, 
 from optimize.strategies.parts.lessons import Author, Lesson
 from optimize.strategies.parts.rules import rest_of
 
+_PHOTO = "(?:image|photo|picture)"
+_ABOUT_A_THING = re.compile(rf"(?P<opening>(?:\S+ ){{3,}}?)the (?!{_PHOTO}\?)\w+(?: in (?:the|this) {_PHOTO})?\?")
+
 
 def generalised(request: str, wording: str, cue: str, filler: Collection[str], source: Author) -> Lesson | None:
     """None where the wording still has the cue, or lacks some of what the request is about."""
@@ -31,7 +34,12 @@ def generalised(request: str, wording: str, cue: str, filler: Collection[str], s
 
 def names_its_own_thing(lesson: Lesson) -> bool:
     """As "What color is the car?" does for a request that names none. Written without a photo, that is made up."""
-    return bool(re.fullmatch(r"(\S+ ){3,}the \w+\?", lesson.wording))
+    return bool(_ABOUT_A_THING.fullmatch(lesson.wording))
+
+
+def about(thing: str, lesson: Lesson) -> str:
+    """The wording of a lesson that names its own thing, with this thing in its place."""
+    return _ABOUT_A_THING.sub(rf"\g<opening>{thing}?", lesson.wording)
 
 
 def rewording(cue: str, wording: str, source: Author) -> Lesson:

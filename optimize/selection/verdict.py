@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from evaluate.data.sample import Sample, target_rows
 from evaluate.errors import UserError
-from evaluate.results import Outcome, Outcomes, compare, described, scored
+from evaluate.results import Outcome, Outcomes, compare, described, rows_by_field, scored
 from evaluate.statistics import MIN_GROUPS, Estimate
+from evaluate.tasks.protocol import FIELD
 
 Safety = Literal["safe", "harmed", "undetermined"]
 Obstacle = Literal["harmed", "fails", "no better than a baseline", "no gain", "unproven", "incumbent stands"]
@@ -59,6 +60,8 @@ class Evidence:
     tolerance: float
     fails_often: bool = False
     """Whether those are so many that no gain on the others makes up for them."""
+    fields: dict[str, dict[str, Estimate]] = field(default_factory=dict)
+    """Where the references are objects: in each field, its lead over each rival that takes a model."""
 
     def beats(self, rival: str) -> bool:
         """Whether the lead is proven. There is nothing to prove against a rival that the run does not have."""
@@ -75,9 +78,13 @@ class Evidence:
         return list(dict.fromkeys([*against_direct, *self.worse_than_incumbent]))
 
     @property
+    def harmed_fields(self) -> list[str]:
+        return [name for name, leads in self.fields.items() if any(lead.is_below(0.0) for lead in leads.values())]
+
+    @property
     def obstacle(self) -> Obstacle | None:
         """The gravest reason not to deploy it in place of what the user has."""
-        if self.harmed:
+        if self.harmed or self.harmed_fields:
             return "harmed"
         if self.fails_often:
             return "fails"
@@ -104,6 +111,10 @@ class Evidence:
                 name: {"verdict": self.safety[name], **(described(lead) if lead else {})}
                 for name, lead in self.slices.items()
             },
+            "fields": {
+                name: {"harmed": name in self.harmed_fields, **described(leads["direct"])}
+                for name, leads in self.fields.items()
+            },
             "own_failures": self.failures,
         }
 
@@ -124,7 +135,20 @@ def weigh(
     rows = list({row.id: row for row in (*targets, *watched["general"])}.values())
     failed = sum(row.id in ours and bool(ours[row.id].failure) for row in scored(rows, rivals["direct"]))
     safety = {name: safety_of(lead, tolerance) for name, lead in slices.items()}
-    return Evidence(over, slices, safety, worse_than_incumbent, failed, tolerance, failed > _MOST_FAILED * len(rows))
+    fails_often = failed > _MOST_FAILED * len(rows)
+    fields = _field_leads(ours, rivals, rows)
+    return Evidence(over, slices, safety, worse_than_incumbent, failed, tolerance, fails_often, fields)
+
+
+def _field_leads(
+    ours: Outcomes, rivals: Mapping[str, Outcomes], rows: Sequence[Sample]
+) -> dict[str, dict[str, Estimate]]:
+    found: dict[str, dict[str, Estimate]] = {}
+    for name, members in rows_by_field(rivals["direct"], rows).items():
+        for rival in (rival for rival in _WITH_A_MODEL if rival in rivals):
+            if lead := lead_over(ours, rivals[rival], members, FIELD + name):
+                found.setdefault(name, {})[rival] = lead
+    return {name: leads for name, leads in found.items() if "direct" in leads}
 
 
 @dataclass(frozen=True, slots=True)

@@ -21,7 +21,7 @@ _REMEDIES = {
 _AGAINST = {
     "error limit": "it is not shown to keep to your limit on the error. {keep}. Learn again with more photos, a "
     "stronger student or a higher abstain.max_error.",
-    "harmed": "it harms the {harmed} rows. {keep}, and learn again with more such rows.",
+    "harmed": "it harms {harmed}. {keep}, and learn again with more such rows.",
     "fails": "its calls fail on too many rows. {keep}. predictions.jsonl has the errors.",
     "no better than a baseline": "a baseline that takes no model does as well. Either the rows' answers are too "
     "alike, or the student is too weak for them. {keep}.",
@@ -71,7 +71,7 @@ def advice(verdict: Verdict) -> str:
     if verdict.incumbent_does_harm:
         keep += f", not {_RIVALS['incumbent']}, which does worse"
     if verdict.reason in _AGAINST:
-        harmed = _listed(verdict.selected.harmed or [""])
+        harmed = _harmed(verdict.selected)
         return "Do not deploy it: " + _AGAINST[str(verdict.reason)].format(keep=keep, harmed=harmed)
     if verdict.cap:
         return f"{keep} for now."
@@ -125,8 +125,8 @@ def _gains(verdict: Verdict, evidence: Evidence, name: str) -> list[str]:
         said.insert(0, _lead(verdict, name, "incumbent", evidence))
     if verdict.frame and not verdict.only_a_frame:
         said.append(_lead(verdict, verdict.subject, "framed", verdict.selected))
-        if evidence is verdict.frame and verdict.selected.harmed:
-            said.append(f"{_capital(verdict.subject)} harms the {_listed(verdict.selected.harmed)} rows.")
+        if evidence is verdict.frame and verdict.selected.obstacle == "harmed":
+            said.append(f"{_capital(verdict.subject)} harms {_harmed(verdict.selected)}.")
         if evidence is verdict.selected and verdict.gain == "frame only":
             said.append(_why_not_the_frame(verdict, verdict.frame))
     return [f"{_capital(name)} {fault}.", *said] if (fault := _grave(verdict.reason, evidence)) else said
@@ -171,7 +171,22 @@ def _safety(evidence: Evidence) -> list[str]:
             said.append(f"{label}: there are none to test on, so a loss there would go unseen.")
     for name, lead in evidence.worse_than_incumbent.items():
         said.append(f"On the {name} rows it is worse than {_RIVALS['incumbent']} ({in_points(lead)}).")
-    return said
+    return said + [_about_field(name, leads) for name, leads in evidence.fields.items()]
+
+
+def _about_field(name: str, leads: dict[str, Estimate]) -> str:
+    for rival, lead in leads.items():
+        if lead.is_below(0.0):
+            return f"The field {name}: worse than {_rival(rival)} ({in_points(lead)})."
+    finding = "proven better" if leads["direct"].is_above(0.0) else "no harm is shown"
+    return f"The field {name}: {finding} ({in_points(leads['direct'])})."
+
+
+def _harmed(evidence: Evidence) -> str:
+    parts = [f"the field {name}" for name in evidence.harmed_fields]
+    if evidence.harmed:
+        parts.insert(0, f"the {_listed(evidence.harmed)} rows")
+    return _listed(parts) if parts else ""
 
 
 def _rival(name: str) -> str:
@@ -190,7 +205,7 @@ def _capital(text: str) -> str:
 def _grave(obstacle: str | None, evidence: Evidence) -> str:
     """What is said of a contender that more photos would not help, or ""."""
     return {
-        "harmed": f"harms the {_listed(evidence.harmed or [''])} rows",
+        "harmed": f"harms {_harmed(evidence)}",
         "fails": "fails on over a tenth of the rows",
         "no better than a baseline": "does no better than a baseline that takes no model",
     }.get(obstacle or "", "")

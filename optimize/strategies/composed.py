@@ -16,7 +16,8 @@ from evaluate.errors import UserError
 from evaluate.messages import Question
 from evaluate.models.lockstep import gather
 from optimize.strategies.direct import Plain
-from optimize.strategies.parts.labels import Labeller
+from optimize.strategies.parts.fields import Field, Fields, as_object
+from optimize.strategies.parts.labels import Labeller, LabelMap
 from optimize.strategies.parts.lessons import Lesson, Lessons
 from optimize.strategies.parts.protocol import Answerer, Attempt, Chooser, Gate, Part, Rewriter
 from optimize.strategies.protocol import Dialogue
@@ -82,6 +83,28 @@ class Composed(Plain):
     """Those of one kind work in their order."""
 
     async def answer(self, question: Question, dialogue: Dialogue) -> str:
+        fields = part_in(self, Fields)
+        if not (fields and (form := fields.form_for(question.instruction))):
+            return await self._answer(question, dialogue)
+        lessons = lessons_in(self) or Lessons()
+        if fields.asking == "in one call":
+            maps = self.parts_of(LabelMap)
+            return await fields.answer_in_one_call(form, question, self.prompt, lessons, maps, dialogue)
+        answers = await gather(self.answer_field(field, question, dialogue) for field in form.fields)
+        labels = [label for lesson in lessons.lessons for label in lesson.labels]
+        return as_object(dict(zip(form.fields, answers, strict=True)), labels)
+
+    async def answer_field(self, field: Field, question: Question, dialogue: Dialogue) -> str:
+        """The answer, in words, about one field of what the question asks for."""
+        (fields,) = self.parts_of(Fields)
+        in_its_frame = self.changed(prompt=fields.prompt_for(field, self.prompt))
+        about_it = Dialogue(dialogue.student, dialogue.helpers, field.name)
+        answer = await in_its_frame._answer(fields.question_about(field, question), about_it)
+        dialogue.steps += about_it.steps
+        dialogue.lessons += about_it.lessons
+        return answer
+
+    async def _answer(self, question: Question, dialogue: Dialogue) -> str:
         attempt = await self._attempt(question, dialogue)
         attempt.wordings = [attempt.settled or question.instruction]
         attempt.passed_gates = not attempt.settled and await _passes(attempt, self.parts_of(Gate))
@@ -105,6 +128,11 @@ class Composed(Plain):
         phrase = attempt.answerer.phrase(attempt, wording) if wording else question.instruction
         return f"{phrase} ({' '.join(attempt.told)})" if attempt.told else phrase
 
+    def in_one_call(self) -> Self:
+        """Where it asks field by field: the same lessons, for a student that has to write the whole object itself."""
+        parts = [part.changed(asking="in one call") if isinstance(part, Fields) else part for part in self.parts]
+        return self.changed(parts=tuple(parts))
+
     def without(self, group: str) -> Self:
         """As it would be, had it never learned from that group."""
         return self.changed(parts=tuple(part.without(group) for part in self.parts))
@@ -123,10 +151,14 @@ class Composed(Plain):
         if self.keep_original or not wordings or any(gate.answers_original for gate in self.parts_of(Gate)):
             wordings += 1
         working: list[Part] = [*self.parts_of(Gate), *self.rewriters, self._answerer, *self.parts_of(Chooser)]
-        return sum(part.most_calls(wordings) for part in (*self.parts_of(Lessons), *working))
+        for_a_question = sum(part.most_calls(wordings) for part in (*self.parts_of(Lessons), *working))
+        fields = part_in(self, Fields)
+        return for_a_question * fields.most_questions if fields else for_a_question
 
     @property
     def answers_once(self) -> bool:
+        if part_in(self, Fields):
+            return False
         reads_it = self.parts_of(Chooser) or any(gate.answers_original for gate in self.parts_of(Gate))
         is_plain = all(type(answerer).answer is Answerer.answer for answerer in self.parts_of(Answerer))
         return is_plain and not (reads_it or self.keep_original or "logprob" in self.needs)

@@ -60,8 +60,11 @@ class Prompt(Frozen):
 class Dialogue:
     """Makes one row's calls and keeps their record. A failed call raises `CallFailed`, which ends the row."""
 
-    def __init__(self, student: Model, helpers: Helpers | None = None) -> None:
-        self.student, self.helpers = student, helpers or {}
+    def __init__(self, student: Model, helpers: Helpers | None = None, field: str = "") -> None:
+        """A dialogue about one `field` has that name in the name of each step."""
+        self.student = student
+        self.helpers = helpers or {}
+        self._field = field
         self.steps: list[Step] = []
         self.unparsed = False
         """Whether a reply lacked what it was asked for."""
@@ -73,6 +76,8 @@ class Dialogue:
         """What stands behind the text that `Strategy.answer` returned, where the strategy records it."""
 
     async def ask(self, step: str, request: Request, role: str = "student") -> Reply:
+        if self._field:
+            step = f"{step}: {self._field}"
         if role not in self.helpers:
             role = "student"
         model = self.student if role == "student" else self.helpers[role]

@@ -47,6 +47,8 @@ class Pattern:
     """For a round on house rules, the lesson with the labels. The rules apply to the same requests as it does."""
     confused: tuple[str, ...] = ()
     """The two labels that the student mixes up, in such a round."""
+    field: str = ""
+    """For a round on what one field holds, its name. `kind` then says which requests ask for it."""
 
 
 @dataclass(slots=True)
@@ -104,7 +106,9 @@ async def edit(teacher: Teacher, pattern: Pattern) -> Edits:
     so_far = [f"{_listed(one)} ({found}: {evidence.format_map(dict(one.evidence))})" for one, found in pattern.lessons]
     values = {"system": json.dumps(pattern.system, ensure_ascii=False) if pattern.system else "none"}
     values |= {"lessons": "\n".join(so_far) or "none", "cases": "\n\n".join(reports), "noun": cases[0].noun}
-    if pattern.kind:
+    if pattern.field:
+        text = fill(prompt("lesson_fields"), **values, field=json.dumps(pattern.field, ensure_ascii=False))
+    elif pattern.kind:
         text = fill(prompt("lesson_rules"), **values, labels=listing(sorted(pattern.labels)), confusion=_told(pattern))
     else:
         text = fill(prompt("lesson_edits"), **values)

@@ -9,7 +9,7 @@ from evaluate.data.images import Picture
 from evaluate.models.lockstep import gather
 from evaluate.models.protocol import Request, Turn
 from evaluate.words import content_words, is_question
-from optimize.lessons.wordings import generalised, names_its_own_thing, rewording
+from optimize.lessons.wordings import about, generalised, names_its_own_thing, rewording
 from optimize.strategies.parts.lessons import Lesson
 from optimize.strategies.parts.rules import rest_of
 from optimize.teacher.edits import Edits, Pattern, objection
@@ -88,8 +88,7 @@ async def write_questions(teacher: Teacher, pattern: Pattern) -> Edits:
             found.written.append((lesson, seen))
             if names_its_own_thing(lesson):  # which these photos may share by chance
                 for any_thing in _ANY_THING:
-                    wording = f"{lesson.wording.rpartition(' the ')[0]} {any_thing}?"
-                    found.written.append((rewording(pattern.cue, wording, pattern.source), seen))
+                    found.written.append((rewording(pattern.cue, about(any_thing, lesson), pattern.source), seen))
     return found
 
 

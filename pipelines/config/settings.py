@@ -162,7 +162,7 @@ class ScoringSettings(AnsweringSettings):
             frames += (experience.strategy.prompt.template,)
         others = tuple(frame for frame in dict.fromkeys(frames) if self.prompt.frames and frame != prompt.template)
         shared = self.model_dump(include={"seeds", "seed", "ablation"})
-        shared |= {"keep_style": keep_style, "teaching": self.reflection}
+        shared |= {"keep_style": keep_style, "teaching": self.reflection, "has_fields": task.has_fields}
         return Hyperparameters(prompt=prompt, frames=others, **shared, **more)
 
 

@@ -4,18 +4,19 @@ import asyncio
 import logging
 from contextlib import closing
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, cast
+from typing import Literal, cast
 
 from evaluate.messages import Question
 from evaluate.models.lockstep import CallFailed
 from evaluate.models.protocol import Failure, Model, Reply, Request, Result
-from evaluate.replies import fields_of, json_object
-from optimize.strategies.composed import part_in
+from optimize.strategies.composed import Composed, part_in
 from optimize.strategies.direct import Plain
 from optimize.strategies.parts.declining import Decliner
+from optimize.strategies.parts.fields import Fields
 from optimize.strategies.protocol import SECOND_MODEL, Dialogue
 from pipelines.proxy.access import ApiError, without_message
 from pipelines.proxy.chat import Chat
+from pipelines.proxy.formats import fits, with_wanted_keys
 from pipelines.proxy.student import NO_LIMIT, Call, Stream, Student, Whole, new_completion
 
 log = logging.getLogger("pipelines")
@@ -39,6 +40,10 @@ class _NoAnswer(Exception):
     """The message is for the log, and quotes nothing."""
 
 
+class _OtherFormat(_NoAnswer):
+    """The strategy has made its answer itself, and that does not fit the request's `response_format`."""
+
+
 async def answer(
     chat: Chat, question: Question | None, strategy: Plain | None, student: Student, second: Student | None = None
 ) -> Handled:
@@ -59,6 +64,11 @@ async def answer(
             raise ApiError(502, "A model gave no reply. Try again.", "upstream_unavailable") from None
         cause = f"The step {step} failed ({error.failure.kind}{f', status {response.status}' if response else ''})"
     except _NoAnswer as error:
+        fields = part_in(strategy, Fields)
+        if isinstance(error, _OtherFormat) and fields and fields.asking == "field by field":
+            # The student can keep to the format where it writes the whole object, and it still gets the lessons.
+            handled = await answer(chat, question, cast(Composed, strategy).in_one_call(), student, second)
+            return replace(handled, calls=run.calls + handled.calls)
         cause = str(error)
     except ApiError:
         raise
@@ -121,19 +131,23 @@ class _Calls:
             whole = self.declined(text, source)
         elif source:
             whole = self._as_asked(source)
-        elif not text or (self._chat.has_format and not self._keeps_the_format(text, answering)):
-            raise _NoAnswer("The strategy gave no answer in the form that the request asks for")
+        elif not text:
+            raise _NoAnswer("The strategy gave no answer")
         else:
-            whole = Whole(body=new_completion(self._student.info().name, text))
+            whole = Whole(body=new_completion(self._student.info().name, self._in_the_format(text)))
         if decision is None or decision.confidence is None:
             return whole
         headers = {STATUS_HEADER: decision.status, CONFIDENCE_HEADER: str(decision.confidence)}
         return replace(whole, headers=whole.headers | headers)
 
-    def _keeps_the_format(self, text: str, answering: list[Call]) -> bool:
-        """Whether the text is one of the student's replies with another label, where the schema allows that."""
-        replies = [call.result.text for call in answering if isinstance(call.result, Reply)]
-        return any(_fits(text, reply, self._chat.body["response_format"]) for reply in replies)
+    def _in_the_format(self, text: str) -> str:
+        if not self._chat.has_format:
+            return text
+        response_format = self._chat.body["response_format"]
+        text = with_wanted_keys(text, response_format)
+        if not fits(text, response_format):
+            raise _OtherFormat("The strategy gave no answer in the form that the request asks for")
+        return text
 
     def _as_asked(self, response: Whole) -> Whole:
         """Without the log-probabilities that only the experience has asked for."""
@@ -148,8 +162,7 @@ class _Calls:
         completion = new_completion(self._student.info().name, reply)
         before = held_back.completion if held_back else {}
         completion |= {name: before[name] for name in ("id", "model") if before.get(name)}
-        guess = held_back.choice["message"].get("content") if held_back else None
-        if self._chat.has_format and not _fits(reply, str(guess), self._chat.body["response_format"]):
+        if self._chat.has_format and not fits(reply, self._chat.body["response_format"]):
             completion["choices"][0]["message"] |= {"content": None, "refusal": reply}
         return Whole(headers=held_back.headers if held_back else {}, body=completion)
 
@@ -165,20 +178,3 @@ def _is_not_in_words(call: Call) -> bool:
 
 def _gave(call: Call, text: str) -> bool:
     return isinstance(call.result, Reply) and text in (Dialogue.decided(call.result).text, call.result.text)
-
-
-def _fits(reply: str, guess: str, response_format: dict[str, Any]) -> bool:
-    """Whether each field in which the reply differs from the student's may hold that text."""
-    schema: Any = (response_format.get("json_schema") or {}).get("schema")
-    if not (json_object(reply) and schema):
-        return bool(json_object(reply))
-    for name, value in fields_of(reply).items() - fields_of(guess).items():
-        rules = schema
-        for part in name.split("."):
-            rules = schema.get("$defs", {}).get(rules.get("$ref", "").rpartition("/")[2], rules)
-            rules = rules.get("properties", {}).get(part, {})
-        texts = [one for one in rules.get("anyOf", [rules]) if "string" in one.get("type", "")]
-        is_free_text = any(one.keys() <= {"type", "title", "description"} for one in texts)
-        if not (is_free_text or any(value in one.get("enum", ()) for one in texts)):
-            return False
-    return fields_of(reply).keys() >= fields_of(guess).keys() and bool(json_object(guess))

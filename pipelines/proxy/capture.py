@@ -47,16 +47,16 @@ class Capture:
             "time": datetime.now(UTC).isoformat(timespec="seconds"),
             "capture_format": FORMAT,
         } | ({"private": True} if chat.is_private else {})
-        places = conversation_columns(question, lambda _: None)
-        if len(json_lines([row, places])) > MAX_ROW // 2:
-            log.warning("A request is not captured, since its conversation is too long for a row.")
-            return
         try:
             checked = Question.at_end_of(chat.decoded(chat.turns))
         except ValueError as error:
             log.warning("A request is not captured, since %s", error)
             return
         assert checked is not None
+        places = conversation_columns(checked, lambda _: None)
+        if len(json_lines([row, places])) > MAX_ROW // 2:
+            log.warning("A request is not captured, since its conversation is too long for a row.")
+            return
         # The images of `last_turns` are those of the column `image`.
         images = places | {"image": list(map(_data_url, checked.images))}
         images["history"] = [turn.message(_data_url) for turn in checked.history]

@@ -3,6 +3,7 @@
 import asyncio
 import binascii
 import io
+import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from PIL import Image
 from pydantic_core import from_json
 
 from evaluate.data.images import MAX_PIXELS, Picture, opened
+from evaluate.data.pages import MAX_PAGES, TooManyPages, is_pdf, pictures_of
 from evaluate.data.rows import MAX_INSTRUCTION, is_private
 from evaluate.errors import UserError
 from evaluate.files import digest
@@ -72,7 +74,7 @@ class Chat:
             raise ApiError(400, "messages must be a list of messages.", "invalid_value", "messages")
         if bad := next((f"messages.{at}" for at, one in enumerate(messages) if not isinstance(one, dict)), None):
             raise ApiError(400, f"{bad} must be an object with a role and content.", "invalid_value", bad)
-        self._decoded: dict[Picture, Picture] = {}
+        self._decoded: dict[Picture, tuple[Picture, ...]] = {}
 
     @property
     def streams(self) -> bool:
@@ -120,14 +122,14 @@ class Chat:
     def decoded(self, turns: Sequence[Turn]) -> tuple[Turn, ...]:
         """With the photos' own bytes, checked. Raises ValueError for one that is not inside the request."""
         pictures = dict.fromkeys(image for turn in turns for image in turn.images if image.url)
-        pixels = 0
-        for number, picture in enumerate(pictures, 1):
+        pages: list[Picture] = []
+        for picture in pictures:
             self._decoded[picture] = self._decoded.get(picture) or _checked(picture.url)
-            pixels += self._decoded[picture].size[0] * self._decoded[picture].size[1]
-            if number > _MOST_IMAGES or pixels > _PIXELS_IN_ALL:
+            pages += self._decoded[picture]
+            if len(pages) > _MOST_IMAGES or sum(math.prod(page.size) for page in pages) > _PIXELS_IN_ALL:
                 limits = f"over {_MOST_IMAGES} images, or over {_PIXELS_IN_ALL:,} pixels together"
                 raise ValueError(f"there are {limits}. Send fewer, or scale them down.")
-        return tuple(turn.with_images(lambda image: self._decoded.get(image, image)) for turn in turns)
+        return tuple(turn.with_pages(lambda image: self._decoded.get(image, [image])) for turn in turns)
 
 
 async def decoding(work: Callable[..., T], *arguments: Any) -> T:
@@ -154,18 +156,24 @@ class _Header(io.BytesIO):
         return data
 
 
-def _checked(url: str) -> Picture:
+def _is_a_photo(data: bytes) -> bool:
+    with opened(data, _Header) as image:
+        scans = data.count(b"\xff\xda") if image.info.get("progressive") else 1
+        return image.format in _PHOTO_FORMATS and scans <= _JPEG_SCANS
+
+
+def _checked(url: str) -> tuple[Picture, ...]:
     if url[:5].lower() != "data:":
         raise ValueError("an image is named by an address or a path, which the proxy never opens. Send a data: URL.")
     try:
         data = binascii.a2b_base64(url.partition(";base64,")[2])
-        with opened(data, _Header) as image:
-            scans = data.count(b"\xff\xda") if image.info.get("progressive") else 1
-            if image.format in _PHOTO_FORMATS and scans <= _JPEG_SCANS:
-                return Picture.of(data)
+        if is_pdf(data) or _is_a_photo(data):
+            return pictures_of(data)
+    except TooManyPages as error:
+        raise ValueError(f"a document has more than {MAX_PAGES} pages. Send only those that matter.") from error
     except (OSError, SyntaxError, ValueError, EOFError, UserError, Image.DecompressionBombError):
         pass  # which the message below covers
     raise ValueError(
         f"an image is unreadable, or has over {MAX_PIXELS:,} pixels, {_HEADER_PARTS:,} parts in its header or "
-        f"{_JPEG_SCANS} scans. Send a JPEG, PNG or WebP as a camera or an editor saves it."
+        f"{_JPEG_SCANS} scans. Send a JPEG, PNG, WebP or PDF as a camera or an editor saves it."
     )

@@ -164,7 +164,8 @@ class InProcess:
         try:
             if chat.is_responses and responses.needs_its_service(chat.original):
                 raise ApiError(400, "A local student stores no conversation. Send all of it as input.", "invalid_value")
-            given = _Parameters.model_validate(chat.parameters(for_answer=True))
+            asked_for = chat.parameters(for_answer=True)
+            given = _Parameters.model_validate({name: asked_for[name] for name in asked_for if name in overrides})
         except ValidationError as error:
             name, cause = str(error.errors()[0]["loc"][0]), error.errors()[0]["msg"]
             message = f"A local student cannot take this {name} ({cause}). Leave it out, or serve an endpoint."

@@ -22,6 +22,11 @@ def show_optimization(summary: dict[str, Any], folder: Path, uri: str, link: str
         show_table(figures.SEEDS_TITLE, *figures.seed_table(summary))
     if (table := figures.second_model_table(summary))[1]:
         show_table(f"What the disambiguator buys, on {summary['disambiguator']['rows']} selection rows", *table)
+    if (table := figures.asking_table(summary))[1]:
+        show_table(figures.asking_title(summary), *table)
+    if (table := figures.slice_table(summary, "by_field"))[1]:
+        show_table("Test scores by field", *table)
+        show_table("All measures", *figures.metric_table(summary))
     say(f"\nSelected: {overview.label(summary['selected'])}", "bold")
     _show_result("Test scores", summary)
     steps = {"report": short(folder / "report.html")}

@@ -12,7 +12,7 @@ TextTable = tuple[list[str], list[list[str]]]
 COMPARISON_TITLE = "Against your prompt, row by row; p is corrected for the number of comparisons (Holm)"
 SEEDS_TITLE = "Each seed's last experience; the t-tests cover variation over seeds only, not over rows"
 _CANDIDATE_KINDS = {"direct": "your prompt", "frame": "an answer frame", "incumbent": "the starting experience"}
-_IN_UNITS = ("error", "length")
+_IN_UNITS = ("error", "length", "distance")
 """Endings of the measures that are no share of anything."""
 
 
@@ -110,9 +110,22 @@ def slice_table(summary: dict[str, Any], key: str) -> TextTable:
                 heading = f"{part}, {KINDS[kind]}" if key != "by_ambiguity" and len(entry) > 1 else part
                 columns.setdefault(heading, {"rows": str(one["n"])})[label(name)] = points(one["score"])
     names = ["rows", *map(label, results(summary))]
-    if len(columns) > len(names):
+    if len(columns) > len(names) or key == "by_field":
         return ["", *names], [[part, *(cells.get(name, "") for name in names)] for part, cells in columns.items()]
     return ["", *columns], [[name, *(cells.get(name, "") for cells in columns.values())] for name in names if columns]
+
+
+def asking_table(summary: dict[str, Any]) -> TextTable:
+    """For fields: one call beside a call for each field."""
+    rows = []
+    for way in summary.get("asking", {}).get("ways", []):
+        costs = [f"{way['calls']:.1f}", f"{way['tokens']:,.0f}", f"{way['seconds']:.2f}"]
+        rows.append([way["name"], points(way["score"]), str(way["parse_failures"]), *costs])
+    return ["", "score", "parse failures", "calls per row", "tokens per row", "seconds per row"], rows
+
+
+def asking_title(summary: dict[str, Any]) -> str:
+    return f"Ways to ask for the fields, on {summary.get('asking', {}).get('rows', 0)} selection rows"
 
 
 def candidate_table(summary: dict[str, Any]) -> TextTable:
@@ -225,6 +238,8 @@ def details(summary: dict[str, Any]) -> dict[str, TextTable]:
     """The further tables that have any rows, by their titles."""
     found = {
         "All measures": metric_table(summary),
+        "By field": slice_table(summary, "by_field"),
+        asking_title(summary): asking_table(summary),
         "By type of vagueness": slice_table(summary, "by_ambiguity"),
         "By tag": slice_table(summary, "by_tag"),
         COMPARISON_TITLE: comparison_table(summary),

@@ -8,16 +8,22 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from evaluate.data.records import listed
 from evaluate.models import HostedModel, Model
 from evaluate.tasks import BUILTIN
+from evaluate.tasks.vqa.extraction import EXACT_ROWS
 from optimize.experience import Experience, as_one_prompt
+from optimize.prompts import fill
 from optimize.selection.verdict import GRAVE
 from optimize.strategies.composed import lessons_in, part_in
+from optimize.strategies.direct import Plain
 from optimize.strategies.empirical import advice_in, as_composed
 from optimize.strategies.parts.choosers import Selector
 from optimize.strategies.parts.declining import Decliner
 from optimize.strategies.parts.few_shot import SecondModelRewriter
+from optimize.strategies.parts.fields import Fields
 from optimize.strategies.parts.labels import Classifier, LabelMap
+from optimize.strategies.parts.lessons import Lessons
 from optimize.strategies.parts.protocol import Rewriter
 from optimize.strategies.protocol import Prompt
 
@@ -32,6 +38,7 @@ LESSON_STATUS = {
     "merged": "merged into another",
 }
 _MOST_NAMED = 8
+_OPTIONS = "Options: (the labels of the request's kind)."
 _LABELS = {
     "direct": "your prompt",
     "framed": "answer frame alone",
@@ -72,15 +79,9 @@ def program(name: str) -> str:
 
 def deployment(own: Prompt, advised: Experience, reference: Any, models: Mapping[str, Model]) -> dict[str, Any]:
     """For summary.json: the two prompts, what else changes, and the command that deploys `advised`."""
-    strategy, lessons = advised.strategy, lessons_in(advised.strategy)
-    new = as_one_prompt(strategy) or strategy.prompt
-    if lessons and any(lesson.labels and lesson.listed for lesson in lessons.lessons):
-        new = new.changed(template=f"Options: (the labels of the request's kind).\n{new.template}")
-    changes = ["The words around the request change."] * (strategy.prompt.template != own.template)
-    if lessons and any(lesson.is_a_meaning or not lesson.is_for_one_kind for lesson in lessons.lessons):
-        changes.append(_WAYS[lessons.way])
-    if lessons and any(lesson.is_for_one_kind and lesson.listed for lesson in lessons.lessons):
-        changes.append("A request of a kind that it has learned gets that kind's labels and rules, and no other does.")
+    strategy = advised.strategy
+    fields = part_in(strategy, Fields)
+    new, changes = _changes_for_fields(strategy, fields) if fields else _changes(own, strategy)
     changes += [said for kind, said in _PARTS.items() if part_in(as_composed(strategy), kind)]
     changes += [f'That call is told: "{advice}"'] if (advice := advice_in(strategy)) else []
     keys = [f"experience={short(reference)}"] + ["format=mlflow"] * (advised.task != "vqa")
@@ -92,6 +93,36 @@ def deployment(own: Prompt, advised: Experience, reference: Any, models: Mapping
     before, after = ("\n\n".join(filter(None, (one.system, one.template))) for one in (own, new))
     is_usable = advised.task in BUILTIN and isinstance(reference, str | Path)
     return {"own_prompt": before, "prompt": after, "changes": changes, "command": command if is_usable else ""}
+
+
+def _changes(own: Prompt, strategy: Plain) -> tuple[Prompt, list[str]]:
+    """The prompt to show, and sentences on what the frame and the lessons change."""
+    part = lessons_in(strategy) or Lessons()
+    new = as_one_prompt(strategy) or strategy.prompt
+    if any(lesson.labels and lesson.listed for lesson in part.lessons):
+        new = new.changed(template=f"{_OPTIONS}\n{new.template}")
+    changes = []
+    if strategy.prompt.template != own.template:
+        changes.append("The words around the request change.")
+    if any(lesson.is_a_meaning or not lesson.is_for_one_kind for lesson in part.lessons):
+        changes.append(_WAYS[part.way])
+    if any(lesson.is_for_one_kind and lesson.listed for lesson in part.lessons):
+        changes.append("A request of a kind that it has learned gets that kind's labels and rules, and no other does.")
+    return new, changes
+
+
+def _changes_for_fields(strategy: Plain, fields: Fields) -> tuple[Prompt, list[str]]:
+    part = lessons_in(strategy) or Lessons()
+    if fields.asking == "in one call":
+        change = "The request is followed by the fields" + (", each with its lessons." if part.lessons else ".")
+        return fields.one_prompt(fields.forms[0], strategy.prompt, part), [change]
+    template = fill(fields.frame, instruction="(the field's name)")
+    if part.lessons:
+        template = f"(the field's labels and rules)\n{template}"
+    if fields.with_request:
+        template = f"{{instruction}}\n{template}"
+    change = "The model is asked for each field in a call of its own, and code builds the object."
+    return strategy.prompt.changed(template=template), [change]
 
 
 def tone(summary: dict[str, Any]) -> str:
@@ -194,7 +225,21 @@ def warnings(summary: dict[str, Any]) -> list[str]:
         for count, what in (failed, too_long, unread):
             if count:
                 entries_of.setdefault(f"{count} {what}.", []).append(label(name))
-    return [*said, *(f"{', '.join(names)}: {problem}" for problem, names in entries_of.items())]
+    said += [f"{', '.join(names)}: {problem}" for problem, names in entries_of.items()]
+    return said + _weak_fields(summary)
+
+
+def _weak_fields(summary: dict[str, Any]) -> list[str]:
+    """A proven gain over a prompt that scores nothing may still be of no use."""
+    said = []
+    for scores in summary["results"].get(subject(summary), {}).values():
+        if weak := [name for name, one in scores.get("by_field", {}).items() if one["score"] < 0.5]:
+            exact = scores["metrics"][EXACT_ROWS]
+            said.append(
+                f"Most values are still wrong in {listed(weak)}, and {exact:.0%} of the rows are right in every field. "
+                "Try a stronger student, or for small print a larger student.image_size or student.image_splitting."
+            )
+    return said
 
 
 def remarks(summary: dict[str, Any]) -> list[str]:

@@ -165,6 +165,11 @@ def _as_markdown(text: str) -> str:
     return re.sub(r"[\\`*_\[\]#|]", r"\\\g<0>", html.escape(text, quote=False))
 
 
+def _metric_name(*parts: str) -> str:
+    """MLflow takes a name for a path, so a part of the user's own may hold no slash and be no mere dots."""
+    return "/".join(re.sub(r"[^\w. -]|^\.", "_", part)[:80] or "_" for part in parts)
+
+
 def _figures(summary: dict[str, Any]) -> dict[str, float]:
     """Scores are in points. The UI lists names with a capital first, and cuts long ones short."""
     metrics: dict[str, float] = {}
@@ -182,6 +187,8 @@ def _figures(summary: dict[str, Any]) -> dict[str, float]:
     for name, entry in (summary.get("results", {}) | summary.get("baselines", {})).items():
         for kind, one in entry.items():
             metrics[f"{rows} score/{label(name)}/{KINDS[kind]}"] = round(100 * one["score"], 1)
+            for field, scores in one.get("by_field", {}).items():
+                metrics[_metric_name("field", field, label(name), KINDS[kind])] = round(100 * scores["score"], 1)
     for name, entry in summary.get("comparison", {}).items():
         metrics |= {f"per 1000/{label(name)}/{key}": 1000 * entry[key] for key in ("calls", "tokens", "money")}
     if "lessons" in summary:

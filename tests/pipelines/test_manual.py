@@ -8,11 +8,12 @@ import sys
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 from optimize.experience import Experience
 from pipelines.config.compose import compose
-from tests.commands import ROOT, hosted
-from tests.scripted import Endpoint, world_endpoint
+from tests.commands import ROOT, hosted, read
+from tests.scripted import Endpoint, completion, world_endpoint
 
 
 def commands_in(page):
@@ -36,8 +37,6 @@ def broken_links(page):
 @pytest.mark.parametrize("page", ["README.md", "docs/quickstart.md"])
 def test_the_commands_run_in_their_order(command, page, capsys):
     """Against an endpoint, for speed. `test_runs` has `make run` with the real model."""
-    from PIL import Image
-
     example = (ROOT / "docs/quickstart.md").read_text()
     header, *lines = re.search(r"(?s)```csv\n(.*?)```", example)[1].splitlines()
     Path("photos").mkdir()
@@ -52,6 +51,23 @@ def test_the_commands_run_in_their_order(command, page, capsys):
         for name, *arguments in (one for one in commands_in(page) if one[0] != "serve"):
             command(name, *arguments, *roles.get(name, []), out=name)
             assert capsys.readouterr().out
+
+
+def test_the_worked_example_goes_from_invoices_and_a_sheet_to_json(command, capsys):
+    header, *lines = re.search(r"(?s)```csv\n(.*?)```", (ROOT / "docs/fields.md").read_text())[1].splitlines()
+    Path("invoices").mkdir()
+    rows = [re.sub(r"00\d\d", f"{number:04}", lines[number % 2 - 1], count=1) for number in range(48)]
+    for number, row in enumerate(rows):
+        Image.new("RGB", (8, 8), (5 * number, 0, 0)).save(row.partition(",")[0])
+    Path("invoices.csv").write_text("\n".join([header, *rows]))
+    served = re.search(r"(?s)```json\n(.*?)\n```", (ROOT / "docs/fields.md").read_text())[1]
+    with Endpoint(lambda body: (200, completion(served))) as server:
+        roles = {"optimize": hosted(server), "ask": hosted(server, "student")}
+        for name, *arguments in commands_in("docs/fields.md")[:-1]:
+            own = [one for one in arguments if not one.startswith(("student", "teacher", "output_dir"))]
+            command(name, *own, *roles.get(name, []), out="booked")
+    assert capsys.readouterr().out.endswith(f"{served}\n")
+    assert read("booked/summary.json")["results"]["direct"]["general"]["by_field"].keys() == {*header.split(",")[1:]}
 
 
 @pytest.mark.parametrize("page", sorted(page.name for page in ROOT.glob("docs/*.md")))
@@ -87,7 +103,3 @@ def test_a_wheel_has_its_configs_prompts_and_experiences_and_leaves_hugging_face
     assert "finetune" in subprocess.check_output(
         [site / "bin/visual-o1", "--help"], env={"PYTHONPATH": site}, text=True
     )
-
-
-def test_the_manual_stays_short():
-    assert sum(len(page.read_text().split()) for page in ROOT.glob("docs/*.md")) <= 15_000

@@ -11,20 +11,18 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field, field_validator
 
-from evaluate.data.images import Picture
 from evaluate.data.records import Columns, Table, text_of
 from evaluate.data.sample import Sample
+from evaluate.errors import UserError
 from evaluate.files import read_text
 from evaluate.kinds import kinds_of_request
-from evaluate.models.protocol import Model, Turn
 from evaluate.replies import answer_in, fields_of, with_answer
-from evaluate.tasks.choices import chosen, holds, options_in
-from evaluate.tasks.protocol import Helpers, LabelMeasure, Measure, Solver, Style, Task
+from evaluate.tasks.choices import chosen, options_in
+from evaluate.tasks.protocol import Helpers, LabelMeasure, Measure, Style, Task
 from evaluate.tasks.vqa import builtin, metrics, readers
+from evaluate.tasks.vqa.extraction import Extraction
+from evaluate.tasks.vqa.judging import DEFAULT_RUBRIC, judged
 
-DEFAULT_RUBRIC = "The answer is correct if it says the same as a reference, in any wording."
-_WITHOUT_REFERENCES = "The answer is correct if it answers what the user meant to ask, and agrees with the image."
-_METRICS = {"accuracy": metrics.accuracy, "bleu1": metrics.bleu1, "token_f1": metrics.token_f1}
 _BY_EXACT_MATCH = ("accuracy", "macro_f1")
 _USUAL = "{instruction}\nAnswer the question using a single word or phrase."
 _MAY_REFUSE = "When the provided information is insufficient, respond with 'Unanswerable'."
@@ -39,29 +37,6 @@ _OWN_STYLE = ("{instruction}", "Question: {instruction?} Answer:")
 _SENTENCE_WORDS = 4
 _MOST_REFERENCES_AGREE = 0.5
 _REPLY_TOKENS = {"sentence": 128, "unknown": 256, "most": 1024}
-
-
-async def judged(judge: Model, rubric: str, sample: Sample, answer: str) -> float:
-    """1 or 0. For a row without references, the judge sees its images and its earlier turns instead.
-
-    The texts are quoted, so that an answer cannot pose as a part of the prompt.
-    """
-    if not answer.strip():
-        return 0.0
-    texts: dict[str, Any] = {}
-    if sample.history:
-        texts["Earlier turns"] = [{turn.role: turn.text} for turn in sample.history]
-    texts["Question"] = sample.clear or sample.instruction
-    images: tuple[Picture, ...] = ()
-    if sample.target is None:
-        rubric = _WITHOUT_REFERENCES if rubric == DEFAULT_RUBRIC else rubric
-        images = (*sample.all_images[len(sample.images) :], *sample.images)  # oldest first
-    else:
-        texts["References"] = list(dict.fromkeys(sample.target))
-    texts["Answer"] = answer
-    quoted = "\n".join(f"{label}: {json.dumps(text, ensure_ascii=False)}" for label, text in texts.items())
-    turn = Turn("user", f"{rubric}\n\n{quoted}\n\nIs the answer correct? Reply yes or no.", images)
-    return float(await holds(judge, turn))
 
 
 class Vqa(Task):
@@ -118,6 +93,8 @@ class Vqa(Task):
     """Whether the frames allow the student to refuse, as the prompt behind published VizWiz scores does."""
     answer_field: str | None = Field(None, min_length=1)
     """Where replies are JSON, the field that is the answer."""
+    fields: tuple[str, ...] | None = Field(None, min_length=1)
+    """The columns that hold an object's fields. Where the references are objects, the keys that count."""
     shorthand: bool = True
     """Whether the built-in set is in a made-up shorthand. Without, each vague row is vague in its own way."""
     rubric: str = DEFAULT_RUBRIC
@@ -177,18 +154,35 @@ class Vqa(Task):
         return builtin.write(folder, seed, rows or 120, "vague")
 
     def read(self, path: Path, columns: Columns) -> Table:
-        return readers.read(path, columns)
+        return readers.read(path, columns, self.fields or ())
 
-    def read_target(self, fields: dict[str, Any]) -> tuple[str, ...] | None:
-        """A logged reply that serves as a reference is JSON too."""
+    def fitted(self, samples: Sequence[Sample]) -> Task:
+        """Rows whose references are objects are scored field by field."""
+        with_object = [sample.id for sample in samples if isinstance(sample.target, dict)]
+        with_text = [sample.id for sample in samples if isinstance(sample.target, tuple)]
+        if not with_object:
+            return self
+        if with_text:
+            raise UserError(
+                f"The answer of row {with_object[0]} is an object, and that of row {with_text[0]} is text. Give every "
+                "row an object, or keep the two sorts in two files."
+            )
+        if self.metric == "macro_f1":
+            raise UserError("metric=macro_f1 is for one label a row, and these answers are objects. Leave it out.")
+        return Extraction(metric=self.metric, fields=self.fields, rubric=self.rubric)
+
+    def read_target(self, fields: dict[str, Any]) -> tuple[str, ...] | dict[str, Any] | None:
+        """With `answer_field`, a reference in JSON stands for that one field, as a reply does."""
+        content = readers.read_object(fields, self.fields)
+        if content and self.answer_field and not self.fields:
+            fields = {"answers": [json.dumps(content, ensure_ascii=False)]}
+        elif content or self.fields:
+            return content
         answers = readers.read_answers(fields)
         return answers and tuple(self.answer_in(answer) or answer for answer in answers)
 
-    async def solve(self, sample: Sample, solver: Solver) -> str:
-        reply = await solver.answer(sample.question)
-        if self.answer_field and reply and self.answer_field not in fields_of(reply):
-            solver.note_unparsed()
-        return reply
+    def can_read(self, prediction: Any) -> bool:
+        return not self.answer_field or self.answer_field in fields_of(prediction)
 
     def answer_in(self, reply: str) -> str:
         return answer_in(reply, self.answer_field)
@@ -196,8 +190,8 @@ class Vqa(Task):
     def as_reply(self, answer: str) -> str:
         return with_answer("", self.answer_field, answer)
 
-    def write_target(self, target: tuple[str, ...]) -> dict[str, Any]:
-        return {"answers": list(target)}
+    def write_target(self, target: tuple[str, ...] | dict[str, Any]) -> dict[str, Any]:
+        return {"answers": target if isinstance(target, dict) else list(target)}
 
     def reference(self, sample: Sample) -> str:
         return "" if sample.target is None else str(statistics.mode(sample.target))
@@ -217,7 +211,7 @@ class Vqa(Task):
     async def measure(self, sample: Sample, prediction: str, helpers: Helpers) -> dict[str, Measure]:
         measures, prediction = {}, self.answer_in(prediction)
         if sample.target is not None:
-            measures = {name: Measure(metric(prediction, sample.target)) for name, metric in _METRICS.items()}
+            measures = {name: Measure(metric(prediction, sample.target)) for name, metric in metrics.BY_NAME.items()}
             options = options_in(sample.instruction)
             if right := {_option(reference, options) for reference in sample.target} - {None}:
                 exact = _option(prediction, options)
@@ -249,7 +243,9 @@ class Vqa(Task):
         return {"constant": [self.as_reply(answers[sample.id]) for sample in samples]}
 
     def _best_constant(self, rows: Sequence[Sample]) -> str:
-        metric = metrics.accuracy if self.metric in _BY_EXACT_MATCH else _METRICS.get(self.metric, metrics.token_f1)
+        metric = (
+            metrics.accuracy if self.metric in _BY_EXACT_MATCH else metrics.BY_NAME.get(self.metric, metrics.token_f1)
+        )
         counts = Counter(answer for row in rows for answer in sorted({one.lower() for one in row.target}))
         common: list[str] = [answer for answer, _ in counts.most_common(10)]
         return max(common, key=lambda answer: sum(metric(answer, row.target) for row in rows[:5000]))

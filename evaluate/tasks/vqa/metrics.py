@@ -8,7 +8,7 @@ import math
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import regex
 from sacrebleu.metrics.bleu import BLEU
@@ -215,6 +215,9 @@ def token_f1(answer: str, references: Sequence[str]) -> float:
     """The best overlap of words with any reference."""
     words, others = _words(answer, references)
     return max(2 * (Counter(words) & Counter(other)).total() / max(1, len(words) + len(other)) for other in others)
+
+
+BY_NAME: dict[str, Callable[[str, Sequence[str]], float]] = {"accuracy": accuracy, "bleu1": bleu1, "token_f1": token_f1}
 
 
 def is_refusal(answer: str) -> bool:

@@ -1,5 +1,6 @@
 """Reads VQA data in our own layout, VizWiz's, VQAv2's and Hugging Face's."""
 
+import json
 import logging
 import os
 import re
@@ -9,19 +10,38 @@ from typing import Any
 
 from evaluate.data.class_folders import class_records
 from evaluate.data.paths import images_beside
-from evaluate.data.records import Columns, Record, Table, cell_value, is_listing, item_records, listed, quoted, text_of
+from evaluate.data.records import (
+    BadCell,
+    Columns,
+    Record,
+    Table,
+    cell_value,
+    column_name,
+    is_listing,
+    item_records,
+    listed,
+    quoted,
+    text_of,
+)
 from evaluate.data.rows import renamed
 from evaluate.data.tables import SUFFIXES, data_file, read_records
 from evaluate.errors import UserError
 from evaluate.files import read_json
+from evaluate.replies import json_object
+from evaluate.tasks.vqa import objects
 
 log = logging.getLogger(__name__)
 _PHRASE = r"[^\s;|]+(?: [^\s;|]+){0,2}"
+MAX_FIELDS = 200
+_OPENS_AN_OBJECT = re.compile(r"""\s*(```\w*\s*)?\{\s*("[^"]*"|'[^']*')\s*:""")
+_CELL_CONSTANTS = {"null": None, "true": True, "false": False}
+_PLAIN_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,14})(\.[0-9]{1,2}|\.[0-9]{4,})?")
+"""Not "007", which is a code, nor "60.000", which may be sixty thousand."""
 _WORD = r"[^\W\d]+"
 _TYPED_LIST = re.compile(rf"{_PHRASE}(?: *[;\uff1b\n] *{_PHRASE})+;?|{_WORD}(?: *[,/\u3001] *{_WORD})+")
 
 
-def read(path: Path, columns: Columns) -> Table:
+def read(path: Path, columns: Columns, field_columns: Sequence[str] = ()) -> Table:
     if path.is_dir() and not _holds_rows(path) and (records := class_records(path)):
         return Table(path, records, path)
     file = _file_in(path) if path.is_dir() else path
@@ -36,6 +56,7 @@ def read(path: Path, columns: Columns) -> Table:
     if len(set(ids) - {"", "None"}) == len(records):  # wordings of one question may share its id
         records = [renamed(record, id="question_id") for record in records]
     _warn_of_typed_lists(file, records)
+    _check_field_columns(file, records, field_columns)
     if is_vizwiz:
         return _vizwiz(file, records)
     return Table(file, records, images_beside(file, first.get("image")))
@@ -56,6 +77,83 @@ def read_answers(fields: dict[str, Any]) -> tuple[str, ...] | None:
         one = one["answer"] if isinstance(one, dict) and "answer" in one else one
         answers.append(("yes" if one else "no") if isinstance(one, bool) else text_of(one, "each of the answers"))
     return tuple(answer for answer in answers if answer) or None
+
+
+def read_object(fields: dict[str, Any], names: Sequence[str] | None) -> dict[str, Any] | None:
+    """The object in `answers`, or else the columns with these `names`. None where the row has neither.
+
+    With `names`, only those keys of an object count. A name such as `vendor.name` leads into an object.
+    """
+    content = _object_in_cell(_answers_cell(fields))
+    if not names:
+        return _checked(content) if content else None
+    chosen: dict[str, Any] = {}
+    for name in names:
+        path = (name,) if content and name in content else tuple(name.split("."))
+        value = objects.value_at(content, path) if content else _column_value(fields, name)
+        if value is not objects.ABSENT:
+            objects.put(chosen, path, value)
+    return _checked(chosen) if chosen else None
+
+
+def _object_in_cell(cell: Any) -> dict[str, Any] | None:
+    """VQA's own files wrap each answer in an object, which is none in this sense."""
+    if isinstance(cell, str) and cell.lstrip().startswith(("[{", "['{", '["{')):
+        cell = cell_value(cell, "answers")
+    if isinstance(cell, list) and len(cell) == 1:
+        (cell,) = cell
+    if isinstance(cell, str) and _OPENS_AN_OBJECT.match(cell):
+        try:
+            cell = json_object(cell) or cell_value(cell, "answers")
+        except ValueError:
+            raise ValueError(f"answers is {quoted(cell)}, which is no valid JSON object. Correct it.") from None
+    if isinstance(cell, list) and any(isinstance(one, dict) and "answer" not in one for one in cell):
+        raise ValueError('answers is a list of objects. Give one object, with the list under a key: {"lines": [...]}.')
+    if not isinstance(cell, dict) or ("answer" in cell and all(key.startswith("answer") for key in cell)):
+        return None
+    return cell
+
+
+def _column_value(fields: dict[str, Any], name: str) -> Any:
+    """An empty cell has no reference, and one with `null` must be empty. A cell may hold a list or an object."""
+    cell = fields.get(column_name(name), objects.ABSENT)
+    if isinstance(cell, BadCell):
+        raise ValueError(cell.fault)
+    if not isinstance(cell, str):
+        return cell
+    text = text_of(cell, name)
+    if not text:
+        return objects.ABSENT
+    if _is_list(text) or _OPENS_AN_OBJECT.match(text):
+        return cell_value(text, name)
+    if text.lower() in _CELL_CONSTANTS:
+        return _CELL_CONSTANTS[text.lower()]
+    return json.loads(text) if _PLAIN_NUMBER.fullmatch(text) else text
+
+
+def _checked(content: dict[str, Any]) -> dict[str, Any]:
+    """As plain JSON. Parquet's dates and decimals become text, and NaN null."""
+    text = json.dumps(content, default=str, ensure_ascii=False)
+    checked: dict[str, Any] = json.loads(text_of(text, "answers"), parse_constant=lambda _: None)
+    if len(objects.leaves(checked)) > MAX_FIELDS:
+        raise ValueError(f"answers has over {MAX_FIELDS} fields. Name those that matter in task.fields.")
+    return checked
+
+
+def _check_field_columns(file: Path, records: Sequence[Record], names: Sequence[str]) -> None:
+    """Each of task.fields has to be a column, or a key of some row's object."""
+    for name in names:
+        found = []
+        for record in records:
+            try:
+                found.append(read_object(record.fields, [name]))
+            except ValueError:  # which is listed with the other bad rows
+                return
+        if records and not any(found) and not any(record.problem for record in records):
+            has = listed([*records[0].fields], 30)
+            raise UserError(f"task.fields: no row of {file} has a value for {name!r}. Its columns are: {has}.")
+        if blank := sum(record.fields.get(column_name(name)) == "" for record in records):
+            log.info("%s: %d empty cells of %s are not scored. Write null where it must be empty.", file, blank, name)
 
 
 def _answers_cell(fields: dict[str, Any]) -> Any:

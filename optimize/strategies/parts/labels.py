@@ -49,10 +49,14 @@ class LabelMap(Labeller):
             pairs = [*pairs[:_SHOWN_PAIRS], f"and {len(pairs) - _SHOWN_PAIRS} more"]
         return "\n".join([f"For {self.lesson}:", *pairs])
 
+    def label_for(self, answer: str, allowed: tuple[str, ...]) -> str | None:
+        label = self.meanings.get(said(answer))
+        return label if label in allowed else None
+
     async def answer(self, attempt: Attempt, wording: str) -> Decision:
         decision = await super().answer(attempt, wording)
-        label = self.meanings.get(said(answer_in(decision.text, self.answer_field)))
-        if label not in attempt.labels[self.lesson]:
+        label = self.label_for(answer_in(decision.text, self.answer_field), attempt.labels[self.lesson])
+        if label is None:
             return decision
         return replace(decision, text=with_answer(decision.text, self.answer_field, label))
 

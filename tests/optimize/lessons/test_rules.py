@@ -7,7 +7,7 @@ from evaluate.data.sample import Sample
 from evaluate.errors import UserError
 from optimize.lessons.cues import find_cues
 from optimize.lessons.glossary import read_glossary
-from optimize.lessons.wordings import generalised
+from optimize.lessons.wordings import about, generalised, names_its_own_thing, rewording
 from optimize.strategies.parts import rules
 from optimize.strategies.parts.lessons import Lesson, Lessons
 from optimize.strategies.protocol import Prompt
@@ -236,3 +236,16 @@ def test_abbreviations_that_look_like_common_words_leave_those_words_alone(tmp_p
     assert [lesson.when for lesson in part.lessons] == [("A/C",), ("IT",), ("NO",), ()]
     assert part.read("Is it a dog or no dog?").wording == "Is it a dog or no dog?"
     assert part.read("Is the a/c valve NO?").wording == "Is the air conditioner valve normally open?"
+
+
+@pytest.mark.parametrize(
+    ("wording", "general"),
+    [
+        ("What color is the triangle?", "What color is this?"),
+        ("What color is the triangle in the image?", "What color is this?"),
+        ("How many people are in the image?", None),
+    ],
+)
+def test_the_photo_itself_is_not_the_thing_that_a_wording_names(wording, general):
+    lesson = rewording("banner", wording, "teacher")
+    assert (about("this", lesson) if names_its_own_thing(lesson) else None) == general

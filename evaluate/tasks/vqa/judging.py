@@ -1,0 +1,37 @@
+"""Has a model judge an answer, for `metric=judge`."""
+
+import json
+from typing import Any
+
+from evaluate.data.images import Picture
+from evaluate.data.sample import Sample
+from evaluate.models.protocol import Model, Turn
+from evaluate.tasks.choices import holds
+
+DEFAULT_RUBRIC = "The answer is correct if it says the same as a reference, in any wording."
+_WITHOUT_REFERENCES = "The answer is correct if it answers what the user meant to ask, and agrees with the image."
+
+
+async def judged(judge: Model, rubric: str, sample: Sample, answer: str) -> float:
+    """1 or 0. For a row without references, the judge sees its images and its earlier turns instead.
+
+    The texts are quoted, so that an answer cannot pose as a part of the prompt.
+    """
+    if not answer.strip():
+        return 0.0
+    texts: dict[str, Any] = {}
+    if sample.history:
+        texts["Earlier turns"] = [{turn.role: turn.text} for turn in sample.history]
+    texts["Question"] = sample.clear or sample.instruction
+    images: tuple[Picture, ...] = ()
+    if sample.target is None:
+        rubric = _WITHOUT_REFERENCES if rubric == DEFAULT_RUBRIC else rubric
+        images = (*sample.all_images[len(sample.images) :], *sample.images)  # oldest first
+    elif isinstance(sample.target, dict):
+        texts["References"] = [sample.target]
+    else:
+        texts["References"] = list(dict.fromkeys(sample.target))
+    texts["Answer"] = answer
+    quoted = "\n".join(f"{label}: {json.dumps(text, ensure_ascii=False)}" for label, text in texts.items())
+    turn = Turn("user", f"{rubric}\n\n{quoted}\n\nIs the answer correct? Reply yes or no.", images)
+    return float(await holds(judge, turn))
