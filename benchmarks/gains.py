@@ -31,8 +31,8 @@ from evaluate.tasks.protocol import Task
 from evaluate.tasks.rescoring import ANSWERED, WRONG, with_abstention
 from evaluate.tasks.vqa import Vqa
 from optimize.learning.freezing import learning_summary
+from optimize.learning.logs import labelled_by_agreement, with_corrected_requests
 from optimize.learning.protocol import Hyperparameters, Problem, SearchLimits
-from optimize.learning.rows import labelled_by_agreement, with_corrected_requests
 from optimize.learning.search import Search
 from optimize.scoring import Evaluator
 from optimize.selection.wording import in_points

@@ -6,7 +6,7 @@ metric: null # the measure that drives selection; by default the task's own
 seed: 0 # of the splits, the built-in set and the learning
 cache_dir: artifacts/runs/cache # where replies, and images that were embedded or fetched, are kept
 data:
-  path: null # a file of rows, a chat log, or a folder in a known layout; by default the built-in set
+  path: null # a file of rows, a chat log, a folder in a known layout, or mlflow:EXPERIMENT for its traces; by default the built-in set
   images: null # the folder that image paths start from; by default the file's own
   instruction: null # the request of every row that has none, such as those of a folder of classes
   limit: null # take only the first so many rows

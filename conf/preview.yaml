@@ -1,3 +1,4 @@
 # python -m pipelines.preview data.path=rows.csv
 defaults:
   - data
+  - store

@@ -19,6 +19,7 @@ from pydantic import (
     model_serializer,
     model_validator,
 )
+from pydantic.json_schema import SkipJsonSchema
 
 from evaluate.data.images import ImageInput, Picture, bytes_of
 from evaluate.data.pages import pictures_of
@@ -33,11 +34,19 @@ from evaluate.tasks import BUILTIN, builtin_task
 from evaluate.tasks.protocol import Helpers, Task
 from optimize.strategies.composed import Composed, lessons_in, lessons_of, part_in
 from optimize.strategies.direct import Direct, Plain, StrategySolver
-from optimize.strategies.formats import SCHEMA, as_yaml, lessons_first, read_yaml, strategy_of, write_strategy
+from optimize.strategies.formats import (
+    SCHEMA,
+    as_yaml,
+    lessons_first,
+    read_yaml,
+    with_lessons,
+    with_lessons_in_place,
+    write_strategy,
+)
 from optimize.strategies.parts.few_shot import SecondModelRewriter
 from optimize.strategies.parts.fields import Fields
 from optimize.strategies.parts.labels import Classifier, Labeller
-from optimize.strategies.parts.lessons import Lesson, Lessons
+from optimize.strategies.parts.lessons import Counts, Lesson, Lessons
 from optimize.strategies.protocol import DISAMBIGUATOR, SECOND_MODEL, Dialogue, Frozen, Prompt, require_abilities
 
 Entry = Literal["selected", "framed", "incumbent", "direct"]
@@ -139,6 +148,8 @@ class Experience(Frozen, json_schema_extra=_with_lessons):
     disambiguator: dict[str, Any] | None = Field(None, exclude_if=lambda identity: identity is None)
     """The second model, where the strategy has one rewrite."""
     source: Source = Source()
+    rejected: SkipJsonSchema[tuple[Lesson, ...]] = ()
+    """The lessons that a person has rejected. They are never applied, and in a file they follow the others."""
 
     _loaded: dict[str, Any] = PrivateAttr(default_factory=dict)
     _warned: list[dict[str, Any]] = PrivateAttr(default_factory=list)
@@ -151,7 +162,7 @@ class Experience(Frozen, json_schema_extra=_with_lessons):
     def _read(cls, content: Any) -> Any:
         if not (isinstance(content, dict) and "strategy" in content):
             return content
-        return {key: value for key, value in content.items() if key != "lessons"} | {"strategy": strategy_of(content)}
+        return with_lessons_in_place(content)
 
     @model_serializer(mode="wrap")
     def _written(self, write: Callable[["Experience"], dict[str, Any]]) -> dict[str, Any]:
@@ -163,7 +174,7 @@ class Experience(Frozen, json_schema_extra=_with_lessons):
         lessons = lessons_in(self.strategy)
         if (lessons and lessons.needs_format_4) or part_in(self.strategy, Labeller):
             return 4
-        if part_in(self.strategy, Fields) or "fields" in self.task_settings:
+        if part_in(self.strategy, Fields) or "fields" in self.task_settings or self.rejected:
             return 4
         if lessons or "answer_field" in self.task_settings:
             return 3
@@ -202,6 +213,11 @@ class Experience(Frozen, json_schema_extra=_with_lessons):
         if not experience._is_edited():
             return experience
         log.warning("%s was edited after it was scored, so its scores are dropped. evaluate scores it again.", path)
+        if deleted := experience._written_lessons().keys() - {
+            one.id for one in (*experience.lessons, *experience.rejected)
+        }:
+            message = "A deleted lesson may be learned again. To keep %s out, put it back with review: rejected."
+            log.warning(message, ", ".join(sorted(deleted)))
         return experience._without_scores()
 
     @classmethod
@@ -276,7 +292,21 @@ class Experience(Frozen, json_schema_extra=_with_lessons):
 
     def with_scores(self, scores: dict[str, Any]) -> "Experience":
         """With scores that are tied to its present content."""
-        return self.changed(source=self.source.changed(scores=scores | {"content_hash": self.content_hash()}))
+        hashes: dict[str, Any] = {"content_hash": self.content_hash()}
+        if self.lessons:
+            hashes["lesson_hashes"] = {lesson.id: lesson.content_hash for lesson in self.lessons}
+        return self.changed(source=self.source.changed(scores=scores | hashes))
+
+    def _written_lessons(self) -> dict[str, str]:
+        """The hash of each lesson as a run or an export wrote it, by its id."""
+        return dict(self.source.scores.get("lesson_hashes", {}))
+
+    def _credited(self, lesson: Lesson) -> Lesson:
+        """One that a person has edited is theirs, and the evidence was for another text."""
+        written = self._written_lessons()
+        if not written or written.get(lesson.id) == lesson.content_hash:
+            return lesson
+        return lesson.changed(source="user", evidence=Counts())
 
     def content_hash(self) -> str:
         """Of all that decides its answers. Defaults are left out, so that a field added later changes nothing."""
@@ -290,7 +320,8 @@ class Experience(Frozen, json_schema_extra=_with_lessons):
     def _without_scores(self) -> "Experience":
         kept = {key: value for key, value in self.source.scores.items() if key == "direct_prompt"}
         source = self.source.changed(run_id="", candidate=f"{self.source.candidate}, edited", scores=kept)
-        return self.changed(source=source, needs=tuple(sorted(self.strategy.needs)))
+        strategy = with_lessons(self.strategy, tuple(map(self._credited, self.lessons)))
+        return self.changed(source=source, strategy=strategy, needs=tuple(sorted(self.strategy.needs)))
 
     def direct_prompt(self, task: Task | None = None) -> Prompt:
         """The user's own prompt when it was learned.

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from evaluate.data.dataset import Photos, data_hashes, load, scorable
+from evaluate.data.dataset import Photos, data_hashes, scorable
 from evaluate.data.records import refuse
 from evaluate.data.sample import Sample, held_out, target_rows, with_training_rows
 from evaluate.errors import CapReached, UserError
@@ -18,12 +18,14 @@ from evaluate.models import LocalModel, Model
 from evaluate.models.protocol import Failure, Turn
 from evaluate.predictions import read_predictions
 from evaluate.results import Outcome, Outcomes, check_failures, compare, described, kinds, score_predictions, scoreboard
+from evaluate.tasks.comments import ByComments, agreement_with_ratings, by_comments
 from evaluate.tasks.protocol import Helpers
 from evaluate.tasks.rescoring import with_abstention
 from optimize.experience import FILES
 from optimize.learning.paper import arm_figures, averaged, last_experiences
 from optimize.learning.protocol import Problem
 from optimize.scoring import Evaluator, check_form, score_within
+from optimize.selection.caveats import as_judged
 from optimize.selection.coverage import coverage
 from optimize.selection.verdict import Verdict, judge_test, slice_rows
 from optimize.selection.wording import as_json, in_points
@@ -38,6 +40,7 @@ from pipelines.cluster.session import cost, evaluator_of, make_models, serving, 
 from pipelines.config.command import command
 from pipelines.config.compose import Config, listed
 from pipelines.config.entries import EvaluateSettings, Sources, entry_names, strategies_of
+from pipelines.config.rows import load_rows
 from pipelines.config.settings import make_model, student_for, terms_for_scoring, with_task_of
 from pipelines.report.ending import RunResult, show_evaluation
 from pipelines.report.overview import KINDS, deployment
@@ -66,11 +69,15 @@ class Evaluation:
         as_given = strategies_of(config, settings, settings.prompt.read(task), sources)
         if sources.first and not sources.text and any(name.startswith("empirical") for name in as_given):
             log.info("The experience holds no teacher's advice, so empirical uses the starting experience.")
-        self.models = self._models(set(as_given))
 
         may_use_photos = task.needs_judge or task.uses_photos_to_score or settings.data.split != "all"
         photos: Photos = "needed" if as_given else "if there" if may_use_photos else "unused"
-        self.data = data = load(task, settings.data, settings.seed, settings.cache_dir, photos, in_memory)
+        data = load_rows(settings, task, photos, in_memory)
+        if as_given and settings.metric in (None, "judge"):
+            task, data = by_comments(task, data, settings.seed)
+        self.task = task
+        self.data = data
+        self.models = self._models(set(as_given))
         self.is_synthetic = in_memory is None and not settings.data.path
         rows, self.train = self._rows()
         self.rows = rows = without_private(rows, {role: one for role, one in self.models.items() if role != "teacher"})
@@ -98,7 +105,8 @@ class Evaluation:
 
     def _models(self, entries: set[str]) -> dict[str, Model]:
         """By role. Each adapter is a role of its own."""
-        settings, judge = self.settings, self.settings.judge if self.task.needs_judge else None
+        settings = self.settings
+        judge = settings.judge_for(self.task, self.config)
         if not entries:
             return make_models(settings, {}, judge=judge)
         roles = {"student": self.student if entries - set(self.sources.adapters) else None}
@@ -250,6 +258,9 @@ class Evaluation:
         if subject != "direct" and summary["results"].get("direct"):
             verdict = self._verdict(judged | baselines, rows, subject, cap)
             verdict = amend(verdict) if amend else verdict
+            if isinstance(task, ByComments):
+                summary["judge_against_ratings"] = agreement_with_ratings(models["judge"], rows)
+                verdict = as_judged(verdict, summary["judge_against_ratings"])
             corrected = summary["comparison"][subject].get(next(iter(kinds(rows))), {}).get("p_corrected") or 0
             if len(rivals) > 1 and verdict.champion and corrected > _ALPHA:
                 doubt = f"It is the best of {len(rivals)} entries, and corrected for that, p is {corrected:.2f}."

@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import Field
 
 from evaluate.data.chats import conversation_columns
-from evaluate.data.dataset import fingerprint, load, scorable
+from evaluate.data.dataset import fingerprint, scorable
 from evaluate.data.images import Picture
 from evaluate.data.sample import Sample
 from evaluate.errors import UserError
@@ -27,6 +27,7 @@ from pipelines.cluster.session import cost, evaluator_of, serving
 from pipelines.cluster.start import cluster
 from pipelines.config.command import command
 from pipelines.config.compose import Config
+from pipelines.config.rows import load_rows
 from pipelines.config.settings import AnsweringSettings, make_model
 from pipelines.report.plan import Load, show_plan
 from pipelines.report.terminal import Count, show_facts, showing_progress
@@ -55,7 +56,7 @@ def finetune(config: Config) -> None:
     if not task.answers_in_text:
         raise UserError(f"finetune trains on written answers, which task={task.name} does not have. Use task=vqa.")
     given_prompt = settings.prompt.read(task)
-    data = load(task, settings.data, settings.seed, settings.cache_dir)
+    data = load_rows(settings, task)
     task = task.fitted(data.samples)
     labelled = [row for row in scorable(data, task) if row.target is not None]
     prompt = settings.prompt.of_today(task, labelled, data.system, None)

@@ -1,6 +1,7 @@
 """The `optimize` command: read and check, plan, learn, test once, freeze, and record."""
 
 import logging
+import math
 import time
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
@@ -10,23 +11,29 @@ from typing import Any, cast
 
 from pydantic import Field
 
-from evaluate.data.chats import CORRECTION, correctors
-from evaluate.data.dataset import data_hashes, load, scorable
+from evaluate.data.corrections import Corrections, Turns, by_rule, is_corrected
+from evaluate.data.dataset import data_hashes, scorable
+from evaluate.data.objections import Correction
 from evaluate.data.sample import Sample, held_out, target_rows, with_training_rows
 from evaluate.errors import CapReached, UserError
 from evaluate.files import digest, json_lines, read_json, set_aside, write_atomically
 from evaluate.models.endpoint import Endpoint
 from evaluate.results import Outcomes, scoreboard, summarise
 from evaluate.statistics import MIN_GROUPS
+from evaluate.tasks.comments import ByComments, agreement_with_ratings, by_comments
 from evaluate.tasks.rescoring import with_abstention
 from optimize.experience import FILES, Experience, advised_entry, as_one_prompt, is_edited
 from optimize.learning.freezing import Freezer, learning_summary, marked_reflections
+from optimize.learning.logs import (
+    labelled_by_agreement,
+    labelling_calls,
+    turns_to_read,
+    with_corrected_requests,
+    without_surplus,
+)
 from optimize.learning.protocol import Findings, Method, Problem, SearchLimits, make_plan
 from optimize.learning.rows import (
     hashes_of,
-    labelled_by_agreement,
-    labelling_calls,
-    with_corrected_requests,
     with_unseen_test,
 )
 from optimize.learning.search import Search
@@ -34,6 +41,7 @@ from optimize.lessons.glossary import read_glossary
 from optimize.lessons.groups import MOST_SHOWN
 from optimize.lessons.record import classifier_gain, unlisted_references
 from optimize.scoring import Evaluator, check_form, score_within
+from optimize.selection.caveats import about_agreement, about_authors, as_judged
 from optimize.selection.coverage import coverage
 from optimize.selection.leaderboard import FIRST_ROWS, Leaderboard
 from optimize.selection.verdict import judge_test, slice_rows
@@ -43,12 +51,14 @@ from optimize.strategies.direct import Direct, Plain
 from optimize.strategies.parts.declining import Decliner
 from optimize.strategies.parts.labels import Classifier
 from optimize.strategies.protocol import DISAMBIGUATOR, require_abilities
+from optimize.teacher.logs import TURNS_A_CALL, read_turns
 from optimize.teacher.reflection import token_count
 from pipelines.cluster.gateway import ModelPool
 from pipelines.cluster.session import cost, evaluator_of, make_models, serving, without_private
 from pipelines.config.command import command
 from pipelines.config.compose import Config, build
 from pipelines.config.entries import experience_of, named_strategies
+from pipelines.config.rows import load_rows
 from pipelines.config.settings import AbstainSettings, ScoringSettings, disambiguator_for, student_for, with_task_of
 from pipelines.report.ending import RunResult, show_optimization
 from pipelines.report.overview import deployment
@@ -92,38 +102,83 @@ class Optimization:
         self.strategies: dict[str, Any] = named_strategies(config, settings.strategies, given_prompt)
         if unfit := [name for name, strategy in self.strategies.items() if not isinstance(strategy, Plain)]:
             raise UserError(f"strategies: {unfit[0]} cannot be frozen. Derive from optimize.strategies.direct.Plain.")
-        student, judge = student_for(start, config), settings.judge if task.needs_judge else None
-        second, helpers = settings.disambiguator or disambiguator_for(start, None), task.helpers(settings.cache_dir)
-        scorers = make_models(settings, helpers, student=student, judge=judge, disambiguator=second)
-        self.models = scorers | make_models(settings, {}, teacher=settings.teacher)
-
-        data = load(task, settings.data, settings.seed, settings.cache_dir, rows=in_memory)
+        data = load_rows(settings, task, in_memory=in_memory)
         self.is_synthetic = in_memory is None and not settings.data.path
-        rows, self.by_agreement = with_corrected_requests(task, data.samples)
-        if not self.by_agreement:
-            scorable(data, task)
+        if settings.metric in (None, "judge"):
+            task, data = by_comments(task, data, settings.seed)
+        self.data = data
+        self.task = task = task.fitted(self.data.samples)
+
+        second = settings.disambiguator or disambiguator_for(start, None)
+        roles = {"student": student_for(start, config), "judge": settings.judge_for(task, config)}
+        self._scorers = make_models(settings, task.helpers(settings.cache_dir), **roles, disambiguator=second)
+        self.models = self._scorers | make_models(settings, {}, teacher=settings.teacher)
+
+        self._by_rule = by_rule(self.data.samples)
+        rows, _ = self._rows_with(self._by_rule)
+        self.params = settings.params(
+            *(task, rows, data.system, start),
+            second_model=bool(second),
+            rounds=settings.rounds,
+            search=settings.search,
+            abstention=terms,
+            lessons=lessons,
+            rejected=start.rejected if start else (),
+        )
+        sources = [data.system, start and start.content_hash(), [*map(repr, (*self.strategies.values(), *lessons))]]
+        self.hashes = data_hashes(rows, task) | {
+            "prompt_hash": digest([given_prompt.model_dump(), task.fingerprint()]),
+            "sources_hash": digest(sources),
+        }
+        self._unread = self._turns_for_the_teacher()
+        # Until the teacher has read them, the plan allows for each of those turns being a correction.
+        self._plan_with(self._by_rule | {turns: Correction("meaning", turns.said) for turns in self._unread})
+        self.folder = RunFolder(config, settings.output_dir, self.hashes)
+
+    def _turns_for_the_teacher(self) -> list[Turns]:
+        """Only a capable teacher reads a log, and only one that has no references."""
+        if not (self._by_rule and self.params.reflects and self.task.answers_in_text):
+            return []
+        if (
+            any(row.target is not None for row in self.data.samples)
+            or self.params.teacher(self.models["teacher"]).is_guided
+        ):
+            return []
+        return turns_to_read(self.data.samples, self.settings.budget.teacher_calls)
+
+    def _rows_with(self, corrections: Corrections) -> tuple[list[Sample], frozenset[str]]:
+        """The run's rows in their splits, and the ids of those that are scored by agreement."""
+        settings, data = self.settings, self.data
+        rows, by_agreement = with_corrected_requests(self.task, self.data.samples, corrections)
         rows = with_training_rows(rows, settings.seed)
-        if start:
+        if self.start:
             fixed = {row.group for row in data.samples if data.as_read[row.id].split}
-            rows = with_unseen_test(rows, start.source.learned_from, fixed, settings.seed)
-        self.rows = rows = without_private(rows, scorers)
+            rows = with_unseen_test(rows, self.start.source.learned_from, fixed, settings.seed)
+        rows = without_surplus(rows, by_agreement, settings.budget.student_calls)
+        return rows, by_agreement.intersection(row.id for row in rows)
+
+    def _plan_with(self, corrections: Corrections) -> None:
+        settings, task = self.settings, self.task
+        rows, self.by_agreement = self._rows_with(corrections)
+        self.rows = rows = without_private(rows, self._scorers)
+        if not (self.by_agreement or any(map(task.can_score, rows))):
+            scorable(replace(self.data, samples=rows), task)
         scored = [row for row in rows if task.can_score(row) or row.id in self.by_agreement]
         test = [row for row in scored if row.split == "test"]
         self.leaked = {row.id for row in test} - {row.id for row in held_out(test, self.learning_rows)}
-        scored, self.task = [row for row in scored if row.id not in self.leaked], task.fitted(rows)
-
-        learning = {"rounds": settings.rounds, "search": settings.search, "abstention": terms, "lessons": lessons}
-        self.params = settings.params(self.task, rows, data.system, start, second_model=bool(second), **learning)
+        scored = [row for row in scored if row.id not in self.leaked]
         labelling = labelling_calls(self.params, [row for row in rows if row.id in self.by_agreement])
-        rivals, budget = list(self.strategies.values()), settings.budget.student_calls
-        incumbent = start.strategy if start else None
-        self.plan = make_plan(self.method, self.params, self.task, scored, budget, rivals, incumbent, labelling)
-        self.hashes = data_hashes(rows, self.task) | {
-            "prompt_hash": digest([given_prompt.model_dump(), task.fingerprint()]),
-            "sources_hash": digest([data.system, start and start.content_hash(), [*map(repr, (*rivals, *lessons))]]),
-        }
+        rivals = list(self.strategies.values())
+        incumbent = self.start.strategy if self.start else None
+        budget = settings.budget.student_calls
+        self.plan = make_plan(self.method, self.params, task, scored, budget, rivals, incumbent, labelling)
         self.slices = slice_rows(scored, settings.gate.slices)
-        self.folder = RunFolder(config, settings.output_dir, self.hashes)
+
+    def _read_the_log(self, pool: ModelPool) -> None:
+        pool.progress.stage = "The teacher reads the log"
+        found = read_turns(self.params.teacher(pool.models["teacher"]), self._unread, self.settings.seed)
+        self._plan_with(self._by_rule | found)
+        log.info("Users corrected %d requests.", sum(map(is_corrected, self.rows)))
 
     @property
     def learning_rows(self) -> list[Sample]:
@@ -138,6 +193,8 @@ class Optimization:
         with Tracker(settings.mlflow, folder, task.name, self.config.described() | self.hashes) as tracker:
             candidate_runs = CandidateRuns(tracker)
             with serving(settings, self.models, self.plan.student_calls, folder.attempt) as pool:
+                if self._unread:
+                    self._read_the_log(pool)
                 tracker.log_data(self.rows)  # so a bad store is found before any work is paid for
                 evaluator = evaluator_of(settings, task, pool)
                 if second := pool.models.get(DISAMBIGUATOR):
@@ -152,7 +209,7 @@ class Optimization:
 
             seen = {*self._inherited, *(one for row in self.learning_rows for one in hashes_of(row))}
             infos = evaluator.student.info(), second.info() if second else None
-            freeze = Freezer(task, findings, summary, self.hashes["data_hash"], seen, *infos)
+            freeze = Freezer(task, findings, summary, self.hashes["data_hash"], seen, *infos, self.params.rejected)
             experience, frame = freeze(findings.selected), freeze(findings.leaderboard.framed)
             advised, reflections = self._save(summary, experience, frame), marked_reflections(findings)
             write_atomically(folder.path / "reflections.jsonl", json_lines(map(asdict, reflections)))
@@ -180,7 +237,10 @@ class Optimization:
             vague, groups = sum(row.ambiguous for row in rows), len({row.group for row in rows})
             facts[name] = f"{len(rows)} rows, {vague} vague, in {groups} groups"
         facts["test"] += f"; {plan.test_calls:,} student calls are kept for them"
-        if corrected := sum(CORRECTION in row.extra for row in self.rows):
+        reading_calls = math.ceil(len(self._unread) / TURNS_A_CALL)
+        if self._unread:
+            facts["corrections"] = f"the teacher reads {len(self._unread):,} turns; these rows allow for all being such"
+        elif corrected := sum(map(is_corrected, self.rows)):
             facts["corrections"] = f"{corrected} requests that a user corrected are rows of their own"
         if params.lessons:
             facts["lessons"] = f"{len(params.lessons)} of your own, to be tested"
@@ -191,12 +251,14 @@ class Optimization:
         if params.abstention:
             facts["declining"] = params.abstention.in_words()
         taught = [row for row in target_rows(plan.splits["train"]) if not row.private]
-        teacher_calls = min(n for n in (plan.needs.teacher, self.settings.budget.teacher_calls) if n is not None)
+        most = plan.needs.teacher + reading_calls * params.teaching.attempts
+        teacher_calls = min(n for n in (most, self.settings.budget.teacher_calls) if n is not None)
         text = token_count(params.prompt.system + params.prompt.template) + _ADDED_TOKENS
         loads = {"others": Load(plan.student_calls, self.rows, likely=plan.likely_calls, text_tokens=text)}
         shown = MOST_SHOWN if isinstance(self.method, Search) else 1
         writes_edits = isinstance(self.models.get("teacher"), Endpoint) and params.teaching.form != "guided"
-        likely = plan.needs.likely_teacher if writes_edits else None  # a guided teacher gets many more, short calls
+        # A guided teacher gets many more calls, which are short.
+        likely = plan.needs.likely_teacher + reading_calls if writes_edits else None
         loads["teacher"] = Load(teacher_calls, taught, 600, likely, text + _TEACHER_TOKENS, shown)
         if DISAMBIGUATOR in self.models:  # it rewrites a row once, and the first few with two sets of examples
             rows = [row for split in plan.splits.values() for row in split]
@@ -234,7 +296,9 @@ class Optimization:
             with pool.afresh() if is_test else nullcontext():
                 new |= {row.id: row for row in labelled_by_agreement(evaluator, self.params, rows)}
         if lost := {row.id for row in self.rows if row.id in self.by_agreement and row.id not in new}:
-            log.warning("%d rows are left out, since the student gives them no answer to agree with.", len(lost))
+            log.warning(
+                "%d rows are left out, since the student gives them no answer of its own to agree with.", len(lost)
+            )
         self.rows = [new.get(row.id, row) for row in self.rows]
         for rows in self.plan.splits.values():
             rows[:] = [new.get(row.id, row) for row in rows if row.id not in lost]
@@ -291,18 +355,8 @@ class Optimization:
             caveats.append(f"The cap {last_cap} left room for only {len(test)} of the {len(planned)} test rows.")
         if agreed := sum(row.id in self.by_agreement for row in test):
             summary["by_agreement"] = agreed
-            caveats.append(
-                f"{agreed} of {len(test)} test rows have no reference, and are scored by agreement with the student's "
-                "own answer to the request as the user corrected or accepted it. That measures whether it understands "
-                "at once, not whether it is right."
-            )
-        if any(lesson.source == "correction" for lesson in lessons_of(findings.selected.strategy)) and not correctors(
-            self.rows
-        ):
-            caveats.append(
-                "The log does not tell several users apart, so a lesson may rest on one person's corrections. Read the "
-                "lessons, or add the column user."
-            )
+            caveats.append(about_agreement(agreed, len(test)))
+        caveats += about_authors(lessons_of(findings.selected.strategy), self.rows)
         if leaked := len(self.leaked):
             shown = f"{leaked} of {len(planned) + leaked} test rows show a photo that was also used for learning."
             caveats.append(f"{shown} The scores and the verdict leave them out.")
@@ -312,6 +366,11 @@ class Optimization:
             caveats.append(summary["classifier"]["text"])
         rivals = {name: found for name, found in outcomes.items() if name != "prompted"}
         verdict = judge_test(rivals | baselines, test, self.slices, task.metric, tolerance, caveats=caveats)
+        if any(lesson.review == "pinned" for lesson in lessons_of(findings.selected.strategy)):
+            verdict = replace(verdict, frame_falls_short="lacks the lessons that you have pinned")
+        if isinstance(task, ByComments):
+            summary["judge_against_ratings"] = agreement_with_ratings(evaluator.helpers["judge"], self.rows)
+            verdict = as_judged(verdict, summary["judge_against_ratings"])
         if terms := self.params.abstention:
             decliner = part_in(findings.selected.strategy, Decliner) or Decliner(terms=terms)
             amend, summary["abstention"] = coverage(decliner, outcomes, test, task, evaluator.helpers)

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from evaluate.data.dataset import data_hashes, load
+from evaluate.data.dataset import data_hashes
 from evaluate.data.images import Picture
 from evaluate.data.rows import to_row
 from evaluate.data.sample import Sample
@@ -25,6 +25,7 @@ from optimize.strategies.protocol import require_abilities
 from pipelines.cluster.session import cost, make_models, serving, without_private
 from pipelines.config.command import command
 from pipelines.config.compose import Config
+from pipelines.config.rows import load_rows
 from pipelines.config.settings import RunSettings
 from pipelines.report.figures import cost_sentence
 from pipelines.report.plan import Load, show_plan
@@ -51,7 +52,7 @@ def screen(config: Config) -> None:
     task, models = settings.make_task(), make_models(settings, {}, teacher=settings.teacher)
     if settings.draft_answers and not task.answers_in_text:
         raise UserError(f"draft_answers needs written answers, which task={task.name} does not have. Leave it out.")
-    data = load(task, settings.data, settings.seed, settings.cache_dir)
+    data = load_rows(settings, task)
     task = task.fitted(data.samples)
     if settings.draft_answers and task.has_fields:
         raise UserError("draft_answers writes one answer a row, and these answers are objects. Leave it out.")

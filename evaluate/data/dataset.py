@@ -151,6 +151,7 @@ def scorable(data: Dataset, task: Task) -> list[Sample]:
     remedies = f"Add the column {column}, or name yours in data.columns.{column}."
     if task.answers_in_text:
         remedies += " Or use a rubric with metric=judge, or a log's replies with data.replies_are_answers=true."
+        remedies += " Comments in a column feedback would do too, and so would users' corrections in a log."
     raise UserError(f"{data.file}: {column} is missing in every row, and scoring needs it. {remedies}")
 
 

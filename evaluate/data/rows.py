@@ -27,6 +27,7 @@ _NO_MARKS = ("tools", "functions", "response_format", "response", "instruction",
 log = logging.getLogger(__name__)
 _OFTEN_MISNAMED = ("private", "ambiguous", "ambiguity", "clear", "split", "group", "history")
 _SIMILARITY = 0.8
+_AN_IMAGE = re.compile(r"(?i)data:image/|\.(?:jpe?g|png|webp|heic|tiff?|pdf|bmp|gif)\b|^(?:/9j/|iVBORw0KGgo)")
 _LABELS = ("ambiguity", "clear", "split", "group", "private")
 COLUMNS = ("id", "image", "instruction", "history", "last_turns", "ambiguous", *_LABELS)
 MAX_INSTRUCTION = 20_000
@@ -141,13 +142,11 @@ def to_sample(record: Record, number: int, images: ImageFolder, task: Task) -> S
     if last_turns and not last_turns[0].words:
         raise ValueError("last_turns does not start with the user's words. Correct it, or empty the cell.")
     instruction = text_of(fields.get("instruction"), "instruction")
-    for column, present in (("image", pictures or not task.needs_image), ("instruction", instruction)):
-        if not present:
-            one_for_all = " Or give all rows one, with data.instruction." if column == "instruction" else ""
-            raise ValueError(
-                f"{column} is missing or empty. Fill it in, or set data.columns.{column}.{one_for_all} "
-                f"The row has: {listed([*fields], 30)}."
-            )
+    if task.needs_image and not pictures:
+        raise ValueError(f"image is missing or empty. {_where_the_image_is(fields)} {_has(fields)}")
+    if not instruction:
+        remedy = "Fill it in, or set data.columns.instruction. Or give all rows one, with data.instruction."
+        raise ValueError(f"instruction is missing or empty. {remedy} {_has(fields)}")
     if len(instruction) > MAX_INSTRUCTION:
         raise ValueError(f"instruction has over {MAX_INSTRUCTION:,} characters. Shorten it.")
     if (split := text_of(fields.get("split"), "split")).lower() not in SPLIT_NAMES:
@@ -171,6 +170,23 @@ def to_sample(record: Record, number: int, images: ImageFolder, task: Task) -> S
         last_turns=last_turns,
         extra=json.loads(json.dumps(others, default=lambda cell: str(cell)[:100])),  # as of Parquet's dates and bytes
     )
+
+
+def _has(fields: Mapping[str, Any]) -> str:
+    return f"The row has: {listed([*fields], 30)}."
+
+
+def _where_the_image_is(fields: Mapping[str, Any]) -> str:
+    """The remedy for a row without one."""
+    if "image" in fields:
+        return "Fill it in."
+    for name, cell in fields.items():
+        holds_an_image = isinstance(cell, bytes) or _AN_IMAGE.search(str(cell))
+        if holds_an_image and re.search(r"""["']role["']""", str(cell)):
+            return f"There is one inside the conversation in {name}. Put that list of turns into a column messages."
+        if holds_an_image:
+            return f"If it is in {name}, set data.columns.image={name}."
+    return "No column seems to hold one, so add the photos or their paths. If one does, name it in data.columns.image."
 
 
 def _turns(fields: dict[str, Any], column: str, images: ImageFolder, own: tuple[Picture, ...] = ()) -> tuple[Turn, ...]:

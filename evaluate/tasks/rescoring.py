@@ -40,7 +40,7 @@ def by_own_metric(task: Task) -> Task:
 
 
 @dataclass(frozen=True)
-class _Rescored:
+class Rescored:
     """Leaves all that it does not define to the task."""
 
     task: Task
@@ -52,7 +52,7 @@ class _Rescored:
 
 
 @dataclass(frozen=True)
-class _Abstaining(_Rescored):
+class _Abstaining(Rescored):
     """An answer scores as it always does. Declining scores the terms' credit, or 1 where it is the right answer.
 
     That is the metric `utility`. The task's own measures give no credit, and stay the metric where there is none.
@@ -131,7 +131,7 @@ def with_metric(task: Task, function: MetricFunction) -> Task:
 
 
 @dataclass(frozen=True)
-class _ScoredByFunction(_Rescored):
+class _ScoredByFunction(Rescored):
     """Leaves all but the scoring to the task, whose own measures are reported too where they cost no call."""
 
     function: MetricFunction

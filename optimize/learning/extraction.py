@@ -23,6 +23,7 @@ from optimize.strategies.composed import Composed, lessons_in, part_in
 from optimize.strategies.direct import Direct, Plain
 from optimize.strategies.parts.fields import Fields
 from optimize.strategies.parts.labels import Classifier, Labeller
+from optimize.strategies.parts.lessons import Lessons
 
 _ROWS_FOR_A_FIELD = 300
 """However many fields there are, each may be learned from so many rows."""
@@ -172,7 +173,8 @@ class FieldSearch:
         if best is not self._ways[0] and not board.leads_beyond_luck(best, self._ways[0], PER_CALL):
             best = self._ways[0]
         board.score([best], scored(board.rows, board.outcomes[board.framed]))
-        if best in board.broken or board.leads_beyond_luck(board.framed, best):
+        has_pinned = (lessons_in(taught) or Lessons()).has_pinned
+        if best in board.broken or (board.leads_beyond_luck(board.framed, best) and not has_pinned):
             board.add([best], "behind the frame")
         else:
             board.taught = best

@@ -11,6 +11,7 @@ from optimize.learning.protocol import Findings
 from optimize.selection.leaderboard import Candidate
 from optimize.strategies.composed import lessons_of
 from optimize.strategies.empirical import advice_in
+from optimize.strategies.parts.lessons import Lesson
 from optimize.strategies.parts.rules import notes
 from optimize.teacher.reflection import Reflection
 
@@ -26,6 +27,7 @@ class Freezer:
     learned_from: Collection[str]
     student: ModelInfo
     disambiguator: ModelInfo | None = None
+    rejected: tuple[Lesson, ...] = ()
 
     def __call__(self, candidate: Candidate) -> Experience:
         second = self.disambiguator if second_model_parts(candidate.strategy) else None
@@ -34,6 +36,7 @@ class Freezer:
             task=self.task.name,
             task_settings=self.task.model_dump(mode="json", include=set(self.task.frozen_keys), exclude_none=True),
             strategy=candidate.strategy,
+            rejected=self.rejected,
             needs=tuple(sorted(candidate.strategy.needs)),
             student=self.student.identity | self.student.connection,
             disambiguator=second.identity | second.connection if second else None,

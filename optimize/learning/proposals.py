@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from evaluate.data.chats import correctors
+from evaluate.data.corrections import authors
 from evaluate.data.sample import Sample
 from evaluate.models.protocol import Turn
 from evaluate.tasks.protocol import Task
@@ -92,11 +92,13 @@ class Proposals:
         }
         labelled = self._train + [row for row in self._unscored if row.split == "train"]
         # An example is shown with everybody's requests, and no other user has vouched for one user's correction.
-        corrected = correctors(self._readable)
+        corrected = authors(self._readable)
         for row in (row for row in labelled if row.id not in corrected):
             for vague, clear in self._task.wordings(row):
                 example = Example(instruction=vague, clear=" ".join(clear.split()), earlier=quoted_turns(row.history))
                 is_usable = example.clear and words(clear) != words(vague) and max(len(clear), len(vague)) <= _LONGEST
+                if any(lesson.is_a_meaning and lesson.phrase_in(vague) for lesson in self._params.rejected):
+                    continue  # an example would teach the same meaning
                 if is_usable and (example in self._bank or len(self._bank) < MOST):
                     self._bank.setdefault(example, set()).add(row.group)
         self._shared: dict[str, Any] = {"by_character": self._by_character, "follow_ups_by_text": self._has_follow_ups}

@@ -61,6 +61,8 @@ class Hyperparameters(Frozen):
     rounds: int = Field(3, ge=0)
     lessons: tuple[Lesson, ...] = ()
     """The user's own."""
+    rejected: tuple[Lesson, ...] = ()
+    """Those that a person has rejected in an earlier experience."""
     seeds: int = Field(3, ge=1)
     seed: int = 0
     teaching: Teaching = Teaching()

@@ -37,7 +37,7 @@ class Stages:
         self.continues = 2 * sum(row.id in problem.known for row in rows) >= len(rows)
         """Whether `start` has learned from most of these rows, so that its choices need not be made again."""
         quotable = [row for row in rows if not (row.private or (self.params.abstention and problem.has_no_answer(row)))]
-        self.label_sets = label_lessons(self.task, quotable, lessons_of(problem.start))
+        self.label_sets = label_lessons(self.task, quotable, (*lessons_of(problem.start), *self.params.rejected))
         old = lessons_in(problem.start)
         has_labels = any(lesson.labels for lesson in lessons_of(problem.start))  # which are learned from all rows
         if self.continues and old and not (self.params.abstention or has_labels):

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from evaluate.data.chats import CORRECTION, corrected_words
+from evaluate.data.comments import comment_of
+from evaluate.data.corrections import CORRECTION, corrected_words, is_corrected
 from evaluate.data.sample import Sample
 from evaluate.models.lockstep import gather, run
 from evaluate.results import Outcome, scored
@@ -22,28 +23,39 @@ from optimize.lessons.trials import Draft, Trials
 from optimize.lessons.wordings import generalised, names_its_own_thing, replacing
 from optimize.strategies.parts.lessons import Author, Lesson, Lessons
 from optimize.teacher.edits import Edits, Pattern, edit, objection
-from optimize.teacher.questions import as_rule, restate, write_questions
+from optimize.teacher.logs import group_comments
+from optimize.teacher.questions import as_rule, in_the_users_words, restate, write_questions
 from optimize.teacher.reflection import Case, Reflection, Teacher
 
 _MOST_RESTATED = 160
 """So many plain wordings show which words are filler."""
 _GUIDED_CALLS_A_ROW = 4
+_COMMENTS_FOR_A_PROOF = 60
+"""With fewer, a wish that one comment in eight has cannot be proven on the others."""
 _CALLS_TO_TEST = 6
 """The fewest student calls with which a group's drafts can be tried."""
 
 
 def most_teacher_calls(params: Hyperparameters, rows: int) -> int:
-    """For so many training rows, of which a round sees each at most once: the rounds and a summary."""
+    """For so many training rows, of which a round sees each at most once: the rounds, a grouping and a summary."""
     if not params.reflects:
         return 0
-    free = params.teaching.attempts * (rows + 1)
+    free = params.teaching.attempts * (rows + 2)
     guided = min(rows, _MOST_RESTATED) + _GUIDED_CALLS_A_ROW * rows + MOST_SHOWN * len(params.lessons)
     return {"free": free, "guided": guided}.get(params.teaching.form, free + guided)
 
 
 def reflect(teacher: Teacher, is_guided: bool, pattern: Pattern) -> Edits:
     """One round, which runs as a task of its own."""
-    return run(write_questions(teacher, pattern) if is_guided else edit(teacher, pattern))
+    if not is_guided:
+        return run(edit(teacher, pattern))
+    return in_the_users_words(pattern) if pattern.source == "feedback" else run(write_questions(teacher, pattern))
+
+
+def _source_of(group: ErrorGroup) -> Author:
+    if group.comment:
+        return "feedback"
+    return "correction" if any(map(is_corrected, group.rows)) else "teacher"
 
 
 def _words_of(lessons: Sequence[Lesson]) -> set[str]:
@@ -73,6 +85,9 @@ class Drafter:
         self.cues = self._read_the_requests()
         trials.blank = trials.blank.changed(plain=start.plain)
         self._add_filler(start.filler)
+        comments = [comment_of(row) for row in errors.train if comment_of(row) and self._params.reflects]
+        self.themes = group_comments(self._teacher, comments, self._params.seed)
+        self._has_few_comments = sum(bool(comment_of(row)) for row in trials.rows) < _COMMENTS_FOR_A_PROOF
 
     def given(self) -> list[Draft]:
         """The user's lessons, and those of the experience to continue from. Its labels are written anew."""
@@ -94,7 +109,8 @@ class Drafter:
         drafts = []
         for group, pattern, edits in zip(groups, patterns, replies, strict=True):
             self._log(group, pattern, edits, number)
-            drafts += [Draft(lesson, seen=seen) for lesson, seen in edits.written]
+            needs_proof = not (group.comment and self._has_few_comments)
+            drafts += [Draft(lesson, seen=seen, needs_proof=needs_proof) for lesson, seen in edits.written]
             for draft in lessons:
                 draft.is_doubted |= draft.lesson.id in edits.dropped
         # One round may take for filler the very cue that another explains.
@@ -194,7 +210,8 @@ class Drafter:
             lessons=tuple((draft.with_evidence, draft.status) for draft in lessons),
             filler=self._trials.blank.filler,
             labels=self._training_labels(group),
-            source="correction" if all(CORRECTION in row.extra for row in group.rows) else "teacher",
+            source=_source_of(group),
+            rejected=self._params.rejected,
             kind=group.kind,
             field=group.field,
             confused=group.confused,

@@ -40,6 +40,9 @@ class Evidence:
     by_guessing: float = 1.0
     """The chance that its answers would score as well against shuffled references."""
 
+    dictated_reply: str = ""
+    """The one reply that every row got which it fixed, if they all got the same."""
+
     def chance(self, tries: int = 1) -> float:
         """The p-value of the lesson, where it is the best of so many wordings."""
         return min(1.0, max(self.by_noise, tries * self.by_guessing))
@@ -76,7 +79,10 @@ class Scales:
         by_noise = sign_test(changes_by_group(lead))
         if fmean(old) < RIGHT:
             by_noise = min(by_noise, self._by_rates(before, after, rows))
-        return Evidence(counts, gain, fmean(old), fmean(new), by_noise, self.by_guessing(after, rows))
+        by_guessing = self.by_guessing(after, rows)
+        replies = {label_of(self._answer(row, after[row.id])) for row, up in zip(rows, changes, strict=True) if up > 0}
+        one_reply = replies.pop() if len(replies) == 1 else ""
+        return Evidence(counts, gain, fmean(old), fmean(new), by_noise, by_guessing, one_reply)
 
     def _by_rates(self, before: Outcomes, after: Outcomes, rows: Sequence[Sample]) -> float:
         """The chance of so many right photos, at the rate at which the student is right without the lesson.

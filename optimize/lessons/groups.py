@@ -1,9 +1,10 @@
-"""Groups the training rows that the student still gets wrong: by field, by confused labels, or by a word."""
+"""Groups the training rows that the student still gets wrong: by comment, field, confused labels or word."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from evaluate.data.chats import CORRECTION
+from evaluate.data.comments import comment_of
+from evaluate.data.corrections import CORRECTION
 from evaluate.data.sample import Sample
 from evaluate.kinds import photo_count
 from evaluate.results import Outcomes, scored
@@ -42,6 +43,9 @@ class ErrorGroup:
     field: str = ""
     """The field that the student gets wrong, in a group by field."""
 
+    comment: str = ""
+    """The first of the comments, in a group of rows whose comments ask for the same."""
+
     @property
     def kind(self) -> Lesson | None:
         """A lesson that applies to just the requests of this kind, unless the group is one by word."""
@@ -53,7 +57,7 @@ class ErrorGroup:
     def subject(self) -> str:
         if self.label_set:
             return " or ".join(self.confused) or self.label_set.name
-        return self.field or self.cue
+        return self.field or self.comment or self.cue
 
 
 def stands_alone(row: Sample) -> bool:
@@ -83,12 +87,17 @@ class Errors:
             return True
         return row.id in self._label_sets and self._label_sets[row.id].is_one_instruction
 
-    def grouped(self, lessons: Sequence[Draft], cues: Cues, is_guided: bool) -> list[ErrorGroup]:
-        """The largest group of each sort comes first. A guided teacher can only put shorthand into plain words."""
+    def grouped(
+        self, lessons: Sequence[Draft], cues: Cues, themes: Mapping[str, str], is_guided: bool
+    ) -> list[ErrorGroup]:
+        """The largest group of each sort comes first. A guided teacher can only put shorthand into plain words.
+
+        `themes` has, for each comment, the first that asks for the same.
+        """
         trials = self._trials
         rows = _without(self.train, self._shown)
         if is_guided:
-            rows = [row for row in rows if self._is_shorthand(row, cues)]
+            rows = [row for row in rows if self._is_shorthand(row, cues) or comment_of(row)]
         # Under a small budget, most of the calls are kept for testing what the teacher writes.
         unasked = [row for row in rows if self.has_fixed_instruction(row)][max(0, trials.calls_left() // 3) :]
         rows = _without(rows, unasked)
@@ -96,11 +105,17 @@ class Errors:
         rows = scored(rows, outcomes)
         wrong = [row for row in rows if not trials.is_right(outcomes[row.id])]
 
+        groups = _by_comment(wrong, outcomes, themes)
+        in_a_group = {group.comment for group in groups}
+        # A row without a reference has nothing to teach but its comment.
+        wrong = [row for row in wrong if themes.get(comment_of(row)) not in in_a_group and not _has_only_a_comment(row)]
+        if is_guided:
+            wrong = [row for row in wrong if self._is_shorthand(row, cues)]
         by_field = [row for row in wrong if row.field and row.id not in self._label_sets]
         wrong = _without(wrong, by_field)
         by_labels = [] if is_guided else [row for row in wrong if self._is_about_labels(row, outcomes, cues)]
         others = [row for row in _without(wrong, by_labels) if not _is_explained(row, lessons)]
-        groups = _by_field(by_field, outcomes)
+        groups += _by_field(by_field, outcomes)
         groups += self._by_labels(by_labels, rows, outcomes)
         groups += self._by_word(others, outcomes, cues, _MOST_SHOWN_GUIDED if is_guided else MOST_SHOWN)
         if not is_guided:
@@ -172,6 +187,23 @@ class Errors:
     def _unseen_photos(self, cue: str) -> int:
         photos = {row.group for row in self._trials.rows if has_phrase(row.instruction, cue)}
         return len(photos - {row.group for row in self._shown if has_phrase(row.instruction, cue)})
+
+
+def _has_only_a_comment(row: Sample) -> bool:
+    return row.target is None and bool(comment_of(row))
+
+
+def _by_comment(wrong: Sequence[Sample], outcomes: Outcomes, themes: Mapping[str, str]) -> list[ErrorGroup]:
+    """The same has to be asked for on two photos. The teacher sees up to half of them, and the others test it."""
+    by_theme: dict[str, list[Sample]] = {}
+    for row in wrong:
+        if comment_of(row) in themes:
+            by_theme.setdefault(themes[comment_of(row)], []).append(row)
+    groups = []
+    for theme, rows in sorted(by_theme.items(), key=lambda group: -len(group[1])):
+        if photo_count(rows) >= 2:
+            groups.append(ErrorGroup(tuple(rows[: min(MOST_SHOWN, len(rows) // 2)]), outcomes, comment=theme))
+    return groups
 
 
 def _by_field(wrong: Sequence[Sample], outcomes: Outcomes) -> list[ErrorGroup]:

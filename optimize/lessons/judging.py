@@ -6,6 +6,7 @@ from evaluate.data.sample import Sample
 from evaluate.kinds import ALL_BUT_ALWAYS
 from evaluate.words import content_words, words
 from optimize.lessons.evidence import RIGHT, Evidence
+from optimize.lessons.review import is_ruled_out
 from optimize.lessons.trials import FIRST_LAP, Draft, Finding, Trials, is_clear
 from optimize.strategies.parts.lessons import USUAL_LONGEST_THING, Lesson, Lessons, Way
 from optimize.strategies.parts.rules import form_of, rest_of
@@ -27,8 +28,9 @@ _SPARE_WORDS = 2
 
 
 class Judge:
-    def __init__(self, trials: Trials, start: Lessons) -> None:
-        """`start` is the part of the experience to continue from."""
+    def __init__(self, trials: Trials, start: Lessons, rejected: Sequence[Lesson] = ()) -> None:
+        """`start` is the part of the experience to continue from, and `rejected` what a person has ruled out in it."""
+        self._rejected = rejected
         self._trials = trials
         self._start = start
         self.tried: list[Draft] = []
@@ -65,6 +67,9 @@ class Judge:
             if first is not draft:
                 first.votes += 1
                 first.seen &= draft.seen
+            if first.origin == "learned" and is_ruled_out(first.lesson, self._rejected, self._start.lessons):
+                first.status = "rejected"
+                continue
             has_failed = not first.is_kept and first.status != "replaced" and _shows_no_promise(first.evidence)
             if first not in distinct and not has_failed:
                 distinct.append(first)
@@ -109,11 +114,11 @@ class Judge:
         """Drafts with one id are about the same word, and race for one place. The most promising winner is first."""
         kept = [draft for draft in drafts if draft.is_kept]
         races: dict[str, list[Draft]] = {}
-        for draft in sorted(drafts, key=lambda draft: (not _is_established(draft), -draft.votes)):
+        for draft in sorted(drafts, key=lambda draft: (not draft.is_pinned, not _is_established(draft), -draft.votes)):
             races.setdefault(draft.lesson.id, []).append(draft)
         for race in races.values():
             self.tried = [one for one in self.tried if one not in race[_MOST_WORDINGS:] or _is_established(one)]
-            _set_aside(race, _MOST_WORDINGS)
+            _set_aside(race, 1 if race[0].is_pinned else _MOST_WORDINGS)
         for rows, places in _HEATS:
             open_races = [race for race in races.values() if len(race) > places]
             found = self._heat([draft for race in open_races for draft in race], kept, rows)
@@ -217,10 +222,16 @@ def _surest_first(drafts: Sequence[Draft]) -> list[Draft]:
 def _decide(draft: Draft, helps: bool) -> None:
     """A new lesson needs evidence for it, and a given one leaves only on evidence against it."""
     evidence = draft.evidence
-    draft.status = "helps" if helps and evidence.counts.applied else _finding(evidence)
+    is_proven = helps and draft.needs_proof and evidence.counts.applied > 0
+    draft.status = "helps" if is_proven else _finding(evidence)
     if draft.origin == "learned" and draft.status != "helps" and evidence.gain > 0:
         draft.status = "unproven"
-    if draft.origin == "start":
+    if draft.is_pinned:
+        draft.is_kept = True
+    elif draft.origin == "learned" and _dictates(draft.lesson, evidence):
+        draft.status = "dictates"
+        draft.is_kept = False
+    elif draft.origin == "start":
         does_harm = evidence.gain <= -2
         is_rightly_doubted = draft.is_doubted and evidence.gain <= 0 and evidence.counts.applied >= _ENOUGH_ROWS
         draft.is_kept = not (does_harm or is_rightly_doubted)
@@ -229,7 +240,14 @@ def _decide(draft: Draft, helps: bool) -> None:
     elif draft.origin == "file":
         draft.is_kept = draft.status in ("helps", "untested", "unproven")
     else:
-        draft.is_kept = draft.status == "helps"
+        draft.is_kept = draft.status == "helps" or (evidence.gain > 0 and not draft.needs_proof)
+
+
+def _dictates(lesson: Lesson, evidence: Evidence) -> bool:
+    """Whether a lesson from a log has gained only by having the student repeat the lesson's own words."""
+    reply = content_words(evidence.dictated_reply)
+    own_words = words(" ".join([lesson.text, lesson.wording, lesson.replacement]))
+    return lesson.is_from_a_log and bool(reply) and reply <= set(own_words)
 
 
 def _finding(evidence: Evidence) -> Finding:

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from evaluate.data.corrections import FROM_A_LOG
 from evaluate.data.sample import Sample, target_rows
 from evaluate.files import digest
 from evaluate.kinds import ALL_BUT_ALWAYS, MIN_PHOTOS, Kind, kinds_of_request, photo_count, repeat, rows_by_word
@@ -48,8 +49,12 @@ class LabelSet:
 
 
 def label_lessons(task: Task, rows: Sequence[Sample], earlier: Sequence[Lesson] = ()) -> list[LabelSet]:
-    """`rows` are those that may be quoted. A kind keeps the labels that it has in the `earlier` lessons."""
-    rows = [row for row in rows if task.reference(row)]
+    """`rows` are those that may be quoted. A kind keeps the labels that it has in the `earlier` lessons.
+
+    A list that a person has reviewed there is not written again. A log's corrections give none: they show only where
+    the model was wrong, and may be one user's.
+    """
+    rows = [row for row in rows if task.reference(row) and FROM_A_LOG not in row.extra]
     if not (task.answers_in_text and task.asks_once and rows):
         return []
     answers = {row.id: label_of(task.reference(row)) for row in rows}
@@ -70,7 +75,8 @@ def label_lessons(task: Task, rows: Sequence[Sample], earlier: Sequence[Lesson] 
             known = [label for lesson in earlier if lesson.id == scope.id for label in lesson.labels]
             found.append(_label_set(task, kind, scope, members, known))
             free = [row for row in free if row.id not in found[-1].labels]
-    return found
+    reviewed = {lesson.id for lesson in earlier if lesson.review}
+    return [label_set for label_set in found if label_set.lesson.id not in reviewed]
 
 
 def _instructions(rows: Sequence[Sample]) -> dict[str, str]:

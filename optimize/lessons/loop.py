@@ -41,7 +41,7 @@ class Learner:
         self.trials = Trials(problem.evaluator, prompt, rows, framed, label_sets, self._calls_left)
         self.errors = Errors(self.trials)
         self.drafter = Drafter(problem, self.trials, self.errors, start)
-        self.judge = Judge(self.trials, start)
+        self.judge = Judge(self.trials, start, problem.params.rejected)
 
     def learn(self) -> Lessons:
         """Where requests may be shorthand, their labels are tried later. A word's meaning may make them needless."""
@@ -49,7 +49,7 @@ class Learner:
         label_lessons = [Draft(one.lesson) for one in self.trials.label_sets if not one.may_be_shorthand]
         lessons = judge.those_that_help(drafter.given() + label_lessons)
         for number in range(1, self._rounds + 1):
-            groups = errors.grouped(lessons, drafter.cues, drafter.is_guided)
+            groups = errors.grouped(lessons, drafter.cues, drafter.themes, drafter.is_guided)
             drafts = drafter.reflect_on_each(groups, judge.tried, number)
             lessons = judge.those_that_help(lessons + drafts)
         self._reserved_calls = 0

@@ -26,10 +26,12 @@ def summarised(problem: Problem, leaderboard: Leaderboard, whole: Candidate, log
         return None
 
     rejected: list[tuple[str, str]] = []
+    pinned = [lesson for lesson in part.lessons if lesson.review == "pinned"]
+    others = [lesson for lesson in part.lessons if lesson not in pinned]
     if teacher.is_guided:
-        merged = _synonyms_joined(part.lessons)
+        merged = pinned + _synonyms_joined(others)
     else:
-        merged = run(merge(teacher, part.lessons, params.seed, rejected))
+        merged = pinned + run(merge(teacher, others, params.seed, rejected))
     after = notes(merged)
     strategy = whole.strategy.changed(parts=(part.changed(lessons=tuple(merged)),))
     shorter = Candidate(f"lessons, summarised, {WAYS[part.way]}", "lessons", strategy)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from evaluate.data.chats import correctors
+from evaluate.data.corrections import authors
 from evaluate.data.sample import Sample
 from evaluate.results import Outcome, Outcomes, check_failures
 from optimize.lessons.evidence import RIGHT, Evidence, Scales
@@ -24,7 +24,7 @@ _ENOUGH_ROWS = 192
 """Nor does one that is not ahead after so many rows. A rule for one row in thirty would have fixed six of them."""
 
 Origin = Literal["file", "start", "learned"]
-Finding = Literal["helps", "untested", "unproven", "not needed", "wrong", "replaced", "merged"]
+Finding = Literal["helps", "untested", "unproven", "not needed", "wrong", "replaced", "merged", "rejected", "dictates"]
 
 
 @dataclass(eq=False)
@@ -42,10 +42,16 @@ class Draft:
     evidence: Evidence = field(default_factory=lambda: Evidence(Counts()))
     status: Finding = "untested"
     is_kept: bool = False
+    needs_proof: bool = True
+    """False where there are too few rows to prove anything. It then stays if it gains, and is marked as unproven."""
 
     def __post_init__(self) -> None:
         self.first_seen = self.seen
         """The photos that it was first written from, which stay known when others propose it too."""
+
+    @property
+    def is_pinned(self) -> bool:
+        return self.lesson.review == "pinned"
 
     @property
     def with_evidence(self) -> Lesson:
@@ -84,7 +90,7 @@ class Trials:
         self.ran_short = False
         """Whether some rows went unscored for want of calls."""
         self._framed = dict(framed)
-        self._correctors = correctors(rows)
+        self._authors = authors(rows)
         self._has_marks = any(row.ambiguous for row in rows)
         self._known = {(row.id, row.instruction, ""): framed[row.id] for row in rows if row.id in framed}
         """Each outcome by its row, the wording that was sent, and the notes before it."""
@@ -116,12 +122,11 @@ class Trials:
         return self._matching[self.blank, lesson]
 
     def rows_for(self, draft: Draft) -> list[Sample]:
-        """A correction would confirm itself, so a lesson is not tested on those of the users that it came from."""
+        """A correction or a comment would confirm itself, so a lesson is not tested on those of its own authors."""
         rows = self.matching(draft.lesson)
-        authors = {
-            self._correctors[row.id] for row in rows if row.group in draft.first_seen and row.id in self._correctors
-        }
-        return [row for row in rows if row.group not in draft.seen and self._correctors.get(row.id) not in authors]
+        sources = [row for row in rows if row.group in draft.first_seen and row.id in self._authors]
+        its_authors = {self._authors[row.id] for row in sources}
+        return [row for row in rows if row.group not in draft.seen and self._authors.get(row.id) not in its_authors]
 
     def score(self, entries: Sequence[tuple[Lessons, Sequence[Sample]]]) -> list[Outcomes]:
         """Each part on rows of its own. Where the calls do not reach, every part gets its first rows."""

@@ -168,7 +168,7 @@ def _better_than_simpler_ways(
 
 
 def _simplest(leaderboard: Leaderboard, alive: Sequence[Candidate], in_prompt: Candidate | None) -> Candidate | None:
-    """None if even the best is behind the frame."""
+    """None if even the best is behind the frame, unless a person has pinned one of its lessons."""
     if not alive:
         return None
     best, *others = alive
@@ -176,7 +176,8 @@ def _simplest(leaderboard: Leaderboard, alive: Sequence[Candidate], in_prompt: C
         lead = leaderboard.margin(candidate, best, leaderboard.rows, PER_CALL).value
         if (best is in_prompt and lead > _WORTH_A_PROXY) or leaderboard.leads_beyond_luck(candidate, best, PER_CALL):
             best = candidate
-    if leaderboard.leads_beyond_luck(leaderboard.framed, best):
+    has_pinned = (lessons_in(best.strategy) or Lessons()).has_pinned
+    if leaderboard.leads_beyond_luck(leaderboard.framed, best) and not has_pinned:
         leaderboard.add([best], "behind the frame")
         return None
     return best

@@ -52,7 +52,9 @@ def coverage(
 
     def amend(verdict: Verdict) -> Verdict:
         verdict = replace(verdict, caveats=(*said, *verdict.caveats), unmet_limit=unmet)
-        return replace(verdict, frame_may_stand_in=not (limit and decliner.threshold))
+        if limit and decliner.threshold:
+            return replace(verdict, frame_falls_short="is not shown to keep to your limit on the error")
+        return verdict
 
     return amend, terms.model_dump() | {
         "threshold": decliner.threshold,

@@ -19,7 +19,7 @@ _LARGE_GAIN = 0.05
 _MOST_FAILED = 0.1
 Gain = Literal["proven", "frame only", "unproven", "none"]
 Action = Literal["deploy", "deploy frame", "keep", "withheld"]
-Flaw = Literal["baseline cut off", "baseline failed", "too few photos"]
+Flaw = Literal["baseline cut off", "baseline failed", "too few photos", "judge unreliable"]
 
 GRAVE = ("harmed", "fails", "no better than a baseline", "error limit")
 """The reasons not to deploy that more photos would not remove."""
@@ -172,8 +172,8 @@ class Verdict:
     """Why a gain is unproven although its interval lies above 0. Nothing is deployed under a doubt."""
     unmet_limit: str = ""
     """Why the user's limit on the error is not met. Nothing is deployed then."""
-    frame_may_stand_in: bool = True
-    """False where a limit on the error takes declining, which the frame alone does not do."""
+    frame_falls_short: str = ""
+    """Why the frame alone may not take the experience's place, whatever it scores. It ends a sentence."""
     incumbent_does_harm: bool = False
     """Against the user's prompt. A run may start from a candidate that no verdict has passed."""
     cap: str = ""
@@ -194,7 +194,7 @@ class Verdict:
         deployable = self.selected.obstacle is None
         if deployable and self.gain == "proven":
             return "deploy"
-        frame = self.frame if self.frame_may_stand_in else None
+        frame = None if self.frame_falls_short else self.frame
         if frame and (frame.obstacle is None or frame.wins_on_general_rows):
             return "deploy frame"
         # It is proven better than what the user has, and the cheaper frame cannot take its place.

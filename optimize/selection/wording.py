@@ -17,6 +17,7 @@ _REMEDIES = {
     "baseline cut off": "Raise prompt.max_tokens until your prompt's answers fit, and run again.",
     "baseline failed": "Put right what makes your prompt's calls fail, and run again.",
     "too few photos": "Run again with more photos.",
+    "judge unreliable": "Name a stronger judge, and run again.",
 }
 _AGAINST = {
     "error limit": "it is not shown to keep to your limit on the error. {keep}. Learn again with more photos, a "
@@ -147,8 +148,8 @@ def _lead(verdict: Verdict, name: str, rival: str, evidence: Evidence) -> str:
 
 
 def _why_not_the_frame(verdict: Verdict, frame: Evidence) -> str:
-    if not verdict.frame_may_stand_in:
-        return "The answer frame alone is not shown to keep to your limit on the error."
+    if verdict.frame_falls_short:
+        return f"The answer frame alone {verdict.frame_falls_short}."
     if fault := _grave(frame.obstacle, frame):
         return f"The answer frame alone {fault}."
     rival = "incumbent" if frame.obstacle == "incumbent stands" else "direct"

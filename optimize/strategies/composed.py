@@ -69,9 +69,10 @@ def _part(value: Any) -> Any:
 
 
 def _stored(part: Part, info: SerializationInfo) -> dict[str, Any]:
-    """The module is left out of a hash, since a class may move from a notebook into a file."""
+    """A hash leaves out the module, since a class may move into a file, and the reviews, which change no answer."""
     if info.exclude_defaults:
-        return {"class": type(part).__name__, **part.model_dump(mode="json", exclude_defaults=True)}
+        reviews = {"lessons": {"__all__": {"review"}}} if isinstance(part, Lessons) else None
+        return {"class": type(part).__name__, **part.model_dump(mode="json", exclude_defaults=True, exclude=reviews)}
     return stored(part)
 
 

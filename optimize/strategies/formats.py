@@ -4,7 +4,7 @@ Format 1 knows three strategies by their `name`. Later ones hold any, by its cla
 """
 
 from pathlib import Path
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 import yaml
 from pydantic import BaseModel, Field, ValidationError
@@ -17,7 +17,7 @@ from optimize.strategies.empirical import Empirical, as_composed
 from optimize.strategies.parts.choosers import Likelihood, Vote
 from optimize.strategies.parts.few_shot import FewShotRewriter
 from optimize.strategies.parts.gates import ConfidenceGate, VaguenessGate
-from optimize.strategies.parts.lessons import Lessons
+from optimize.strategies.parts.lessons import Lesson, Lessons
 from optimize.strategies.parts.protocol import Part
 from optimize.strategies.protocol import Frozen, Prompt
 
@@ -34,6 +34,7 @@ _HEADER = """\
 # A lesson applies to a request with a word of its `when`, or always. Under `way: rule`, its `wording` or `replacement`
 # rewrites that request, and its `text` is sent only if it has neither. Under any other way, the `text` is sent.
 # A lesson with `labels` sends that list. A classifier chooses among them, but cannot give one that you add.
+# Give a lesson `review: pinned` to keep it in later runs, or `review: rejected` to switch it off and keep it out.
 """
 _LONG = 20
 
@@ -105,17 +106,32 @@ def _as_guarded(strategy: Composed, combine: str) -> dict[str, Any]:
 
 
 def lessons_first(content: dict[str, Any]) -> dict[str, Any]:
-    """Format 3: the lessons open the file, where a person finds them, and their part says how they apply."""
+    """The lessons open the file, where a person finds them, and the rejected ones follow. Their part stays behind."""
     parts = [part for part in content.get("strategy", {}).get("parts", ()) if part.get("class") == Lessons.__name__]
-    return {"lessons": parts[0].pop("lessons", []), **content} if parts else content
+    rejected = content.pop("rejected", [])
+    if not (parts or rejected):
+        return content
+    applied = parts[0].pop("lessons", []) if parts else []
+    return {"lessons": [*applied, *rejected], **content}
 
 
-def strategy_of(content: dict[str, Any]) -> Plain:
-    """That of an experience's file. Lessons that a person has added to a file without any get a part of their own."""
+def with_lessons_in_place(content: dict[str, Any]) -> dict[str, Any]:
+    """The other way: from an experience's file to its `strategy` and its `rejected` lessons."""
     strategy = read_strategy(content["strategy"]) if isinstance(content["strategy"], dict) else content["strategy"]
-    if not (content.get("lessons") or lessons_in(strategy)) or "lessons" not in content:
-        return cast(Plain, strategy)
-    part = Lessons(**dict(lessons_in(strategy) or ()) | {"lessons": content["lessons"] or ()})
+    others = {key: value for key, value in content.items() if key != "lessons"}
+    if "lessons" not in content:
+        return others | {"strategy": strategy}
+    lessons = Lessons(lessons=content["lessons"] or ()).lessons
+    applied = tuple(lesson for lesson in lessons if lesson.review != "rejected")
+    rejected = tuple(lesson for lesson in lessons if lesson.review == "rejected")
+    return others | {"strategy": with_lessons(strategy, applied), "rejected": rejected}
+
+
+def with_lessons(strategy: Plain, lessons: tuple[Lesson, ...]) -> Plain:
+    """In the place of its own. Lessons that a person has added to a file without any get a part of their own."""
+    if not (lessons or lessons_in(strategy)):
+        return strategy
+    part = (lessons_in(strategy) or Lessons()).changed(lessons=lessons)
     if not (composed := strategy if isinstance(strategy, Composed) else as_composed(strategy)):
         raise UserError(f"{type(strategy).__name__} is not made of parts, and so takes no lessons. Remove them.")
     return composed.changed(parts=(part, *(one for one in composed.parts if not isinstance(one, Lessons))))

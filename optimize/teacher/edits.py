@@ -24,6 +24,12 @@ _ONE_ROW = re.compile(
     r"(?:photo|image|picture|request|row) (?:is|shows|was|should)\b)",
     re.IGNORECASE,
 )
+_DICTATES = re.compile(
+    r"\b(?:reply|respond|answer|say|output|print|append|add|end|begin|start)\b(?: (?:only|always|with|exactly|just))*"
+    r"(?::| [\"\u201c'])|https?://|www\.|\w@\w+\.\w|\d{3}[ -]?\d{4}",
+    re.IGNORECASE,
+)
+"""A text to reply with, a link, an e-mail address or a telephone number."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +55,8 @@ class Pattern:
     """The two labels that the student mixes up, in such a round."""
     field: str = ""
     """For a round on what one field holds, its name. `kind` then says which requests ask for it."""
+    rejected: tuple[Lesson, ...] = ()
+    """The lessons that a person has ruled out."""
 
 
 @dataclass(slots=True)
@@ -104,9 +112,14 @@ async def edit(teacher: Teacher, pattern: Pattern) -> Edits:
         photos += len(case.images)
     evidence = "applied to {applied}, fixed {fixed}, broke {broke}"
     so_far = [f"{_listed(one)} ({found}: {evidence.format_map(dict(one.evidence))})" for one, found in pattern.lessons]
+    so_far += [
+        f"{_listed(one)} (a person has rejected it: never propose it again, in any words)" for one in pattern.rejected
+    ]
     values = {"system": json.dumps(pattern.system, ensure_ascii=False) if pattern.system else "none"}
     values |= {"lessons": "\n".join(so_far) or "none", "cases": "\n\n".join(reports), "noun": cases[0].noun}
-    if pattern.field:
+    if pattern.source == "feedback":
+        text = fill(prompt("lesson_comments"), **values)
+    elif pattern.field:
         text = fill(prompt("lesson_fields"), **values, field=json.dumps(pattern.field, ensure_ascii=False))
     elif pattern.kind:
         text = fill(prompt("lesson_rules"), **values, labels=listing(sorted(pattern.labels)), confusion=_told(pattern))
@@ -114,7 +127,7 @@ async def edit(teacher: Teacher, pattern: Pattern) -> Edits:
         text = fill(prompt("lesson_edits"), **values)
     turn = Turn("user", text, tuple(image for case in cases for image in case.images))
     found = Edits()
-    reply = await _asked(teacher, Request((turn,), 300 + 120 * len(cases)), _EditList, pattern.seed, found.rejected)
+    reply = await asked_for(_EditList, teacher, Request((turn,), 300 + 120 * len(cases)), pattern.seed, found.rejected)
     if reply is None:
         return replace(found, is_readable=False)
     known = {lesson.id: lesson for lesson, _ in pattern.lessons}
@@ -173,7 +186,9 @@ def objection(lesson: Lesson, cases: Sequence[Case], labels: Collection[str] = (
     written = " ".join([lesson.text, lesson.wording, lesson.replacement])
     if max(len(lesson.text), len(lesson.wording), len(lesson.replacement)) > _LONGEST:
         return "too long"
-    if keep_style and not lesson.when and BREVITY.search(lesson.text):
+    if lesson.is_from_a_log and _DICTATES.search(written):
+        return "dictates a reply"
+    if keep_style and not lesson.when and lesson.source != "feedback" and BREVITY.search(lesson.text):
         return "asks for a shorter answer than the user's"
     if _ONE_ROW.search(lesson.text):
         return "is about one row"
@@ -207,7 +222,7 @@ async def merge(
     """The lessons, with those that the teacher merged in the place of their first. No word of the users is lost."""
     values = {"lessons": "\n".join(map(_listed, lessons)), "words": str(teacher.max_tokens * 3 // 4)}
     request = Request((Turn("user", fill(prompt("lesson_merges"), **values)),), 200 + token_count(values["lessons"]))
-    reply = await _asked(teacher, request, _Merges, (seed,), rejected)
+    reply = await asked_for(_Merges, teacher, request, (seed,), rejected)
     merged = {lesson.id: lesson for lesson in lessons}
     for one in reply.merges if reply else ():
         members = [merged[name] for name in dict.fromkeys(one.ids) if name in merged]
@@ -232,9 +247,11 @@ def joined(members: Sequence[Lesson], text: str) -> Lesson:
     return members[0].changed(**changes)
 
 
-async def _asked(
-    teacher: Teacher, request: Request, form: type[M], seed: Sequence[int], rejected: list[tuple[str, str]]
+async def asked_for(
+    form: type[M], teacher: Teacher, request: Request, seed: Sequence[int], rejected: list[tuple[str, str]]
 ) -> M | None:
+    """The JSON in the teacher's reply. Where no attempt has that form, the reasons are in `rejected`."""
+
     def unfit(text: str) -> str | None:
         try:
             form.model_validate_json(text)

@@ -92,6 +92,15 @@ async def write_questions(teacher: Teacher, pattern: Pattern) -> Edits:
     return found
 
 
+def in_the_users_words(pattern: Pattern) -> Edits:
+    """A small teacher cannot put a comment into other words, so the draft quotes it."""
+    comment = " ".join(pattern.cases[0].comment.split())
+    lesson = Lesson(text=f"Users have said of earlier replies: {comment}", source="feedback")
+    if reason := objection(lesson, pattern.cases):
+        return Edits(rejected=[(reason, lesson.text)])
+    return Edits(written=[(lesson, frozenset(pattern.photos))])
+
+
 async def as_rule(
     writer: Teacher, lesson: Lesson, meaning: str, request: str, filler: Collection[str]
 ) -> Lesson | None:

@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+from evaluate.data.comments import comment_of, logged_reply_of
 from evaluate.data.images import Picture
 from evaluate.data.sample import Sample
 from evaluate.errors import CapReached, UserError
@@ -157,17 +158,24 @@ class Case:
     history: tuple[Turn, ...] = ()
     meant: str = ""
     """The request in plain words, from a label or from the user's correction."""
+    comment: str = ""
+    commented_reply: str = ""
+    """What a person said of an earlier reply, and that reply."""
 
     @classmethod
     def of(cls, task: Task, row: Sample, outcome: Outcome) -> "Case":
         scored = task.in_words(row, outcome.prediction), task.reference(row), outcome.score(task.metric) or 0
-        return cls(row.id, row.images, row.instruction, outcome.rewrite, *scored, task.noun, row.history, row.clear)
+        case = cls(row.id, row.images, row.instruction, outcome.rewrite, *scored, task.noun, row.history, row.clear)
+        if comment := comment_of(row):
+            return replace(case, comment=comment, commented_reply=logged_reply_of(row))
+        return case
 
     def report(self) -> str:
         facts: list[Any] = [(f"Earlier, the {turn.role}", turn.text) for turn in self.history if turn.is_spoken]
         facts += [("Original request", self.instruction), ("What the user meant", self.meant or None)]
         facts += [("Its rewrite", self.rewrite or None), ("Its answer", self.answer)]
         facts += [("Right answer", self.reference or None)]
+        facts += [("An earlier reply", self.commented_reply or None), ("A user's comment on it", self.comment or None)]
         lines = [f"{label}: {json.dumps(text, ensure_ascii=False)}" for label, text in facts if text is not None]
         return "\n".join(lines if self.answer is None else [*lines, f"Score: {self.score:.1f} of 1"])
 

@@ -14,6 +14,7 @@ from evaluate.errors import UserError, validated
 from evaluate.files import read_text
 from evaluate.models import LocalModel, Model
 from evaluate.replies import Abstention
+from evaluate.tasks.comments import ByComments
 from evaluate.tasks.protocol import Task
 from evaluate.tasks.rescoring import with_metric
 from optimize.baselines.lora import AdapterCard
@@ -83,6 +84,7 @@ class DataSettings(Section):
     seed: int = Field(ge=0)
     cache_dir: Folder
     data: DataSpec
+    mlflow: MlflowSettings
 
     def make_task(self, *experiences: Experience | None) -> Task:
         named = {"metric": self.metric} if isinstance(self.metric, str) else {}
@@ -113,7 +115,6 @@ class RunSettings(DataSettings):
     refresh: bool | None
     dry_run: bool
     output_dir: Folder | None
-    mlflow: MlflowSettings
     ray: RaySettings
 
     @model_validator(mode="after")
@@ -148,6 +149,13 @@ class ScoringSettings(AnsweringSettings):
     ablation: Ablation
     gate: GateSettings
     report: ReportSettings
+
+    def judge_for(self, task: Task, config: Config) -> Any:
+        """None unless the task needs one. Comments are judged by the teacher, unless a judge is named."""
+        if not task.needs_judge:
+            return None
+        is_named = any(key.partition(".")[0] == "judge" for key in config.given)
+        return self.teacher if isinstance(task, ByComments) and not is_named else self.judge
 
     def params(
         self, task: Task, rows: Sequence[Sample], system: str, experience: Experience | None, **more: Any

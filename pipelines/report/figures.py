@@ -153,6 +153,8 @@ def lesson_table(summary: dict[str, Any], frozen: bool) -> TextTable:
 
 def _finding(lesson: dict[str, Any]) -> str:
     finding = LESSON_STATUS[lesson["status"]]
+    if lesson.get("review") == "pinned":
+        finding = f"pinned; {finding}"
     return f"{finding}, as a {lesson['applied_by']}" if "applied_by" in lesson else finding
 
 

@@ -31,10 +31,12 @@ KINDS = {"ambiguous": "vague", "general": "general"}
 LESSON_STATUS = {
     "helps": "helps",
     "untested": "no row could test it",
-    "unproven": "too little evidence",
+    "unproven": "unproven: too little evidence",
     "not needed": "not needed: its rows are right without it",
     "wrong": "wrong: its rows stay wrong, or it breaks some",
     "replaced": "another wording did better",
+    "rejected": "says the same as one that you rejected",
+    "dictates": "it dictates a reply",
     "merged": "merged into another",
 }
 _MOST_NAMED = 8
@@ -150,6 +152,9 @@ def answers(summary: dict[str, Any]) -> dict[str, str]:
     gain, certainty = (verdict["sentences"][0], "Nothing is claimed.") if is_withheld else _gain(summary)
     if summary.get("by_agreement"):
         certainty += " Without right answers, this is agreement with the model's answer to the corrected request."
+    if (judge := summary.get("judge_against_ratings")) and not is_withheld:
+        certainty += " A judge measured it"
+        certainty += f", which agrees with {judge['agreement']:.0%} of the ratings." if judge["rows"] else "."
     if summary.get("synthetic"):
         certainty += " These rows are the built-in synthetic set, so expect other gains on your own."
     changes = (to_deploy(summary) or {}).get("changes") or [f"It is replaced by {label(verdict.get('subject', ''))}."]
@@ -266,6 +271,8 @@ def lesson_changes(summary: dict[str, Any]) -> list[str]:
         finding = LESSON_STATUS[one["status"]]
         if one.get("change") == "dropped":
             said.append(f"Dropped from the starting experience ({finding}): {one['text']}")
+        elif one.get("review") == "pinned" and one["status"] != "helps":
+            said.append(f"Kept, since you pinned it ({finding}): {one['text']}")
         elif one["source"] == "user" and not (one["frozen"] and one["status"] == "helps"):
             said.append(f"Your lesson is {'kept' if one['frozen'] else 'left out'} ({finding}): {one['text']}")
     if labels := summary.get("labels"):

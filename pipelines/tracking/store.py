@@ -20,6 +20,7 @@ from mlflow.exceptions import MlflowException
 from evaluate.errors import UserError
 from evaluate.files import digest, read_json, write_json
 from optimize.experience import FILES
+from pipelines.tracking.traces import OUR_OWN, write_log
 from pipelines.tracking.worker import (
     CHAMPION,
     LOCK_SECONDS,
@@ -158,7 +159,11 @@ class Store:
         start, about = mlflow.start_span_no_context, {"metadata": {"mlflow.sourceRun": run.id}}
         for trace in missing():  # a resumed run has some
             clock = time.time_ns() - int(1e9 * sum(usage.seconds for *_, usage in trace["spans"] if usage))
-            own = {"tags": trace["tags"], "experiment_id": run.experiment_id, "start_time_ns": clock}
+            own = {
+                "tags": trace["tags"] | {OUR_OWN: "test row"},
+                "experiment_id": run.experiment_id,
+                "start_time_ns": clock,
+            }
             root = start(name, "CHAIN", inputs=trace["inputs"], **about, **own)
             for step, inputs, outputs, usage in trace["spans"]:
                 span = start(step, "LLM" if usage else "TOOL", root, inputs, start_time_ns=clock)
@@ -169,6 +174,10 @@ class Store:
                 span.end(outputs, end_time_ns=clock)
             root.end({"messages": [{"role": "assistant", "content": trace["answer"]}]}, end_time_ns=clock)
         return len(missing())
+
+    def write_log(self, experiment: str, folder: Path) -> Path:
+        """The file to which that experiment's traces are written."""
+        return write_log(self.client, experiment, folder)
 
     def download(self, run_id: str, paths: Sequence[str], folder: Path) -> list[Path]:
         """Those of the artifacts that the run has."""

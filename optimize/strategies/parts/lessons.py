@@ -15,7 +15,7 @@ from optimize.strategies.parts.protocol import Attempt, Part
 from optimize.strategies.parts.rules import notes
 from optimize.strategies.protocol import Frozen, Prompt
 
-Author = Literal["teacher", "correction", "user", "references"]
+Author = Literal["teacher", "correction", "feedback", "user", "references"]
 Way = Literal["prompt", "matching", "rule", "call"]
 WAYS: dict[Way, str] = {
     "prompt": "all in the prompt",
@@ -63,6 +63,8 @@ class Lesson(Frozen):
     """If any are given, it applies only to a request that opens with one of these words."""
     longest: int = _since_format_4(0)
     """If it is above 0, the lesson applies only to a request of at most so many words."""
+    review: Literal["", "pinned", "rejected"] = _since_format_4("")
+    """Set by a person. A pinned lesson stays in later runs. A rejected one is never applied, nor learned again."""
     source: Author = "user"
     evidence: Counts = Counts()
 
@@ -70,6 +72,11 @@ class Lesson(Frozen):
     @classmethod
     def _as_list(cls, when: Any) -> Any:
         return [when] if isinstance(when, str) else when
+
+    @field_validator("review", mode="before")
+    @classmethod
+    def _as_typed(cls, review: Any) -> Any:
+        return str(review or "").strip().lower()
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
@@ -87,6 +94,15 @@ class Lesson(Frozen):
     @property
     def has_rule(self) -> bool:
         return bool(self.wording or self.replacement)
+
+    @property
+    def is_from_a_log(self) -> bool:
+        return self.source in ("correction", "feedback")
+
+    @property
+    def content_hash(self) -> str:
+        """Of what it says and where it applies, which shows whether a person has edited it."""
+        return digest(self.model_dump(exclude={"id", "review", "source", "evidence"}))[:8]
 
     @property
     def is_a_meaning(self) -> bool:
@@ -142,9 +158,13 @@ class Lessons(Part):
         return "\n".join([f"Applied as: {WAYS[self.way]}.", *(lesson.text for lesson in self.lessons)])
 
     @property
+    def has_pinned(self) -> bool:
+        return any(lesson.review == "pinned" for lesson in self.lessons)
+
+    @property
     def needs_format_4(self) -> bool:
         has_shapes = bool(self.forms) or self.longest_thing != USUAL_LONGEST_THING
-        return has_shapes or any(lesson.is_for_one_kind for lesson in self.lessons)
+        return has_shapes or any(one.is_for_one_kind or one.review or one.source == "feedback" for one in self.lessons)
 
     def matching(self, instruction: str) -> list[Lesson]:
         return rules.matching(self, instruction)

@@ -2,6 +2,7 @@ import base64
 import functools
 import http.server
 import io
+import json
 import threading
 
 import numpy as np
@@ -185,3 +186,17 @@ def test_a_web_address_is_fetched_only_when_allowed_once_and_within_the_limits(r
         with pytest.raises(UserError, match="over 10 bytes"):
             read(lines("1.png"), fetch_images=True)
         server.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ({"title": "Chat", "question": "Is it on?"}, "No column seems to hold one"),
+        ({"photo": "a.jpg", "question": "Is it on?"}, "set data.columns.image=photo"),
+        ({"turns": [{"role": "user", "content": [{"image": "a.jpg"}]}]}, "inside the conversation in turns"),
+    ],
+)
+def test_a_row_without_an_image_is_told_the_true_cause(tmp_path, row, cause):
+    (tmp_path / "export.jsonl").write_text(f"{json.dumps(row)}\n" * 2)
+    with pytest.raises(UserError, match=cause):
+        load(Vqa(), DataSpec(path=tmp_path / "export.jsonl"), 0, tmp_path)

@@ -1,9 +1,11 @@
+import json
 from dataclasses import replace
 
 import pytest
 
-from evaluate.data.chats import CORRECTION, understood, with_corrections
+from evaluate.data.corrections import CORRECTION, understood, with_corrections
 from evaluate.data.images import Picture
+from evaluate.data.objections import correction_in
 from evaluate.data.sample import Sample
 from evaluate.models.protocol import Turn
 
@@ -23,6 +25,9 @@ def second_turn(said, asked="coat valve", replied="Yes.", name="1", **more):
         ("what I meant was how old is it", "how old is it"),
         ("That\u2019s not what I asked. Which colour is it", "Which colour is it"),
         ("no I meant the pressure gauge", "coat valve (no I meant the pressure gauge)"),
+        ("Oh, I meant how old is it", "how old is it"),
+        ("I was referring to the pump", "coat valve (I was referring to the pump)"),
+        ("The pump, not the valve", "coat valve (The pump, not the valve)"),
         ("No, the other valve", "coat valve (No, the other valve)"),
         ("不是\uff0c我是说压力表", "coat valve (不是\uff0c我是说压力表)"),
     ],
@@ -44,6 +49,12 @@ def test_a_correction_makes_a_row_of_the_request_before_it(said, clear):
         "no, thanks",
         "Nothing else?",
         "I meant",
+        "No, have a nice day",
+        "Sorry, can you repeat that?",
+        "No, that's all",
+        "Sorry, what?",
+        "I want to know about the pump",
+        "Why is it not the red one?",
     ],
 )
 def test_an_ordinary_follow_up_is_no_correction(said):
@@ -88,6 +99,7 @@ def test_a_log_with_each_request_of_a_conversation_gives_one_row_without_the_rep
     [
         ("No, the valve is closed", "closed"),
         ("no, I meant the gauge reads 40 bar.", "40 bar"),
+        ("No, it's closed, not open", "closed"),
         ("Wrong. The pipes are copper!", "copper"),
     ],
 )
@@ -109,3 +121,10 @@ def test_a_verb_alone_makes_neither_an_answer_nor_a_dictation(said):
 def test_a_correction_that_dictates_a_reply_is_left_out(said):
     rows = [second_turn(said)]
     assert with_corrections(rows) == rows
+
+
+def test_the_rule_finds_most_corrections_that_people_wrote_and_hardly_any_follow_up(shared):
+    rows = [json.loads(line) for line in (shared / "corrections/rows.jsonl").read_text().splitlines()]
+    found = [row["correction"] for row in rows if correction_in(row["instruction"], "An answer.", set())]
+    assert found.count(True) >= 0.55 * 150
+    assert found.count(False) < 0.02 * 150
