@@ -38,6 +38,7 @@ _NEEDED = (
     "pillow-heif",
     "pydantic",
     "pypdfium2",
+    "python-dateutil",
     "pyyaml",
     "rapidfuzz",
     "regex",

@@ -112,7 +112,8 @@ class Optimization:
         second = settings.disambiguator or disambiguator_for(start, None)
         roles = {"student": student_for(start, config), "judge": settings.judge_for(task, config)}
         self._scorers = make_models(settings, task.helpers(settings.cache_dir), **roles, disambiguator=second)
-        self.models = self._scorers | make_models(settings, {}, teacher=settings.teacher)
+        reflects = settings.rounds > 0 and not settings.ablation.no_reflection
+        self.models = self._scorers | make_models(settings, {}, teacher=settings.teacher if reflects else None)
 
         self._by_rule = by_rule(self.data.samples)
         rows, _ = self._rows_with(self._by_rule)
@@ -278,7 +279,8 @@ class Optimization:
             self.start.check(student)
             if self.start.disambiguator:
                 self.start.check(pool.models[DISAMBIGUATOR].info(), DISAMBIGUATOR)
-        if self.params.teaching.form == "guided" and not pool.models["teacher"].info().abilities.start:
+        is_guided = self.params.reflects and self.params.teaching.form == "guided"
+        if is_guided and not pool.models["teacher"].info().abilities.start:
             raise UserError("reflection.form=guided needs a teacher whose reply can be started. Use form=free.")
         pool.gateway.limit_student(self.plan.learning_calls, self.plan.test_calls)
         validation = self.plan.splits["validation"]
@@ -305,8 +307,9 @@ class Optimization:
 
     def _learn(self, evaluator: Evaluator, pool: ModelPool, on_scored: Callable[[Leaderboard], None]) -> Findings:
         splits, inherited = self.plan.splits, self._inherited
+        teacher = pool.models.get("teacher", evaluator.student)  # without rounds there is none, and it gets no call
         problem = Problem(
-            *(self.params, evaluator, pool.models["teacher"], splits["train"], splits["validation"]),
+            *(self.params, evaluator, teacher, splits["train"], splits["validation"]),
             calls_left=pool.gateway.calls_left,
             # In a log, a request that nobody corrected may be vague all the same.
             unscored=[row for row in self.learning_rows if not (self.task.can_score(row) or self.by_agreement)],

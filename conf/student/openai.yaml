@@ -12,6 +12,8 @@ image_size: 1024 # the longer side that a larger image is scaled down to
 image_tokens: 1500 # the most tokens that an image is expected to count for
 prompt_price: null # for a million tokens
 completion_price: null # for a million tokens, thoughts included
+cached_price: null # for a million prompt tokens from the service's cache; by default prompt_price
+cache_write_price: null # for a million that it writes there; by default 1.25 times prompt_price
 concurrency: 8 # the most requests in flight
 timeout: 120 # seconds for one request
 retries: 5 # after a rate limit, a server error, a time-out or a dropped connection

@@ -13,6 +13,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from evaluate.data.chats import LOGGED_REPLY, images_in, rows_of_log, shared_system
+from evaluate.data.copies import originals
 from evaluate.data.images import Picture
 from evaluate.data.pages import pictures_of
 from evaluate.data.paths import ImageFolder
@@ -110,12 +111,16 @@ def load(
     samples = _limited(samples, spec.limit)
     if photos == "needed" or (photos == "if there" and table.images.is_dir()):
         samples = with_checked_images(samples, table.file, places, task, folder.checked)
-    samples = with_privacy(samples, private)
+    private_pages = _pages_of_private(private, samples)
+    is_generated = rows is None and not spec.path  # such scenes may look alike, and are none of them copies
+    shown = [] if is_generated else [image for sample in samples for image in sample.all_images]
+    original_of = originals([*shown, *private_pages])
+    samples = with_privacy(samples, [*private, *private_pages], original_of)
     as_read = {sample.id: sample for sample in samples}
     samples = [
         replace(s, history=s.history[1:]) if system and shared_system([s.history]) == system else s for s in samples
     ]
-    samples = join_groups(samples)
+    samples = join_groups(samples, original_of)
     if task.builtin_test_groups and rows is None and not (spec.path or spec.limit or spec.first_builtin):
         samples = last_for_test(samples, task.builtin_test_groups)
     wanted = {spec.split, "validation" if spec.split == "val" else spec.split}
@@ -264,28 +269,23 @@ def _limited(samples: list[Sample], limit: int | None) -> list[Sample]:
     return first[: len(first) - share] + other[:share]
 
 
-def with_privacy(samples: list[Sample], private: set[Picture]) -> list[Sample]:
-    """A photo that is private in one row is private in all: in any turn, under any name, and saved anew.
-
-    A Pillow image is saved anew on its way in, so pixels are compared among the photos of a private one's size.
-    """
-    hidden = {image.name for image in private}
+def _pages_of_private(private: set[Picture], samples: Sequence[Sample]) -> list[Picture]:
+    """Checked, also where their rows lie past data.limit. There are none where no photo has been opened."""
     checked = {image.name: image for sample in samples for image in sample.all_images if image.digest}
-    if checked and private:  # a private row may lie past data.limit, so that its photo is not checked yet
-        originals = [
-            page for one in private if os.path.isfile(one.name) for page in pictures_of(checked.get(one.name, one))
-        ]
-        hidden |= {image.digest for image in originals}
-        sizes = {tuple(sorted(image.size)) for image in originals}
-        others = [one for one in checked.values() if one.digest not in hidden and tuple(sorted(one.size)) in sizes]
-        compared = [*originals, *others] if others else []
-        with ThreadPoolExecutor(4) as pool:
-            pixels = dict(zip(compared, pool.map(lambda one: digest(one.open().tobytes()), compared), strict=True))
-        secret = set(map(pixels.get, originals))
-        hidden |= {one.digest for one in others if pixels[one] in secret}
+    there = [checked.get(one.name, one) for one in private if checked and os.path.isfile(one.name)]
+    return [page for one in there for page in pictures_of(one)]
+
+
+def with_privacy(samples: list[Sample], private: Iterable[Picture], original_of: Mapping[str, str]) -> list[Sample]:
+    """A photo that is private in one row is private in all: in any turn, under any name, and as a copy."""
+
+    def name_of(image: Picture) -> str:
+        return original_of.get(image.digest, image.name)
+
+    hidden = set(map(name_of, private))
 
     def shows_one(sample: Sample) -> bool:
-        return any(image.name in hidden or image.digest in hidden for image in sample.all_images)
+        return any(name_of(image) in hidden for image in sample.all_images)
 
     return [replace(sample, private=True) if hidden and shows_one(sample) else sample for sample in samples]
 

@@ -44,6 +44,8 @@ class Picture:
     """A folder in which scaled copies are kept, so that a large photo is decoded once for all runs."""
     url: str = field(default="", compare=False, repr=False)
     """The address under which a client of the proxy sent it. It is passed on as it is, and has no `source`."""
+    page: int = field(default=1, compare=False)
+    """Its place in the document that it is from."""
 
     def __post_init__(self) -> None:
         if isinstance(self.source, bytes) and not self.digest:

@@ -112,8 +112,9 @@ class ImageFolder:
         if self._may_fetch and picture in self._addresses and not os.path.exists(picture.name):
             fetch(self._addresses[picture], Path(picture.name))
         stem = Path(picture.name).stem
-        rendered = enumerate(rendered_pages(picture), 1)
-        pages = [unpacked(self._cache_dir, page, f"{stem}-page-{number}.png") for number, page in rendered]
+        pages = []
+        for number, content in enumerate(rendered_pages(picture), 1):
+            pages.append(replace(unpacked(self._cache_dir, content, f"{stem}-page-{number}.png"), page=number))
         return tuple(Picture.of(replace(one, copies=self._cache_dir / _SCALED)) for one in pages or [picture])
 
     def path(self, name: str) -> Path:

@@ -49,7 +49,7 @@ _KINDS = "a list of dicts, a pandas DataFrame or a Hugging Face Dataset"
 
 @dataclass(frozen=True, slots=True)
 class BadCell:
-    """A spreadsheet's cell that cannot be read as it is shown. It makes a bad row where the column is used."""
+    """A spreadsheet's cell that shows an error. It makes a bad row where the column is used."""
 
     stored: str
     fault: str

@@ -55,6 +55,11 @@ class Sample:
         earlier = dict.fromkeys(image for turn in self.history for image in turn.images if image not in self.images)
         return (*self.images, *earlier)
 
+    @property
+    def telling_images(self) -> tuple[Picture, ...]:
+        """Those by which it is known again. Of a document that is its first page, since many end in the same terms."""
+        return tuple(image for image in self.all_images if image.page == 1)
+
     def with_images(self, change: Callable[[Picture], Picture]) -> "Sample":
         """The row with each image changed, in its earlier turns too."""
         history, last = (tuple(turn.with_images(change) for turn in one) for one in (self.history, self.last_turns))
@@ -80,11 +85,11 @@ def by_group(samples: Sequence[Sample]) -> dict[str, list[Sample]]:
     return groups
 
 
-def join_groups(samples: Sequence[Sample]) -> list[Sample]:
-    """Rows that share a given group, or an image by path or by bytes, become one group."""
+def join_groups(samples: Sequence[Sample], originals: Mapping[str, str] | None = None) -> list[Sample]:
+    """Rows that share a given group or an image become one group. `originals` gives all copies one digest."""
     from scipy.cluster.hierarchy import DisjointSet
 
-    keys = [_shared_keys(sample) for sample in samples]
+    keys = [_shared_keys(sample, originals or {}) for sample in samples]
     joined, names = DisjointSet(key for own in keys for key in own), dict[str, str]()
     for first, other in ((own[0], key) for own in keys for key in own[1:]):
         joined.merge(first, other)
@@ -95,8 +100,8 @@ def join_groups(samples: Sequence[Sample]) -> list[Sample]:
     return [replace(sample, group=names[joined[own[0]]]) for sample, own in zip(samples, keys, strict=True)]
 
 
-def _shared_keys(sample: Sample) -> list[str]:
-    keys = [image.digest or image.name for image in sample.all_images]
+def _shared_keys(sample: Sample, originals: Mapping[str, str]) -> list[str]:
+    keys = [originals.get(image.digest, image.digest) or image.name for image in sample.telling_images]
     if sample.group:
         keys.append(f"group {sample.group}")
     return keys or [f"row {sample.id}"]

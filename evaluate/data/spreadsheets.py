@@ -1,21 +1,19 @@
-"""Reads CSV and Excel: a header row, with rows of cells under it. A cell that may show otherwise is never guessed."""
+"""Reads CSV and Excel: a header row, with rows of cells under it."""
 
 import csv
 import datetime
 import logging
-import re
 import warnings
 import zipfile
 from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from decimal import ROUND_HALF_UP, Decimal, localcontext
 from pathlib import Path
 from typing import Any
 
 import openpyxl
 from openpyxl.cell.read_only import ReadOnlyCell
-from openpyxl.styles.numbers import BUILTIN_FORMATS, BUILTIN_FORMATS_MAX_SIZE
 from openpyxl.utils import get_column_letter
+from openpyxl.utils.escape import unescape
 from openpyxl.worksheet._reader import FORMULA_TAG, VALUE_TAG, WorkSheetParser
 
 from evaluate.data.records import MAX_ROW, TOO_LONG, BadCell, Record, column_name, is_too_long, listed, refuse
@@ -28,9 +26,6 @@ TITLE_LINES = 30
 
 Cells = Mapping[int, Any]
 """A row's cells by column, counted from 1."""
-_NUMBER = re.compile(r"(#,##)?(0+)(?:\.(0+))?(%?)")
-_AS_ISO = re.compile(r"(?i)mm-dd-yy$|m/d/yy h:mm$|\[\$-(f800|x-sysdate)|yyyy\\?-mm\\?-dd(\\? hh?:mm:ss)?(;@)?$")
-"""That format itself, and those that each computer shows in its own way."""
 Rows = dict[int, dict[int, Any]]
 """Only the cells that hold something, so that an empty cell far out costs nothing."""
 
@@ -46,8 +41,12 @@ def is_header(cells: Cells, known: Collection[str], least: int = 2) -> bool:
     return len(names) >= least and any(name in known for name in names)
 
 
-def no_header(where: str, known: Collection[str]) -> UserError:
-    return UserError(
+class NoHeader(UserError):
+    """A table has no row with any of the names that its reader knows."""
+
+
+def no_header(where: str, known: Collection[str]) -> NoHeader:
+    return NoHeader(
         f"{where} has no header row with any of: {', '.join(known)}. Add one, or give your own names, such as "
         "data.columns.image=photo."
     )
@@ -78,7 +77,8 @@ def address(row: int, column: int) -> str:
     return f"{get_column_letter(min(column, 18278))}{row}"
 
 
-def delimited_records(file: Path, known: Collection[str], encoding: str | None) -> list[Record]:
+def delimited_records(file: Path, known: Collection[str], encoding: str | None, is_strict: bool = True) -> list[Record]:
+    """Unless `is_strict`, a row may have more cells than there are columns, or fewer."""
     lines = list(decoded_lines(file, read_bytes(file), encoding))
     refuse(file, [f"line {number}: {TOO_LONG}" for number, line in enumerate(lines, 1) if is_too_long(line)])
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW, *map(len, lines)))
@@ -96,9 +96,9 @@ def delimited_records(file: Path, known: Collection[str], encoding: str | None) 
         if cells is None:
             broken = [Record(f"line {number}", {}, fault) for number, fault in faults.items()]
             return grid_records(file, "line", (start, header), rows) + broken
-        if any(cell.strip() for cell in cells[len(header) :]):
+        if is_strict and any(cell.strip() for cell in cells[len(header) :]):
             faults[number] = f"more cells than columns. Put quotes around text with {delimiter!r}."
-        elif len(cells) < columns and any(cell.strip() for cell in cells):
+        elif is_strict and len(cells) < columns and any(cell.strip() for cell in cells):
             faults[number] = f"{len(cells)} cells for {columns} columns. Give each, an empty one by its {delimiter!r}."
         else:
             rows.append((number, dict(enumerate(map(unguarded, cells), 1))))
@@ -113,22 +113,6 @@ def _header(file: Path, lines: Sequence[str], known: Collection[str]) -> tuple[i
                 if is_header(cells, known, least):
                     return number, delimiter, cells
     raise no_header(str(file), known)
-
-
-def shown(value: Any, code: str) -> Any:
-    """A number in a plain or a percent format, or a date. None for any other format."""
-    if not isinstance(value, int | float):
-        if not (isinstance(value, datetime.datetime) and _AS_ISO.match(code)):
-            return None
-        return str(value if "h" in code.lower() else value.date())
-    if code.lower() in ("general", "@"):
-        return float(f"{value:.15g}") if isinstance(value, float) else value  # all that a spreadsheet keeps
-    if not (found := _NUMBER.fullmatch(code)):
-        return None
-    thousands, digits, decimals, percent = found.groups("")
-    width = (value < 0) + len(digits) + bool(decimals) + len(decimals) + len(percent)
-    with localcontext(rounding=ROUND_HALF_UP):
-        return format(Decimal(str(value)), f"0{width}{',' if thousands else ''}.{len(decimals)}{percent or 'f'}")
 
 
 def workbook_records(file: Path, known: Collection[str], wanted: str | None) -> list[Record]:
@@ -187,15 +171,23 @@ class _Parser(WorkSheetParser):
 def _value(cell: Any) -> Any:
     if cell.data_type == "e":
         return BadCell(cell.value, f"cell {cell.coordinate} shows the error {cell.value}. Correct it.")
-    if isinstance(cell.value, str | bool):
-        return cell.value
-    number = cell.style_array.numFmtId
-    code = f"number {number}" if number < BUILTIN_FORMATS_MAX_SIZE and number not in BUILTIN_FORMATS else None
-    if (value := shown(cell.value, code := code or cell.number_format)) is not None:
-        return value
-    return BadCell(
-        str(cell.value), f"cell {cell.coordinate} has the format {code!r}. Format it as text, or save as CSV."
-    )
+    return plain_cell(cell.value)
+
+
+def plain_cell(value: Any) -> Any:
+    """A cell's value, whatever its format shows. Dates and times are text, in ISO form."""
+    if isinstance(value, str):
+        return unescape(value)
+    if isinstance(value, float):
+        return float(f"{value:.15g}")  # all that a spreadsheet keeps
+    if isinstance(value, datetime.datetime):
+        return f"{value.date()} {plain_cell(value.time())}".removesuffix(" 00:00")
+    if isinstance(value, datetime.time):
+        return value.isoformat("seconds").removesuffix(":00")
+    if isinstance(value, datetime.timedelta):
+        minutes, seconds = divmod(round(value.total_seconds()), 60)
+        return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}".removesuffix(":00")
+    return str(value) if isinstance(value, datetime.date) else value
 
 
 def _records(file: Path, rows: Rows, parser: _Parser, start: int) -> list[Record]:

@@ -31,10 +31,13 @@ _LINGER_SECONDS = 0.03
 
 
 def _as_text(result: Result) -> str:
-    """Only a reply that has features gets that key, so that all others stay as format 1 has them."""
+    """Later keys are written only where they hold something, so that all other replies stay as format 1 has them."""
     fields = asdict(result)
     if not fields.get("features"):
         fields.pop("features", None)
+    for name in ("cached_tokens", "cache_write_tokens"):
+        if not fields["usage"][name]:
+            del fields["usage"][name]
     return json.dumps(fields)
 
 

@@ -35,7 +35,9 @@ _OVERFLOW = (
     r"context.(length|window|size)|maximum (model|prompt) length|max_model_len|too many tokens|too long"
     r"|input token count|too large (to process|for)|reduce the length"
 )
-_TOO_MANY_IMAGES = r"at most [1-9]\d* image|supports? (only )?(one|a single|up to \d+) image|too many images"
+_TOO_MANY_IMAGES = (
+    r"at most [1-9]\d* image|supports? (only )?(one|a single|up to \d+) image|too many images|images exceeds"
+)
 _NO_IMAGES = (
     r"at most 0 image|not a multi-?modal|not support (image|vision|multi-?modal)|that support image input"
     r"|image(s|_url| input)? (is|are) (not|only) (supported|enabled)|missing data required for image input"
@@ -196,21 +198,37 @@ def read_completion(body: str, request: Request, model: str = "The model", reaso
     """`reasoning_tokens` is the room that the request gave to thoughts. An error in the body is read as any other."""
     try:
         completion = json.loads(body)
-        (completion,) = completion if isinstance(completion, list) else [completion]  # Gemini puts a body in a list
-        counts, choice = completion.get("usage") or {}, (completion.get("choices") or [{}])[0]
-        prompt, reply, total = (int(counts.get(f"{name}_tokens") or 0) for name in ("prompt", "completion", "total"))
-        listed = (counts.get("completion_tokens_details") or {}).get("reasoning_tokens") or 0
-        thought = max(listed, total - prompt - reply)  # Gemini counts them in the total alone
-        usage = Usage(prompt, max(reply, total - prompt, thought))
+        if isinstance(completion, list):  # as Gemini sends it
+            (completion,) = completion
+        counts = completion.get("usage") or {}
+        usage, thought_tokens = _read_usage(counts)
+        choice = (completion.get("choices") or [{}])[0]
         if error := completion.get("error") or choice.get("error"):
             return replace(read_error_in_body(error, model), usage=usage)
         if not completion.get("choices"):
             return Failure("malformed" if counts else "unavailable", f"no choices in: {excerpt(body)}", usage)
-        result = replace(_read_choice(choice, request, thought, reasoning_tokens), usage=usage)
+        result = replace(_read_choice(choice, request, thought_tokens, reasoning_tokens), usage=usage)
         served_by = " ".join(filter(None, map(completion.get, ("model", "system_fingerprint"))))
         return replace(result, served_by=served_by) if isinstance(result, Reply) else result
     except (ValueError, TypeError, AttributeError, LookupError):  # a proxy's page: the model never saw the request
         return Failure("unavailable", f"the response is not a chat completion; check base_url: {excerpt(body)}")
+
+
+def _read_usage(counts: dict[str, Any]) -> tuple[Usage, int]:
+    """Returns what is billed, and how many of the reply's tokens were thoughts."""
+    prompt = int(counts.get("prompt_tokens") or 0)
+    reply = int(counts.get("completion_tokens") or 0)
+    total = int(counts.get("total_tokens") or 0)
+    listed_thoughts = (counts.get("completion_tokens_details") or {}).get("reasoning_tokens") or 0
+    thoughts = max(listed_thoughts, total - prompt - reply)  # Gemini counts them in the total alone
+    details = counts.get("prompt_tokens_details") or {}
+    usage = Usage(
+        prompt_tokens=prompt,
+        completion_tokens=max(reply, total - prompt, thoughts),
+        cached_tokens=int(details.get("cached_tokens") or 0),
+        cache_write_tokens=int(details.get("cache_write_tokens") or 0),
+    )
+    return usage, thoughts
 
 
 def _read_choice(choice: dict[str, Any], request: Request, thought_tokens: int, room: int) -> Result:

@@ -21,6 +21,8 @@ from evaluate.models.protocol import Failure, Request, Result
 
 log = logging.getLogger(__name__)
 OPENAI = "https://api.openai.com/v1"
+RATE_LIMIT_WAITS = (1, 4, 15, 30, 45)
+"""Seconds before each retry of a 429 that names no wait. Most limits are for a minute."""
 _INSTEAD = {"max_tokens": "with max_completion_tokens", "temperature": "without it, so its replies may vary"}
 
 
@@ -217,6 +219,11 @@ class Endpoint(BaseModel):
         if asked := re.search(r"(?:retryDelay\W+|(?:retry|try again) (?:in|after) )(\d+(?:\.\d+)?) ?s", response.text):
             response.headers.setdefault("retry-after", asked[1])
         if response.status_code == 429:
+            if "retry-after-ms" not in response.headers:
+                retries = int(response.request.headers.get("x-stainless-retry-count", 0))
+                response.headers.setdefault(
+                    "retry-after", str(RATE_LIMIT_WAITS[min(retries, len(RATE_LIMIT_WAITS) - 1)])
+                )
             self._say_once("429", "is at its rate limit, so calls wait and try again. A lower concurrency helps.")
         if response.is_success:
             response.status_code = 502

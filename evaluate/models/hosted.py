@@ -37,6 +37,8 @@ class HostedModel(Endpoint):
     image_tokens: int = Field(1500, ge=0)
     prompt_price: float | None = Field(None, ge=0)
     completion_price: float | None = Field(None, ge=0)
+    cached_price: float | None = Field(None, ge=0)
+    cache_write_price: float | None = Field(None, ge=0)
 
     _gives_logprobs: bool = PrivateAttr(False)
     """Whether one below 0 has come. Some servers give 0 for every token."""
@@ -62,6 +64,7 @@ class HostedModel(Endpoint):
         abilities = Abilities(self.images, logprob=not self.thinking, start=not self.thinking)
         prices, room = (self.prompt_price or 0, self.completion_price or 0), self._reasoning_limit(self.left_out({}))
         tariff = Tariff(*prices, image_tokens=self.image_tokens, reasoning_tokens=room)
+        tariff = replace(tariff, cached_price=self.cached_price, cache_write_price=self.cache_write_price)
         connection = {"api_version": self.api_version} if self.api_version else {}
         return ModelInfo(identity, abilities, 1, self.concurrency, tariff=tariff, connection=connection)
 

@@ -133,7 +133,8 @@ class MeteredModel:
         texts = [*(turn.text for turn in request.turns), request.start, *request.continuations]
         prompt = sum(len(text.encode(errors="replace")) + _TEMPLATE_TOKENS for text in texts)
         prompt += max(self.image_tokens, self.tariff.image_tokens) * len(request.images)
-        return self._cost(Usage(prompt, request.max_tokens + self.tariff.reasoning_tokens))
+        usage = Usage(prompt, request.max_tokens + self.tariff.reasoning_tokens)
+        return np.array([usage.tokens, self.tariff.most_money(usage)])
 
     def _cost(self, usage: Usage) -> Cost:
         return np.array([usage.tokens, self.tariff.money(usage)])

@@ -59,6 +59,9 @@ class Usage:
     completion_tokens: int = 0
     seconds: float = 0.0
     """This request's share of the time that its batch took."""
+    cached_tokens: int = 0
+    cache_write_tokens: int = 0
+    """Those of the prompt's tokens that the service read from its cache, and those that it wrote there."""
 
     @property
     def tokens(self) -> int:
@@ -136,10 +139,22 @@ class Tariff:
     image_tokens: int = 1500
     """The most that an image is expected to count for."""
     reasoning_tokens: int = 0
+    cached_price: float | None = None
+    """By default, that of any prompt."""
+    cache_write_price: float | None = None
+    """By default a quarter more, as OpenAI and Anthropic charge."""
 
     def money(self, usage: Usage) -> float:
-        by_token = usage.prompt_tokens * self.prompt_price + usage.completion_tokens * self.completion_price
-        return self.call_price + by_token / 1e6
+        cached_price = self.prompt_price if self.cached_price is None else self.cached_price
+        write_price = 1.25 * self.prompt_price if self.cache_write_price is None else self.cache_write_price
+        plain_tokens = max(0, usage.prompt_tokens - usage.cached_tokens - usage.cache_write_tokens)
+        prompt = plain_tokens * self.prompt_price + usage.cached_tokens * cached_price
+        prompt += usage.cache_write_tokens * write_price
+        return self.call_price + (prompt + usage.completion_tokens * self.completion_price) / 1e6
+
+    def most_money(self, usage: Usage) -> float:
+        """Before the call, when any of the prompt may still be written to the service's cache."""
+        return max(self.money(usage), self.money(replace(usage, cache_write_tokens=usage.prompt_tokens)))
 
 
 @dataclass(frozen=True, slots=True)

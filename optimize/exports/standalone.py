@@ -158,6 +158,9 @@ class WithLessons(Query):
             self.synthesis = part.synthesis
             wording = self.rewritten(part.rewriter | {"experience": notes(meanings)})
         self.template = notes(told) + PROMPT["template"]
+        if part.before_photos and told:
+            self.template = PROMPT["template"]
+            self.new_photos = [{"type": "text", "text": notes(told).strip()}, *self.new_photos]
         self.told = [one.text for one in told if one in applied]
         self.labels = {one.id: one.labels for one in applied if one.labels}
         return wording if meanings or self.labels else super().wording()

@@ -17,7 +17,7 @@ _ROWS_PER_LESSON, _SAMPLED = 8, 0.125
 
 def hashes_of(row: Sample) -> list[str]:
     """By which an experience knows a row again: its images, or without any, its instruction."""
-    return [image.digest for image in row.all_images] or [digest(row.instruction)]
+    return [image.digest for image in row.telling_images] or [digest(row.instruction)]
 
 
 def with_unseen_test(

@@ -3,6 +3,7 @@
 A capable teacher writes them as edits. A small one is guided, and only writes the question behind an answer.
 """
 
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -27,6 +28,7 @@ from optimize.teacher.logs import group_comments
 from optimize.teacher.questions import as_rule, in_the_users_words, restate, write_questions
 from optimize.teacher.reflection import Case, Reflection, Teacher
 
+log = logging.getLogger(__name__)
 _MOST_RESTATED = 160
 """So many plain wordings show which words are filler."""
 _GUIDED_CALLS_A_ROW = 4
@@ -105,6 +107,8 @@ class Drafter:
         rounds = [partial(reflect, self._teacher, self.is_guided, pattern) for pattern in patterns]
         replies: list[Edits] = self._problem.evaluator.executor(rounds)
         self._errors.note_shown(groups)
+        if too_large := [edits.rejected[-1][0] for edits in replies if edits.is_too_large]:
+            log.warning("%d of the teacher's rounds are lost, even with one row: %s.", len(too_large), too_large[0])
 
         drafts = []
         for group, pattern, edits in zip(groups, patterns, replies, strict=True):
@@ -127,7 +131,7 @@ class Drafter:
 
     def _is_too_small_for_edits(self, replies: Sequence[Edits]) -> bool:
         """A small teacher behind an endpoint shows only by giving no readable edit."""
-        answered = [edits for edits in replies if not edits.is_capped]
+        answered = [edits for edits in replies if not (edits.is_capped or edits.is_too_large)]
         may_switch = self._params.teaching.form == "auto" and not self.is_guided and bool(answered)
         return may_switch and not any(edits.is_readable for edits in answered)
 

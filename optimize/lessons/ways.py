@@ -14,8 +14,11 @@ from optimize.selection.leaderboard import PER_CALL, Candidate, Leaderboard, lap
 from optimize.strategies.composed import Composed, lessons_in
 from optimize.strategies.parts.labels import Classifier, Labeller
 from optimize.strategies.parts.lessons import WAYS, Lessons, Way
-from optimize.teacher.reflection import Reflection
+from optimize.strategies.parts.rules import notes
+from optimize.teacher.reflection import Reflection, token_count
 
+_CACHED_FROM = 1024
+"""Services cache a prompt's opening from so many tokens on. A local student caches the photo, so that stays first."""
 _FIRST_HEAT = 12
 _CLEARLY = 1.5
 """The standard deviations by which a way must trail on the first rows to be dropped there."""
@@ -190,5 +193,9 @@ def _candidate(
     name: str = "",
     labellers: Sequence[Labeller] = (),
 ) -> Candidate:
+    shared = part.lessons if part.way == "prompt" else [one for one in part.lessons if one.labels][:1]
+    is_hosted = not leaderboard.evaluator.student.info().abilities.continuations
+    if is_hosted and token_count(notes(shared)) >= _CACHED_FROM:
+        part = part.changed(before_photos=True)
     strategy = Composed(prompt=leaderboard.framed.strategy.prompt, parts=(held_out(part, label_sets), *labellers))
     return Candidate(f"lessons, {name or WAYS[part.way]}", "lessons", strategy)

@@ -311,7 +311,9 @@ def judge_test(
         in_all = f", which is about {math.ceil(MIN_GROUPS / test_share)} before the data is split" * (test_share < 1)
         why = f"too little data. {tested}, and it takes at least {MIN_GROUPS}{in_all}."
         return verdict.without_claims("too few photos", why)
-    finished, more = [row for row in rows if not direct[row.id].cut_off], []
+    cut_off = _unfairly_cut_off(direct, rows)
+    finished = [row for row in rows if row.id not in cut_off]
+    more = []
     if len(finished) < len(rows):
         some = f"{len(rows) - len(finished)} of {len(rows)} rows"
         if verdict.champion and not judged_on(finished).champion:
@@ -358,8 +360,20 @@ def _judge(
     return replace(verdict, incumbent_does_harm=loses or incumbent.obstacle in ("harmed", "fails"))
 
 
+def _unfairly_cut_off(direct: Outcomes, rows: Sequence[Sample]) -> set[str]:
+    """The ids of the rows where more room might have helped.
+
+    It would not where JSON is wanted, no whole reply has any, and the reply that was cut off had not begun any.
+    """
+    cut_off = {row.id for row in rows if direct[row.id].cut_off}
+    whole = [direct[row.id] for row in rows if row.id not in cut_off and direct[row.id].prediction]
+    if whole and all(outcome.unparsed for outcome in whole):
+        return {name for name in cut_off if "{" in direct[name].steps[-1].text}
+    return cut_off
+
+
 def _broken_baseline(direct: Outcomes, rows: Sequence[Sample]) -> tuple[Flaw, str] | None:
-    cut_off = sum(direct[row.id].cut_off for row in rows)
+    cut_off = len(_unfairly_cut_off(direct, rows))
     failures = [failure for row in rows if (failure := direct[row.id].failure)]
     if cut_off + len(failures) <= MAX_BROKEN_SHARE * len(rows):
         return None

@@ -9,13 +9,14 @@ from typing import Any, Literal, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from evaluate.files import digest
+from evaluate.messages import Block
 from evaluate.models.protocol import Request, Turn
 from evaluate.replies import object_in
 from evaluate.words import content_words, has_phrase, words
 from optimize.prompts import fill, placeholders, prompt
 from optimize.strategies.parts.lessons import Author, Counts, Lesson
 from optimize.strategies.parts.rules import listing
-from optimize.teacher.reflection import BREVITY, Ask, Case, Teacher, token_count
+from optimize.teacher.reflection import BREVITY, Ask, Case, Teacher, token_count, was_too_large
 
 M = TypeVar("M", bound=BaseModel)
 _LONGEST = 300
@@ -70,6 +71,8 @@ class Edits:
     why: str = ""
     rejected: list[tuple[str, str]] = field(default_factory=list)
     is_readable: bool = True
+    is_too_large: bool = False
+    """Whether even one case with one photo was more than the teacher's service takes."""
 
     @property
     def is_capped(self) -> bool:
@@ -104,19 +107,50 @@ class _Merges(BaseModel):
 
 
 async def edit(teacher: Teacher, pattern: Pattern) -> Edits:
-    cases = [teacher.visible(case) for case in pattern.cases]
-    reports, photos = [], 0
-    for number, case in enumerate(cases, 1):
-        numbers = ", ".join(str(photos + one) for one in range(1, len(case.images) + 1))
-        reports.append(f"Request {number}{f' (photo {numbers})' * bool(numbers)}\n{case.report()}")
-        photos += len(case.images)
+    """Where the round is too large for the teacher's service, it is asked again with less."""
+    found = Edits()
+    smaller: Pattern | None = replace(pattern, cases=tuple(map(teacher.visible, pattern.cases)))
+    while smaller:
+        pattern = smaller
+        reply = await asked_for(_EditList, teacher, _request(pattern), pattern.seed, found.rejected)
+        if reply is not None:
+            return _read(reply, pattern, teacher.keep_style, found)
+        if not was_too_large(found.rejected):
+            return replace(found, is_readable=False)
+        smaller = _with_less(pattern)
+    return replace(found, is_too_large=True)
+
+
+def _with_less(pattern: Pattern) -> Pattern | None:
+    """One case fewer, from the middle so that both sides of a confusion stay. Of a last case, one photo fewer."""
+    if len(pattern.cases) > 1:
+        kept = [at for at in range(len(pattern.cases)) if at != len(pattern.cases) // 2]
+        return replace(
+            pattern, cases=tuple(pattern.cases[at] for at in kept), photos=tuple(pattern.photos[at] for at in kept)
+        )
+    (case,) = pattern.cases
+    return replace(pattern, cases=(replace(case, images=case.images[:-1]),)) if len(case.images) > 1 else None
+
+
+def _request(pattern: Pattern) -> Request:
+    """The text comes before the photos, since it opens alike in all rounds and a service can cache that."""
+    reports: list[str] = []
+    photos: list[Block] = []
+    for number, case in enumerate(pattern.cases, 1):
+        numbers = ", ".join(str(len(photos) + one) for one in range(1, len(case.images) + 1))
+        heading = f"Request {number} (photo {numbers})" if numbers else f"Request {number}"
+        reports.append(f"{heading}\n{case.report()}")
+        photos += [Block(image=image) for image in case.images]
     evidence = "applied to {applied}, fixed {fixed}, broke {broke}"
     so_far = [f"{_listed(one)} ({found}: {evidence.format_map(dict(one.evidence))})" for one, found in pattern.lessons]
-    so_far += [
-        f"{_listed(one)} (a person has rejected it: never propose it again, in any words)" for one in pattern.rejected
-    ]
-    values = {"system": json.dumps(pattern.system, ensure_ascii=False) if pattern.system else "none"}
-    values |= {"lessons": "\n".join(so_far) or "none", "cases": "\n\n".join(reports), "noun": cases[0].noun}
+    so_far += [f"{_listed(one)} (a person has rejected it: never propose it again)" for one in pattern.rejected]
+    values = {
+        "system": json.dumps(pattern.system, ensure_ascii=False) if pattern.system else "none",
+        "lessons": "\n".join(so_far) or "none",
+        "photos": "The photos are attached in this order." if photos else "You cannot see the photos.",
+        "cases": "\n\n".join(reports),
+        "noun": pattern.cases[0].noun,
+    }
     if pattern.source == "feedback":
         text = fill(prompt("lesson_comments"), **values)
     elif pattern.field:
@@ -125,11 +159,12 @@ async def edit(teacher: Teacher, pattern: Pattern) -> Edits:
         text = fill(prompt("lesson_rules"), **values, labels=listing(sorted(pattern.labels)), confusion=_told(pattern))
     else:
         text = fill(prompt("lesson_edits"), **values)
-    turn = Turn("user", text, tuple(image for case in cases for image in case.images))
-    found = Edits()
-    reply = await asked_for(_EditList, teacher, Request((turn,), 300 + 120 * len(cases)), pattern.seed, found.rejected)
-    if reply is None:
-        return replace(found, is_readable=False)
+    return Request((Turn("user", blocks=(Block(text), *photos)),), 300 + 120 * len(pattern.cases))
+
+
+def _read(reply: _EditList, pattern: Pattern, keep_style: bool, found: Edits) -> Edits:
+    """Adds the reply's edits to `found`."""
+    cases = pattern.cases
     known = {lesson.id: lesson for lesson, _ in pattern.lessons}
     for content in reply.edits:
         try:
@@ -143,7 +178,7 @@ async def edit(teacher: Teacher, pattern: Pattern) -> Edits:
             continue
         if pattern.kind and not lesson.has_rule:
             lesson = _as_house_rule(lesson, pattern.kind, one.id if one.id in known else None)
-        if reason := objection(lesson, cases, pattern.labels, teacher.keep_style):
+        if reason := objection(lesson, cases, pattern.labels, keep_style):
             found.rejected.append((reason, lesson.text))
             continue
         seen = zip(pattern.photos, cases, strict=True)

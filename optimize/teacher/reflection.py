@@ -212,6 +212,11 @@ class Ask:
     why: str = ""
 
 
+def was_too_large(rejected: Sequence[tuple[str, str]]) -> bool:
+    """Whether the last call failed for its length, or for its number of photos."""
+    return bool(rejected) and rejected[-1][0].startswith(("the call failed (context", "the call failed (unsupported"))
+
+
 def unwrapped(reply: str) -> str:
     """The text without the fence, label or quotes that chat models put around it."""
     reply = _REASON.sub("", reply)
@@ -259,6 +264,9 @@ class Teacher:
             return objection(text, sample_texts, experience + prompt("reflection"))
 
         after, why = await self.ask(self._reflection(experience, case), unfit, [chain, round_], rejected)
+        while after is None and was_too_large(rejected) and len(case.images) > 1:
+            case = replace(case, images=case.images[:-1])
+            after, why = await self.ask(self._reflection(experience, case), unfit, [chain, round_], rejected)
         logged = Reflection(chain, round_, case.sample_id, case.rewrite, experience, experience, "rejected")
         logged = replace(logged, instruction=case.instruction, why=why)
         if after is None:
@@ -309,7 +317,9 @@ class Teacher:
             drafts = range(GUIDED_DRAFTS if self.is_guided else 1)
             seeds = [int(digest([*seed, attempt, draft])[:7], 16) for draft in drafts]
             requests = (replace(ask.request, temperature=0.7, seed=one) for one in seeds)
-            replies = filter(None, await gather(self.draft(request, rejected) for request in requests))
+            replies = list(filter(None, await gather(self.draft(request, rejected) for request in requests)))
+            if not replies and was_too_large(rejected):  # as any other attempt would be
+                break
             for reply in sorted(replies, key=lambda one: -(one.logprob or 0) / max(1, one.usage.completion_tokens)):
                 text = ask.finish(reply.text) if reply.text.strip() else ""
                 if not (reason := "cut off" if reply.finish == "length" else unfit(text)):
@@ -322,10 +332,8 @@ class Teacher:
         try:
             return await call(self.model, request)
         except CallFailed as error:
-            if error.failure.kind == "unsupported" and len(request.images) > 1:  # a server may take only one
-                blind = tuple(turn.without_images() for turn in request.turns)
-                return await self.draft(replace(request, turns=blind), rejected)
-            if error.failure.kind not in ("refused", "malformed", "context", "capped"):
+            has_too_many_images = error.failure.kind == "unsupported" and len(request.images) > 1
+            if error.failure.kind not in ("refused", "malformed", "context", "capped") and not has_too_many_images:
                 raise UserError(f"The teacher gives no reply ({error}). The same command resumes the run.") from None
             rejected.append((f"the call failed ({error})", ""))
             return None

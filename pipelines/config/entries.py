@@ -87,7 +87,9 @@ class Sources:
         self.learned_from.update(*(card.learned_from for _, card in cards))
 
     def unseen(self, samples: Sequence[Sample]) -> list[Sample]:
-        if not (rows := [sample for sample in samples if self.learned_from.isdisjoint(hashes_of(sample))]):
+        """Those whose photos were not learned from, and are no copies of any here that was."""
+        seen = {sample.group for sample in samples if not self.learned_from.isdisjoint(hashes_of(sample))}
+        if not (rows := [sample for sample in samples if sample.group not in seen]):
             raise UserError("All of these images were learned from. Use data.split=test, or keep_seen=true.")
         if len(rows) < len(samples):
             log.info("%d rows are left out, since their images were learned from.", len(samples) - len(rows))

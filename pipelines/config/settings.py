@@ -1,6 +1,7 @@
 """The keys that several commands share, checked, and the objects that they stand for."""
 
 import logging
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -48,7 +49,8 @@ class PromptFiles(Section):
         """The user's prompt of today, as far as the settings alone tell it."""
         template = task.frames[0]
         if self.template:
-            template = read_text(self.template).strip().replace("{question}", "{instruction}")
+            template = read_text(self.template).strip()
+            template = re.sub(r"\{\{ *(?:instruction|question) *\}\}|\{question\}", "{instruction}", template)
         if "instruction" not in placeholders(template):
             raise UserError(f"prompt.template: {self.template} lacks {{instruction}}, for the user's words. Add it.")
         system = read_text(self.system).strip() if self.system else ""

@@ -20,12 +20,15 @@ from starlette.types import Receive, Scope, Send
 from evaluate.errors import UserError
 from evaluate.messages import Question
 from optimize.strategies.direct import Plain
+from pipelines.proxy import responses
 from pipelines.proxy.access import Access, ApiError, without_message
 from pipelines.proxy.applying import Handled, answer
 from pipelines.proxy.capture import Capture
 from pipelines.proxy.chat import CHAT, RESPONSES, Chat, Sent, decoding
 from pipelines.proxy.responding import STEPS_HEADER, Responder
-from pipelines.proxy.student import Student
+from pipelines.proxy.stored import StoredConversations, add_to_conversation, with_its_items
+from pipelines.proxy.student import Student, Whole
+from pipelines.proxy.upstream import Upstream
 
 log = logging.getLogger("pipelines")
 SILENT_SECONDS = 30
@@ -48,6 +51,7 @@ class Proxy:
     requests: int
     """The most that may be open at once."""
     disambiguator: Student | None = None
+    _stored: StoredConversations = field(default_factory=StoredConversations, init=False)
     _open: int = field(default=0, init=False)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -74,11 +78,16 @@ class Proxy:
             is_small = len(sent.content) < _SMALL_BODY
             chat, question = self._read(sent) if is_small else await asyncio.to_thread(self._read, sent)
         with_steps = request.headers.get(STEPS_HEADER, "").lower() in ("1", "true")
-        responder = Responder(chat, with_steps, send)
+
+        def note_id(response_id: str) -> None:
+            if chat and not (question or chat.may_have_a_stored_photo or b"input_image" in chat.sent.content):
+                self._stored.note_without_photos(response_id)
+
+        responder = Responder(chat, with_steps, send, note_id)
 
         async def respond() -> None:
             if chat:
-                await responder.write(await answer(chat, question, self.strategy, self.student, self.disambiguator))
+                await responder.write(await self._answer(chat, question))
             else:
                 await responder.write(Handled("passed", await self.student.relay(sent)))
 
@@ -90,11 +99,33 @@ class Proxy:
             log.warning("A request failed: %s.", without_message(error))
             if not responder.handling:
                 raise ApiError(500, "The proxy failed on this request. Its log names the place.") from None
-        if self.capture and chat and question and responder.reply is not None:
+        if self.capture and chat and question and question.images and responder.reply is not None:
             await decoding(self.capture.add, chat, question, responder.reply, responder.handling)
+
+    async def _answer(self, chat: Chat, question: Question | None) -> Handled:
+        """A strategy that makes several calls, or reads the answer, works outside a conversation that is stored."""
+        is_stored = chat.is_responses and isinstance(self.student, Upstream)
+        if not (is_stored and question and self.strategy and not self.strategy.answers_once):
+            return await answer(chat, question, self.strategy, self.student, self.disambiguator)
+        apart = await with_its_items(chat, self.student) if chat.original.get("conversation") else None
+        if apart and not (question := apart.question()):  # the conversation has no photo
+            return await answer(chat, None, self.strategy, self.student)
+        handled = await answer(apart or chat, question, self.strategy, self.student, self.disambiguator)
+        response = handled.response
+        if not (isinstance(response, Whole) and response.body):
+            return handled
+        is_our_own = "output" not in response.body
+        told = responses.as_response(response.body, chat.original) if is_our_own else response.body
+        if apart:
+            await add_to_conversation(chat, told, self.student)
+        elif is_our_own:
+            self._stored.note_own(chat, told)
+        return handled
 
     def _read(self, sent: Sent) -> tuple[Chat, Question | None]:
         chat = Chat(sent)
+        if chat.is_responses:
+            chat = self._stored.resolved(chat)
         return chat, chat.question() if self.strategy or self.capture else None
 
     async def _body(self, request: Request) -> bytes:

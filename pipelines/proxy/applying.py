@@ -161,7 +161,7 @@ class _Calls:
         """A reply that does not fit a format that the request asks for is a refusal, as OpenAI gives one."""
         completion = new_completion(self._student.info().name, reply)
         before = held_back.completion if held_back else {}
-        completion |= {name: before[name] for name in ("id", "model") if before.get(name)}
+        completion["model"] = before.get("model") or completion["model"]  # but not the id, which leads to that answer
         if self._chat.has_format and not fits(reply, self._chat.body["response_format"]):
             completion["choices"][0]["message"] |= {"content": None, "refusal": reply}
         return Whole(headers=held_back.headers if held_back else {}, body=completion)

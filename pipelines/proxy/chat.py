@@ -6,12 +6,12 @@ import io
 import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
 from PIL import Image
-from pydantic_core import from_json
+from pydantic_core import from_json, to_json
 
 from evaluate.data.images import MAX_PIXELS, Picture, opened
 from evaluate.data.pages import MAX_PAGES, TooManyPages, is_pdf, pictures_of
@@ -75,6 +75,14 @@ class Chat:
         if bad := next((f"messages.{at}" for at, one in enumerate(messages) if not isinstance(one, dict)), None):
             raise ApiError(400, f"{bad} must be an object with a role and content.", "invalid_value", bad)
         self._decoded: dict[Picture, tuple[Picture, ...]] = {}
+        self.follows_only_text = False
+        """Whether the stored conversation that it goes on with is known to have no photo."""
+        self.has_added_to_conversation = False
+
+    def with_body(self, changes: dict[str, Any]) -> "Chat":
+        """None takes a key away."""
+        body = {name: value for name, value in (self.original | changes).items() if value is not None}
+        return Chat(replace(self.sent, content=to_json(body)))
 
     @property
     def streams(self) -> bool:
@@ -117,7 +125,16 @@ class Chat:
             question = Question.at_end_of(self.turns)
         except ValueError:  # the student takes it, or says why not
             return None
-        return question if question and question.images and len(question.instruction) <= MAX_INSTRUCTION else None
+        if not question or len(question.instruction) > MAX_INSTRUCTION:
+            return None
+        return question if question.images or self.may_have_a_stored_photo else None
+
+    @property
+    def may_have_a_stored_photo(self) -> bool:
+        if not self.is_responses:
+            return False
+        follows_a_photo = responses.is_follow_up(self.original) and not self.follows_only_text
+        return follows_a_photo or responses.has_stored_photo(self.original)
 
     def decoded(self, turns: Sequence[Turn]) -> tuple[Turn, ...]:
         """With the photos' own bytes, checked. Raises ValueError for one that is not inside the request."""

@@ -1,6 +1,6 @@
 """Writes a response to the client, whole or as server-sent events, with the usage of all calls and their steps."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from typing import Any
 
@@ -24,8 +24,12 @@ _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
 class Responder:
     """A response to which there is nothing to add keeps its bytes. Without a `chat`, nothing is read or added."""
 
-    def __init__(self, chat: Chat | None, with_steps: bool, send: Send) -> None:
-        self._chat, self._with_steps, self._send = chat, with_steps, send
+    def __init__(self, chat: Chat | None, with_steps: bool, send: Send, on_id: Callable[[str], None]) -> None:
+        """`on_id` is told the id of a response to /v1/responses, before the client can follow up on it."""
+        self._chat = chat
+        self._with_steps = with_steps
+        self._send = send
+        self._on_id = on_id
         self._streamed: list[str] = []
         self._has_ended = chat is None
         self.handling = ""
@@ -66,6 +70,8 @@ class Responder:
         if chat.is_responses and "output" not in body:
             body = responses.as_response(body, chat.original)
             usage = usage and responses.usage_of(usage)
+        if chat.is_responses:
+            self._on_id(str(body.get("id")))
         text = response.choice["message"].get("content")
         self.reply = text if isinstance(text, str) else ""
         total = self._usage(usage, handled, but=response.body.get("usage"))
@@ -128,6 +134,8 @@ class Responder:
         self._has_ended |= bool(event.get("error")) or event.get("type") == "error"
         is_last = event.get("type") in _LAST_EVENTS and isinstance(event.get("response"), dict)
         body = event["response"] if is_last else event
+        if is_last:
+            self._on_id(str(body.get("id")))
         if is_last or any(isinstance(one, dict) and one.get("finish_reason") for one in event.get("choices") or ()):
             self._has_ended, self.reply = True, "".join(self._streamed)
             body = body | self._steps(handled)

@@ -13,6 +13,9 @@ _ITS_OWN = (
     *("include", "truncation", "background", "context_management", "stream_options", *_KEPT_BY_THE_SERVICE),
     "metadata",  # which OpenAI takes in a chat completion only if that is stored
 )
+_ON_EVERY_CALL = ("previous_response_id", "user", "safety_identifier", "service_tier")
+_FEWEST_TOKENS = 16
+"""OpenAI refuses a lower limit."""
 _EMPTY: dict[str, Json] = {"message": {"content": []}, "function_call": {"arguments": ""}}
 _REASONS = {"length": "max_output_tokens", "content_filter": "content_filter"}
 _USAGE = {"prompt_tokens": "input_tokens", "completion_tokens": "output_tokens", "total_tokens": "total_tokens"}
@@ -45,13 +48,30 @@ def _nested(tool: Any) -> Any:
 
 def needs_its_service(request: Json) -> bool:
     """Whether it rests on what the service has stored, so that no chat completion can stand in for it."""
-    return any(request.get(name) for name in _KEPT_BY_THE_SERVICE)
+    return any(request.get(name) for name in _KEPT_BY_THE_SERVICE) or has_stored_photo(request)
+
+
+def is_follow_up(request: Json) -> bool:
+    return bool(request.get("previous_response_id") or request.get("conversation"))
+
+
+def has_stored_photo(request: Json) -> bool:
+    contents = [item["content"] for item in input_items(request) if _is_message(item)]
+    parts = [part for content in contents if isinstance(content, list) for part in content]
+    return any(isinstance(part, dict) and part.get("file_id") for part in parts)
+
+
+def input_items(request: Json) -> list[Any]:
+    given = request.get("input")
+    if isinstance(given, str):
+        return [{"role": "user", "content": given}]
+    return list(given) if isinstance(given, list) else []
 
 
 def can_be_edited(request: Json) -> bool:
     """A response that is made in the background cannot be read, nor weighed."""
-    items = request.get("input")
-    return isinstance(items, list) and bool(items) and _is_message(items[-1]) and not request.get("background")
+    items = input_items(request)
+    return bool(items) and _is_message(items[-1]) and not request.get("background")
 
 
 def _is_message(item: Any) -> bool:
@@ -65,17 +85,38 @@ def edited(request: Json, question: Question, turns: Sequence[Turn]) -> Json | N
     end = at + len(question.last_turns)
     if tuple(turns[own_system:at]) != question.history or len(turns) < end or any(one.images for one in turns[end:]):
         return None
-    items = list(request["input"])
+    items = input_items(request)
     place = [index for index, item in enumerate(items) if _is_message(item)][-len(question.last_turns)]
-    content: Any = turns[at].message(lambda _: "")["content"]
-    if isinstance(content, list):
-        pairs = zip(items[place]["content"], turns[at].blocks, strict=True)
-        content = [part | {"text": block.text} if "text" in part else part for part, block in pairs]
-    items[place] = items[place] | {"content": content}
-    before, after = (
-        [{"role": one.role, "content": one.text} for one in added] for added in (turns[:own_system], turns[end:])
-    )
-    return request | {"input": [*before, *items, *after]}
+    items[place] = items[place] | {"content": _content(turns[at])}
+    return request | {"input": [*map(_as_item, turns[:own_system]), *items, *map(_as_item, turns[end:])]}
+
+
+def further_call(request: Json, turns: Sequence[Turn], max_tokens: int) -> Json:
+    """One of our own calls, which sees what the service has stored for the request, and is not stored itself."""
+    items = [_as_item(turn) for turn in turns if turn.is_spoken or turn.role == "system"]
+    call = {"input": items, "max_output_tokens": max(_FEWEST_TOKENS, max_tokens), "store": False}
+    return call | {name: request[name] for name in _ON_EVERY_CALL if request.get(name)}
+
+
+def _as_item(turn: Turn) -> Json:
+    return {"role": turn.role, "content": _content(turn) if turn.role == "user" else turn.text}
+
+
+def _content(turn: Turn) -> str | list[Json]:
+    """A user's turn, with the parts of a chat message under the names that they have here."""
+    parts = turn.message(lambda picture: picture.url)["content"]
+    if not isinstance(parts, list):
+        return turn.text
+    renamed = []
+    for part in parts:
+        match part:
+            case {"type": "text"}:
+                renamed.append(part | {"type": "input_text"})
+            case {"type": "image_url", "image_url": {"url": url, **settings}}:
+                renamed.append(part | {"type": "input_image", "image_url": url, **settings})
+            case _:
+                renamed.append(part)
+    return renamed
 
 
 def as_completion(response: Json) -> Json:

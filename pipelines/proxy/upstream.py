@@ -84,7 +84,8 @@ class Upstream:
         if self._is_second and chat.is_private:
             return Call(request, Failure("unsupported", "a private request goes to no other service"))
         try:
-            if chat.is_responses and request.step == "answer":
+            needs_the_stored_photo = chat.may_have_a_stored_photo and not self._is_second
+            if chat.is_responses and (request.step == "answer" or needs_the_stored_photo):
                 if call := await self._ask_responses(request, overrides, chat):
                     return call
                 overrides = overrides | {"stream": None}
@@ -114,10 +115,19 @@ class Upstream:
     async def _ask_responses(self, request: Request, overrides: Overrides, chat: Chat) -> Call | Stream | None:
         """None where a chat completion has to stand in."""
         question = chat.question()
-        if not (question and (body := responses.edited(chat.original, question, request.turns))):
+        if request.step != "answer":
+            body = responses.further_call(
+                chat.original, request.turns, request.max_tokens + self._info.tariff.reasoning_tokens
+            )
+        elif question and (edited := responses.edited(chat.original, question, request.turns)):
+            body = edited
+        else:
             return None
+        if chat.has_added_to_conversation:  # which only happens where the endpoint would not list its items
+            body.pop("conversation", None)
+        chat.has_added_to_conversation |= "conversation" in body
         body["model"] = self._model.name
-        if chat.streams and not overrides.get("stream"):
+        if body.get("stream") and not overrides.get("stream"):
             body["stream"] = False
         if not body.get("stream"):
             body.pop("stream_options", None)

@@ -94,8 +94,11 @@ def show_plan(
         prompt = max(_TEXT_TOKENS, load.text_tokens) + load.rows_per_call * per_call * info.tariff.image_tokens
         most = load.calls, Usage(prompt, load.reply_tokens + info.tariff.reasoning_tokens)
         likely = min(load.calls, load.likely or load.calls), _likely_usage(model, load)
-        for total, (calls, usage) in zip(totals.values(), (likely, most), strict=True):
-            total += calls * np.array([usage.tokens, info.tariff.money(usage)])
+        for name, (calls, usage), price in (
+            ("likely cost", likely, info.tariff.money),
+            ("cost at most", most, info.tariff.most_money),
+        ):
+            totals[name] += calls * np.array([usage.tokens, price(usage)])
         if not model.priced:
             unpriced += [f"{role}.{key}" for key in model.price_keys]
     for name, (tokens, money) in totals.items():

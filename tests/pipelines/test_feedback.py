@@ -104,7 +104,7 @@ def echoing(request):
         return "OK"
     if dictated := re.search(r"closed|see the manual", text):
         return dictated[0]
-    return f"colour{photo_of(request) % 7}" if "what colour" in text.lower() else "open"
+    return f"colour{photo_of(request) % 7}" if "what colour is pipe" in text.lower() else "open"
 
 
 @pytest.mark.parametrize(
@@ -114,7 +114,8 @@ def echoing(request):
 def test_a_correction_that_holds_its_own_answer_never_becomes_a_meaning(optimize, said):
     rows = [conversation(n, f"status valve{n % 3}", "open", said, user=f"user{n}") for n in range(40)]
     rows += [
-        conversation(n, f"coat pipe{n % 3}", "open", f"I meant what colour is pipe{n % 3}") for n in range(40, 100)
+        conversation(n, f"coat pipe{n % 3}", "open", f"I meant what colour is pipe{n % 3}", user=f"user{n}")
+        for n in range(40, 100)
     ]
     student = Scripted(echoing, small=True)
     result = optimize(rows, student=student, teacher=Scripted(lambda _: "{}"))

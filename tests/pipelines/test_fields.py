@@ -10,6 +10,7 @@ from PIL import Image
 
 import visual_o1
 from evaluate.data.sample import Sample
+from evaluate.models import Reply
 from evaluate.results import score_predictions
 from evaluate.tasks.vqa import Vqa
 from optimize.experience import Experience
@@ -143,3 +144,17 @@ def test_a_local_serve_shows_the_student_every_page(workplace, name):
     body = asking("Colours?", data_url(write_document(Path(name)).read_bytes()))
     with running(Proxy(InProcess(student, 500), None, Access(), None, 10**6, 64)) as proxy:
         assert content_of(proxy.post(body)).split() == COLOURS
+
+
+@pytest.mark.parametrize(
+    ("unfinished", "action"), [("This invoice is from", "deploy"), ('{"company": "Ow', "withheld")]
+)
+def test_a_prompt_that_only_rambles_is_a_fair_baseline_and_one_that_is_cut_off_in_its_json_is_not(
+    optimize, unfinished, action
+):
+    def script(request):
+        if request.images and request.turns[-1].text == REQUEST and shop.photo_of(request) % 2:
+            return Reply(unfinished, "length")
+        return clerk().script(request)
+
+    assert optimize(write_invoices(Path(), 80), Scripted(script)).summary["verdict"]["action"] == action

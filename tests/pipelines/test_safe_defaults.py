@@ -12,7 +12,16 @@ from optimize.experience import Experience
 from optimize.strategies.direct import Direct
 from tests.commands import client_of, hosted, read
 from tests.pipelines.test_iterating import WORLD, frame, keys, learned  # noqa: F401
-from tests.scripted import EVERYTHING, Endpoint, Scripted, completion, texts_of, world_student, write_world
+from tests.scripted import (
+    EVERYTHING,
+    Endpoint,
+    Scripted,
+    completion,
+    texts_of,
+    world_endpoint,
+    world_student,
+    write_world,
+)
 
 
 def rows_with_test_photos(first):
@@ -141,3 +150,11 @@ def test_one_refused_request_loses_no_other_answer(workplace):
     assert answers[1].failure.message == "flagged"
     with pytest.raises(visual_o1.CallFailed, match="flagged"):
         experience.answer("0.png", "bad", student)
+
+
+def test_without_rounds_no_teacher_is_needed_and_a_template_may_double_its_braces(command):
+    Path("prompt.txt").write_text("Question: {{ instruction }}")
+    with Endpoint(world_endpoint(extras=True)) as server:
+        keys = [f"data.path={write_world(Path(), 8)}", "prompt.template=prompt.txt", *hosted(server, "student")]
+        summary = command("optimize", *keys, "rounds=0", "teacher=hf", "teacher.name=/no/such/weights")
+    assert (summary["deployment"]["own_prompt"], list(summary["models"])) == ("Question: {instruction}", ["student"])

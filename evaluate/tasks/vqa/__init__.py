@@ -22,6 +22,7 @@ from evaluate.tasks.protocol import Helpers, LabelMeasure, Measure, Style, Task
 from evaluate.tasks.vqa import builtin, metrics, readers
 from evaluate.tasks.vqa.extraction import Extraction
 from evaluate.tasks.vqa.judging import DEFAULT_RUBRIC, judged
+from evaluate.tasks.vqa.quantities import members_of
 
 _BY_EXACT_MATCH = ("accuracy", "macro_f1")
 _USUAL = "{instruction}\nAnswer the question using a single word or phrase."
@@ -194,7 +195,8 @@ class Vqa(Task):
         return {"answers": target if isinstance(target, dict) else list(target)}
 
     def reference(self, sample: Sample) -> str:
-        return "" if sample.target is None else str(statistics.mode(sample.target))
+        usual = "" if sample.target is None else str(statistics.mode(sample.target))
+        return members_of(usual) or usual
 
     def read_prediction(self, value: Any) -> str:
         return text_of(value, "prediction")

@@ -45,6 +45,8 @@ def amount_of(value: Any) -> Amount | None:
         return Amount(number) if number.is_finite() else None
     if not isinstance(value, str) or len(value) > _LONGEST:
         return None
+    if regex.search(r"\p{No}", value):  # ten squared is not 102
+        return None
     text = unicodedata.normalize("NFKC", value).strip().removesuffix(".").replace("\u2212", "-")
     is_in_brackets = text.startswith("(") and text.endswith(")")
     found = _AMOUNT.fullmatch(text[1:-1].strip() if is_in_brackets else text)

@@ -7,6 +7,7 @@ from evaluate.data.images import Picture
 from evaluate.data.sample import Sample
 from evaluate.models.protocol import Model, Turn
 from evaluate.tasks.choices import holds
+from evaluate.tasks.vqa.metrics import own_words
 
 DEFAULT_RUBRIC = "The answer is correct if it says the same as a reference, in any wording."
 _WITHOUT_REFERENCES = "The answer is correct if it answers what the user meant to ask, and agrees with the image."
@@ -19,6 +20,9 @@ async def judged(judge: Model, rubric: str, sample: Sample, answer: str) -> floa
     """
     if not answer.strip():
         return 0.0
+    references = sample.target if isinstance(sample.target, tuple) else ()
+    if rubric == DEFAULT_RUBRIC and own_words(answer) in map(own_words, references):  # a weak judge may deny even that
+        return 1.0
     texts: dict[str, Any] = {}
     if sample.history:
         texts["Earlier turns"] = [{turn.role: turn.text} for turn in sample.history]

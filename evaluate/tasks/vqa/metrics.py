@@ -14,6 +14,7 @@ import regex
 from sacrebleu.metrics.bleu import BLEU
 
 from evaluate.replies import declines
+from evaluate.tasks.vqa.quantities import members_of, states_the_same
 
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\u30fc\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
 _LETTER = rf"[\p{{L}}--{_UNSPACED}]"
@@ -70,6 +71,7 @@ _ARTICLES = ("a", "an", "the")
 _ARTICLE = re.compile(r"(?<![\w'-])(?:(?i:an|the)\s+(?=\W*\w)|(?:a|^A)\s+(?!(?:and|or|is)\b)(?=\W*[^\W\d][\w-]))")
 """An "A" before a mark, a number or another letter is a letter."""
 _LABELLED = re.compile(r"(?is)<answer>(.*?)</answer>|\\boxed\{(.*?)\}|\banswer\**\s*(?:is\b\s*:?|:)[\s*]*([^\n]+)")
+_WHAT_IS_STATED = re.compile(r"(?i)(?:the [a-z' ]{1,40}|it) (?:is|was|shows|reads)(?: on| at)? (.+)")
 _TENS = {word: 10 * n for n, word in enumerate("twenty thirty forty fifty sixty seventy eighty ninety".split(), 2)}
 _TEENS = "eleven twelve thirteen fourteen fifteen sixteen seventeen eighteen nineteen".split()
 _LARGER_NUMBERS = _TENS | {word: n for n, word in enumerate(_TEENS, 11)}
@@ -184,7 +186,12 @@ def matches(reply: str, reference: str) -> bool:
     answer = next((found[found.lastindex or 0] for found in reversed(list(_LABELLED.finditer(reply)))), reply)
     if own_words(reference) in (own_words(reply), own_words(answer)):
         return True
+    if members_of(reference):
+        return Counter(own_words(answer.replace(" and ", ", "))) == Counter(own_words(reference.replace(" and ", ", ")))
     sentence = re.split(r"(?<=\w\w)[.!](?:\s|$)|\n", answer.strip())[0]
+    stated = _WHAT_IS_STATED.match(sentence)
+    if states_the_same(answer, reference) or (stated and states_the_same(stated[1], reference)):
+        return True
     return "?" not in sentence and gives(own_words(re.sub(r"[,;](?!\d)", " and ", sentence)), own_words(reference))
 
 

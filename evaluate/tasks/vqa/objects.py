@@ -10,6 +10,7 @@ from rapidfuzz.distance import Levenshtein
 
 from evaluate.tasks.vqa import metrics
 from evaluate.tasks.vqa.amounts import amount_of, wanted_amount
+from evaluate.tasks.vqa.quantities import is_a_moment
 
 Path = tuple[str, ...]
 """The keys that lead to a field, from the outermost."""
@@ -97,6 +98,8 @@ def score(given: Any, wanted: Any, text_metric: TextMetric = metrics.accuracy) -
     if amount := wanted_amount(wanted):
         stated = amount_of(given) or amount_of(metrics.label_of(as_text(given)))  # which has "two" as 2
         return float(stated is not None and stated.equals(amount))
+    if is_a_moment(as_text(wanted)):  # whose form is the user's house rule
+        return float(as_text(given).strip() == wanted)
     return text_metric(as_text(given), [as_text(wanted)])
 
 

@@ -1,12 +1,13 @@
 """Lessons: what this model has to be told about these users, and the ways to tell it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from evaluate.files import digest
+from evaluate.messages import Block
 from evaluate.words import words
 from optimize.prompts import prompt
 from optimize.strategies.parts import rules
@@ -150,6 +151,8 @@ class Lessons(Part):
     """The shapes of the shorthand that the rules were tested on, such as "need WORD for the THING"."""
     longest_thing: int = _since_format_4(USUAL_LONGEST_THING)
     """The most words that a request in shorthand has besides the users' word and the filler."""
+    before_photos: bool = _since_format_4(False)
+    """Whether the notes open the user's turn, where a service can cache them. Otherwise they follow its photos."""
 
     def most_calls(self, wordings: int) -> int:
         return int(self.way == "call")
@@ -164,7 +167,11 @@ class Lessons(Part):
     @property
     def needs_format_4(self) -> bool:
         has_shapes = bool(self.forms) or self.longest_thing != USUAL_LONGEST_THING
-        return has_shapes or any(one.is_for_one_kind or one.review or one.source == "feedback" for one in self.lessons)
+        return (
+            has_shapes
+            or self.before_photos
+            or any(one.is_for_one_kind or one.review or one.source == "feedback" for one in self.lessons)
+        )
 
     def matching(self, instruction: str) -> list[Lesson]:
         return rules.matching(self, instruction)
@@ -197,6 +204,11 @@ class Lessons(Part):
             wording = await self.rewriter(reading.meanings).rewrite(attempt) or instruction
             attempt.answerer = Synthesis(always=False)
         attempt.notes = notes(reading.told)
+        if self.before_photos and attempt.notes:
+            first, *others = attempt.question.turns(instruction)
+            opened = replace(first, blocks=(Block(attempt.notes.strip()), *first.blocks))
+            attempt.question = replace(attempt.question, last_turns=(opened, *others))
+            attempt.notes = ""
         attempt.told = [lesson.text for lesson in reading.told if lesson in reading.applied]
         attempt.prompt = attempt.in_frame(attempt.prompt.template)
         attempt.labels = {lesson.id: lesson.labels for lesson in reading.applied if lesson.labels}

@@ -53,12 +53,11 @@ def test_an_excel_sheet_with_a_title_its_own_names_and_typed_cells(folder):
         ["Export"],
         [],
         header,
-        [7, "phötos\\a.png", CLEAN[0][1], 2.0, True],
+        ["007", "phötos\\a.png", CLEAN[0][1], 2.0, True],
         [],
         [8, "phötos/a.png", "=1+1", "red"],
     ):
         sheet.append(row)
-    sheet["A4"].number_format = "000"
     book.save(folder / "rows.xlsx")
     assert read(folder / "rows.xlsx", columns={"image": "photo", "instruction": "ASK"}) == CLEAN
 

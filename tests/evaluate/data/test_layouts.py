@@ -15,6 +15,7 @@ from evaluate.predictions import read_predictions
 from evaluate.tasks.ris import Ris
 from evaluate.tasks.vln import Vln
 from evaluate.tasks.vqa import Vqa
+from evaluate.tasks.vqa.metrics import accuracy
 from evaluate.tasks.vqa.readers import read_answers
 
 ROW = {"image": "a.png", "instruction": "q", "answers": ["red"]}
@@ -208,3 +209,45 @@ def test_label_studios_exports(read):
     table = 'id,annotation_id,image,question,answer\n4,1,a.png,q,"{""text"": [""red""]}"\n4,2,a.png,q,pink\n'
     for name, content in (("rows.json", json.dumps([task])), ("rows.csv", table)):
         assert [(row.id, row.instruction, row.target) for row in read(name, content)] == [("4", "q", ("red", "pink"))]
+
+
+def annotated(**controls):
+    results = [{"from_name": name, "value": value} for name, value in controls.items()]
+    return json.dumps([{"id": 1, "data": {"image": "a.png", "question": "q"}, "annotations": [{"result": results}]}])
+
+
+def flat(columns, cells):
+    return f"id,annotation_id,image,question,{columns}\n1,7,a.png,q,{cells}\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "target", "private", "clear"),
+    [
+        ("rows.csv", flat("choice", "red"), ("red",), False, ""),
+        ("rows.csv", flat("choice,private,clear", "red,Private,Which colour?"), ("red",), True, "Which colour?"),
+        ("rows.csv", flat("count", '"[{""number"": 3}]"'), ("3",), False, ""),
+        ("rows.csv", flat("faults", '"{""choices"": [""rust"", ""dent""]}"'), ("{dent, rust}",), False, ""),
+        ("rows.json", annotated(count={"number": 0}), ("0",), False, ""),
+        ("rows.json", annotated(private={"choices": ["yes"]}), None, True, ""),
+        ("rows.json", annotated(choice={"choices": ["red"]}, private={"choices": ["no"]}), ("red",), False, ""),
+        ("rows.json", annotated(choice={"choices": ["red"]}, clear={"text": ["Why?"]}), ("red",), False, "Why?"),
+    ],
+)
+def test_label_studios_controls(read, name, content, target, private, clear):
+    assert [(row.target, row.private, row.clear) for row in read(name, content)] == [(target, private, clear)]
+
+
+def test_ticked_choices_are_one_set():
+    answers = ["rust, dent", "Dent and rust.", "rust", "rust, dent, crack"]
+    assert [accuracy(answer, ["{dent, rust}"]) for answer in answers] == [1, 1, 0, 0]
+
+
+def test_donuts_ground_truth(read):
+    def line(truth):
+        return json.dumps({"file_name": "a.png", "question": "Read it.", "ground_truth": json.dumps(truth)})
+
+    pairs = [("Shop?", "Acme"), ("Shop?", "Acme Ltd"), ("Sum?", "4")]
+    questions = line({"gt_parses": [{"question": question, "answer": answer} for question, answer in pairs]})
+    rows = read("metadata.jsonl", questions)
+    assert [(row.instruction, row.target) for row in rows] == [("Shop?", ("Acme", "Acme Ltd")), ("Sum?", ("4",))]
+    assert read("metadata.jsonl", line({"gt_parse": {"total": "4"}}))[0].target == {"total": "4"}

@@ -6,34 +6,38 @@ import pytest
 from PIL import Image
 
 from evaluate.data.dataset import DataSpec, load
-from evaluate.data.spreadsheets import shown
 from evaluate.errors import UserError
 from evaluate.tasks.vqa import Vqa
+from evaluate.tasks.vqa.metrics import accuracy
 
-DAY = datetime.datetime(2024, 3, 4, 15, 5, 9)
-SHOWN = [
-    (0.5, "0%", "50%"),
-    (0.125, "0.0%", "12.5%"),
-    (2.675, "0.00", "2.68"),
-    (-1234.5, "#,##0.00", "-1,234.50"),
-    (0.1 + 0.2, "General", 0.3),
-    (7, "000", "007"),
-    (DAY, "yyyy\\-mm\\-dd;@", "2024-03-04"),
-    (DAY, "YYYY-MM-DD HH:MM:SS", "2024-03-04 15:05:09"),
-    (datetime.datetime(2024, 3, 4), "mm-dd-yy", "2024-03-04"),
-]
-REFUSED = [
-    *((5, code) for code in ('[>100]"big";0', "[DBNum1]General", "0.00E+00", "000-0000", "0.0,,", "# ?/?", '"$"0.00')),
-    (DAY, "[$-407]d. mmmm"),
-    (DAY, "d-mmm"),
-    (datetime.time(10, 30), "h:mm"),
-    (datetime.timedelta(hours=25, minutes=30), "[h]:mm"),
-]
+DAY = datetime.datetime(2024, 3, 4)
 
 
-def test_a_cell_is_what_it_shows_or_is_refused():
-    assert [shown(value, code) for value, code, _ in SHOWN] == [text for *_, text in SHOWN]
-    assert [shown(value, code) for value, code in REFUSED] == [None] * len(REFUSED)
+@pytest.mark.parametrize(
+    ("value", "code", "right", "wrong"),
+    [
+        (0.5, "0%", ["50%", "0.5", "1/2"], ["50", "5%"]),
+        (4.5, '"$"0.00', ["$4.50", "The price is $4.50."], ["$45", "-4.5"]),
+        (1 / 3, "0.00", ["0.33", "33.3%"], ["0.3", "0.34"]),
+        (0.1 + 0.2, "General", ["0.3"], ["0.31"]),
+        (7, "000", ["007", "7"], ["70"]),
+        (
+            DAY,
+            "dd/mm/yyyy",
+            ["04/03/2024", "March 4, 2024", "4 Mar", "2024-03-04"],
+            ["2024-04-03", "2024", "4 Mar 2023"],
+        ),
+        (DAY.replace(hour=15, minute=5), "m/d/yy h:mm", ["4 March 2024, 3:05 pm"], ["2024-03-04", "2024-03-04 15:06"]),
+        (datetime.time(15, 5), "h:mm AM/PM", ["3:05 PM", "15:05"], ["3:05", "3 pm"]),
+        (datetime.timedelta(hours=25, minutes=30), "[h]:mm", ["25:30"], ["1:30"]),
+        ("red_x000D_", "General", ["red"], ["x000D"]),
+    ],
+)
+def test_an_answer_that_states_a_cells_value_is_right_whatever_its_format(book, read, value, code, right, wrong):
+    book.active["C2"] = value
+    book.active["C2"].number_format = code
+    references = read(book)[0].target
+    assert [accuracy(answer, references) for answer in right + wrong] == [1] * len(right) + [0] * len(wrong)
 
 
 @pytest.fixture
@@ -63,7 +67,7 @@ def test_a_merged_cell_holds_for_all_its_rows(book, read):
     book.active.merge_cells("D2:D3")
     book.active["C3"], book.active["C3"].number_format = 0.5, "0%"
     book.active.merge_cells("C3:C9")
-    assert [(row.private, *row.target) for row in read(book)] == [(True, "red"), (True, "50%"), (False, "50%")]
+    assert [(row.private, *row.target) for row in read(book)] == [(True, "red"), (True, "0.5"), (False, "0.5")]
 
 
 def test_an_error_value_is_a_bad_row_where_its_column_is_used(book, read):

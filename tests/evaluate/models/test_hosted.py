@@ -16,6 +16,7 @@ from evaluate.errors import UserError
 from evaluate.files import digest
 from evaluate.messages import Block
 from evaluate.models import HostedModel, Request, Turn, endpoint
+from evaluate.models.protocol import Usage
 from evaluate.tasks.synthesis import Generator
 from tests.scripted import Endpoint, completion
 
@@ -305,3 +306,21 @@ def test_the_generator_goes_on_without_response_format_and_counts_its_tokens(tmp
     assert (Picture.of(reply.text).size, reply.usage.completion_tokens) == ((8, 8), 272)
     assert (flagged.kind, broken.kind) == ("refused", "unavailable")
     assert ["response_format" in body for body in server.bodies] == [True, False, False, False]
+
+
+def test_cached_and_cache_writing_tokens_have_their_own_prices_and_the_dearest_is_reserved():
+    details = {"cached_tokens": 600, "cache_write_tokens": 400}
+    usage = {"prompt_tokens": 1000, "completion_tokens": 0, "prompt_tokens_details": details}
+    with Endpoint(lambda _: (200, completion("red") | {"usage": usage})) as server:
+        model = HostedModel(name="m", base_url=server.url, prompt_price=1e6, completion_price=0, cached_price=1e5)
+        (reply,) = model.complete([Request((Turn("user", "Colour?"),))])
+    tariff = model.info().tariff
+    assert (tariff.money(reply.usage), tariff.most_money(Usage(1000))) == (60 + 500, 1250)
+
+
+def test_a_rate_limit_that_names_no_wait_is_outlasted_for_more_than_a_minute(monkeypatch):
+    waits = []
+    monkeypatch.setattr("time.sleep", waits.append)
+    with Endpoint(lambda _: (429, {"error": "slow down"}) if sum(waits) < 61 else (200, completion("red"))) as server:
+        (reply,) = HostedModel(name="m", base_url=server.url).complete([Request((Turn("user", "Colour?"),))])
+    assert reply.text == "red"

@@ -66,7 +66,9 @@ def test_the_judge_gets_the_rubric_and_an_unclear_verdict_is_a_failure(tmp_path)
 
 def test_a_local_judge_decides_by_likelihood():
     judge = Scripted(lambda _: Reply(scores=(-2, -1)), Abilities(continuations=True))
-    assert score_predictions(Vqa(metric="judge"), [row("red")], ["red"], {"judge": judge})["1"].score("judge") == 0
+    rows = [row("red", name=name) for name in "ab"]
+    outcomes = score_predictions(Vqa(metric="judge"), rows, ["crimson", "Red."], {"judge": judge})
+    assert [outcome.score("judge") for outcome in outcomes.values()] == [0, 1], "it is not asked about an exact match"
 
 
 def test_sentences_under_exact_match_are_warned_of():

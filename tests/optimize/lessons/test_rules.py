@@ -1,6 +1,7 @@
 from collections import Counter
 from itertools import product
 
+import openpyxl
 import pytest
 
 from evaluate.data.sample import Sample
@@ -65,7 +66,7 @@ def test_a_lessons_text_is_never_a_placeholder():
         ("- PG = pressure gauge", ("PG",), "pressure gauge"),
         ("1. sit rep: what someone is doing just now", ("sit rep",), ""),
         ("PG/P.G.\tpressure gauge", ("PG", "P.G."), "pressure gauge"),
-        ("PG,pressure gauge", ("PG",), "pressure gauge"),
+        ("Count pipes,valves and tanks", (), ""),
         ("coat means colour.", ("coat",), "colour"),
         ("When users say \u201ccoat\u201d, they mean the colour", ("coat",), "the colour"),
         ("coat -> What colour is the {rest}?", ("coat",), "What colour is the {rest}?"),
@@ -249,3 +250,32 @@ def test_abbreviations_that_look_like_common_words_leave_those_words_alone(tmp_p
 def test_the_photo_itself_is_not_the_thing_that_a_wording_names(wording, general):
     lesson = rewording("banner", wording, "teacher")
     assert (about("this", lesson) if names_its_own_thing(lesson) else None) == general
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("g.csv", 'Term,Meaning\n"tint","colour"\nlivery,colour,eng,eng\n'),
+        ("g.csv", "Owner;Definition;Word\nann;colour;tint\nbob;colour;livery\n"),
+        (
+            "g.md",
+            "| Begriff | Sinn | Note |\n| --- | :-- | - |\n| tint | colour | old |\n| **livery** | colour | |\n",
+        ),
+        ("g.xlsx", "term,meaning,note\ntint,colour,old\nlivery,colour"),
+    ],
+)
+def test_a_glossary_that_is_a_table_gives_a_lesson_for_each_term(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    if name.endswith(".xlsx"):
+        book = openpyxl.Workbook()
+        for line in text.splitlines():
+            book.active.append(line.split(","))
+        book.save(tmp_path / name)
+    found = [(lesson.when, lesson.replacement) for lesson in read_glossary(tmp_path / name)]
+    assert found == [(("tint",), "colour"), (("livery",), "colour")]
+
+
+def test_a_table_without_a_header_is_refused_since_its_first_row_may_be_either(tmp_path):
+    (tmp_path / "g.csv").write_text("tint,colour\n")
+    with pytest.raises(UserError, match="header row with the columns term and meaning"):
+        read_glossary(tmp_path / "g.csv")

@@ -167,7 +167,7 @@ def response_of(text):
 def test_a_request_for_a_response_goes_to_that_route_with_its_last_words_changed(serve, upstream):
     chat, proxy = upstream.respond, serve()
     upstream.respond = lambda body: (200, response_of(" as it came")) if "input" in body else chat(body)
-    body = {"model": "m", "input": INPUT, "instructions": "Be kind.", "previous_response_id": "resp_0", "store": False}
+    body = {"model": "m", "input": INPUT, "instructions": "Be kind.", "store": False}
     body["metadata"] = {"site": "north"}
     response = proxy.client().responses.create(**body)
     assert (response.id, response.output_text, response.usage.total_tokens) == ("resp_1", " as it came", 6 + 9)

@@ -1,0 +1,75 @@
+"""Turns the rows of VLMEvalKit, Label Studio and Donut into ours."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import takewhile
+from string import ascii_lowercase
+from typing import Any
+
+from evaluate.data import label_studio
+from evaluate.data.records import Record, cell_value
+from evaluate.tasks.choices import lettered
+
+
+def in_our_layout(records: Iterable[Record]) -> Iterator[Record]:
+    annotated: dict[Any, Record] = {}
+    images: dict[str, Any] = {}
+    for record in records:
+        try:
+            rows = _from_donut(label_studio.as_row(_from_vlmevalkit(record.fields, images)))
+        except ValueError as error:
+            yield replace(record, problem=str(error))
+            continue
+        for fields in rows:
+            if not label_studio.is_one_annotation(fields):
+                yield replace(record, fields=fields)
+            elif fields["id"] in annotated:
+                label_studio.add_annotation(annotated[fields["id"]].fields, fields)
+            else:
+                annotated[fields["id"]] = replace(record, fields=fields)
+    yield from annotated.values()
+
+
+def _from_donut(fields: dict[str, Any]) -> list[dict[str, Any]]:
+    """Its `ground_truth` holds an object to extract, or questions with their answers. Each question is a row."""
+    truth = fields.get("ground_truth")
+    if not re.search(r"""["']gt_parses?["']""", str(truth)) or fields.get("answers"):
+        return [fields]
+    row = {name: cell for name, cell in fields.items() if name != "ground_truth"}
+    match cell_value(truth, "ground_truth"):
+        case {"gt_parse": dict(parse)}:
+            return [row | {"answers": parse}]
+        case {"gt_parses": [{"question": _, "answer": _}, *_] as parses} if all(isinstance(p, dict) for p in parses):
+            answers: dict[str, list[Any]] = {}
+            for parse in parses:
+                answers.setdefault(str(parse.get("question") or ""), []).append(parse.get("answer"))
+        case {"gt_parses": [dict(parse)]}:
+            return [row | {"answers": parse}]
+        case _:
+            raise ValueError("ground_truth is not as Donut has it. Give gt_parse an object, or gt_parses questions.")
+    rows = [row | {"question": question, "answers": found} for question, found in answers.items()]
+    if len(rows) > 1 and row.get("id") is not None:
+        return [one | {"id": f"{row['id']}-{number}"} for number, one in enumerate(rows, 1)]
+    return rows
+
+
+def _from_vlmevalkit(fields: dict[str, Any], images: dict[str, Any]) -> dict[str, Any]:
+    """The hint and the options join the question. An image may be the index of an earlier row that has it."""
+    if not {"index", "question"} <= fields.keys() and not {"question", "a", "b"} <= fields.keys():
+        return fields
+    cells = {name: cell for name, cell in fields.items() if str(cell).strip().lower() not in ("", "nan")}
+    cells = {name: cell for name, cell in cells.items() if cell is not None}
+    letters = list(takewhile(cells.__contains__, ascii_lowercase))
+    options = [" ".join(str(cells[letter]).split()) for letter in letters] if len(letters) > 1 else []
+    used = ("hint", *(ascii_lowercase[:10] if options else ()))
+    row = {name: cell for name, cell in fields.items() if name not in used}
+    if "question" in cells and "hint" in cells:
+        row["question"] = f"Hint: {cells['hint']}\n{row['question']}"
+    if "question" in cells and options:
+        row["question"] = f"{row['question']}\n{lettered(options)}"
+    if image := cells.get("image") or cells.get("image_path"):
+        row["image"] = images.get(image, image) if isinstance(image, str) else image
+        if isinstance(image, str):
+            images[str(cells.get("index"))] = row["image"]
+    return row
