@@ -17,7 +17,8 @@ from evaluate.tasks.rescoring import ANSWERED, credit_of
 Status = Literal["answered", "declined", "empty", "cut off"]
 _COSTS = ("calls", "tokens", "seconds")
 _MOST_ROWS = 200
-_MATCH = 0.5
+RIGHT = 0.5
+"""From this score on, a row counts as answered rightly."""
 _BY_LABEL = ("accuracy", "token_f1")
 _STEP_KEYS = ("name", "text", "cut_off", "logprob", "role")
 
@@ -289,6 +290,6 @@ def judge_agreement(task: Task, samples: Sequence[Sample], outcomes: Outcomes, h
             return {}
     if not (rows := scored(rows, judged)):
         return {}
-    by_judge = [judged[row.id].measures["judge"].value >= _MATCH for row in rows]
-    by_label = [any(outcomes[row.id].measures[name].value >= _MATCH for name in _BY_LABEL) for row in rows]
+    by_judge = [judged[row.id].measures["judge"].value >= RIGHT for row in rows]
+    by_label = [any(outcomes[row.id].measures[name].value >= RIGHT for name in _BY_LABEL) for row in rows]
     return {"judge_agreement": {"rows": len(rows), **agreement_of(by_label, by_judge)}}

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from evaluate.data.records import refuse
 from evaluate.data.sample import Sample, held_out, target_rows, with_training_rows
 from evaluate.errors import CapReached, UserError
 from evaluate.files import digest, read_json
+from evaluate.mistakes import kinds_by_row
 from evaluate.models import LocalModel, Model
 from evaluate.models.protocol import Failure, Turn
 from evaluate.predictions import read_predictions
@@ -27,6 +29,7 @@ from optimize.learning.protocol import Problem
 from optimize.scoring import Evaluator, check_form, score_within
 from optimize.selection.caveats import as_judged
 from optimize.selection.coverage import coverage
+from optimize.selection.diagnosis import Tried, what_goes_wrong
 from optimize.selection.verdict import Verdict, judge_test, slice_rows
 from optimize.selection.wording import as_json, in_points
 from optimize.strategies.composed import Composed, part_in
@@ -44,8 +47,8 @@ from pipelines.config.rows import load_rows
 from pipelines.config.settings import make_model, student_for, terms_for_scoring, with_task_of
 from pipelines.report.ending import RunResult, show_evaluation
 from pipelines.report.overview import KINDS, deployment
-from pipelines.report.page import Report
 from pipelines.report.plan import Load, show_plan
+from pipelines.report.record import Report
 from pipelines.tracking.folder import RunFolder
 from pipelines.tracking.outputs import publish
 from pipelines.tracking.tracker import Tracker
@@ -156,18 +159,24 @@ class Evaluation:
                 summary, subject = self._summary(rows, pool.models if pool else {}, cap)
                 summary |= {"cost": cost(pool.gateway.tallies() if pool else {}, self.began), "run_id": tracker.run.id}
             summary |= {"seeds": seeds} if seeds else {}
-            report = Report(summary, task, rows, self.outcomes, subject, settings.report.photos)
+            report = Report(summary, task, rows, self.outcomes, subject, settings.report.photos, kinds=self._kinds)
             if experience := self.sources.experiences.get(subject):
                 report = replace(report, framed=self.frames.get(subject), experience=experience)
                 file = self.sources.references[subject]
                 if summary.get("verdict", {}).get("action") == "deploy frame":
                     experience = experience.changed(strategy=Direct(prompt=experience.strategy.prompt))
                     experience.save(file := folder.path / FILES["framed"])
+                    outcomes = self.outcomes | {"framed": self.frames[subject]}
+                    report = replace(report, outcomes=outcomes, subject="framed", experience=experience)
                 summary["deployment"] = deployment(self.params.prompt, experience, file, self.models)
             publish(report, tracker)
             if not cap:  # else the same command goes on, with a higher cap
                 folder.finish()
         return RunResult(read_json(folder.path / "summary.json"), folder.path)
+
+    @cached_property
+    def _kinds(self) -> dict[str, str]:
+        return kinds_by_row(self.task, self.rows)
 
     def _show_plan(self) -> int:
         """Returns the most calls that the first model gets."""
@@ -255,6 +264,8 @@ class Evaluation:
         if self.terms and (experience := self.sources.experiences.get(subject)) and summary["results"][subject]:
             decliner = part_in(experience.strategy, Decliner) or Decliner(terms=self.terms)
             amend, summary["abstention"] = coverage(decliner, judged, rows, task, models)
+        summary["subject"] = subject
+        summary |= what_goes_wrong(task, rows, outcomes[subject], direct, self._kinds, self._tried(subject))
         if subject != "direct" and summary["results"].get("direct"):
             verdict = self._verdict(judged | baselines, rows, subject, cap)
             verdict = amend(verdict) if amend else verdict
@@ -265,10 +276,18 @@ class Evaluation:
             if len(rivals) > 1 and verdict.champion and corrected > _ALPHA:
                 doubt = f"It is the best of {len(rivals)} entries, and corrected for that, p is {corrected:.2f}."
                 verdict = replace(verdict, gain="unproven", doubt=doubt)
-            summary["verdict"] = as_json(verdict) | {"subject": subject}
+            if verdict.action == "deploy frame":
+                summary |= what_goes_wrong(task, rows, judged["framed"], direct, self._kinds, Tried())
+            summary["verdict"] = as_json(verdict, summary["diagnosis"]) | {"subject": subject, "best_of": len(rivals)}
         if self.baseline:
             summary["regression"] = self.baseline.regression(outcomes, subject, rows, self.slices, tolerance)
         return summary, subject
+
+    def _tried(self, subject: str) -> Tried:
+        """As far as an experience shows what its run tried."""
+        if (experience := self.sources.experiences.get(subject)) is None:
+            return Tried()
+        return Tried(bool(experience.lessons), "continuations" in experience.needs, teacher=True, capable_teacher=True)
 
     def _verdict(self, outcomes: dict[str, Outcomes], rows: list[Sample], subject: str, cap: str) -> Verdict:
         return judge_test(

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from dataclasses import asdict, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
 
@@ -16,7 +17,8 @@ from evaluate.data.dataset import data_hashes, scorable
 from evaluate.data.objections import Correction
 from evaluate.data.sample import Sample, held_out, target_rows, with_training_rows
 from evaluate.errors import CapReached, UserError
-from evaluate.files import digest, json_lines, read_json, set_aside, write_atomically
+from evaluate.files import csv_text, digest, json_lines, read_json, set_aside, write_atomically
+from evaluate.mistakes import kinds_by_row
 from evaluate.models.endpoint import Endpoint
 from evaluate.results import Outcomes, scoreboard, summarise
 from evaluate.statistics import MIN_GROUPS
@@ -43,6 +45,7 @@ from optimize.lessons.record import classifier_gain, unlisted_references
 from optimize.scoring import Evaluator, check_form, score_within
 from optimize.selection.caveats import about_agreement, about_authors, as_judged
 from optimize.selection.coverage import coverage
+from optimize.selection.diagnosis import what_goes_wrong
 from optimize.selection.leaderboard import FIRST_ROWS, Leaderboard
 from optimize.selection.verdict import judge_test, slice_rows
 from optimize.selection.wording import as_json
@@ -61,10 +64,10 @@ from pipelines.config.entries import experience_of, named_strategies
 from pipelines.config.rows import load_rows
 from pipelines.config.settings import AbstainSettings, ScoringSettings, disambiguator_for, student_for, with_task_of
 from pipelines.report.ending import RunResult, show_optimization
-from pipelines.report.overview import deployment
-from pipelines.report.page import Report
+from pipelines.report.overview import deployment, subject
 from pipelines.report.plan import Load, show_plan
-from pipelines.tracking.folder import RunFolder
+from pipelines.report.record import Report
+from pipelines.tracking.folder import DOUBTFUL, RunFolder
 from pipelines.tracking.outputs import CandidateRuns, publish
 from pipelines.tracking.registry import register
 from pipelines.tracking.tracker import Tracker
@@ -214,8 +217,17 @@ class Optimization:
             experience, frame = freeze(findings.selected), freeze(findings.leaderboard.framed)
             advised, reflections = self._save(summary, experience, frame), marked_reflections(findings)
             write_atomically(folder.path / "reflections.jsonl", json_lines(map(asdict, reflections)))
-            report = Report(summary, task, test, outcomes, "selected", settings.report.photos, outcomes["framed"])
-            report = replace(report, reflections=reflections, experience=experience, learned_from=self.learning_rows)
+            (folder.path / DOUBTFUL).unlink(missing_ok=True)  # of an earlier attempt
+            if findings.doubtful:
+                write_atomically(folder.path / DOUBTFUL, csv_text(findings.doubtful))
+            report = Report(
+                *(summary, task, test, outcomes, subject(summary), settings.report.photos),
+                framed=outcomes["framed"],
+                reflections=reflections,
+                experience=frame if subject(summary) == "framed" else experience,
+                learned_from=self.learning_rows,
+                kinds=self._kinds,
+            )
             publish(report, tracker)
             candidate_runs.finish(findings, freeze, summary)
             alias = register(tracker, summary, experience, frame, self.start)
@@ -226,6 +238,10 @@ class Optimization:
         else:
             log.info("%s", alias)
         return RunResult(read_json(folder.path / "summary.json"), folder.path, advised, frame, experience)
+
+    @cached_property
+    def _kinds(self) -> dict[str, str]:
+        return kinds_by_row(self.task, self.rows)
 
     @property
     def _inherited(self) -> set[str]:
@@ -378,7 +394,10 @@ class Optimization:
             decliner = part_in(findings.selected.strategy, Decliner) or Decliner(terms=terms)
             amend, summary["abstention"] = coverage(decliner, outcomes, test, task, evaluator.helpers)
             verdict = amend(verdict)
-        return summary | {"verdict": as_json(replace(verdict, cap=cap))}, outcomes, test
+        advised = "framed" if verdict.action == "deploy frame" else "selected"
+        summary |= what_goes_wrong(task, test, outcomes[advised], outcomes["direct"], self._kinds, findings.tried)
+        summary["doubtful_references"] = len(findings.doubtful)
+        return summary | {"verdict": as_json(replace(verdict, cap=cap), summary["diagnosis"])}, outcomes, test
 
     def _save(self, summary: dict[str, Any], selected: Experience, frame: Experience) -> Experience:
         """Writes the selected experience and the one that the verdict advises, and returns that."""

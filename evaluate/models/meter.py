@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evaluate.errors import CapReached
-from evaluate.models.protocol import Failure, Model, ModelInfo, Reply, Request, Result, Usage
+from evaluate.models.protocol import PROBE, Failure, Model, ModelInfo, Reply, Request, Result, Usage
 
 _KEYS = ("budget.tokens", "budget.money")
 _TEMPLATE_TOKENS = 16
@@ -174,7 +174,8 @@ class MeteredModel:
             self._tally.checks += 1
             return
         self._counted.add(request.key)
-        self._tally.failed += is_new and isinstance(result, Failure)
+        if is_new and isinstance(result, Failure) and request.step != PROBE:
+            self._tally.failed += 1
         if not result.cached:
             self._computed.add(request.key)
         if is_billed and (isinstance(result, Reply) or not result.retryable):

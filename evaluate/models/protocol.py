@@ -10,6 +10,9 @@ from evaluate.data.images import Picture
 from evaluate.files import digest
 from evaluate.messages import Turn as Turn
 
+PROBE = "probe"
+"""The step of a request that only finds out what a model can do. If it fails, that is its answer."""
+
 
 @dataclass(frozen=True)
 class Request:

@@ -65,7 +65,10 @@ class FieldSearch:
         details["left_untried"] = learner.left_untried() if learner else []
         details["asking"] = self._what_each_way_costs()
         reflections = list(learner.drafter.reflections) if learner else []
-        return Findings(self._board, selected, reflections, details, self._pasteable(), self._prompted)
+        findings = Findings(self._board, selected, reflections, details, self._pasteable(), self._prompted)
+        if self._stages is None:
+            return findings
+        return replace(findings, doubtful=self._stages.doubtful_references(), tried=self._stages.tried)
 
     def _run(self) -> None:
         self._problem.on_stage("Asking for the fields")

@@ -17,7 +17,9 @@ from evaluate.models.protocol import Model
 from evaluate.results import Outcome, Outcomes, kinds, scored
 from evaluate.statistics import additive, ratio, t_test
 from evaluate.tasks.protocol import Measure
+from optimize.learning.doubtful import doubtful_references
 from optimize.learning.protocol import Ablation, Findings, Hyperparameters, Needs, Problem, first_part, until_capped
+from optimize.selection.diagnosis import Tried
 from optimize.selection.leaderboard import MIN_ROWS, Candidate, Leaderboard
 from optimize.strategies.empirical import Empirical, advice_in
 from optimize.strategies.parts.empirical import FIRST_EXPERIENCE
@@ -101,7 +103,12 @@ class Paper:
         reflections = [candidate.reflection for candidate in rounds if candidate.reflection]
         last = list({candidate.seed: candidate for candidate in rounds}.values())
         details["seeds"] = over_seeds(leaderboard, last)
-        return Findings(leaderboard, leaderboard.gate(finalists), reflections, details)
+        selected = leaderboard.gate(finalists)
+        doubtful = doubtful_references(leaderboard, selected)
+        tried = Tried(
+            teacher=problem.params.reflects, capable_teacher=not problem.params.teacher(problem.teacher).is_guided
+        )
+        return Findings(leaderboard, selected, reflections, details, doubtful=doubtful, tried=tried)
 
 
 def over_seeds(leaderboard: Leaderboard, last: Sequence[Candidate]) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from evaluate.models.protocol import Model
 from evaluate.replies import Abstention
 from evaluate.tasks.protocol import Task
 from optimize.scoring import Evaluator
+from optimize.selection.diagnosis import Tried
 from optimize.selection.leaderboard import MIN_ROWS, Candidate, Leaderboard
 from optimize.strategies.composed import Composed
 from optimize.strategies.direct import Direct, Frozen, Plain, Prompt
@@ -167,6 +168,9 @@ class Findings:
     """The best candidate that is one prompt, where that is not the frame."""
     prompted: Candidate | None = None
     """The best candidate without a classifier or a map, where a classifier is in the running."""
+    doubtful: list[dict[str, Any]] = field(default_factory=list)
+    """The references that the student is sure are wrong."""
+    tried: Tried = field(default_factory=Tried)
 
 
 def until_capped(learn: Callable[[], object]) -> dict[str, str]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from evaluate.data.sample import Sample, target_rows
 from evaluate.errors import CapReached, UserError
-from evaluate.models.protocol import Failure, Model, ModelInfo, Reply, Request, Result, Turn
+from evaluate.models.protocol import PROBE, Failure, Model, ModelInfo, Reply, Request, Result, Turn
 from evaluate.results import compare, costs, described, scored
 from evaluate.tasks.rescoring import by_own_metric
 from evaluate.words import words
@@ -35,7 +35,7 @@ def probe(student: Model) -> frozenset[str]:
         return claimed
     turns = (Turn("user", "Write the days of the week, from Monday, with commas between them."),)
     requests = {"logprob": Request(turns, 4, logprob=True), "start": Request(turns, 4, start="Monday, Tuesday,")}
-    requests = {name: request for name, request in requests.items() if name in claimed}
+    requests = {name: replace(request, step=PROBE) for name, request in requests.items() if name in claimed}
     found = set(claimed) - set(requests)
     for name, result in zip(requests, student.complete(list(requests.values())), strict=True):
         if isinstance(result, Failure) and result.retryable:
@@ -134,4 +134,5 @@ class Search:
         if problem.start:
             details["examples"] = example_changes(problem.start, selected.strategy)
         reflections = [*(learner.drafter.reflections if learner else ()), *ways.reflections]
-        return Findings(search.leaderboard, selected, reflections, details, ways.pasteable, ways.prompted)
+        findings = Findings(search.leaderboard, selected, reflections, details, ways.pasteable, ways.prompted)
+        return replace(findings, doubtful=search.doubtful_references(), tried=search.tried)

@@ -4,9 +4,12 @@
 together, each row by a version that has not learned from its group.
 """
 
+from typing import Any
+
 from evaluate.data.sample import Sample, target_rows
 from evaluate.results import scored
 from optimize.learning.abstaining import Abstainer
+from optimize.learning.doubtful import doubtful_references
 from optimize.learning.proposals import Proposals
 from optimize.learning.protocol import Problem
 from optimize.learning.rows import rows_to_revisit
@@ -14,6 +17,7 @@ from optimize.lessons.labels import label_lessons
 from optimize.lessons.loop import Learner
 from optimize.lessons.trials import FIRST_LAP
 from optimize.lessons.ways import Ways, apply_lessons
+from optimize.selection.diagnosis import Tried
 from optimize.selection.leaderboard import FIRST_ROWS, MIN_ROWS, PER_CALL, Candidate, final, race
 from optimize.strategies.composed import Composed, lessons_in, lessons_of, part_in
 from optimize.strategies.parts.few_shot import FewShotRewriter, is_follow_up
@@ -72,6 +76,14 @@ class Stages:
                 finalists += self.proposals.uses_of(rewriter, prompt, self.logprob)
             finalists += self.proposals.selectors(prompt, self.second_best_frame(), self.logprob)
         self.score_finalists(finalists)
+
+    @property
+    def tried(self) -> Tried:
+        is_guided = self.learner is None or self.learner.drafter.is_guided
+        return Tried(True, "continuations" in self.abilities, self.params.reflects, not is_guided)
+
+    def doubtful_references(self) -> list[dict[str, Any]]:
+        return doubtful_references(self.leaderboard, self.leaderboard.base)
 
     def race_frames(self) -> None:
         self.problem.on_stage("Choosing the frame")

@@ -13,14 +13,12 @@ from statistics import fmean
 import numpy as np
 
 from evaluate.data.sample import Sample, by_group, target_rows
-from evaluate.results import Outcome, Outcomes, compare, scored
+from evaluate.results import RIGHT, Outcome, Outcomes, compare, scored
 from evaluate.statistics import Vector, changes_by_group
 from evaluate.tasks.protocol import Task
 from evaluate.tasks.vqa.metrics import label_of
 from optimize.strategies.parts.lessons import Counts
 
-RIGHT = 0.5
-"""From this score on, a row counts as answered rightly."""
 _PRIOR_PHOTOS = 4
 """How the student does on similar rows counts for as much as so many photos of a lesson's own."""
 _STEPS = 20

@@ -7,10 +7,9 @@ from evaluate.data.comments import comment_of
 from evaluate.data.corrections import CORRECTION
 from evaluate.data.sample import Sample
 from evaluate.kinds import photo_count
-from evaluate.results import Outcomes, scored
+from evaluate.results import RIGHT, Outcomes, scored
 from evaluate.words import has_phrase
 from optimize.lessons.cues import Cues
-from optimize.lessons.evidence import RIGHT
 from optimize.lessons.labels import LabelSet
 from optimize.lessons.trials import Draft, Trials
 from optimize.strategies.parts.few_shot import is_follow_up

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from evaluate.data.sample import Sample
 from evaluate.kinds import ALL_BUT_ALWAYS
+from evaluate.results import RIGHT
 from evaluate.words import content_words, words
-from optimize.lessons.evidence import RIGHT, Evidence
+from optimize.lessons.evidence import Evidence
 from optimize.lessons.review import is_ruled_out
 from optimize.lessons.trials import FIRST_LAP, Draft, Finding, Trials, is_clear
 from optimize.strategies.parts.lessons import USUAL_LONGEST_THING, Lesson, Lessons, Way

@@ -6,8 +6,8 @@ from typing import Literal
 
 from evaluate.data.corrections import authors
 from evaluate.data.sample import Sample
-from evaluate.results import Outcome, Outcomes, check_failures
-from optimize.lessons.evidence import RIGHT, Evidence, Scales
+from evaluate.results import RIGHT, Outcome, Outcomes, check_failures
+from optimize.lessons.evidence import Evidence, Scales
 from optimize.lessons.labels import LabelSet, held_out
 from optimize.scoring import Evaluator
 from optimize.strategies.composed import Composed

@@ -24,8 +24,7 @@ _AGAINST = {
     "stronger student or a higher abstain.max_error.",
     "harmed": "it harms {harmed}. {keep}, and learn again with more such rows.",
     "fails": "its calls fail on too many rows. {keep}. predictions.jsonl has the errors.",
-    "no better than a baseline": "a baseline that takes no model does as well. Either the rows' answers are too "
-    "alike, or the student is too weak for them. {keep}.",
+    "no better than a baseline": "a baseline that takes no model does as well. {keep}.",
 }
 
 
@@ -40,9 +39,10 @@ def in_points(found: Estimate) -> str:
     return f"{100 * found.value:+.1f} points, 95% interval {100 * low:+.1f} to {100 * high:+.1f}"
 
 
-def as_json(verdict: Verdict) -> dict[str, Any]:
+def as_json(verdict: Verdict, diagnosis: str = "") -> dict[str, Any]:
     """For summary.json. The first of its sentences can stand alone, as a headline."""
-    said, gains = sentences(verdict), {f"gain over {rival}": n for rival, n in verdict.more_for_gains().items()}
+    said = sentences(verdict)
+    gains = {f"gain over {rival}": count for rival, count in verdict.more_for_gains().items()}
     return {
         **{name: getattr(verdict, name) for name in ("action", "reason", "keeps", "gain", "champion", "cap")},
         **verdict.selected.as_json(),
@@ -51,8 +51,16 @@ def as_json(verdict: Verdict) -> dict[str, Any]:
         "more_images": gains | {f"{name} rows": count for name, count in verdict.more_for_safety().items()},
         "text": " ".join(said),
         "sentences": said,
-        "advice": " ".join(filter(None, [advice(verdict), verdict.cap and _stopped_at(verdict.cap)])),
+        "advice": _with_next_step(verdict, diagnosis),
     }
+
+
+def _with_next_step(verdict: Verdict, diagnosis: str) -> str:
+    if verdict.cap:
+        return f"{advice(verdict)} {_stopped_at(verdict.cap)}"
+    if verdict.reason in ("no gain", "no better than a baseline"):
+        return f"{advice(verdict)} {diagnosis}".strip()
+    return advice(verdict)
 
 
 def _stopped_at(cap: str) -> str:
@@ -79,7 +87,7 @@ def advice(verdict: Verdict) -> str:
     if verdict.reason == "incumbent stands":
         return f"{keep}: nothing is proven better."
     if verdict.reason == "no gain":
-        return f"{keep}. A stronger teacher, clear labels or more rows may help."
+        return f"{keep}: nothing that was tried does better."
     if verdict.doubt or verdict.more_for_gains():
         return f"{keep} for now, and run again with more photos."
     return f"{keep}: any gain is too small to prove on a data set of a practical size."

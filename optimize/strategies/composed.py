@@ -92,6 +92,7 @@ class Composed(Plain):
             maps = self.parts_of(LabelMap)
             return await fields.answer_in_one_call(form, question, self.prompt, lessons, maps, dialogue)
         answers = await gather(self.answer_field(field, question, dialogue) for field in form.fields)
+        dialogue.decision = None  # which was about one field
         labels = [label for lesson in lessons.lessons for label in lesson.labels]
         return as_object(dict(zip(form.fields, answers, strict=True)), labels)
 
@@ -103,6 +104,7 @@ class Composed(Plain):
         answer = await in_its_frame._answer(fields.question_about(field, question), about_it)
         dialogue.steps += about_it.steps
         dialogue.lessons += about_it.lessons
+        dialogue.decision = about_it.decision
         return answer
 
     async def _answer(self, question: Question, dialogue: Dialogue) -> str:

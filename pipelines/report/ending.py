@@ -13,6 +13,8 @@ from pipelines.report.page import summary_html
 from pipelines.report.terminal import printable, say, show_facts, show_table
 from pipelines.tracking.worker import DEFAULT, absolute, without_password
 
+_MOST_LESSONS = 20
+_MOST_KINDS = 10
 _STYLES = {"good": "bold blue", "bad": "bold red", "withheld": "bold yellow", "neutral": "bold"}
 
 
@@ -24,8 +26,7 @@ def show_optimization(summary: dict[str, Any], folder: Path, uri: str, link: str
         show_table(f"What the disambiguator buys, on {summary['disambiguator']['rows']} selection rows", *table)
     if (table := figures.asking_table(summary))[1]:
         show_table(figures.asking_title(summary), *table)
-    if (table := figures.slice_table(summary, "by_field"))[1]:
-        show_table("Test scores by field", *table)
+    if any("by_field" in scores for scores in summary["results"]["selected"].values()):
         show_table("All measures", *figures.metric_table(summary))
     say(f"\nSelected: {overview.label(summary['selected'])}", "bold")
     _show_result("Test scores", summary)
@@ -59,10 +60,29 @@ def _show_result(title: str, summary: dict[str, Any]) -> None:
         say(sentence)
     for warning in overview.warnings(summary):
         say(warning, "yellow")
-    if (table := figures.lesson_table(summary, frozen=True))[1]:
-        show_table("The lessons, each tested on other photos than it was written from", *table)
+    _show_mistakes(summary)
+    header, lessons = figures.lesson_table(summary, frozen=True)
+    if lessons:
+        show_table("The lessons, each tested on other photos than it was written from", header, lessons[:_MOST_LESSONS])
+    if len(lessons) > _MOST_LESSONS:
+        say(f"The report lists {len(lessons) - _MOST_LESSONS} more.")
     say("\nVerdict", _STYLES[overview.tone(summary)])
     say(as_text(summary))
+
+
+def _show_mistakes(summary: dict[str, Any]) -> None:
+    kinds = summary.get("mistakes", [])
+    if any(entry["wrong"] for entry in kinds):
+        is_the_frame = summary.get("verdict", {}).get("action") == "deploy frame"
+        subject = overview.label("framed" if is_the_frame else overview.subject(summary))
+        title = f"Where it goes wrong, the worst first: {subject}"
+        show_table(title, *figures.mistake_table(summary, _MOST_KINDS))
+    if len(kinds) > _MOST_KINDS:
+        say(f"The report lists {len(kinds) - _MOST_KINDS} more.")
+    if summary.get("diagnosis") and summary["diagnosis"] not in summary.get("verdict", {}).get("advice", ""):
+        say(summary["diagnosis"])
+    for sentence in overview.doubtful(summary):
+        say(sentence)
 
 
 def as_text(summary: dict[str, Any]) -> str:

@@ -1,15 +1,17 @@
 """A summary's figures as text, for the page and the terminal. Scores are in points, from 0 to 100."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from evaluate.mistakes import NO_LABEL
 from optimize.selection.wording import counted
 from pipelines.report.overview import KINDS, LESSON_STATUS, cut_off, label, no_frame_won
 
 TextTable = tuple[list[str], list[list[str]]]
 """A header, and rows."""
 
-COMPARISON_TITLE = "Against your prompt, row by row; p is corrected for the number of comparisons (Holm)"
+_MOST_COLUMNS = 40
 SEEDS_TITLE = "Each seed's last experience; the t-tests cover variation over seeds only, not over rows"
 _CANDIDATE_KINDS = {"direct": "your prompt", "frame": "an answer frame", "incumbent": "the starting experience"}
 _IN_UNITS = ("error", "length", "distance")
@@ -72,20 +74,63 @@ def score_table(summary: dict[str, Any]) -> TextTable:
     return header, rows
 
 
+def is_corrected_for_entries(summary: dict[str, Any]) -> bool:
+    """Whether the verdict picked the best of several entries, and so went by a corrected p as well as the interval."""
+    return bool(summary.get("verdict", {}).get("best_of", 1) > 1)
+
+
+def comparison_title(summary: dict[str, Any]) -> str:
+    if is_corrected_for_entries(summary):
+        return "Against your prompt, row by row; p is corrected for the number of comparisons (Holm)"
+    return "Against your prompt, row by row; a difference is proven where its 95% interval leaves out 0"
+
+
 def comparison_table(summary: dict[str, Any]) -> TextTable:
-    """No rows, unless there is the user's prompt and something else."""
+    """No rows, unless there is the user's prompt and something else. It shows only the tests that the verdict uses."""
     if "direct" not in summary["results"] or len(summary["results"]) < 2:
         return [], []
-    header = ["", *(text for kind in kinds(summary) for text in (KINDS[kind], "difference", "p"))]
+    with_p = is_corrected_for_entries(summary)
+    header = [""]
+    for kind in kinds(summary):
+        header += [KINDS[kind], "difference", "p"] if with_p else [KINDS[kind], "difference"]
     rows = []
     for name, entry in summary["comparison"].items():
         cells = [label(name)]
         for kind in kinds(summary):
-            p = entry.get(kind, {}).get("p_corrected")
-            cells += [points(summary["results"][name].get(kind, {}).get("score")), lead(entry.get(kind)), _p_value(p)]
+            cells += [points(summary["results"][name].get(kind, {}).get("score")), lead(entry.get(kind))]
+            if with_p:
+                cells.append(_p_value(entry.get(kind, {}).get("p_corrected")))
         costs = ["" if ratio is None else f"{ratio:.1f}x" for ratio in entry["relative"].values()]
         rows.append([*cells, str(entry["parse_failures"]), *costs])
     return [*header, "parse failures", "calls", "tokens", "time"], rows
+
+
+def mistake_table(summary: dict[str, Any], most: int | None = None) -> TextTable:
+    """A row for each kind of request or field, the worst first."""
+    rows = []
+    for entry in summary.get("mistakes", [])[:most]:
+        commonest = [f'"{one["said"]}" for "{one["wanted"]}" ({one["rows"]})' for one in entry["commonest"][:3]]
+        worst = min(entry.get("confusion", ()), key=lambda one: one["recall"], default=None)
+        recall = f"{worst['label']}: {points(worst['recall'])}" if worst else ""
+        figures = [points(entry["score"]), points(entry["before"]), f"{entry['wrong']} of {entry['rows']}"]
+        rows.append([entry["kind"], *figures, recall, "; ".join(commonest)])
+    return ["", "score", "your prompt", "wrong", "lowest recall", "said this, for that (rows)"], rows
+
+
+def confusion_table(entry: dict[str, Any]) -> TextTable:
+    """For one entry of `mistakes`. Of very many labels, only those that were said for another have a column."""
+    lines = entry["confusion"]
+    columns = [line["label"] for line in lines]
+    if len(columns) > _MOST_COLUMNS:
+        mistaken = Counter(said for line in lines for said in line["said"] if said not in (line["label"], NO_LABEL))
+        columns = [name for name, _ in mistaken.most_common(_MOST_COLUMNS)]
+    if any(NO_LABEL in line["said"] for line in lines):
+        columns.append(NO_LABEL)
+    rows = []
+    for line in lines:
+        counts = [str(line["said"].get(name, "")) for name in columns]
+        rows.append([line["label"], str(line["rows"]), points(line["recall"]), *counts])
+    return ["wanted", "rows", "recall", *columns], rows
 
 
 def metric_table(summary: dict[str, Any]) -> TextTable:
@@ -143,12 +188,11 @@ def lesson_table(summary: dict[str, Any], frozen: bool) -> TextTable:
     """The frozen lessons, or the others. A change since the starting experience has a column if there is one."""
     lessons = [one for one in summary.get("lessons", []) if one["frozen"] == frozen]
     changes = any("change" in one for one in lessons)
-    rows = [
-        [one["text"], one["source"], *map(str, one["evidence"].values()), _finding(one)]
-        + [one.get("change", "")] * changes
-        for one in lessons
-    ]
-    return ["", "from", "applied to", "fixed", "broke", "finding", *["since the start"] * changes], rows
+    header = ["", "from", "applied to", "fixed", "broke", "finding"]
+    rows = [[one["text"], one["source"], *map(str, one["evidence"].values()), _finding(one)] for one in lessons]
+    if not changes:
+        return header, rows
+    return [*header, "since the start"], [[*row, one.get("change", "")] for row, one in zip(rows, lessons, strict=True)]
 
 
 def _finding(lesson: dict[str, Any]) -> str:
@@ -244,7 +288,7 @@ def details(summary: dict[str, Any]) -> dict[str, TextTable]:
         asking_title(summary): asking_table(summary),
         "By type of vagueness": slice_table(summary, "by_ambiguity"),
         "By tag": slice_table(summary, "by_tag"),
-        COMPARISON_TITLE: comparison_table(summary),
+        comparison_title(summary): comparison_table(summary),
         SEEDS_TITLE: seed_table(summary),
     }
     return {title: table for title, table in found.items() if table[1]}

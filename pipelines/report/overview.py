@@ -15,6 +15,7 @@ from evaluate.tasks.vqa.extraction import EXACT_ROWS
 from optimize.experience import Experience, as_one_prompt
 from optimize.prompts import fill
 from optimize.selection.verdict import GRAVE
+from optimize.selection.wording import counted
 from optimize.strategies.composed import lessons_in, part_in
 from optimize.strategies.direct import Plain
 from optimize.strategies.empirical import advice_in, as_composed
@@ -40,6 +41,7 @@ LESSON_STATUS = {
     "merged": "merged into another",
 }
 _MOST_NAMED = 8
+_MOST_OF_A_FATE = 2
 _OPTIONS = "Options: (the labels of the request's kind)."
 _LABELS = {
     "direct": "your prompt",
@@ -198,7 +200,11 @@ def _gain(summary: dict[str, Any]) -> tuple[str, str]:
 def subject(summary: dict[str, Any]) -> str:
     """The entry that the verdict's figures are about."""
     verdict = summary.get("verdict", {})
-    return str(verdict.get("subject") or ("framed" if verdict.get("action") == "deploy frame" else "selected"))
+    return str(
+        summary.get("subject")
+        or verdict.get("subject")
+        or ("framed" if verdict.get("action") == "deploy frame" else "selected")
+    )
 
 
 def per_thousand(summary: dict[str, Any]) -> list[str]:
@@ -264,17 +270,40 @@ def remarks(summary: dict[str, Any]) -> list[str]:
     return said
 
 
-def lesson_changes(summary: dict[str, Any]) -> list[str]:
-    """What the table of lessons does not show: given ones that are not proven, missing labels, and what was left."""
+def doubtful(summary: dict[str, Any]) -> list[str]:
+    if not (count := summary.get("doubtful_references")):
+        return []
+    rows = counted(count, "training row")
+    return [f"On {rows} the model is sure of another answer than yours. Check those references in doubtful.csv."]
+
+
+def _fate(lesson: dict[str, Any], with_left_out: bool) -> str:
+    """What has to be said of a lesson beside the table of frozen ones, or ""."""
+    finding = LESSON_STATUS[lesson["status"]]
+    is_proven = lesson["status"] == "helps"
+    if lesson.get("change") == "dropped":
+        return f"Dropped from the starting experience ({finding})"
+    if lesson.get("review") == "pinned":
+        return "" if is_proven else f"Kept, since you pinned it ({finding})"
+    if lesson["source"] == "user":
+        if lesson["frozen"]:
+            return "" if is_proven else f"Your lesson is kept ({finding})"
+        return f"Your lesson is left out ({finding})"
+    is_a_mere_wording = lesson["status"] in ("replaced", "merged")
+    return f"Left out ({finding})" if with_left_out and not (lesson["frozen"] or is_a_mere_wording) else ""
+
+
+def lesson_changes(summary: dict[str, Any], with_left_out: bool = True) -> list[str]:
+    """What the table of lessons does not show: dropped and unproven ones, missing labels, and what was left."""
+    by_fate: dict[str, list[str]] = {}
+    for lesson in summary.get("lessons", []):
+        if fate := _fate(lesson, with_left_out):
+            by_fate.setdefault(fate, []).append(lesson["text"])
     said = []
-    for one in summary.get("lessons", []):
-        finding = LESSON_STATUS[one["status"]]
-        if one.get("change") == "dropped":
-            said.append(f"Dropped from the starting experience ({finding}): {one['text']}")
-        elif one.get("review") == "pinned" and one["status"] != "helps":
-            said.append(f"Kept, since you pinned it ({finding}): {one['text']}")
-        elif one["source"] == "user" and not (one["frozen"] and one["status"] == "helps"):
-            said.append(f"Your lesson is {'kept' if one['frozen'] else 'left out'} ({finding}): {one['text']}")
+    for fate, texts in by_fate.items():
+        said += [f"{fate}: {text}" for text in texts[:_MOST_OF_A_FATE]]
+        if len(texts) > _MOST_OF_A_FATE:
+            said[-1] += f" Likewise {len(texts) - _MOST_OF_A_FATE} more, which the report lists."
     if labels := summary.get("labels"):
         rows, not_listed = (sum(counts[name] for counts in labels.values()) for name in ("rows", "not_listed"))
         said.append(

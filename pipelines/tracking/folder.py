@@ -16,9 +16,10 @@ FORMAT = 1
 _BUILTIN = 3
 """The version of the built-in sets. The first release recorded none."""
 _RUNS = Path("artifacts/runs")
+DOUBTFUL = "doubtful.csv"
 OUTPUTS = (
     *("summary.json", "predictions.jsonl", "report.html", "experience.json", "reflections.jsonl"),
-    *("submission.json", "screened.jsonl", "screened.csv", "frame.json", "incumbent.json"),
+    *("submission.json", "screened.jsonl", "screened.csv", "frame.json", "incumbent.json", DOUBTFUL),
 )
 _FREE = re.compile(
     r"output_dir|cache_dir|max_failed_share|dry_run|refresh|(mlflow|ray|report)\..*|data\.(path|images|allow_outside)"

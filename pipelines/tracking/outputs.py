@@ -13,14 +13,16 @@ from evaluate.data.sample import Sample
 from evaluate.files import digest, json_lines, write_atomically, write_json
 from evaluate.messages import Turn
 from evaluate.predictions import content_of
-from evaluate.results import prediction_rows
+from evaluate.results import Outcomes, prediction_rows
 from evaluate.words import words
 from optimize.experience import Experience
 from optimize.learning.protocol import Findings
 from optimize.selection.leaderboard import Candidate, Leaderboard
-from pipelines.report import figures, page
+from pipelines.report import figures
+from pipelines.report.cards import address
 from pipelines.report.overview import label
-from pipelines.report.page import Report, render
+from pipelines.report.page import render
+from pipelines.report.record import CHANGES, Report, problem
 from pipelines.tracking.folder import RunFolder
 from pipelines.tracking.tracker import Tracker
 
@@ -40,17 +42,25 @@ def publish(report: Report, tracker: Tracker) -> None:
         shared = render(replace(report, summary=tracker.shown(report.summary), reflections=reflections))
         tracker.store.write(tracker.run.id, texts={"report.html": shared})
     # Of the entry that the report is about: rows that it fixed, broke, left and failed on, in turn.
-    outcomes, groups = report.outcomes[report.subject], report.changes.items()
-    labelled = [[(change, row) for row in rows if outcomes[row.id].steps] for change, rows in groups]
+    outcomes = report.outcomes[report.subject]
+    labelled = []
+    for change in CHANGES:
+        rows = sorted(report.changes[change], key=lambda row: not report.is_wrong(row))
+        labelled.append([(change, row) for row in rows if outcomes[row.id].steps])
     traces = [_trace(report, *pair) for pair in islice(filter(None, chain(*zip_longest(*labelled))), MOST_TRACES)]
     if traces and (lost := tracker.store.write_traces(tracker.run, label(report.subject), traces)):
         log.warning("MLflow did not take %d of the %d traces. predictions.jsonl has every step.", lost, len(traces))
 
 
+def _scored_entries(report: Report) -> dict[str, Outcomes]:
+    """Those of summary.json. An evaluation's page may also show an experience's frame, which is no entry."""
+    return {name: found for name, found in report.outcomes.items() if name in report.summary["results"]}
+
+
 def _write_results(report: Report, folder: RunFolder) -> None:
     task, rows = report.task, report.rows
     lines, contents = [], {row.id: content_of(row, task) for row in rows}
-    for name, found in report.outcomes.items():
+    for name, found in _scored_entries(report).items():
         made = {key: one for key, one in found.items() if not one.failure}
         kept = found | {k: replace(one, prediction=task.keep(one.prediction, folder.path)) for k, one in made.items()}
         lines += [line | {"content": contents[line["id"]]} for line in prediction_rows(name, kept, rows, task.metric)]
@@ -72,11 +82,12 @@ def _table(report: Report) -> list[dict[str, Any]]:
             "rewrite": found[row.id].rewrite,
             "answer": "" if found[row.id].failure else task.in_words(row, found[row.id].prediction),
             "reference": task.reference(row),
+            "kind": report.kinds.get(row.id, ""),
             "ambiguous": row.ambiguous,
         }
         for row in report.rows
         if not row.private
-        for name, found in report.outcomes.items()
+        for name, found in _scored_entries(report).items()
     ]
 
 
@@ -86,9 +97,9 @@ def _trace(report: Report, change: str, row: Sample) -> dict[str, Any]:
     def sent(turns: Sequence[Turn]) -> dict[str, Any]:
         """As OpenAI's chat completions take them, which the UI knows how to show. The photos are small copies."""
         shown = turns if report.photos else [turn.without_images() for turn in turns]
-        return {"messages": [turn.message(lambda image: page.address(image.preview())) for turn in shown]}
+        return {"messages": [turn.message(lambda image: address(image.preview())) for turn in shown]}
 
-    tags = {"row": row.id} | ({"against your prompt": page.CHANGES[change]} if len(report.compared) > 1 else {})
+    tags = {"row": row.id} | ({"against your prompt": CHANGES[change]} if len(report.compared) > 1 else {})
     if (score := outcome.score(task.metric)) is not None:
         tags |= {"score": f"{100 * score:.0f}", "right answer": task.reference(row)[:250]}
     spans: list[Any] = []
@@ -104,9 +115,10 @@ def _trace(report: Report, change: str, row: Sample) -> dict[str, Any]:
         found = {"answer": decision.guess or decision.text, "confidence": decision.confidence}
         spans.append(("whether to decline", found, {"status": decision.status, "reply": decision.text}, None))
         tags["status"] = decision.status
-    answer = page.problem(outcome) or task.in_words(row, outcome.prediction)
+    answer = problem(outcome) or task.in_words(row, outcome.prediction)
     asked = sent((*row.history, *row.question.turns(row.instruction)))
-    return {"inputs": asked, "answer": answer, "tags": tags, "spans": spans}
+    trace = {"inputs": asked, "answer": answer, "tags": tags, "spans": spans}
+    return trace if score is None else trace | {"is_right": not report.is_wrong(row), "reference": task.reference(row)}
 
 
 class CandidateRuns:

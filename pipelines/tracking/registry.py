@@ -14,7 +14,7 @@ from evaluate.files import digest
 from optimize.experience import FILES, Experience, as_one_prompt
 from pipelines.config.settings import MlflowSettings
 from pipelines.report.overview import KINDS
-from pipelines.tracking.tracker import Tracker
+from pipelines.tracking.tracker import Tracker, action_in_words
 from pipelines.tracking.worker import CHAMPION, Found, database, open_store
 
 if TYPE_CHECKING:
@@ -96,7 +96,8 @@ def register(
     # The version keeps a file of its own, since a run that is repeated with fresh replies replaces experience.json.
     file = f"registered/{digest(_content(contender))[:12]}.json"
     store.write(tracker.run.id, texts={file: contender.model_dump_json(indent=1)})
-    tags = {"run_id": tracker.run.id, "file": file, "verdict": verdict["action"], "student": contender.student["name"]}
+    tags = {"run_id": tracker.run.id, "file": file, "student": contender.student["name"]}
+    tags["verdict"] = action_in_words(verdict)
     for kind, score in contender.source.scores.get("test", {}).items():
         tags[f"test score on {KINDS[kind]} rows"] = f"{100 * score:.1f}"
     new, was_known = store.add_version(*place, _template(contender), tracker.shown(verdict["text"]), tags)

@@ -7,7 +7,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -173,6 +173,18 @@ class Store:
                 clock += int(1e9 * usage.seconds) + 1000 if usage else 1000
                 span.end(outputs, end_time_ns=clock)
             root.end({"messages": [{"role": "assistant", "content": trace["answer"]}]}, end_time_ns=clock)
+            if "is_right" in trace:  # the list of traces has a column for each assessment, and none for a tag
+                why = f"The right answer is: {trace['reference']}" if trace["reference"] else None
+                unless(
+                    _NOT_THERE,
+                    partial(
+                        mlflow.log_feedback,
+                        trace_id=root.trace_id,
+                        name="right",
+                        value=trace["is_right"],
+                        rationale=why,
+                    ),
+                )
         return len(missing())
 
     def write_log(self, experiment: str, folder: Path) -> Path:
@@ -229,12 +241,12 @@ def unless(codes: Sequence[str], call: Callable[..., Any], *arguments: Any) -> A
 
 def _create_database(file: Path) -> None:
     """Under another name at first, since one that is killed halfway through its migrations cannot be opened."""
-    partial = file.with_name(f".{file.name}.{uuid.uuid4().hex}.partial")
+    unfinished = file.with_name(f".{file.name}.{uuid.uuid4().hex}.partial")
     try:
-        mlflow.MlflowClient(f"{SQLITE}{partial}", f"{SQLITE}{partial}").search_experiments(max_results=1)
-        partial.replace(file)
+        mlflow.MlflowClient(f"{SQLITE}{unfinished}", f"{SQLITE}{unfinished}").search_experiments(max_results=1)
+        unfinished.replace(file)
     finally:
-        partial.unlink(missing_ok=True)
+        unfinished.unlink(missing_ok=True)
 
 
 def _key(name: str) -> str:

@@ -16,13 +16,14 @@ from evaluate.files import csv_text, json_lines
 from evaluate.results import Outcome
 from optimize.experience import FILES
 from pipelines.config.settings import MlflowSettings
+from pipelines.report import figures
 from pipelines.report.overview import KINDS, answers, deciding_lead, label, subject
 from pipelines.tracking import worker
-from pipelines.tracking.folder import OUTPUTS, RunFolder
+from pipelines.tracking.folder import DOUBTFUL, OUTPUTS, RunFolder
 from pipelines.tracking.worker import Run, candidates_link, open_store, without_password
 
 _LEAD = ("points", "interval low", "interval high")
-_WITHOUT_ROWS = (*FILES.values(), "adapter")
+_WITHOUT_ROWS = (*FILES.values(), "adapter", DOUBTFUL)
 """Nothing is learned from a private row."""
 log = logging.getLogger("pipelines")
 
@@ -144,7 +145,8 @@ class Tracker:
         files, texts = (files, {}) if self.run.is_local else self.private.shareable(files)
         columns = ("id", "text", "frozen", "status", "source")
         lessons = [{name: one[name] for name in columns} | one["evidence"] for one in summary.get("lessons", [])]
-        tables = {path: found for path, found in (("rows.json", rows), ("lessons.json", lessons)) if found}
+        tables = {"rows.json": rows, "lessons.json": lessons, **_mistake_tables(summary)}
+        tables = {path: found for path, found in tables.items() if found}
         for path, found in tables.items():  # `log_table` would append on a resumed run, and turn the id 007 into 7
             texts[path] = json.dumps({"columns": [*found[0]], "data": [[*row.values()] for row in found]}, default=str)
         tags = {"mlflow.loggedArtifacts": json.dumps([{"path": path, "type": "table"} for path in tables])}
@@ -156,8 +158,27 @@ class Tracker:
         lines += [f"- {_as_markdown(one['text'])}" for one in summary.get("lessons", []) if one["frozen"]]
         if "candidates" in summary:
             lines.insert(0, f"[The candidates, best first]({self.link})")  # further down, the UI covers it
-        tags = {name: summary["verdict"][name] for name in ("gain", "action")}
+        if summary.get("diagnosis"):
+            lines.append(f"**Where does it go wrong?** {_as_markdown(summary['diagnosis'])}")
+        tags = {"gain": summary["verdict"]["gain"], "action": action_in_words(summary["verdict"])}
         return tags | {"verdict": summary["verdict"]["advice"], "mlflow.note.content": "\n\n".join(lines)}
+
+
+def action_in_words(verdict: dict[str, Any]) -> str:
+    """On a run or a version, "keep" would read as advice to keep that one."""
+    return "do not deploy" if verdict["action"] == "keep" else str(verdict["action"])
+
+
+def _mistake_tables(summary: dict[str, Any]) -> dict[str, list[dict[str, Any]]]:
+    """By their paths: the kinds of request, and a confusion matrix for each that has labels."""
+    tables = {"mistakes.json": figures.mistake_table(summary)}
+    for place, entry in enumerate(summary.get("mistakes", []), 1):
+        if "confusion" in entry:
+            tables[_metric_name("confusion", f"{place} {entry['kind']}") + ".json"] = figures.confusion_table(entry)
+    return {
+        path: [dict(zip([header[0] or "kind", *header[1:]], row, strict=True)) for row in rows]
+        for path, (header, rows) in tables.items()
+    }
 
 
 def _as_markdown(text: str) -> str:
@@ -167,7 +188,7 @@ def _as_markdown(text: str) -> str:
 
 def _metric_name(*parts: str) -> str:
     """MLflow takes a name for a path, so a part of the user's own may hold no slash and be no mere dots."""
-    return "/".join(re.sub(r"[^\w. -]|^\.", "_", part)[:80] or "_" for part in parts)
+    return "/".join(re.sub(r"[^\w. -]|^\.", "_", part.replace('"', ""))[:80] or "_" for part in parts)
 
 
 def _figures(summary: dict[str, Any]) -> dict[str, float]:
@@ -181,8 +202,8 @@ def _figures(summary: dict[str, Any]) -> dict[str, float]:
             metrics |= {f"{rows.title()} rows/{KINDS[kind]}": one["n"]}
         for name, lead in evidence["over"].items():
             title = f"{rows.title()} lead" if name == rival else f"{rows} lead/over {label(name)}"
-            figures = dict(zip(_LEAD, (lead["difference"], *(lead["ci"] or ())), strict=False))
-            metrics |= {f"{title}/{part}": round(100 * value, 1) for part, value in figures.items()}
+            parts = dict(zip(_LEAD, (lead["difference"], *(lead["ci"] or ())), strict=False))
+            metrics |= {f"{title}/{part}": round(100 * value, 1) for part, value in parts.items()}
     metrics |= {f"cost/{name}": value for name, value in summary["cost"].items()}
     for name, entry in (summary.get("results", {}) | summary.get("baselines", {})).items():
         for kind, one in entry.items():
@@ -191,6 +212,8 @@ def _figures(summary: dict[str, Any]) -> dict[str, float]:
                 metrics[_metric_name("field", field, label(name), KINDS[kind])] = round(100 * scores["score"], 1)
     for name, entry in summary.get("comparison", {}).items():
         metrics |= {f"per 1000/{label(name)}/{key}": 1000 * entry[key] for key in ("calls", "tokens", "money")}
+    for entry in summary.get("mistakes", []):
+        metrics[_metric_name("by kind", entry["kind"])] = round(100 * entry["score"], 1)
     if "lessons" in summary:
         frozen = [one for one in summary["lessons"] if one["frozen"]]
         metrics |= {"lessons/tried": len(summary["lessons"]), "lessons/frozen": len(frozen)}

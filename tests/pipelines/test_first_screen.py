@@ -85,13 +85,16 @@ def test_each_state_answers_the_four_questions_and_reads_on_a_phone_in_the_dark(
             assert len(re.findall(r"\d[\d.,]*", first)) <= 5, first
             for shown in (first, repr(result), html.unescape(result._repr_html_())):
                 assert all(answer in shown for answer in answers.values()), state
+            if state == "frame":
+                assert "answer frame alone against your prompt" in page.inner_text("#rows h2")
             assert page.locator("#command").count() == result.summary["verdict"]["champion"]
 
             page.evaluate("document.querySelectorAll('details').forEach(one => one.open = true)")
             assert not re.search("ambiguous|incumbent|cross-fitted|coverage|hush", page.inner_text("body")), state
             assert page.locator(SECTIONS.get(state, "#rows")).first.is_visible(), state
             edges = "all => all.map(one => one.getBoundingClientRect().right)"
-            assert max(page.locator("td, th, pre, svg").evaluate_all(edges)) <= PHONE, state
+            assert max(page.locator(":is(td, th):not(.matrix *), pre, svg").evaluate_all(edges)) <= PHONE, state
+            assert page.evaluate("document.documentElement.scrollWidth") <= PHONE, state  # a matrix scrolls by itself
             assert page.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(20, 23, 26)"
             for choice in page.locator("#rows label").all():
                 choice.click()

@@ -12,7 +12,8 @@ from optimize.selection import wording
 from optimize.selection.verdict import judge_test
 from pipelines.report import figures
 from pipelines.report.ending import show_evaluation
-from pipelines.report.page import Report, render, summary_html
+from pipelines.report.page import render, summary_html
+from pipelines.report.record import Report
 from tests.browser import needs_chromium, opened
 from tests.commands import hosted, read
 from tests.scripted import Endpoint, texts_of, world_endpoint, write_world
@@ -58,6 +59,9 @@ def test_the_page_opens_with_the_verdict_works_offline_filters_and_fits_a_phone(
         for choice in ("any", "fixed", "broke"):
             page.check(f"#{choice}")
             shown.append(page.locator(".card:visible").count())
+        page.set_viewport_size({"width": 1100, "height": 800})
+        page.evaluate("document.querySelectorAll('details').forEach(one => one.open = true)")
+        assert page.evaluate("document.documentElement.scrollWidth - document.documentElement.clientWidth") == 0
     assert shown == [36, 24, 0]
     assert [url for url in requests if not url.startswith("data:")] == [address]
 

@@ -146,7 +146,8 @@ class Fields(Part):
         dialogue: Dialogue,
     ) -> str:
         """The object alone, with the users' labels in it. A reply without an object stays as it is."""
-        reply = await dialogue.text("answer", self.one_prompt(form, base, lessons).request(question))
+        dialogue.decision = await dialogue.decide("answer", self.one_prompt(form, base, lessons).request(question))
+        reply = dialogue.decision.text
         applied = {field: lessons.matching(field.name) for field in form.fields}
         dialogue.lessons += [lesson.id for found in applied.values() for lesson in found]
         if (content := object_in(reply)) is None:
