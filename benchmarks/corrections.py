@@ -11,7 +11,7 @@ from pathlib import Path
 from evaluate.data.corrections import Corrections, Turns
 from evaluate.data.objections import correction_in
 from evaluate.models import HostedModel
-from optimize.teacher.logs import read_turns
+from optimize.lessons.finding.logs import read_turns
 from optimize.teacher.reflection import Teacher
 
 

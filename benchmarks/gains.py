@@ -19,12 +19,12 @@ from pathlib import Path
 
 from evaluate.data.dataset import DataSpec, load
 from evaluate.data.sample import Sample, by_group
+from evaluate.declining import UNANSWERABLE, Abstention
 from evaluate.files import digest
 from evaluate.models import LocalModel
 from evaluate.models.cache import CachedModel, ReplyStore
 from evaluate.models.engine.shared import SharedPrefixes
 from evaluate.models.meter import MeteredModel
-from evaluate.replies import UNANSWERABLE, Abstention
 from evaluate.results import Outcomes, compare, kinds, score_predictions, scored, summarise
 from evaluate.statistics import estimate
 from evaluate.tasks.protocol import Task

@@ -39,8 +39,9 @@ from optimize.learning.rows import (
     with_unseen_test,
 )
 from optimize.learning.search import Search
-from optimize.lessons.glossary import read_glossary
-from optimize.lessons.groups import MOST_SHOWN
+from optimize.lessons.drafting.glossary import read_glossary
+from optimize.lessons.finding.groups import MOST_SHOWN
+from optimize.lessons.finding.logs import TURNS_A_CALL, read_turns
 from optimize.lessons.record import classifier_gain, unlisted_references
 from optimize.scoring import Evaluator, check_form, score_within
 from optimize.selection.caveats import about_agreement, about_authors, as_judged
@@ -54,7 +55,6 @@ from optimize.strategies.direct import Direct, Plain
 from optimize.strategies.parts.declining import Decliner
 from optimize.strategies.parts.labels import Classifier
 from optimize.strategies.protocol import DISAMBIGUATOR, require_abilities
-from optimize.teacher.logs import TURNS_A_CALL, read_turns
 from optimize.teacher.reflection import token_count
 from pipelines.cluster.gateway import ModelPool
 from pipelines.cluster.session import cost, evaluator_of, make_models, serving, without_private

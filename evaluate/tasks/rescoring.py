@@ -12,9 +12,9 @@ import numpy as np
 
 from evaluate.data.rows import to_row
 from evaluate.data.sample import Sample
+from evaluate.declining import UNANSWERABLE, Abstention
 from evaluate.errors import UserError
 from evaluate.files import digest
-from evaluate.replies import UNANSWERABLE, Abstention
 from evaluate.tasks.protocol import Helpers, Measure, Task
 
 UTILITY, ANSWERED, WRONG = "utility", "answered", "wrong_when_answered"

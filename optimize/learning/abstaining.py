@@ -13,8 +13,9 @@ from itertools import takewhile
 from typing import NamedTuple, cast
 
 from evaluate.data.sample import Sample
+from evaluate.declining import Abstention
 from evaluate.models.lockstep import gather, run
-from evaluate.replies import Abstention, stated_confidence
+from evaluate.replies import stated_confidence
 from evaluate.results import Outcomes, measured, scored
 from evaluate.statistics import MIN_GROUPS, Estimate, estimate
 from evaluate.tasks.protocol import Measure

@@ -16,7 +16,7 @@ from evaluate.tasks.vqa import Vqa, metrics, objects
 from optimize.learning.forms import OneField, field_rows, forms_of, with_fields
 from optimize.learning.protocol import Findings, Problem, until_capped
 from optimize.learning.stages import MOST_ROWS, Stages
-from optimize.lessons.labels import label_lessons
+from optimize.lessons.finding.labels import label_lessons
 from optimize.lessons.record import lesson_summary
 from optimize.selection.leaderboard import FIRST_ROWS, PER_CALL, Candidate, race
 from optimize.strategies.composed import Composed, lessons_in, part_in

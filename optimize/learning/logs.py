@@ -15,16 +15,16 @@ from evaluate.data.corrections import (
     without_echo,
 )
 from evaluate.data.sample import Sample
+from evaluate.declining import declines
 from evaluate.files import digest
-from evaluate.replies import declines
 from evaluate.results import check_failures
 from evaluate.tasks.protocol import Task
 from evaluate.tasks.vqa.metrics import own_words
 from optimize.learning.protocol import Hyperparameters, first_part
 from optimize.learning.stages import MOST_ROWS
+from optimize.lessons.finding.logs import TURNS_A_CALL
 from optimize.scoring import Evaluator
 from optimize.strategies.direct import Direct
-from optimize.teacher.logs import TURNS_A_CALL
 
 _MOST_READING_CALLS = 160
 """The teacher reads so many batches at most, which is more turns than learning can use. A rule reads the others."""

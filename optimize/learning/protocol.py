@@ -10,10 +10,10 @@ from typing import Any, Literal, Protocol
 from pydantic import Field
 
 from evaluate.data.sample import SPLITS, Sample, by_group, target_rows
+from evaluate.declining import Abstention
 from evaluate.errors import CapReached, UserError
 from evaluate.files import digest
 from evaluate.models.protocol import Model
-from evaluate.replies import Abstention
 from evaluate.tasks.protocol import Task
 from optimize.scoring import Evaluator
 from optimize.selection.diagnosis import Tried

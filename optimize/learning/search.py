@@ -16,8 +16,8 @@ from optimize.learning.forms import field_rows
 from optimize.learning.proposals import example_changes
 from optimize.learning.protocol import Findings, Hyperparameters, Needs, Problem, first_part, until_capped
 from optimize.learning.stages import MOST_CALLS, MOST_ROWS, Stages
-from optimize.lessons.drafts import most_teacher_calls
-from optimize.lessons.groups import MOST_SHOWN
+from optimize.lessons.drafting.drafts import most_teacher_calls
+from optimize.lessons.finding.groups import MOST_SHOWN
 from optimize.lessons.record import lesson_summary
 from optimize.selection.leaderboard import PER_CALL, Candidate, Leaderboard
 from optimize.strategies.protocol import SECOND_MODEL

@@ -13,10 +13,10 @@ from optimize.learning.doubtful import doubtful_references
 from optimize.learning.proposals import Proposals
 from optimize.learning.protocol import Problem
 from optimize.learning.rows import rows_to_revisit
-from optimize.lessons.labels import label_lessons
+from optimize.lessons.applying.ways import Ways, apply_lessons
+from optimize.lessons.finding.labels import label_lessons
+from optimize.lessons.judging.trials import FIRST_LAP
 from optimize.lessons.loop import Learner
-from optimize.lessons.trials import FIRST_LAP
-from optimize.lessons.ways import Ways, apply_lessons
 from optimize.selection.diagnosis import Tried
 from optimize.selection.leaderboard import FIRST_ROWS, MIN_ROWS, PER_CALL, Candidate, final, race
 from optimize.strategies.composed import Composed, lessons_in, lessons_of, part_in

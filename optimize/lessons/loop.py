@@ -8,12 +8,12 @@ from evaluate.results import scored
 from evaluate.tasks.vqa.metrics import label_of
 from evaluate.words import words
 from optimize.learning.protocol import Problem
-from optimize.lessons.cues import find_cues
-from optimize.lessons.drafts import Drafter
-from optimize.lessons.groups import Errors
-from optimize.lessons.judging import Judge
-from optimize.lessons.labels import LabelSet
-from optimize.lessons.trials import Draft, Trials
+from optimize.lessons.drafting.drafts import Drafter
+from optimize.lessons.finding.cues import find_cues
+from optimize.lessons.finding.groups import Errors
+from optimize.lessons.finding.labels import LabelSet
+from optimize.lessons.judging.judge import Judge
+from optimize.lessons.judging.trials import Draft, Trials
 from optimize.selection.leaderboard import Leaderboard
 from optimize.strategies.composed import lessons_in
 from optimize.strategies.parts.lessons import Lesson, Lessons

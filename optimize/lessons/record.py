@@ -9,7 +9,7 @@ from evaluate.statistics import Estimate
 from evaluate.tasks.protocol import Task
 from evaluate.tasks.vqa.metrics import label_of
 from optimize.learning.forms import OneField, field_rows
-from optimize.lessons.trials import Draft, Finding
+from optimize.lessons.judging.trials import Draft, Finding
 from optimize.selection.verdict import lead_over
 from optimize.selection.wording import in_points
 from optimize.strategies.composed import Composed, lessons_in, lessons_of, part_in

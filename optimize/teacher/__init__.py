@@ -1,1 +1,1 @@
-"""The teacher: reflection, its guided form, and the checks on what it writes."""
+"""The teacher: its calls, its reflections, and the checks on what it writes."""

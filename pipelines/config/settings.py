@@ -11,10 +11,10 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validat
 
 from evaluate.data.dataset import DataSpec
 from evaluate.data.sample import Sample
+from evaluate.declining import Abstention
 from evaluate.errors import UserError, validated
 from evaluate.files import read_text
 from evaluate.models import LocalModel, Model
-from evaluate.replies import Abstention
 from evaluate.tasks.comments import ByComments
 from evaluate.tasks.protocol import Task
 from evaluate.tasks.rescoring import with_metric

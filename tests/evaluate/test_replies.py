@@ -3,9 +3,9 @@ import pickle
 import pytest
 
 from evaluate.data.sample import Sample
+from evaluate.declining import Abstention, declines
 from evaluate.errors import UserError
 from evaluate.models.lockstep import run
-from evaluate.replies import Abstention, declines
 from evaluate.tasks import builtin_task
 from evaluate.tasks.rescoring import with_abstention, with_metric
 from evaluate.tasks.vqa import Vqa

@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 import regex
 from sacrebleu.metrics.bleu import BLEU
 
-from evaluate.replies import declines
+from evaluate.declining import declines
 from evaluate.tasks.vqa.quantities import members_of, states_the_same
 
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\u30fc\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"

@@ -8,9 +8,10 @@ from typing import ClassVar
 
 from pydantic import Field
 
+from evaluate.declining import Abstention
 from evaluate.models.lockstep import CallFailed, gather
 from evaluate.models.protocol import Failure
-from evaluate.replies import Abstention, answer_in, likeliest_field, stated_confidence
+from evaluate.replies import answer_in, likeliest_field, stated_confidence
 from evaluate.results import Decision, Step
 from evaluate.words import opens_a_question, words
 from optimize.strategies.parts.protocol import Attempt, Chooser

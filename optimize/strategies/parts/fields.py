@@ -8,8 +8,9 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field as Setting
 
+from evaluate.declining import declines
 from evaluate.messages import Block, Question
-from evaluate.replies import declines, json_object, list_in, object_in
+from evaluate.replies import json_object, list_in, object_in
 from evaluate.tasks.vqa import objects
 from evaluate.tasks.vqa.amounts import amount_of
 from evaluate.tasks.vqa.metrics import label_of

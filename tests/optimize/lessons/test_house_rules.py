@@ -6,11 +6,11 @@ import pytest
 from evaluate.results import summarise
 from evaluate.tasks.vqa import Vqa
 from optimize.learning.search import Search
-from optimize.lessons.evidence import sign_test
+from optimize.lessons.drafting.edits import objection
+from optimize.lessons.judging.evidence import sign_test
 from optimize.scoring import Evaluator
 from optimize.strategies.composed import lessons_in, lessons_of
 from optimize.strategies.parts.lessons import Lesson
-from optimize.teacher.edits import objection
 from optimize.teacher.reflection import Case
 from tests.jargon import rows_of
 from tests.scripted import problem_of

@@ -10,7 +10,7 @@ from evaluate.results import summarise
 from evaluate.tasks.vqa import Vqa
 from optimize.experience import Experience
 from optimize.learning.search import Search
-from optimize.lessons.labels import held_out, label_lessons
+from optimize.lessons.finding.labels import held_out, label_lessons
 from optimize.lessons.record import unlisted_references
 from optimize.scoring import Evaluator
 from optimize.strategies.composed import Composed, lessons_of

@@ -9,10 +9,10 @@ from evaluate.messages import Question
 from evaluate.models import Failure
 from evaluate.models.completions import read_error
 from evaluate.models.lockstep import run
+from optimize.lessons.drafting.edits import Pattern, edit
 from optimize.strategies.composed import Composed
 from optimize.strategies.parts.lessons import Lesson, Lessons
 from optimize.strategies.protocol import Dialogue, Prompt
-from optimize.teacher.edits import Pattern, edit
 from optimize.teacher.reflection import Case
 from tests.scripted import Scripted, replying, teacher_of
 

@@ -12,8 +12,8 @@ from evaluate.tasks.vqa import Vqa
 from optimize.learning.freezing import marked_reflections
 from optimize.learning.protocol import Teaching
 from optimize.learning.search import Search
-from optimize.lessons.glossary import read_glossary
-from optimize.lessons.ways import race_ways
+from optimize.lessons.applying.ways import race_ways
+from optimize.lessons.drafting.glossary import read_glossary
 from optimize.scoring import Evaluator
 from optimize.strategies.composed import lessons_in
 from optimize.strategies.parts.lessons import Lesson, Lessons

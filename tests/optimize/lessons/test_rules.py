@@ -6,13 +6,13 @@ import pytest
 
 from evaluate.data.sample import Sample
 from evaluate.errors import UserError
-from optimize.lessons.cues import find_cues
-from optimize.lessons.glossary import read_glossary
-from optimize.lessons.wordings import about, generalised, names_its_own_thing, rewording
+from optimize.lessons.drafting.edits import objection
+from optimize.lessons.drafting.glossary import read_glossary
+from optimize.lessons.drafting.wordings import about, generalised, names_its_own_thing, rewording
+from optimize.lessons.finding.cues import find_cues
 from optimize.strategies.parts import rules
 from optimize.strategies.parts.lessons import Lesson, Lessons
 from optimize.strategies.protocol import Prompt
-from optimize.teacher.edits import objection
 from optimize.teacher.reflection import BREVITY, Case
 
 COAT = Lesson(text="x", when=["coat"], wording="What colour is the {rest}?")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from evaluate.replies import Abstention
+from evaluate.declining import Abstention
 from optimize.strategies.composed import Composed
 from optimize.strategies.parts.declining import Decliner
 from tests.pipelines.proxy.servers import PROMPT, always, asking, text_of

@@ -7,8 +7,8 @@ from evaluate.models import LocalModel
 from evaluate.models.engine import fused, int8
 from evaluate.models.engine.fused import FusedProduct
 from evaluate.models.engine.int8 import Int8Product, int8_product
-from tests.evaluate.models.test_engine import MIXED
-from tests.evaluate.models.test_kernels import forget_trials
+from tests.evaluate.models.engine.test_engine import MIXED
+from tests.evaluate.models.engine.test_kernels import forget_trials
 
 pytestmark = pytest.mark.skipif(not fused.can_build(), reason="the fused kernel needs Linux, AVX2 and gcc")
 where_it_is_used = pytest.mark.skipif(not int8._fused_build(True), reason="this processor has faster kernels")

@@ -6,9 +6,9 @@ from evaluate.data.sample import Sample
 from evaluate.kinds import ALL_BUT_ALWAYS
 from evaluate.results import RIGHT
 from evaluate.words import content_words, words
-from optimize.lessons.evidence import Evidence
-from optimize.lessons.review import is_ruled_out
-from optimize.lessons.trials import FIRST_LAP, Draft, Finding, Trials, is_clear
+from optimize.lessons.drafting.review import is_ruled_out
+from optimize.lessons.judging.evidence import Evidence
+from optimize.lessons.judging.trials import FIRST_LAP, Draft, Finding, Trials, is_clear
 from optimize.strategies.parts.lessons import USUAL_LONGEST_THING, Lesson, Lessons, Way
 from optimize.strategies.parts.rules import form_of, rest_of
 

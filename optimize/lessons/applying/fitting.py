@@ -8,7 +8,7 @@ import numpy as np
 
 from evaluate.data.sample import Sample
 from evaluate.models.protocol import Reply
-from optimize.lessons.labels import LabelSet
+from optimize.lessons.finding.labels import LabelSet
 from optimize.strategies.parts.labels import Classifier, LabelMap, Vector, said
 from optimize.strategies.parts.protocol import folds
 

@@ -5,7 +5,7 @@ import torch
 
 from evaluate.models import LocalModel, Request
 from evaluate.models.engine import fused, int8
-from tests.evaluate.models.test_engine import MIXED
+from tests.evaluate.models.engine.test_engine import MIXED
 
 pytestmark = pytest.mark.skipif(not torch.cpu.get_capabilities().get("avx2"), reason="this processor has no AVX2")
 FBGEMM = (torch.ops.quantized, "linear_with_input_q_dq_qweight_dq_output_fp32")

@@ -72,7 +72,7 @@ def test_a_path_never_starts_mlflow(workplace, monkeypatch):
 
 _BESIDE = """
 import json, logging, os, sys, warnings, mlflow, psutil
-from tests.pipelines.test_tracking import MlflowSettings, Worker, finished, load_experience
+from tests.pipelines.tracking.test_tracking import MlflowSettings, Worker, finished, load_experience
 
 def state():
     loggers = [logging.getLogger(name) for name in ("", "mlflow", "alembic", "sqlalchemy.engine")]

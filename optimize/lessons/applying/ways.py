@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from evaluate.data.sample import Sample, target_rows
 from evaluate.results import scored
 from optimize.learning.protocol import Problem
-from optimize.lessons.labelling import label_each_kind
-from optimize.lessons.labels import LabelSet, held_out
-from optimize.lessons.summary import summarised
-from optimize.lessons.trials import FIRST_LAP, Trials
+from optimize.lessons.applying.labelling import label_each_kind
+from optimize.lessons.applying.summary import summarised
+from optimize.lessons.finding.labels import LabelSet, held_out
+from optimize.lessons.judging.trials import FIRST_LAP, Trials
 from optimize.selection.leaderboard import PER_CALL, Candidate, Leaderboard, laps
 from optimize.strategies.composed import Composed, lessons_in
 from optimize.strategies.parts.labels import Classifier, Labeller

@@ -9,9 +9,9 @@ from evaluate.data.sample import Sample
 from evaluate.kinds import photo_count
 from evaluate.results import RIGHT, Outcomes, scored
 from evaluate.words import has_phrase
-from optimize.lessons.cues import Cues
-from optimize.lessons.labels import LabelSet
-from optimize.lessons.trials import Draft, Trials
+from optimize.lessons.finding.cues import Cues
+from optimize.lessons.finding.labels import LabelSet
+from optimize.lessons.judging.trials import Draft, Trials
 from optimize.strategies.parts.few_shot import is_follow_up
 from optimize.strategies.parts.lessons import Lesson
 from optimize.strategies.parts.rules import form_of

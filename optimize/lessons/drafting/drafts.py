@@ -17,15 +17,15 @@ from evaluate.tasks.vqa.metrics import label_of
 from evaluate.tasks.vqa.objects import NULL
 from evaluate.words import words
 from optimize.learning.protocol import Hyperparameters, Problem
-from optimize.lessons.cues import Cues, find_cues
-from optimize.lessons.glossary import meaning_of
-from optimize.lessons.groups import MOST_SHOWN, ErrorGroup, Errors, stands_alone
-from optimize.lessons.trials import Draft, Trials
-from optimize.lessons.wordings import generalised, names_its_own_thing, replacing
+from optimize.lessons.drafting.edits import Edits, Pattern, edit, objection
+from optimize.lessons.drafting.glossary import meaning_of
+from optimize.lessons.drafting.questions import as_rule, in_the_users_words, restate, write_questions
+from optimize.lessons.drafting.wordings import generalised, names_its_own_thing, replacing
+from optimize.lessons.finding.cues import Cues, find_cues
+from optimize.lessons.finding.groups import MOST_SHOWN, ErrorGroup, Errors, stands_alone
+from optimize.lessons.finding.logs import group_comments
+from optimize.lessons.judging.trials import Draft, Trials
 from optimize.strategies.parts.lessons import Author, Lesson, Lessons
-from optimize.teacher.edits import Edits, Pattern, edit, objection
-from optimize.teacher.logs import group_comments
-from optimize.teacher.questions import as_rule, in_the_users_words, restate, write_questions
 from optimize.teacher.reflection import Case, Reflection, Teacher
 
 log = logging.getLogger(__name__)

@@ -8,7 +8,7 @@ from evaluate.results import Outcome
 from evaluate.tasks.protocol import Measure
 from optimize.selection import regression
 from optimize.selection.verdict import slice_rows
-from tests.optimize.test_verdict import REFUSED, on, right_on, rows_of
+from tests.optimize.selection.test_verdict import REFUSED, on, right_on, rows_of
 
 WRONG, RIGHT = Outcome("", {"m": Measure(0.0)}), Outcome("", {"m": Measure(1.0)})
 

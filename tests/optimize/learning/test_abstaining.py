@@ -4,9 +4,9 @@ from dataclasses import replace
 import pytest
 
 from evaluate.data.dataset import DataSpec, load
+from evaluate.declining import Abstention
 from evaluate.models import Abilities, Reply
 from evaluate.models.lockstep import CallFailed
-from evaluate.replies import Abstention
 from evaluate.results import Decision, Step, summarise
 from evaluate.tasks.rescoring import with_abstention
 from evaluate.tasks.vqa import Vqa

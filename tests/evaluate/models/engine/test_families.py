@@ -22,10 +22,10 @@ from evaluate.models.engine.shared import SharedPrefixes
 from optimize.baselines.lora import Lora
 from optimize.baselines.training import Trainer
 from tests import repositories
-from tests.evaluate.models.test_engine import ask, drafts, messages_of  # noqa: F401
+from tests.evaluate.models.engine.test_engine import ask, drafts, messages_of  # noqa: F401
 from tests.repositories import FAMILIES, write_repository
 
-PHOTOS = sorted((Path(__file__).parents[4] / "shared/data/everyday/images").glob("*.jpg"))
+PHOTOS = sorted((Path(__file__).parents[5] / "shared/data/everyday/images").glob("*.jpg"))
 
 
 def photo(number, size):

@@ -9,10 +9,10 @@ from evaluate.data.images import Picture
 from evaluate.models.lockstep import gather
 from evaluate.models.protocol import Request, Turn
 from evaluate.words import content_words, is_question
-from optimize.lessons.wordings import about, generalised, names_its_own_thing, rewording
+from optimize.lessons.drafting.edits import Edits, Pattern, objection
+from optimize.lessons.drafting.wordings import about, generalised, names_its_own_thing, rewording
 from optimize.strategies.parts.lessons import Lesson
 from optimize.strategies.parts.rules import rest_of
-from optimize.teacher.edits import Edits, Pattern, objection
 from optimize.teacher.reflection import Case, Teacher
 
 _NOTES = (

@@ -51,7 +51,7 @@ def test_the_page_opens_with_the_verdict_works_offline_filters_and_fits_a_phone(
     with opened(address, 375, 700, requests) as page:
         assert "Deploy the experience" in page.inner_text(".verdict.good h1")
         assert "to have done wrong there: “It stayed vague.”" in page.text_content(".round")
-        assert HOSTILE in page.inner_text(".card")
+        assert HOSTILE in page.text_content(".card")
         assert page.title() != "ran"
         assert page.evaluate("document.documentElement.scrollWidth") <= 375
         assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")

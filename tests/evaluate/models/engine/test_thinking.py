@@ -4,7 +4,7 @@ from evaluate.models import LocalModel
 from evaluate.models.engine.chat import ChatTemplate
 from evaluate.models.engine.drafts import Draft
 from tests import repositories, tiny
-from tests.evaluate.models.test_engine import A, ask
+from tests.evaluate.models.engine.test_engine import A, ask
 
 ASKS = "{% for m in messages %}{{ m.role }}: {{ m.content }}<end>{% endfor %}{% if add_generation_prompt %}assistant:"
 TEMPLATES = {

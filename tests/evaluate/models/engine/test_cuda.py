@@ -5,7 +5,7 @@ from evaluate.models import LocalModel
 from optimize.baselines.lora import Lora
 from optimize.baselines.training import train
 from pipelines.report.terminal import Progress
-from tests.evaluate.models.test_engine import FAST, MIXED, Engine, SharedPrefixes, tiny
+from tests.evaluate.models.engine.test_engine import FAST, MIXED, Engine, SharedPrefixes, tiny
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
 

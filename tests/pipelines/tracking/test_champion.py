@@ -11,7 +11,7 @@ from pipelines.config.settings import MlflowSettings
 from pipelines.tracking.registry import load_experience, register
 from pipelines.tracking.worker import prompt_name
 from tests.commands import client_of
-from tests.pipelines.test_tracking import tracker_of
+from tests.pipelines.tracking.test_tracking import tracker_of
 
 PROVEN, UNPROVEN = {"incumbent": {"ci": [0.02, 0.3]}}, {"incumbent": {"ci": [-0.02, 0.3]}}
 

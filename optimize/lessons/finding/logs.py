@@ -13,8 +13,8 @@ from evaluate.data.records import shortened
 from evaluate.models.lockstep import gather, run
 from evaluate.models.protocol import Request, Turn
 from evaluate.words import has_phrase, words
+from optimize.lessons.drafting.edits import asked_for
 from optimize.prompts import fill, prompt
-from optimize.teacher.edits import asked_for
 from optimize.teacher.reflection import Teacher, token_count
 
 log = logging.getLogger(__name__)

@@ -7,8 +7,8 @@ from typing import Literal
 from evaluate.data.corrections import authors
 from evaluate.data.sample import Sample
 from evaluate.results import RIGHT, Outcome, Outcomes, check_failures
-from optimize.lessons.evidence import Evidence, Scales
-from optimize.lessons.labels import LabelSet, held_out
+from optimize.lessons.finding.labels import LabelSet, held_out
+from optimize.lessons.judging.evidence import Evidence, Scales
 from optimize.scoring import Evaluator
 from optimize.strategies.composed import Composed
 from optimize.strategies.parts.lessons import Counts, Lesson, Lessons

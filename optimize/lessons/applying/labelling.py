@@ -12,11 +12,11 @@ from evaluate.kinds import MIN_PHOTOS, photo_count
 from evaluate.models.protocol import Reply, Request
 from evaluate.results import Outcomes, check_failures, compare, score_predictions, scored
 from evaluate.statistics import noise_between_equals
-from optimize.lessons.evidence import Evidence, Scales
-from optimize.lessons.fitting import Inputs, fit_classifier, fit_map
-from optimize.lessons.judging import FALSE_DISCOVERIES
-from optimize.lessons.labels import LabelSet, held_out
-from optimize.lessons.trials import FIRST_LAP, Trials
+from optimize.lessons.applying.fitting import Inputs, fit_classifier, fit_map
+from optimize.lessons.finding.labels import LabelSet, held_out
+from optimize.lessons.judging.evidence import Evidence, Scales
+from optimize.lessons.judging.judge import FALSE_DISCOVERIES
+from optimize.lessons.judging.trials import FIRST_LAP, Trials
 from optimize.strategies.parts.labels import Classifier, Labeller, said
 from optimize.strategies.parts.lessons import Lesson, Lessons
 from optimize.strategies.parts.rules import notes

@@ -6,11 +6,11 @@ from dataclasses import replace
 from evaluate.models.lockstep import run
 from evaluate.results import scored
 from optimize.learning.protocol import Problem
+from optimize.lessons.drafting.edits import joined, merge
 from optimize.selection.leaderboard import Candidate, Leaderboard
 from optimize.strategies.composed import lessons_in
 from optimize.strategies.parts.lessons import WAYS, Lesson, Lessons
 from optimize.strategies.parts.rules import notes
-from optimize.teacher.edits import joined, merge
 from optimize.teacher.reflection import Reflection, token_count
 
 _MOST_LOSS = 0.01

@@ -11,7 +11,7 @@ from evaluate.models import LocalModel
 from evaluate.models.engine import loading
 from evaluate.tasks.ris import proposals
 from evaluate.tasks.ris.models import Proposer, SegmenterModel
-from tests.evaluate.models.test_engine import MIXED
+from tests.evaluate.models.engine.test_engine import MIXED
 
 
 def at_once(call, count=4):

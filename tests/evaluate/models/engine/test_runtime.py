@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from evaluate.models import LocalModel
-from tests.evaluate.models.test_engine import MIXED
+from tests.evaluate.models.engine.test_engine import MIXED
 
 pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the calls are GNU's")
 

@@ -1,0 +1,1 @@
+"""Chooses how the student is given the lessons that were kept."""

@@ -1,0 +1,1 @@
+"""Tests lessons on other photos, and keeps those that help."""
