@@ -21,9 +21,9 @@ _BLANK = "§"
 _TASK = """\
 # Requests to answer
 
-You are a vision-language model behind an API. Below are {count} separate requests. Answer each as if it were the only one:
-look at its images, follow its text, and write just the reply that its sender would get. Take nothing from one request
-to another. Open no file but this one and its images.
+You are a vision-language model behind an API. Below are {count} separate requests. Answer each as if it were
+the only one: look at its images, follow its text, and write just the reply that its sender would get. Take nothing
+from one request to another. Open no file but this one and its images.
 
 Write the replies to {file}, as one JSON object from each request's number to its reply, a string.
 """

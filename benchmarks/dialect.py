@@ -83,7 +83,9 @@ def main() -> None:
     def read(name: str) -> list[dict[str, Any]]:
         return [json.loads(line) for line in (given.everyday / name).read_text().splitlines()]
 
-    rng, rows, log = random.Random(0), [], []
+    rng = random.Random(0)
+    rows = []
+    log = []
     checked = {row["id"][1:] for row in read("shorthand.jsonl")}  # those whose answers were not found doubtful
     for row in (row for row in read("questions.jsonl") if str(row["id"]) in checked):
         text = retyped(row["instruction"], dialect, rng)

@@ -99,7 +99,8 @@ def openvino_rates(python: str, model: str, requests: Sequence[Request]) -> dict
 
 def lone_requests(rows: Sequence[Sample], each: int) -> list[tuple[str, Request]]:
     """For each photo: a first question, more of them, and then some that ask for a sentence."""
-    short, long = workload(rows, _LONE_PHOTOS, each), workload(rows, _LONE_PHOTOS, each // 4, _SENTENCE)
+    short = workload(rows, _LONE_PHOTOS, each)
+    long = workload(rows, _LONE_PHOTOS, each // 4, _SENTENCE)
     requests = []
     for images in dict.fromkeys(request.images for request in short):
         first, *others = (request for request in short if request.images == images)
@@ -124,7 +125,8 @@ def main() -> None:
 
     rows = load(Vqa(), DataSpec(path=options.data), 0, options.cache_dir).samples
     requests = workload(rows, options.photos, options.instructions)
-    few, once = requests[: options.baseline_requests], requests[:: options.instructions][: options.baseline_requests]
+    few = requests[: options.baseline_requests]
+    once = requests[:: options.instructions][: options.baseline_requests]
     warm_up = [replace(PROMPT.request(Question("What is this?", rows[-1].images)), max_tokens=2)]
     device = pick_device("auto")
     float_type = pick_float(device)

@@ -77,13 +77,17 @@ def run_fold(
     evaluator: Evaluator, params: Hyperparameters, splits: dict[str, list[Sample]], budget: int | None
 ) -> tuple[dict[str, Plain], dict[str, Outcomes]]:
     """The frame and the winner, and their outcomes on the test rows."""
-    task, student, test = evaluator.task, evaluator.student, splits["test"]
+    task = evaluator.task
+    student = evaluator.student
+    test = splits["test"]
     metered = MeteredModel(student)
-    evaluator, rows = replace(evaluator, student=metered), (splits["train"], splits["validation"])
+    evaluator = replace(evaluator, student=metered)
+    rows = (splits["train"], splits["validation"])
     budget = budget or Search().needs(params, *rows).student
     teacher = MeteredModel(student)
     findings = Search().learn(Problem(params, evaluator, teacher, *rows, lambda: budget - metered.tally().calls))
-    leaderboard, framed = findings.leaderboard, findings.leaderboard.framed
+    leaderboard = findings.leaderboard
+    framed = findings.leaderboard.framed
     summary = learning_summary(findings)
     show_table("The candidates", *figures.candidate_table(summary | {"results": {"": {"ambiguous": {"n": 0}}}}))
     show_table("The lessons", *figures.lesson_table(summary, frozen=True))
@@ -130,7 +134,8 @@ def show_latency(uncached: Evaluator, tested: list[tuple[Sample, dict[str, Plain
     Most take one call, and a few of those stand for all. Of the others, each one is timed.
     """
     assert isinstance(uncached.student, LocalModel)
-    path, seconds = uncached.student.engine().path, {"frame": 0.0, "selected": 0.0}
+    path = uncached.student.engine().path
+    seconds = {"frame": 0.0, "selected": 0.0}
     assert isinstance(path, SharedPrefixes)
     plain = [one for one in tested if len(selected[one[0].id].steps) == 1]
     timed = [(one, len(plain) / len(plain[:_TIMED])) for one in plain[:_TIMED]]
@@ -194,7 +199,8 @@ def main() -> None:
     )
     store = ReplyStore(given.cache_dir)
     local = LocalModel(name=given.student, cache_dir=given.cache_dir, memory_gb=given.memory_gb)
-    evaluator, uncached = Evaluator(task, CachedModel(local, store)), Evaluator(task, local)
+    evaluator = Evaluator(task, CachedModel(local, store))
+    uncached = Evaluator(task, local)
     if given.disambiguator:
         second = LocalModel(name=given.disambiguator, cache_dir=given.cache_dir)
         evaluator = evaluator.with_second_model(CachedModel(second, store))

@@ -16,7 +16,10 @@ from optimize.prompts import placeholders
 from optimize.strategies.direct import Direct, Prompt
 
 _MINIBATCH = 3
-_REPLY_TOKENS, _SMALL_REPLY_TOKENS = 2000, 96
+_MOST_STEPS = 200
+"""A prompt that gets every training row right takes no more calls and no reflection, so nothing else would end it."""
+_REPLY_TOKENS = 2000
+_SMALL_REPLY_TOKENS = 96
 """A small teacher runs on to any limit."""
 
 
@@ -24,7 +27,8 @@ class _Adapter:
     propose_new_texts = None
 
     def __init__(self, problem: Problem, start: Prompt) -> None:
-        self.problem, self.start = problem, start
+        self.problem = problem
+        self.start = start
         self.errors: list[Exception] = []
         self.reflections = 0
 
@@ -48,12 +52,15 @@ class _Adapter:
                 **({"Image": Image(path=row.images[0].name)} if sees else {}),
                 "Input": row.instruction,
                 "Response": answer,
-                "Feedback": f"The right answer is {self.problem.evaluator.task.reference(row)}. Score: {score:.1f}."
-                + f" The user meant: {row.clear}" * bool(row.clear),
+                "Feedback": self._feedback(row, score),
             }
             for row, answer, score in zip(batch.trajectories, batch.outputs, batch.scores, strict=True)
         ]
         return dict.fromkeys(components, records)
+
+    def _feedback(self, row: Sample, score: float) -> str:
+        feedback = f"The right answer is {self.problem.evaluator.task.reference(row)}. Score: {score:.1f}."
+        return f"{feedback} The user meant: {row.clear}" if row.clear else feedback
 
     def reflect(self, prompt: Any) -> str:
         self.reflections += 1
@@ -78,6 +85,10 @@ def optimise(problem: Problem, start: Prompt, reflections: int) -> Direct:
     """Calls are counted as the search's are, each distinct request once. It stops when another step might not fit."""
     adapter = _Adapter(problem, start)
     last_step = 2 * _MINIBATCH + len(problem.validation)
+
+    def is_done(state: Any) -> bool:
+        return problem.calls_left() < last_step or adapter.reflections >= reflections or state.i >= _MOST_STEPS
+
     result = gepa.optimize(
         {"prompt": start.template},
         problem.train,
@@ -85,7 +96,7 @@ def optimise(problem: Problem, start: Prompt, reflections: int) -> Direct:
         adapter=adapter,
         reflection_lm=adapter.reflect,
         reflection_minibatch_size=_MINIBATCH,
-        stop_callbacks=lambda _: problem.calls_left() < last_step or adapter.reflections >= reflections,
+        stop_callbacks=is_done,
         logger=adapter,
         seed=problem.params.seed,
     )

@@ -31,20 +31,21 @@ def main() -> None:
     parser.add_argument("--cache-dir", type=Path, default=Path("artifacts/runs/cache"), help="for scaled photos")
     options = parser.parse_args()
 
-    task, experience = Vqa(), Experience.load(options.experience)
+    task = Vqa()
+    experience = Experience.load(options.experience)
     rows = [
         row
         for row in load(task, DataSpec(path=options.data, split="test"), 0, options.cache_dir).samples
         if row.ambiguous
     ]
-    rows, prompt, model = (
-        rows[:: max(1, len(rows) // options.rows)][: options.rows],
-        Prompt(template=task.frames[0]),
-        experience.own_model(),
-    )
+    rows = rows[:: max(1, len(rows) // options.rows)][: options.rows]
+    prompt = Prompt(template=task.frames[0])
+    model = experience.own_model()
     strategies = {kind.__name__.lower(): kind(prompt=prompt) for kind in (Direct, Empirical, Instantial)}
     strategies["experience"] = experience.strategy
-    path, seconds, encoding = model.engine().path, dict.fromkeys(strategies, 0.0), {}
+    path = model.engine().path
+    seconds = dict.fromkeys(strategies, 0.0)
+    encoding = {}
     assert isinstance(path, SharedPrefixes)
     for row in rows:
         began = time.perf_counter()

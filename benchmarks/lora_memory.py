@@ -15,7 +15,8 @@ from optimize.baselines.lora import Lora
 from optimize.baselines.training import Trainer
 from pipelines.report.terminal import show_table
 
-STEPS, SAMPLES = 5, 16
+STEPS = 5
+SAMPLES = 16
 
 
 def measured(lora: Lora) -> list[str]:
@@ -26,7 +27,8 @@ def measured(lora: Lora) -> list[str]:
     torch.cuda.reset_peak_memory_stats()
     began = time.perf_counter()
     losses = [trainer.step(batch, lora.learning_rate) for _ in range(STEPS)]
-    rate, peak = STEPS * SAMPLES / (time.perf_counter() - began), torch.cuda.max_memory_allocated() / 2**30
+    rate = STEPS * SAMPLES / (time.perf_counter() - began)
+    peak = torch.cuda.max_memory_allocated() / 2**30
     return [
         str(lora.batch_size),
         str(lora.checkpointing),

@@ -18,8 +18,10 @@ def _weights(module: Any) -> int:
 def useful_operations(engine: Engine) -> float:
     """Those of the linear layers and attention so far, for each distinct image and prefix once, without padding."""
     assert isinstance(engine.path, SharedPrefixes)
-    model, work = engine.model, engine.path.decoder.work
-    text, vision = model.config.get_text_config(), model.config.vision_config
+    model = engine.model
+    work = engine.path.decoder.work
+    text = model.config.get_text_config()
+    vision = model.config.vision_config
     patches = (vision.image_size // vision.patch_size) ** 2
     tower = next(module for name, module in model.base_model.named_children() if "vision" in name)
     image = patches * _weights(tower) + 2 * vision.num_hidden_layers * patches**2 * vision.hidden_size
@@ -43,15 +45,19 @@ def matrix_rate(precision: str, device: str) -> float:
 
 def _product(precision: str, x: torch.Tensor, weight: torch.Tensor) -> Callable[[], Any]:
     if precision != "int8":
-        x, weight = x.to(getattr(torch, precision)), weight.to(getattr(torch, precision))
+        x = x.to(getattr(torch, precision))
+        weight = weight.to(getattr(torch, precision))
         if x.is_cpu:
             packed = PackedProduct(weight, None)
             return lambda: packed(x)
         return lambda: x @ weight.T
-    x, weight = (10 * x).to(torch.int8), (10 * weight).to(torch.int8)
+    x = (10 * x).to(torch.int8)
+    weight = (10 * weight).to(torch.int8)
     if int8_kernel() == "vnni":
         return lambda: torch._int_mm(x, weight.T)
-    unsigned, ready, ones = x.to(torch.uint8), torch.ops.onednn.qlinear_prepack(weight, None), torch.ones(len(weight))
+    unsigned = x.to(torch.uint8)
+    ready = torch.ops.onednn.qlinear_prepack(weight, None)
+    ones = torch.ones(len(weight))
     return lambda: torch.ops.onednn.qlinear_pointwise(
         unsigned, 1.0, 0, ready, ones, (0 * ones).long(), None, 1.0, 0, torch.float32, "none", [], ""
     )

@@ -65,11 +65,10 @@ class Comparison:
     budget: int
 
     def learn(self, method: Callable[[Problem], Plain], teacher: Model, params: Hyperparameters) -> Learned:
-        student, teacher = MeteredModel(self.student, self.budget), MeteredModel(teacher)
-        evaluator, rows = (
-            Evaluator(TASK, student, executor=in_threads),
-            (self.splits["train"], self.splits["validation"]),
-        )
+        student = MeteredModel(self.student, self.budget)
+        teacher = MeteredModel(teacher)
+        evaluator = Evaluator(TASK, student, executor=in_threads)
+        rows = (self.splits["train"], self.splits["validation"])
         strategy = method(Problem(params, evaluator, teacher, *rows, lambda: int(student.calls_left())))
         return Learned(strategy, self.student, f"{student.tally().calls} and {teacher.tally().calls} teacher calls")
 
@@ -93,7 +92,8 @@ class Comparison:
 
     def lora(self, frame: Prompt) -> Learned:
         """One pass over the training rows, with the settings of `finetune`."""
-        rows, lora = random.Random(0).sample(self.splits["train"], len(self.splits["train"])), Lora()
+        rows = random.Random(0).sample(self.splits["train"], len(self.splits["train"]))
+        lora = Lora()
         demonstrations = [(frame.request(Question(row.instruction, row.images)), TASK.reference(row)) for row in rows]
         assert self.local.cache_dir
         folder = (
@@ -147,11 +147,13 @@ def main() -> None:
         splits = in_fold(rows, 0)
         splits["train"] = first_photos(splits["train"], 2 * given.photos // 3)
         splits["validation"] = first_photos(splits["validation"], given.photos // 3)
-    local, store = LocalModel(name=given.student, cache_dir=given.cache_dir), ReplyStore(given.cache_dir)
+    local = LocalModel(name=given.student, cache_dir=given.cache_dir)
+    store = ReplyStore(given.cache_dir)
     student = teacher = CachedModel(local, store)
     if given.teacher:
         teacher = CachedModel(HostedModel(name=given.teacher_name, base_url=given.teacher, timeout=1800), store)
-    comparison, frames = Comparison(local, student, store, splits, given.budget), []
+    comparison = Comparison(local, student, store, splits, given.budget)
+    frames = []
 
     def search(problem: Problem) -> Plain:
         findings = Search().learn(problem)

@@ -22,7 +22,9 @@ from pipelines.report import page
 from pipelines.report.terminal import say
 from tests.scripted import Endpoint, completion
 
-_LARGE, _SMALL, _QUESTIONS = (4032, 3024), (1024, 768), 8
+_LARGE = (4032, 3024)
+_SMALL = (1024, 768)
+_QUESTIONS = 8
 
 
 def write_photos(sources: list[Path], folder: Path, size: tuple[int, int]) -> Path:

@@ -37,7 +37,8 @@ from pipelines.report.terminal import show_facts, show_table
 
 EXPERIENCE = Path(__file__).with_name("proxy_experience.json")
 """Learned on the built-in set. The stand-in endpoint depends on its requests, so it is not the one that ships."""
-CLEAR, VAGUE = "What color is the object number {}?", "gimme the tint of thingy {}, you know"
+CLEAR = "What color is the object number {}?"
+VAGUE = "gimme the tint of thingy {}, you know"
 CLIENTS = 64
 
 
@@ -80,7 +81,8 @@ class Photos:
     def request(self, number: int, wording: str, stream: bool = False) -> tuple[bytes, str]:
         """A body, and the answer that belongs to it."""
         data = self.file[:-12] + b"%010d" % number + self.file[-2:]
-        url, text = f"data:image/jpeg;base64,{base64.b64encode(data).decode()}", wording.format(number)
+        url = f"data:image/jpeg;base64,{base64.b64encode(data).decode()}"
+        text = wording.format(number)
         content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": text}]
         body = {"model": "m", "messages": [{"role": "user", "content": content}], "stream": stream}
         return json.dumps(body).encode(), mark_of(url, text)
@@ -137,7 +139,9 @@ def latency(photos: Photos, direct: str, proxied: str, rounds: int) -> None:
 
 async def load(photos: Photos, proxied: str, proxy: psutil.Process, requests: int) -> None:
     """Half of the requests need a rewrite, and a third are streamed."""
-    numbers, wrong, memory = iter(range(1, requests + 1)), list[int](), dict[str, Any]()
+    numbers = iter(range(1, requests + 1))
+    wrong = list[int]()
+    memory = dict[str, Any]()
 
     async def client() -> None:
         async with httpx2.AsyncClient(timeout=60) as http:

@@ -2,8 +2,8 @@
 
     python -m benchmarks.relay FOLDER DATA/everyday/vague.jsonl DATA/ris/refcoco+.jsonl DATA/matching/examples.jsonl
 
-Waiting requests become numbered folders, each with a `task.md` and up to 60 images. Give each folder to a fresh instance
-of the model, with no access to the data or to other folders. It writes `replies.json` there, and the requests return.
+Waiting requests become numbered folders, each with a `task.md` and up to 60 images. Give each folder to a fresh
+instance of the model, which must open nothing else. It writes `replies.json` there, and the requests return.
 A folder has one prompt. The files of rows tell the relay which words are a row's own, and which are the prompt's.
 
 Ask for the model `teacher` or `student`. Replies are kept in `FOLDER/replies.jsonl`, and no request is asked twice.

@@ -34,7 +34,8 @@ def main() -> None:
     parser.add_argument("--cache-dir", type=Path, default=Path("artifacts/runs/cache"))
     given = parser.parse_args()
 
-    task, store = Vqa(), ReplyStore(given.cache_dir)
+    task = Vqa()
+    store = ReplyStore(given.cache_dir)
     rows = load(task, DataSpec(path=given.rows, limit=given.questions), 0, given.cache_dir).samples
     outcomes = {}
     for precision in ("auto", "float32"):
@@ -42,7 +43,8 @@ def main() -> None:
         (found,) = Evaluator(task, CachedModel(model, store)).score([Direct(prompt=PROMPT)], rows)
         outcomes[model.info().identity["precision"]] = found
 
-    exact, first = outcomes["float32"], rows[:_LOOPED]
+    exact = outcomes["float32"]
+    first = rows[:_LOOPED]
     requests = [PROMPT.request(Question(row.instruction, row.images)) for row in first]
     looped = generate(*load_weights(model, model.info(), "float32"), requests, batch_size=1)
     same = sum(text == exact[row.id].steps[0].text for text, row in zip(looped, first, strict=True))
@@ -50,7 +52,8 @@ def main() -> None:
 
     table = []
     for precision, found in outcomes.items():
-        score, lead = summarise(found, rows, task)["general"]["score"], compare(found, exact, rows, task.metric)
+        score = summarise(found, rows, task)["general"]["score"]
+        lead = compare(found, exact, rows, task.metric)
         identical = sum(found[row.id].prediction == exact[row.id].prediction for row in rows)
         table.append(
             [precision, f"{100 * score:.1f}", in_points(lead) if lead and found is not exact else "", str(identical)]

@@ -22,7 +22,8 @@ from tests.scripted import Endpoint, world_endpoint
 def write_rows(folder: Path, count: int, per_photo: int) -> str:
     rows = []
     for number in range(count):
-        photo, vague = number // per_photo, number % 3 > 0
+        photo = number // per_photo
+        vague = number % 3 > 0
         if not (folder / f"{photo}.png").exists():
             Image.new("RGB", (8, 8), (photo % 256, photo // 256, 0)).save(folder / f"{photo}.png")
         clear = f"What colour is item {number}?"
@@ -34,7 +35,8 @@ def write_rows(folder: Path, count: int, per_photo: int) -> str:
 
 def timed(folder: Path, *command: str, source: Path = ROOT) -> tuple[float, float]:
     """Seconds, and the peak of the memory of all its processes in MB."""
-    began, peak = time.perf_counter(), 0
+    began = time.perf_counter()
+    peak = 0
     options = {"cwd": folder, "stdout": subprocess.DEVNULL, "env": os.environ | {"PYTHONPATH": str(source)}}
     process = psutil.Popen([sys.executable, "-m", *command], **options)
     while process.poll() is None:

@@ -29,7 +29,8 @@ def serving(*keys: str) -> Iterator[tuple[str, int]]:
 
 def rates_beside(url: str, model: str, requests: Sequence[tuple[str, Request]]) -> dict[str, tuple[float, float]]:
     """For each kind of request, how many a second `serve` answers, and the server at `url`. They take turns."""
-    seconds, written = defaultdict(list), defaultdict(list)
+    seconds = defaultdict(list)
+    written = defaultdict(list)
     with serving("student=hf", f"student.name={model}") as (own_url, _):
         servers = [HostedModel(name=model, base_url=one, concurrency=1, image_size=512) for one in (own_url, url)]
         for kind, request in requests:
@@ -41,7 +42,8 @@ def rates_beside(url: str, model: str, requests: Sequence[tuple[str, Request]]) 
             written[kind].append([reply.usage.completion_tokens for reply in replies])
     rates = {}
     for kind in seconds:
-        (ours, theirs), tokens = np.mean(seconds[kind], 0), np.mean(written[kind], 0)
+        ours, theirs = np.mean(seconds[kind], 0)
+        tokens = np.mean(written[kind], 0)
         say(f"{kind}: serve {ours:.3f} s for {tokens[0]:.1f} tokens, llama.cpp {theirs:.3f} s for {tokens[1]:.1f}")
         rates[kind] = 1 / ours, 1 / theirs
     return rates

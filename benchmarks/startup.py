@@ -28,7 +28,8 @@ _SECONDS_A_CALL = 0.5
 def against_gepa(folder: Path) -> None:
     from benchmarks.gepa_adapter import optimise
 
-    respond, file = jargon.endpoint(), jargon.write_jargon(folder, photos=35)
+    respond = jargon.endpoint()
+    file = jargon.write_jargon(folder, photos=35)
 
     def slowly(body: dict) -> tuple[int, dict]:
         time.sleep(_SECONDS_A_CALL)
@@ -41,15 +42,18 @@ def against_gepa(folder: Path) -> None:
 
     with Endpoint(slowly) as server:
         ours, _ = timed(folder, "pipelines.optimize", f"data.path={file}", *hosted(server))
-        calls, rows = len(server.bodies), jargon.rows_of(file)
+        calls = len(server.bodies)
+        rows = jargon.rows_of(file)
         server.bodies.clear()
-        model, prompt = HostedModel(name="m", base_url=server.url), Prompt(template=Vqa().frames[0])
+        model = HostedModel(name="m", base_url=server.url)
+        prompt = Prompt(template=Vqa().frames[0])
         splits = ([row for row in rows if row.split == name] for name in ("train", "validation"))
         evaluator = Evaluator(Vqa(), MeteredModel(model))
         problem = Problem(Hyperparameters(prompt=prompt), evaluator, model, *splits, lambda: calls - len(server.bodies))
         began = time.perf_counter()
         optimise(problem, prompt, reflections=calls)
-        theirs, began = time.perf_counter() - began, time.perf_counter()
+        theirs = time.perf_counter() - began
+        began = time.perf_counter()
         with cluster(None):
             ray = time.perf_counter() - began
         print(f"{len(rows)} rows. Ours: {calls} calls in {ours:.1f} s. GEPA: {len(server.bodies)} in {theirs:.1f} s.")

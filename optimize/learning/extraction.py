@@ -87,7 +87,8 @@ class FieldSearch:
 
     def _settle_how_to_learn(self) -> Fields:
         """In one call, if the student gives the fields that way. A classifier needs a call for each field."""
-        board, info = self._board, self._problem.evaluator.student.info()
+        board = self._board
+        info = self._problem.evaluator.student.info()
         part = self._part.changed(names_them=not self._gives_the_fields(board.direct))
         rows = field_rows(part, board.rows)
         short_answers = [objects.as_text(row.target[0]) for row in rows if not isinstance(row.target[0], list)]
@@ -121,7 +122,8 @@ class FieldSearch:
         return allowed is None or self._part.changed(asking="field by field").most_questions <= allowed
 
     def _field_problem(self) -> Problem:
-        problem, part = self._problem, self._part
+        problem = self._problem
+        part = self._part
         params = problem.params.changed(
             has_fields=False, frames=(), search=problem.params.search.changed(max_calls_per_request=1)
         )
@@ -134,7 +136,8 @@ class FieldSearch:
         task = OneField(
             part=part, own_prompt=self._own_prompt, metric=metric if metric in metrics.BY_NAME else "accuracy"
         )
-        train, validation = field_rows(part, problem.train), field_rows(part, problem.validation)
+        train = field_rows(part, problem.train)
+        validation = field_rows(part, problem.validation)
         kept = int(problem.calls_left() * (1 - _SHARE_FOR_LESSONS))
         return Problem(
             params,
@@ -184,7 +187,8 @@ class FieldSearch:
 
     def _score_rivals(self) -> None:
         """The starting experience and the user's own strategies."""
-        problem, board = self._problem, self._board
+        problem = self._problem
+        board = self._board
         self._finalists = problem.own_candidates(self._own_prompt)
         rows = board.rows
         if problem.start:
@@ -200,7 +204,8 @@ class FieldSearch:
 
     def _pasteable(self) -> Candidate:
         """The one call, with the lessons unless they have lost, and without a map."""
-        board, part = self._board, self._part.changed(asking="in one call")
+        board = self._board
+        part = self._part.changed(asking="in one call")
         if board.taught and (lessons := lessons_in(board.taught.strategy)):
             listed = tuple(lesson.changed(listed=True) for lesson in lessons.lessons)
             in_words = Composed(prompt=self._own_prompt, parts=(lessons.changed(lessons=listed),))

@@ -45,7 +45,9 @@ class Learner:
 
     def learn(self) -> Lessons:
         """Where requests may be shorthand, their labels are tried later. A word's meaning may make them needless."""
-        errors, drafter, judge = self.errors, self.drafter, self.judge
+        errors = self.errors
+        drafter = self.drafter
+        judge = self.judge
         label_lessons = [Draft(one.lesson) for one in self.trials.label_sets if not one.may_be_shorthand]
         lessons = judge.those_that_help(drafter.given() + label_lessons)
         for number in range(1, self._rounds + 1):

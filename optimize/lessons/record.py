@@ -36,7 +36,8 @@ def lesson_summary(tried: Sequence[Draft], selected: Plain, start: Plain | None)
         entries.append(entry)
 
     for draft in sorted(drafts.values(), key=lambda draft: (not draft.is_kept, draft.status == "replaced")):
-        lesson, status = draft.with_evidence, draft.status
+        lesson = draft.with_evidence
+        status = draft.status
         if draft.is_kept and any(set(lesson.when) & set(other.when) for other in frozen):
             status = "replaced" if selected == start else "merged"
         entry = _entry(lesson, status, is_frozen=False)
@@ -70,7 +71,8 @@ def _change(lesson: Lesson, earlier: Lesson | None) -> str:
 
 
 def _unique_id(name: str, taken: Collection[str]) -> str:
-    unique, number = name, 0
+    unique = name
+    number = 0
     while unique in taken:
         number += 1
         unique = f"{name}~{number}"
@@ -81,7 +83,8 @@ def unlisted_references(task: Task, selected: Plain, rows: Sequence[Sample]) -> 
     """For each list of labels, by its lesson's id: its `rows` among these, and how many want an answer `not_listed`."""
     part = lessons_in(selected)
     if fields := part_in(selected, Fields):
-        task, rows = OneField(part=fields, own_prompt=selected.prompt), field_rows(fields, rows)
+        task = OneField(part=fields, own_prompt=selected.prompt)
+        rows = field_rows(fields, rows)
     found: dict[str, dict[str, int]] = {}
     for row in rows:
         lessons = part.matching(row.instruction) if part and task.reference(row) else []

@@ -44,7 +44,8 @@ _CHINESE_OR_JAPANESE = re.compile("[\u3040-\u30ff\u4e00-\u9fff]")
 _THEIR_SUBJECTS = re.compile(
     "问题|問題|提问|提問|指令|指示|请求|請求|要求|改写|改寫|重写|重寫|句|词|詞|質問|依頼|書き換|言い換|表現"
 )
-_OPENING_QUOTES, _CLOSING_QUOTES = "\"'\u201c\u2018\u300c\u00ab", "\"'\u201d\u2019\u300d\u00bb"
+_OPENING_QUOTES = "\"'\u201c\u2018\u300c\u00ab"
+_CLOSING_QUOTES = "\"'\u201d\u2019\u300d\u00bb"
 _QUOTED_WORDS = 4
 _QUOTED_CHARACTERS = 6
 BREVITY = re.compile(
@@ -299,7 +300,8 @@ class Teacher:
         return Ask(request, lambda rest: " ".join(f"{kept} {opening}{rest}.".split()), fault)
 
     def _summary(self, experience: str) -> Ask:
-        tokens, opening = min(self.max_tokens, token_count(experience)), "Rewrite the request"
+        tokens = min(self.max_tokens, token_count(experience))
+        opening = "Rewrite the request"
         if not self.is_guided:
             turn = Turn("user", fill(prompt("summary"), experience=experience, words=str(tokens // 2)))
             return Ask(Request((turn,), 50 + token_count(experience)), unwrapped)

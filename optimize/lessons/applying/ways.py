@@ -60,7 +60,9 @@ def apply_lessons(
         return ways
 
     has_classifier = any(isinstance(labeller, Classifier) for labeller in labellers)
-    name = "with a classifier" if has_classifier else "with a map to the labels" if labellers else "with the labels"
+    name = "with a map to the labels" if labellers else "with the labels"
+    if has_classifier:
+        name = "with a classifier"
     best = _candidate(leaderboard, labelling.part, trials.label_sets, name, labellers)
     leaderboard.score([best], leaderboard.rows)
     if best in leaderboard.broken or leaderboard.leads_beyond_luck(leaderboard.framed, best):
@@ -158,7 +160,8 @@ def _better_than_simpler_ways(
     """Those that are worth all the rows. None has to beat the one prompt if that harms a request without a lesson."""
     does_harm = False
     if in_prompt:
-        ours, theirs = leaderboard.outcomes[in_prompt], leaderboard.outcomes[leaderboard.framed]
+        ours = leaderboard.outcomes[in_prompt]
+        theirs = leaderboard.outcomes[leaderboard.framed]
         metric = leaderboard.evaluator.task.metric
         plain = [row.id for row in scored(leaderboard.rows, ours, theirs) if not part.settles(row.instruction)]
         does_harm = any(ours[name].measures[metric].value < theirs[name].measures[metric].value for name in plain)

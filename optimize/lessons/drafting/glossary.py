@@ -11,7 +11,8 @@ from evaluate.files import read_text
 from evaluate.words import is_question, words
 from optimize.strategies.parts.lessons import Lesson
 
-MOST_LINES, LONGEST = 500, 500
+MOST_LINES = 500
+LONGEST = 500
 _BULLET = re.compile(r"^(?:[-*\u2022]|\d+[.)])\s+")
 _QUOTED = r"[\"'`\u201c\u2018\u300c]([^\"`\u201d\u300d]{1,40}?)[\"'`\u201d\u2019\u300d]"
 _SIGN = r"\s*(?:->|=>|\u2192|[:=\t\uff1a]|\s[-\u2013\u2014]+\s)\s*"

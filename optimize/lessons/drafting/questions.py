@@ -4,6 +4,7 @@ Plain code makes a lesson of each such question. Its worked examples are chat tu
 """
 
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 
 from evaluate.data.images import Picture
 from evaluate.models.lockstep import gather
@@ -55,41 +56,75 @@ async def restate(teacher: Teacher, case: Case) -> str:
     return await _question(teacher, _after(shown, _asking(Note=case.instruction.lower(), Answer=case.reference)), [])
 
 
+@dataclass(frozen=True, slots=True)
+class _Attempt:
+    """One way to ask for the question behind a case."""
+
+    case: Case
+    request: Request
+    seen: frozenset[str]
+    """The photos that the question is written from."""
+
+
 async def write_questions(teacher: Teacher, pattern: Pattern) -> Edits:
-    """From the round's answers alone, and for each case with its thing, with that and its photo, and from its photo."""
+    """Asks for the question behind the round's answers in several ways, and makes a draft of each."""
+    found = Edits()
+    attempts = [*_attempts_for_each_case(teacher, pattern), _attempt_from_the_answers_alone(pattern)]
+    questions = await gather(_question(teacher, attempt.request, found.rejected) for attempt in attempts)
+    thing = rest_of(pattern.cases[0].instruction, pattern.cue, pattern.filler)
+    if content_words(thing):
+        questions[-1] = questions[-1].replace(" this?", f" the {thing.removeprefix('the ')}?")
+
+    written = list(zip(attempts, questions, strict=True))
+    for attempt, question in written:
+        lesson = generalised(attempt.case.instruction, question, pattern.cue, pattern.filler, pattern.source)
+        for_other_cases = {text for other, text in written if other.case is not attempt.case}
+        if lesson is None or _fits_one_photo(lesson, attempt, is_shared=question in for_other_cases):
+            if question:
+                found.rejected.append(("fits only its own request", question))
+        elif reason := objection(lesson, pattern.cases):
+            found.rejected.append((reason, question))
+        else:
+            found.written += [(one, attempt.seen) for one in _with_general_wordings(lesson, pattern)]
+    return found
+
+
+def _attempts_for_each_case(teacher: Teacher, pattern: Pattern) -> list[_Attempt]:
+    """From the answers and the case's thing, from those and its photo, and from its photo alone."""
     shown = [(_asking(Answers=answers, About=thing), question) for thing, answers, question in _ANSWERS]
-    found, everywhere = Edits(), frozenset(pattern.photos)
-    drafts: list[tuple[Case, Request, frozenset[str]]] = []
+    all_photos = frozenset(pattern.photos)
+    attempts = []
     for case, photo in zip(map(teacher.visible, pattern.cases), pattern.photos, strict=True):
         answers = ", ".join(dict.fromkeys(one.reference for one in (case, *pattern.cases)))
         text = _asking(Answers=answers, About=rest_of(case.instruction, pattern.cue, pattern.filler))
-        drafts.append((case, _after(shown, text), everywhere))
+        attempts.append(_Attempt(case, _after(shown, text), all_photos))
         if case.images:
-            drafts.append((case, _after(shown, text, case.images), everywhere))
+            attempts.append(_Attempt(case, _after(shown, text, case.images), all_photos))
             text = f'Write a short question about this image whose answer is "{case.reference}".'
-            start = "Question:" * teacher.model.info().abilities.start
+            start = "Question:" if teacher.model.info().abilities.start else ""
             alone = Request((Turn("user", text, case.images),), _TOKENS, stop=("\n",), start=start)
-            drafts.append((case, alone, frozenset([photo])))
-    first, kinds = pattern.cases[0], [(_asking(Answers=answers), question) for answers, question in _KINDS]
+            attempts.append(_Attempt(case, alone, frozenset([photo])))
+    return attempts
+
+
+def _attempt_from_the_answers_alone(pattern: Pattern) -> _Attempt:
+    shown = [(_asking(Answers=answers), question) for answers, question in _KINDS]
     answers = ", ".join(dict.fromkeys(case.reference for case in pattern.cases))
-    drafts.append((first, _after(kinds, _asking(Answers=answers)), everywhere))
-    questions = await gather(_question(teacher, request, found.rejected) for _, request, _ in drafts)
-    if content_words(thing := rest_of(first.instruction, pattern.cue, pattern.filler)):
-        questions[-1] = questions[-1].replace(" this?", f" the {thing.removeprefix('the ')}?")
-    for (case, request, seen), question in zip(drafts, questions, strict=True):
-        lesson = generalised(case.instruction, question, pattern.cue, pattern.filler, pattern.source)
-        # Without a thing to ask about, it takes one from the photo, unless another photo gets the same question.
-        others = {other for (one, _, _), other in zip(drafts, questions, strict=True) if one is not case}
-        if lesson and "{rest}" not in lesson.wording:
-            lesson = None if (question not in others if request.images else names_its_own_thing(lesson)) else lesson
-        if reason := objection(lesson, pattern.cases) if lesson else "fits only its own request":
-            found.rejected += [(reason, question)] * bool(question)
-        elif lesson:
-            found.written.append((lesson, seen))
-            if names_its_own_thing(lesson):  # which these photos may share by chance
-                for any_thing in _ANY_THING:
-                    found.written.append((rewording(pattern.cue, about(any_thing, lesson), pattern.source), seen))
-    return found
+    return _Attempt(pattern.cases[0], _after(shown, _asking(Answers=answers)), frozenset(pattern.photos))
+
+
+def _fits_one_photo(lesson: Lesson, attempt: _Attempt, is_shared: bool) -> bool:
+    """Without a thing to ask about, the teacher takes one from the photo, unless another gets the same question."""
+    if "{rest}" in lesson.wording:
+        return False
+    return not is_shared if attempt.request.images else names_its_own_thing(lesson)
+
+
+def _with_general_wordings(lesson: Lesson, pattern: Pattern) -> list[Lesson]:
+    """A lesson may name a thing that the round's photos share only by chance."""
+    if not names_its_own_thing(lesson):
+        return [lesson]
+    return [lesson, *(rewording(pattern.cue, about(thing, lesson), pattern.source) for thing in _ANY_THING)]
 
 
 def in_the_users_words(pattern: Pattern) -> Edits:

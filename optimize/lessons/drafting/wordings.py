@@ -17,7 +17,8 @@ def generalised(request: str, wording: str, cue: str, filler: Collection[str], s
     wording = " ".join(wording.replace("{", "(").replace("}", ")").split())
     if not words(wording) or has_phrase(wording, cue):
         return None
-    said, (before, after) = words(wording), map(words, around(request, cue))
+    said = words(wording)
+    before, after = map(words, around(request, cue))
     middle = said[len(before) : len(said) - len(after)]
     if middle and before and len(before + after) > 1 and said == before + middle + after:
         return replacing(cue, " ".join(middle), source)

@@ -68,7 +68,8 @@ async def _read_batch(
             case {"item": int(number), "kind": "neither"} if 1 <= number <= len(batch):
                 found[batch[number - 1]] = None
             case {"item": int(number), "kind": "meaning" | "answer" as kind} if 1 <= number <= len(batch):
-                turns, quoted = batch[number - 1], str(item.get("words") or "")
+                turns = batch[number - 1]
+                quoted = str(item.get("words") or "")
                 is_the_users_own = bool(words(quoted)) and has_phrase(turns.said, quoted)
                 if is_the_users_own or kind == "meaning":
                     found[turns] = Correction(kind, quoted if is_the_users_own else turns.said)

@@ -146,7 +146,8 @@ class Trials:
         due = list(missing)
         calls_a_row = max((self.evaluator.most_calls([strategy]) for strategy, _ in missing.values()), default=1)
         while due and (room := self.calls_left() // calls_a_row) > 0:
-            block, due = due[:room], due[room:]
+            block = due[:room]
+            due = due[room:]
             found = self.evaluator.score_each([(missing[key][0], [missing[key][1]]) for key in block])
             outcomes = [outcome for one in found for outcome in one.values()]
             self._known.update(zip(block, outcomes, strict=True))
