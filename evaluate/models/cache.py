@@ -1,20 +1,19 @@
-"""Replies on disk, a model behind them, and the one queue in which requests wait for it."""
+"""Keeps replies on disk, so that a model is asked each request only once."""
 
 import json
 import logging
-import math
 import sqlite3
 import threading
-import time
 import uuid
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from evaluate.errors import UserError
 from evaluate.files import digest
+from evaluate.models.batching import Batcher
 from evaluate.models.protocol import Failure, Model, ModelInfo, Reply, Request, Result, Usage
 
 log = logging.getLogger(__name__)
@@ -24,14 +23,18 @@ CREATE TABLE IF NOT EXISTS replies (key TEXT PRIMARY KEY, result TEXT, checksum 
 CREATE TABLE IF NOT EXISTS runs_v1 (key TEXT PRIMARY KEY, run TEXT);
 """
 _DAMAGED = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
-_OUTAGE_CALLS, _OUTAGE_IMAGES = 24, 8
-"""So many calls in a row without a reply, about so many images, are no fault of single rows."""
+_LOCKED_SECONDS = 120
+"""How long to wait while another run writes to the same file."""
+_OUTAGE_CALLS = 24
+"""So many calls in a row without a reply mean that the service is down."""
+_OUTAGE_IMAGES = 8
+"""Those calls must be about so many different images, or else a few bad rows could be the cause."""
 _LINGER_SECONDS = 0.03
-"""Generating for three chains costs little more than for one."""
+"""A batch waits so long for other callers, since generating for three chains costs little more than for one."""
 
 
 def _as_text(result: Result) -> str:
-    """Later keys are written only where they hold something, so that all other replies stay as format 1 has them."""
+    """Writes a result as JSON. Keys that came after format 1 are left out where they hold nothing."""
     fields = asdict(result)
     if not fields.get("features"):
         fields.pop("features", None)
@@ -41,27 +44,43 @@ def _as_text(result: Result) -> str:
     return json.dumps(fields)
 
 
+def _from_text(text: bytes) -> Result | None:
+    """Reads a stored result. Older caches hold failures and overflows that a fix may have ended: those give None."""
+    fields = json.loads(text)
+    fields["usage"] = Usage(**fields["usage"])
+    fields["cached"] = True
+    if "kind" in fields:
+        failure = Failure(**fields)
+        return failure if failure.final else None
+    fields["scores"] = tuple(fields["scores"])
+    fields["features"] = tuple(fields.get("features", ()))
+    reply = Reply(**fields)
+    return reply if reply.is_finite else None
+
+
+def _is_damage(error: Exception) -> bool:
+    primary_code = getattr(error, "sqlite_errorcode", 0) & 0xFF  # the higher bits only refine it
+    return primary_code in _DAMAGED
+
+
 class ReplyStore:
     """A SQLite file that several threads and runs can share. What is stored is marked as `run`'s."""
 
     def __init__(self, folder: Path, run: str = "") -> None:
-        self._path, self._lock = folder / f"replies-v{FORMAT}.sqlite", threading.Lock()
+        self._path = folder / f"replies-v{FORMAT}.sqlite"
+        self._lock = threading.Lock()
         self._db: sqlite3.Connection | None = None
         self.run = run or uuid.uuid4().hex[:12]
 
     def _using(self, work: Callable[[sqlite3.Connection], Any], mend: bool = True) -> Any:
-        """A damaged file is moved aside, and a new one begun."""
+        """Runs `work` in one transaction. With `mend`, a damaged file is moved aside and `work` gets a new one."""
         with self._lock:
             try:
-                if self._db is None:
-                    self._path.parent.mkdir(parents=True, exist_ok=True)
-                    self._db = sqlite3.connect(self._path, timeout=120, check_same_thread=False)
-                    self._db.executescript(_TABLES)
-                with self._db:
-                    return work(self._db)
+                with self._connection() as db:
+                    return work(db)
             except (sqlite3.Error, OSError) as error:
                 self._db = None
-                if not (mend and getattr(error, "sqlite_errorcode", 0) & 0xFF in _DAMAGED):
+                if not (mend and _is_damage(error)):
                     raise UserError(
                         f"The reply cache {self._path} cannot be used ({error}). Free some disk space, or check "
                         "cache_dir. Then run the same command to resume."
@@ -70,23 +89,27 @@ class ReplyStore:
                 log.warning("The reply cache was damaged, and is now %s. Its replies are computed again.", aside)
         return self._using(work, mend=False)
 
+    def _connection(self) -> sqlite3.Connection:
+        if self._db is None:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            self._db = sqlite3.connect(self._path, timeout=_LOCKED_SECONDS, check_same_thread=False)
+            self._db.executescript(_TABLES)
+        return self._db
+
     def get(self, key: str, is_own: bool = False) -> Result | None:
-        """With `is_own`, only what this run has stored. Older caches hold failures that a fix may have ended."""
+        """Returns the result under a key, if there is a sound one. With `is_own`, this run must have stored it."""
         columns = "CAST(result AS BLOB), CAST(checksum AS BLOB), run"
         query = f"SELECT {columns} FROM replies LEFT JOIN runs_v1 USING (key) WHERE key = ?"
         row = self._using(lambda db: db.execute(query, [key]).fetchone())
-        if row is None or (is_own and row[2] != self.run):
+        if row is None:
             return None
-        if digest(row[0] or b"").encode() != row[1]:
+        text, checksum, run = row
+        if is_own and run != self.run:
+            return None
+        if digest(text or b"").encode() != checksum:
             log.warning("Computing a reply again: its entry in %s is damaged.", self._path)
             return None
-        fields = json.loads(row[0])
-        fields |= {"usage": Usage(**fields["usage"]), "cached": True}
-        if "kind" in fields:
-            failure = Failure(**fields)
-            return failure if failure.final else None
-        reply = Reply(**fields | {"scores": tuple(fields["scores"]), "features": tuple(fields.get("features", ()))})
-        return reply if reply.is_finite else None
+        return _from_text(text)
 
     def has_any(self, prefix: str) -> bool:
         query = "SELECT 1 FROM replies WHERE key GLOB ? LIMIT 1"
@@ -112,44 +135,6 @@ class ReplyStore:
             self._db = None
 
 
-class Batcher:
-    """Joins the requests of several callers into batches, with those about one photo side by side."""
-
-    def __init__(self, complete: Callable[[list[Request]], list[Result]], info: ModelInfo, linger: float) -> None:
-        """A batch with room waits `linger` seconds for other callers."""
-        self._complete, self._size, self._linger = complete, info.batch_size, linger
-        self._workers = ThreadPoolExecutor(info.concurrency)
-        self._lock = threading.Lock()
-        self._queue: list[tuple[Request, Future[Result]]] = []
-
-    def submit(self, requests: Sequence[Request]) -> list[Future[Result]]:
-        """Cancelling a future withdraws its request, unless that has begun."""
-        entries = [(request, Future[Result]()) for request in requests]
-        with self._lock:
-            self._queue += sorted(entries, key=lambda entry: [image.digest for image in entry[0].images])
-        for _ in range(math.ceil(len(entries) / self._size)):
-            self._workers.submit(self._run_a_batch)
-        return [future for _, future in entries]
-
-    def close(self) -> None:
-        self._workers.shutdown(wait=False)
-
-    def _run_a_batch(self) -> None:
-        if 0 < len(self._queue) < self._size:
-            time.sleep(self._linger)
-        with self._lock:
-            taken, self._queue[: self._size] = self._queue[: self._size], []
-        batch = [(request, future) for request, future in taken if future.set_running_or_notify_cancel()]
-        try:
-            results = self._complete([request for request, _ in batch]) if batch else []
-        except BaseException as error:  # each caller raises it from its own future
-            for _, future in batch:
-                future.set_exception(error)
-        else:
-            for (_, future), result in zip(batch, results, strict=True):
-                future.set_result(result)
-
-
 class CachedModel:
     """Asks the model only what the store lacks, and saves each batch as it arrives.
 
@@ -158,7 +143,10 @@ class CachedModel:
     """
 
     def __init__(self, model: Model, store: ReplyStore, refresh: bool = False) -> None:
-        self._model, self._store, self.refresh, self._info = model, store, refresh, model.info()
+        self._model = model
+        self._store = store
+        self.refresh = refresh
+        self._info = model.info()
         self._prefix = digest(self._info.identity)[:24]
         self._batcher = Batcher(self._compute, self._info, _LINGER_SECONDS)
         self._lock = threading.Lock()
@@ -167,6 +155,7 @@ class CachedModel:
         """Failures that a fix may end. They hold for this run, and are not stored."""
         self._fatal: BaseException | None = None
         self._unanswered: list[tuple[str, ...]] = []
+        """What each call was about, among the latest calls that all got no reply."""
         self.computed = 0
         """How many requests the model has worked through."""
 
@@ -179,25 +168,37 @@ class CachedModel:
         return self.refresh or not self._store.has_any(self._prefix)
 
     def complete(self, requests: Sequence[Request]) -> list[Result]:
+        distinct = {request.key: request for request in requests}
         results: dict[str, Result] = {}
-        awaited: dict[str, Future[Result]] = {}
-        missing: dict[str, Request] = {}
+        sent_by_others: dict[str, Future[Result]] = {}
+        missing: list[Request] = []
         with self._lock:
-            for key, request in {request.key: request for request in requests}.items():
+            for key, request in distinct.items():
                 if key in self._pending and not self._pending[key].done():
-                    awaited[key] = self._pending[key]
-                elif key in self._failed:
-                    results[key] = replace(self._failed[key], cached=True)
-                elif stored := self._store.get(self._prefix + key, self.refresh):
-                    results[key] = stored
+                    sent_by_others[key] = self._pending[key]
+                elif known := self._known(key):
+                    results[key] = known
                 else:
-                    missing[key] = request
-            submitted = dict(zip(missing, self._batcher.submit(list(missing.values())), strict=True))
-            self._pending = {key: one for key, one in self._pending.items() if not one.done()} | submitted
-        awaited |= submitted
-        for key, future in awaited.items():
-            results[key] = future.result() if key in missing else replace(future.result(), cached=True)
+                    missing.append(request)
+            sent_by_us = self._submit(missing)
+        for key, future in sent_by_others.items():
+            results[key] = replace(future.result(), cached=True)
+        for key, future in sent_by_us.items():
+            results[key] = future.result()
         return [results[request.key] for request in requests]
+
+    def _known(self, key: str) -> Result | None:
+        if key in self._failed:
+            return replace(self._failed[key], cached=True)
+        return self._store.get(self._prefix + key, is_own=self.refresh)
+
+    def _submit(self, requests: list[Request]) -> dict[str, Future[Result]]:
+        """Queues the requests, and notes them so that other callers wait for the same results."""
+        futures = self._batcher.submit(requests)
+        submitted = {request.key: future for request, future in zip(requests, futures, strict=True)}
+        unfinished = {key: future for key, future in self._pending.items() if not future.done()}
+        self._pending = unfinished | submitted
+        return submitted
 
     def forget(self, request_keys: Sequence[str]) -> None:
         self._store.forget([self._prefix + key for key in request_keys])
@@ -214,9 +215,7 @@ class CachedModel:
             results = list(self._model.complete(batch))
             if len(results) != len(batch) or not all(isinstance(result, Reply | Failure) for result in results):
                 raise UserError(f"{self._info.name}: complete() must return a Reply or Failure for each request.")
-            found = {request.key: result for request, result in zip(batch, results, strict=True)}
-            self._store.put({self._prefix + k: one for k, one in found.items() if isinstance(one, Reply) or one.final})
-            self._failed |= {key: one for key, one in found.items() if isinstance(one, Failure) and not one.retryable}
+            self._keep({request.key: result for request, result in zip(batch, results, strict=True)})
             self.computed += len(results)
             self._stop_in_an_outage(batch, results)
         except UserError as error:
@@ -224,13 +223,22 @@ class CachedModel:
             raise
         return results
 
+    def _keep(self, results: dict[str, Result]) -> None:
+        """Stores replies and refusals on disk. Other failures that a retry would not end are kept for this run."""
+        lasting = {key: result for key, result in results.items() if isinstance(result, Reply) or result.final}
+        self._store.put({self._prefix + key: result for key, result in lasting.items()})
+        for key, result in results.items():
+            if isinstance(result, Failure) and not result.retryable:
+                self._failed[key] = result
+
     def _stop_in_an_outage(self, batch: list[Request], results: list[Result]) -> None:
-        """Every request in the queue would otherwise wait out its retries."""
+        """Raises once the service seems down. Every request in the queue would otherwise wait out its retries."""
         for request, result in zip(batch, results, strict=True):
             if not (isinstance(result, Failure) and result.kind == "unavailable"):
                 self._unanswered = []
                 continue
-            self._unanswered.append(tuple(image.digest for image in request.images) or (request.key,))
+            photos = tuple(image.digest for image in request.images)
+            self._unanswered.append(photos or (request.key,))
             if len(self._unanswered) >= _OUTAGE_CALLS and len(set(self._unanswered)) >= _OUTAGE_IMAGES:
                 raise UserError(
                     f"{self._info.name} is unavailable: {len(self._unanswered)} calls in a row failed "

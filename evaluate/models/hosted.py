@@ -7,14 +7,21 @@ from typing import Any, ClassVar, Self
 
 from pydantic import Field, PrivateAttr
 
-from evaluate.models.completions import NO_LOGPROBS, read_completion, read_error
+from evaluate.models.completions import read_completion
 from evaluate.models.endpoint import OPENAI, Endpoint
 from evaluate.models.protocol import Abilities, Failure, ModelInfo, Reply, Request, Result, Tariff
+from evaluate.models.service_errors import NO_LOGPROBS, read_error
 
 REASONING_TOKENS = 4096
 REASONING_NAMES = r"(o\d|gpt-5)(?!.*chat)"
 """Stored caches and experiences give these names room to think. No parameter is chosen by name."""
-_OLLAMA_CONTEXT, _OLLAMA_LEAST_CONTEXT, _OLLAMA_IMAGE_TOKENS = 4096, 2048, 768
+_OLLAMA_CONTEXT = 4096
+"""Ollama's default, which is assumed where the server does not tell its own."""
+_OLLAMA_LEAST_CONTEXT = 2048
+"""A shorter prompt fits any Ollama's context, so the server is not asked."""
+_OLLAMA_IMAGE_TOKENS = 768
+"""Ollama counts so many for each image when it decides what to drop."""
+_BYTES_A_TOKEN = 4
 
 
 class HostedModel(Endpoint):
@@ -28,9 +35,9 @@ class HostedModel(Endpoint):
     reasoning_tokens: int | None = Field(None, ge=0)
     """The tokens that it may think for, beyond those of its answer. By default 4096 if it is known to think."""
     reasoning_effort: str | None = Field(None, min_length=1)
-    """As the service names it: none, low, medium, high and so on."""
+    """How hard it thinks, as the service names it: none, low, medium, high and so on."""
     repetition_penalty: float | None = Field(None, gt=0)
-    """For vLLM, which otherwise applies the one in the model's repository. 1 is none."""
+    """Without this, vLLM applies the penalty in the model's repository. 1 is no penalty."""
     images: bool = True
     image_size: int = Field(1024, ge=32)
     """Images are scaled down to this many pixels on their longer side."""
@@ -41,14 +48,17 @@ class HostedModel(Endpoint):
     cache_write_price: float | None = Field(None, ge=0)
 
     _gives_logprobs: bool = PrivateAttr(False)
-    """Whether one below 0 has come. Some servers give 0 for every token."""
+    """Whether a log-probability below 0 has come. Some servers give 0 for every token."""
 
     @classmethod
     def from_identity(cls, identity: dict[str, Any]) -> Self:
-        """The model that an experience names as its student."""
+        """Makes the model that an experience names as its student."""
         stored = {key: value for key, value in identity.items() if key in cls.model_fields}
-        by_default = cls(**stored | {"reasoning_tokens": None})  # which may find its room only on calling
-        return by_default if stored.get("reasoning_tokens") == by_default.thinking else cls(**stored)
+        # Where the stored room for thoughts is the default one, it is left unset, so that a first call can raise it.
+        by_default = cls(**stored | {"reasoning_tokens": None})
+        if stored.get("reasoning_tokens") == by_default.thinking:
+            return by_default
+        return cls(**stored)
 
     @property
     def thinking(self) -> int:
@@ -57,18 +67,41 @@ class HostedModel(Endpoint):
 
     def info(self) -> ModelInfo:
         """The identity never changes. The tariff grows if the first call shows that the model reasons."""
-        identity: dict[str, Any] = {"kind": "openai", "name": self.name, "base_url": self.url}
-        identity |= {"image_size": self.image_size, "reasoning_tokens": self.thinking}
-        optional = ("reasoning_effort", "extra_body", "repetition_penalty")
-        identity |= {key: getattr(self, key) for key in optional if getattr(self, key)}
-        abilities = Abilities(self.images, logprob=not self.thinking, start=not self.thinking)
-        prices, room = (self.prompt_price or 0, self.completion_price or 0), self._reasoning_limit(self.left_out({}))
-        tariff = Tariff(*prices, image_tokens=self.image_tokens, reasoning_tokens=room)
-        tariff = replace(tariff, cached_price=self.cached_price, cache_write_price=self.cache_write_price)
-        connection = {"api_version": self.api_version} if self.api_version else {}
-        return ModelInfo(identity, abilities, 1, self.concurrency, tariff=tariff, connection=connection)
+        answers_at_once = not self.thinking
+        return ModelInfo(
+            identity=self._identity(),
+            abilities=Abilities(images=self.images, logprob=answers_at_once, start=answers_at_once),
+            batch_size=1,
+            concurrency=self.concurrency,
+            tariff=self._tariff(),
+            connection={"api_version": self.api_version} if self.api_version else {},
+        )
+
+    def _identity(self) -> dict[str, Any]:
+        identity: dict[str, Any] = {
+            "kind": "openai",
+            "name": self.name,
+            "base_url": self.url,
+            "image_size": self.image_size,
+            "reasoning_tokens": self.thinking,
+        }
+        for key in ("reasoning_effort", "extra_body", "repetition_penalty"):
+            if value := getattr(self, key):
+                identity[key] = value
+        return identity
+
+    def _tariff(self) -> Tariff:
+        return Tariff(
+            prompt_price=self.prompt_price or 0,
+            completion_price=self.completion_price or 0,
+            image_tokens=self.image_tokens,
+            reasoning_tokens=self._reasoning_limit(without=self.left_out({})),
+            cached_price=self.cached_price,
+            cache_write_price=self.cache_write_price,
+        )
 
     def _reasoning_limit(self, without: frozenset[str]) -> int:
+        """Returns the room for thoughts in a request that leaves out the parameters in `without`."""
         if self.reasoning_tokens is not None:
             return self.reasoning_tokens
         if self.reasoning_effort and "reasoning_effort" not in without:
@@ -91,21 +124,27 @@ class HostedModel(Endpoint):
 
     def _overflow_in_ollama(self, request: Request, reply: Reply) -> Failure | None:
         """Ollama drops the start of a prompt that overflows, images included, and reports no error."""
-        import openai
-
-        text_tokens = sum(len(turn.text.encode()) for turn in request.turns) // 4
+        text_tokens = sum(len(turn.text.encode()) for turn in request.turns) // _BYTES_A_TOKEN
         needed = max(reply.usage.prompt_tokens, text_tokens + _OLLAMA_IMAGE_TOKENS * len(request.images))
         if needed < _OLLAMA_LEAST_CONTEXT:
             return None
-        try:
-            loaded = self.client().get(f"{self.url.removesuffix('/v1')}/api/ps", cast_to=object)["models"]
-            context = next(one["context_length"] for one in loaded if one["name"] in (self.name, f"{self.name}:latest"))
-        except (openai.APIError, LookupError, TypeError, StopIteration):  # an older Ollama, or one behind a gateway
-            context = _OLLAMA_CONTEXT
+        context = self._context_in_ollama()
         if needed < context:
             return None
         cause = f"the prompt needs about {needed} tokens, and Ollama cut it to {context}; raise OLLAMA_CONTEXT_LENGTH"
         return Failure("context", cause, reply.usage)
+
+    def _context_in_ollama(self) -> int:
+        """Asks Ollama how many tokens it has loaded this model for."""
+        import openai
+
+        names = (self.name, f"{self.name}:latest")
+        try:
+            loaded = self.client().get(f"{self.url.removesuffix('/v1')}/api/ps", cast_to=object)["models"]
+            context: int = next(one["context_length"] for one in loaded if one["name"] in names)
+        except (openai.APIError, LookupError, TypeError, StopIteration):  # an older Ollama, or one behind a gateway
+            return _OLLAMA_CONTEXT
+        return context
 
     def _attempt(self, request: Request, without: frozenset[str]) -> Result:
         if request.continuations or request.features:
@@ -118,7 +157,7 @@ class HostedModel(Endpoint):
         return self.send(lambda client: client.chat.completions.with_raw_response.create(**arguments), request, without)
 
     def body(self, request: Request, without: frozenset[str]) -> dict[str, Any]:
-        """What is sent for the request, less these parameters."""
+        """Writes the JSON that is sent for the request, leaving out the parameters in `without`."""
         messages = [turn.message(lambda picture: picture.address(self.image_size)) for turn in request.turns]
         if request.start:
             messages.append({"role": "assistant", "content": request.start})
@@ -130,18 +169,25 @@ class HostedModel(Endpoint):
         result = read_completion(body, request, self.label, self._reasoning_limit(without))
         if not isinstance(result, Reply) or result.logprob is None:
             return result
-        self._gives_logprobs |= result.logprob < 0
+        if result.logprob < 0:
+            self._gives_logprobs = True
         if self._gives_logprobs:
             return result
-        return Failure("unsupported", NO_LOGPROBS, result.usage) if request.logprob else replace(result, logprob=None)
+        if request.logprob:
+            return Failure("unsupported", NO_LOGPROBS, result.usage)
+        return replace(result, logprob=None)
 
     def _parameters(self, request: Request, without: frozenset[str]) -> dict[str, Any]:
-        """Without `stop`, on which some servers fail and which would end thoughts. The reply is cut here instead."""
+        """Returns all of a request's body but the model and the messages.
+
+        `stop` is never sent: some servers fail on it, and it would end thoughts. The reply is cut here instead.
+        """
         room = self._reasoning_limit(without)
-        # Ollama ignores the newer name and Mistral rejects it, so it goes only where the older is not taken.
+        # Ollama ignores the limit's newer name and Mistral rejects it, so it goes only where the older is not taken.
         needs_newer = "max_tokens" in without or (self.thinking and self.url == OPENAI)
+        limit_name = "max_completion_tokens" if needs_newer else "max_tokens"
         parameters: dict[str, Any] = {
-            "max_completion_tokens" if needs_newer else "max_tokens": request.max_tokens + room,
+            limit_name: request.max_tokens + room,
             "temperature": request.temperature,
             "seed": request.seed if request.temperature else None,
             "reasoning_effort": self.reasoning_effort,

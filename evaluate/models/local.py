@@ -1,55 +1,16 @@
 """A transformers model on this machine."""
 
-import os
 from collections.abc import Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Self
 
-from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, field_validator
+from pydantic import PrivateAttr
 
 from evaluate.models.engine.runtime import Once
+from evaluate.models.engine.settings import LocalSettings
 from evaluate.models.protocol import ModelInfo, Request, Result
 
-Precision = Literal["int8", "bfloat16", "float16", "float32"]
 if TYPE_CHECKING:
     from evaluate.models.engine.engine import Engine
-
-
-class LocalSettings(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
-    name: str = Field(min_length=1)
-    """A name on the Hugging Face hub, or a folder."""
-    revision: str | None = None
-    precision: Precision | Literal["auto"] = "auto"
-    device: str = Field("auto", pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")
-    image_size: int | None = Field(None, ge=32)
-    """The longer side that a larger image is scaled down to. By default 1024, unless the model has its own."""
-    image_splitting: bool = False
-    """Cut large images into tiles, where the processor can. Small print needs it; it costs up to ten times more."""
-    thinking: bool = False
-    """Let a model that can think do so before it answers. Its thoughts are never part of the reply."""
-    reasoning_tokens: int = Field(2048, ge=1)
-    """With `thinking`, the most tokens that it may think for. Then it has to answer."""
-    adapter: Path | None = None
-    memory_gb: float | None = Field(None, gt=0)
-    """Room for keys and values. By default 1.5 GB or 4,096 tokens, or half of what is free on a CUDA device."""
-    replicas: int | None = Field(None, ge=1)
-    """How many copies a run serves it with. By default one, or for the student one on each free GPU."""
-    cache_dir: Path | None = None
-    """Where encoded images are kept between runs."""
-
-    @field_validator("name", "adapter", "cache_dir", mode="before")
-    @classmethod
-    def _from_home(cls, path: Any) -> Any:
-        return os.path.expanduser(path) if isinstance(path, str | os.PathLike) else path
-
-    @field_validator("adapter")
-    @classmethod
-    def _adapter_exists(cls, folder: Path | None) -> Path | None:
-        if folder and not (folder / "adapter_config.json").is_file():
-            raise ValueError(f"{folder} has no adapter_config.json; give the adapter/ folder that finetune wrote")
-        return folder
 
 
 class LocalModel(LocalSettings):
@@ -76,7 +37,7 @@ class LocalModel(LocalSettings):
         return engine.under_way() if engine else 0.0
 
     def _describe(self) -> ModelInfo:
-        from evaluate.models.engine.identity import describe
+        from evaluate.models.engine.identity import describe  # only now, since it imports torch
 
         return describe(self)
 
@@ -87,5 +48,6 @@ class LocalModel(LocalSettings):
 
     def __copy__(self) -> Self:
         copied = super().__copy__()
-        copied._info, copied._engine = Once(), Once()
+        copied._info = Once()
+        copied._engine = Once()
         return copied

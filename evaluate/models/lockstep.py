@@ -5,7 +5,7 @@ one list. There are no threads and no event loop, so the same input always gives
 """
 
 import types
-from collections.abc import Coroutine, Generator, Iterable
+from collections.abc import Coroutine, Generator, Iterable, Iterator
 from typing import Any, TypeVar
 
 from evaluate.models.protocol import Failure, Model, Reply, Request, Result
@@ -32,6 +32,7 @@ def _wait(calls: _Calls) -> Generator[_Calls, list[Result], list[Result]]:
 
 
 async def call(model: Model, request: Request) -> Reply:
+    """Waits for the model's reply to a request. Raises `CallFailed` if there is none."""
     (result,) = await _wait([(model, request)])
     if isinstance(result, Failure):
         raise CallFailed(result)
@@ -39,7 +40,7 @@ async def call(model: Model, request: Request) -> Reply:
 
 
 async def gather(jobs: Iterable[Job[T]]) -> list[T]:
-    """The jobs' results, with their calls made side by side."""
+    """Returns the jobs' results in order. Their calls are made side by side."""
     running = dict(enumerate(jobs))
     results: list[Any] = [None] * len(running)
     inbox: dict[int, list[Result] | None] = dict.fromkeys(running)
@@ -53,7 +54,8 @@ async def gather(jobs: Iterable[Job[T]]) -> list[T]:
                     results[index] = done.value
             if not waiting:
                 return results
-            arrived = iter(await _wait([one for calls in waiting.values() for one in calls]))
+            all_calls = [one for calls in waiting.values() for one in calls]
+            arrived = iter(await _wait(all_calls))
             inbox = {index: [next(arrived) for _ in calls] for index, calls in waiting.items()}
     finally:
         for job in running.values():
@@ -70,10 +72,16 @@ def run(job: Job[T]) -> T:
             except StopIteration as done:
                 value: T = done.value
                 return value
-            replies = {
-                key: iter(model.complete([request for asked, request in calls if asked is model]))
-                for key, model in {id(model): model for model, _ in calls}.items()
-            }
-            results = [next(replies[id(model)]) for model, _ in calls]
+            results = _complete(calls)
     finally:
         job.close()
+
+
+def _complete(calls: _Calls) -> list[Result]:
+    """Gives each model its requests as one list, and returns the results in the order of the calls."""
+    models = {id(model): model for model, _ in calls}  # a model need not be hashable
+    replies: dict[int, Iterator[Result]] = {}
+    for key, model in models.items():
+        requests = [request for asked, request in calls if asked is model]
+        replies[key] = iter(model.complete(requests))
+    return [next(replies[id(model)]) for model, _ in calls]

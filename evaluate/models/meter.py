@@ -17,10 +17,10 @@ from evaluate.models.protocol import PROBE, Failure, Model, ModelInfo, Reply, Re
 
 _KEYS = ("budget.tokens", "budget.money")
 _TEMPLATE_TOKENS = 16
-"""For each turn, and once more for the chat template's own opening."""
+"""A chat template adds at most so many tokens for each turn, and as many for its own opening."""
 
 Cost = NDArray[np.float64]
-"""Tokens, and money."""
+"""A vector of tokens and money, in the order of `_KEYS`, so that each sum and comparison covers both caps."""
 
 
 class SpendingCap:
@@ -36,22 +36,26 @@ class SpendingCap:
 
     def _remaining(self) -> Cost:
         reserved = np.minimum(self._caps / 2, self.reserved_calls * self.models[0].mean_cost())
-        return np.asarray(self._caps - reserved - sum(model.charged for model in self.models))
+        spent = sum(model.charged for model in self.models)
+        return np.asarray(self._caps - reserved - spent)
 
     def calls_left(self) -> dict[str, float]:
-        """An estimate for the first model, under each cap's key."""
-        remaining, mean = self._remaining() - self.models[0].largest_estimate, self.models[0].mean_cost()
-        return {key: max(0.0, left / one) for key, left, one in zip(_KEYS, remaining, mean, strict=True) if one}
+        """Estimates how many more calls of the first model each cap allows, by the cap's key."""
+        first = self.models[0]
+        remaining = self._remaining() - first.largest_estimate
+        return {
+            key: max(0.0, left / per_call)
+            for key, left, per_call in zip(_KEYS, remaining, first.mean_cost(), strict=True)
+            if per_call
+        }
 
     @contextmanager
     def reserve(self, model: "MeteredModel", requests: Sequence[Request]) -> Iterator[list[Request]]:
-        """The first of the requests that are sure to fit. Charge them before leaving."""
+        """Yields as many of the first requests as are sure to fit. The caller charges them before it leaves."""
         with self._changed:
-            while not (batch := self._fitting(model, requests)):
-                if not self._in_flight:
-                    raise CapReached(_KEYS[int(np.argmax(model.worst_case(requests[0]) > self._remaining()))])
-                self._changed.wait()
-            self._in_flight.append(cost := np.sum([model.worst_case(request) for request in batch], axis=0))
+            batch = self._wait_for_room(model, requests)
+            cost = np.sum([model.worst_case(request) for request in batch], axis=0)
+            self._in_flight.append(cost)
         try:
             yield batch
         finally:
@@ -59,17 +63,34 @@ class SpendingCap:
                 self._in_flight = [one for one in self._in_flight if one is not cost]
                 self._changed.notify_all()
 
+    def _wait_for_room(self, model: "MeteredModel", requests: Sequence[Request]) -> list[Request]:
+        """Calls in flight mostly cost less than was reserved, so a cap is reached only once none is left."""
+        while True:
+            if batch := self._fitting(model, requests):
+                return batch
+            if not self._in_flight:
+                is_passed = model.worst_case(requests[0]) > self._remaining()
+                raise CapReached(_KEYS[int(np.argmax(is_passed))])
+            self._changed.wait()
+
     def _fitting(self, model: "MeteredModel", requests: Sequence[Request]) -> list[Request]:
-        """A model's first image travels alone, since only its reply tells what an image counts for."""
-        remaining, batch = self._remaining() - sum(self._in_flight), list[Request]()
+        """Returns the first requests that fit now.
+
+        A model's first image travels alone, since only its reply tells what an image counts for.
+        """
+        remaining = self._remaining() - sum(self._in_flight)
+        batch: list[Request] = []
         for request in requests:
-            cost, alone = model.worst_case(request), bool(request.images) and not model.image_tokens
-            if (cost.any() and (cost > remaining).any()) or (alone and (batch or self._in_flight)):
+            cost = model.worst_case(request)
+            if cost.any() and (cost > remaining).any():
+                break
+            travels_alone = bool(request.images) and not model.image_tokens
+            if travels_alone and (batch or self._in_flight):
                 break
             batch.append(request)
             remaining -= cost
             model.largest_estimate = np.maximum(model.largest_estimate, cost)
-            if alone:
+            if travels_alone:
                 break
         return batch
 
@@ -101,9 +122,19 @@ class MeteredModel:
     def __init__(
         self, model: Model, cap: int | None = None, spending: SpendingCap | None = None, role: str = "student"
     ) -> None:
-        self._model, self.cap, self._spending, self._role = model, cap, spending, role
-        self.tariff, self._tally, self._lock = model.info().tariff, Tally(), threading.Lock()
-        self._admitted, self._counted, self._computed = set[str](), set[str](), set[str]()
+        self._model = model
+        self.cap = cap
+        self._spending = spending
+        self._role = role
+        self.tariff = model.info().tariff
+        self._tally = Tally()
+        self._lock = threading.Lock()
+        self._admitted: set[str] = set()
+        """The keys of the requests that count against the cap on calls, those in flight included."""
+        self._counted: set[str] = set()
+        """The requests that have a result."""
+        self._computed: set[str] = set()
+        """The requests whose result did not come from the cache."""
         self._answered: set[str] = set()
         """The requests that are free from now on."""
         self.image_tokens = 0
@@ -127,7 +158,7 @@ class MeteredModel:
         return self.charged / len(self._answered) if self._answered else np.zeros(2)
 
     def worst_case(self, request: Request) -> Cost:
-        """No tokenizer makes more tokens of a text than it has bytes."""
+        """Returns the most that a request can cost. No tokenizer makes more tokens of a text than it has bytes."""
         if request.key in self._answered:
             return np.zeros(2)
         texts = [*(turn.text for turn in request.turns), request.start, *request.continuations]
@@ -141,44 +172,80 @@ class MeteredModel:
 
     def complete(self, requests: Sequence[Request], check: Model | None = None) -> list[Result]:
         """For an opening call, `check` is the model without its cache."""
-        with self._lock:
-            new = {request.key for request in requests} - self._admitted
-            if new and len(new) > self.calls_left():
-                raise CapReached(f"budget.{self._role}_calls")
-            self._admitted |= set() if check and self.cap is None else new
+        new_keys = self._admit(requests, is_check=bool(check))
         results: list[Result] = []
         try:
-            while rest := requests[len(results) :]:
-                with self._spending.reserve(self, rest) if self._spending else nullcontext(rest) as batch:
-                    results += (found := (check or self._model).complete(batch))
-                    with self._lock:
-                        for request, result in {one[0].key: one for one in zip(batch, found, strict=True)}.values():
-                            self._record(request, result, is_check=bool(check))
+            while len(results) < len(requests):
+                results += self._complete_those_that_fit(requests[len(results) :], check)
         except CapReached:
             with self._lock:
-                self._admitted -= new - self._counted
+                self._admitted -= new_keys - self._counted
             raise
         return results
 
+    def _admit(self, requests: Sequence[Request], is_check: bool) -> set[str]:
+        """Counts the requests against the cap on calls, and returns the keys of those that are new."""
+        with self._lock:
+            new_keys = {request.key for request in requests} - self._admitted
+            if new_keys and len(new_keys) > self.calls_left():
+                raise CapReached(f"budget.{self._role}_calls")
+            if self.cap is not None or not is_check:
+                self._admitted |= new_keys
+        return new_keys
+
+    def _complete_those_that_fit(self, requests: Sequence[Request], check: Model | None) -> list[Result]:
+        """Returns the results of the first requests: as many as the caps on tokens and money let go at once."""
+        model = check or self._model
+        reservation = self._spending.reserve(self, requests) if self._spending else nullcontext(requests)
+        with reservation as batch:
+            results = model.complete(batch)
+            distinct = {request.key: (request, result) for request, result in zip(batch, results, strict=True)}
+            with self._lock:
+                for request, result in distinct.values():
+                    self._record(request, result, is_check=bool(check))
+        return results
+
     def _record(self, request: Request, result: Result, is_check: bool) -> None:
-        """An endpoint that reports no usage is charged the worst case."""
-        usage, is_new = result.usage, request.key not in self._counted
-        is_billed = isinstance(result, Reply) or usage.tokens or result.kind in ("refused", "malformed")
-        if is_billed and (is_new or (not result.cached and request.key in self._computed)):
-            self.charged = self.charged + (self._cost(usage) if usage.prompt_tokens else self.worst_case(request))
+        self._charge(request, result)
         if not result.cached:
-            self._tally.prompt_tokens += usage.prompt_tokens
-            self._tally.completion_tokens += usage.completion_tokens
-            self._tally.money += self.tariff.money(usage) if isinstance(result, Reply) or usage.tokens else 0
+            self._tally_usage(result)
         if is_check:
             self._tally.checks += 1
             return
-        self._counted.add(request.key)
-        if is_new and isinstance(result, Failure) and request.step != PROBE:
+        self._count(request, result)
+        if _is_billed(result):
+            self._learn_costs(request, result)
+
+    def _charge(self, request: Request, result: Result) -> None:
+        """Counts a result against the caps. An endpoint that reports no usage is charged the worst case."""
+        is_new = request.key not in self._counted
+        is_computed_again = not result.cached and request.key in self._computed
+        if _is_billed(result) and (is_new or is_computed_again):
+            cost = self._cost(result.usage) if result.usage.prompt_tokens else self.worst_case(request)
+            self.charged = self.charged + cost  # a new array, since other threads read it without the lock
+
+    def _tally_usage(self, result: Result) -> None:
+        self._tally.prompt_tokens += result.usage.prompt_tokens
+        self._tally.completion_tokens += result.usage.completion_tokens
+        if isinstance(result, Reply) or result.usage.tokens:
+            self._tally.money += self.tariff.money(result.usage)
+
+    def _count(self, request: Request, result: Result) -> None:
+        if request.key not in self._counted and isinstance(result, Failure) and request.step != PROBE:
             self._tally.failed += 1
+        self._counted.add(request.key)
         if not result.cached:
             self._computed.add(request.key)
-        if is_billed and (isinstance(result, Reply) or not result.retryable):
+
+    def _learn_costs(self, request: Request, result: Result) -> None:
+        """Notes what a billed result tells `worst_case` about later requests."""
+        if isinstance(result, Reply) or not result.retryable:
             self._answered.add(request.key)
-        if is_billed and request.images:
-            self.image_tokens = max(1, self.image_tokens, math.ceil(usage.prompt_tokens / len(request.images)))
+        if request.images:
+            per_image = math.ceil(result.usage.prompt_tokens / len(request.images))
+            self.image_tokens = max(1, self.image_tokens, per_image)
+
+
+def _is_billed(result: Result) -> bool:
+    """Tells whether the model worked on the request, so that the service charges for it."""
+    return isinstance(result, Reply) or bool(result.usage.tokens) or result.kind in ("refused", "malformed")

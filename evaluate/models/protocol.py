@@ -12,6 +12,9 @@ from evaluate.messages import Turn as Turn
 
 PROBE = "probe"
 """The step of a request that only finds out what a model can do. If it fails, that is its answer."""
+_CACHE_WRITE_SURCHARGE = 1.25
+"""OpenAI and Anthropic charge a quarter more for a prompt that they write to their cache."""
+_TOKENS_A_PRICE = 1e6
 
 
 @dataclass(frozen=True)
@@ -20,7 +23,7 @@ class Request:
     max_tokens: int = 32
     temperature: float = 0.0
     seed: int = 0
-    """Only matters above temperature 0. Another attempt at the same prompt takes another seed."""
+    """The seed matters only above temperature 0. Another attempt at the same prompt takes another seed."""
     stop: tuple[str, ...] = ()
     """The reply ends before the first of these."""
     start: str = ""
@@ -63,8 +66,9 @@ class Usage:
     seconds: float = 0.0
     """This request's share of the time that its batch took."""
     cached_tokens: int = 0
+    """How many of the prompt's tokens the service read from its cache."""
     cache_write_tokens: int = 0
-    """Those of the prompt's tokens that the service read from its cache, and those that it wrote there."""
+    """How many of the prompt's tokens the service wrote to its cache."""
 
     @property
     def tokens(self) -> int:
@@ -89,7 +93,7 @@ class Reply:
 
     @property
     def is_finite(self) -> bool:
-        """False where the model's arithmetic has overflowed, so that the text is noise."""
+        """Whether the reply's numbers are sound. Where the model's arithmetic has overflowed, the text is noise."""
         return not any(map(math.isnan, (self.logprob or 0, *self.scores, *self.features)))
 
 
@@ -143,20 +147,28 @@ class Tariff:
     """The most that an image is expected to count for."""
     reasoning_tokens: int = 0
     cached_price: float | None = None
-    """By default, that of any prompt."""
+    """The price of a prompt that the service reads from its cache. By default it is `prompt_price`."""
     cache_write_price: float | None = None
-    """By default a quarter more, as OpenAI and Anthropic charge."""
+    """The price of a prompt that the service writes to its cache. By default it is a quarter above `prompt_price`."""
 
     def money(self, usage: Usage) -> float:
-        cached_price = self.prompt_price if self.cached_price is None else self.cached_price
-        write_price = 1.25 * self.prompt_price if self.cache_write_price is None else self.cache_write_price
+        cached_price = self.cached_price
+        if cached_price is None:
+            cached_price = self.prompt_price
+        write_price = self.cache_write_price
+        if write_price is None:
+            write_price = _CACHE_WRITE_SURCHARGE * self.prompt_price
         plain_tokens = max(0, usage.prompt_tokens - usage.cached_tokens - usage.cache_write_tokens)
-        prompt = plain_tokens * self.prompt_price + usage.cached_tokens * cached_price
-        prompt += usage.cache_write_tokens * write_price
-        return self.call_price + (prompt + usage.completion_tokens * self.completion_price) / 1e6
+        for_tokens = (
+            plain_tokens * self.prompt_price
+            + usage.cached_tokens * cached_price
+            + usage.cache_write_tokens * write_price
+            + usage.completion_tokens * self.completion_price
+        )
+        return self.call_price + for_tokens / _TOKENS_A_PRICE
 
     def most_money(self, usage: Usage) -> float:
-        """Before the call, when any of the prompt may still be written to the service's cache."""
+        """Returns the most that a call can cost, when any of its prompt may still be written to the service's cache."""
         return max(self.money(usage), self.money(replace(usage, cache_write_tokens=usage.prompt_tokens)))
 
 
@@ -195,5 +207,5 @@ class Model(Protocol):
 
 
 def under_way(model: Model) -> float:
-    """How many requests' worth of its present call a model has done. One that can tell has a method of this name."""
+    """Says how many requests' worth of its present call a model has done, if it has a method of this name."""
     return float(model.under_way()) if hasattr(model, "under_way") else 0.0

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 from fastapi.responses import JSONResponse
 
 from evaluate.errors import UserError
-from evaluate.models.endpoint import key_in
+from evaluate.models.keys import key_in
 
 _CREDENTIALS = "authorization api-key x-api-key x-goog-api-key openai-organization openai-project cookie".split()
 _FOR_ONE_HOP = frozenset(

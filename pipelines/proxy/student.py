@@ -11,7 +11,7 @@ from typing import Any, Literal, Protocol
 
 from pydantic import BaseModel, Field, ValidationError
 
-from evaluate.models.cache import Batcher
+from evaluate.models.batching import Batcher
 from evaluate.models.protocol import Failure, Model, ModelInfo, Request, Result
 from pipelines.proxy import responses
 from pipelines.proxy.access import ApiError, without_message

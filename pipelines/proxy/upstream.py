@@ -19,7 +19,7 @@ from pydantic_core import from_json, to_json
 from evaluate.errors import UserError
 from evaluate.files import digest
 from evaluate.models import HostedModel
-from evaluate.models.completions import without_key
+from evaluate.models.keys import without_key
 from evaluate.models.protocol import Failure, ModelInfo, Request, Result, Turn
 from pipelines.proxy import responses
 from pipelines.proxy.access import ApiError, passed_on

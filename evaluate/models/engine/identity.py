@@ -17,7 +17,7 @@ from huggingface_hub.errors import HFValidationError
 from evaluate.errors import UserError
 from evaluate.files import digest
 from evaluate.models.engine.int8 import expects_products, has_int8, has_products, int8_arithmetic, int8_kernel
-from evaluate.models.local import LocalSettings, Precision
+from evaluate.models.engine.settings import LocalSettings, Precision
 from evaluate.models.protocol import Abilities, ModelInfo, Tariff
 
 TESTED = {

@@ -18,7 +18,7 @@ from evaluate.models.engine.engine import Engine
 from evaluate.models.engine.identity import pick_device
 from evaluate.models.engine.kernels import speed_up
 from evaluate.models.engine.runtime import keep_freed_memory, start_vector_math
-from evaluate.models.local import LocalSettings
+from evaluate.models.engine.settings import LocalSettings
 from evaluate.models.protocol import ModelInfo
 
 _NO_VIDEO = "none"

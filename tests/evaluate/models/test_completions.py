@@ -7,8 +7,9 @@ import pytest
 
 from evaluate.errors import UserError
 from evaluate.models import Failure, Request, Turn
-from evaluate.models.completions import read_completion, read_error, rejected_parameter
+from evaluate.models.completions import read_completion
 from evaluate.models.protocol import Usage
+from evaluate.models.service_errors import read_error, rejected_parameter
 from tests.scripted import completion
 
 HELLO = Request((Turn("user", "hello"),))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from evaluate.models.cache import Batcher
+from evaluate.models.batching import Batcher
 from evaluate.models.protocol import Request, Turn
 from optimize.experience import Experience
 from pipelines.proxy.access import Access
