@@ -4,8 +4,8 @@ defaults:
   - _self_
 
 prompt:
-  system: null # a file with your system text of today
-  template: null # a file with your prompt of today, with {instruction} in it
-  frames: true # whether other answer frames may take the place of yours
-  short_frames: false # allow frames that ask for one word, even under a system text or with sentence answers
-  max_tokens: null # room for an answer; by default it follows from the task, your prompt and your references
+  system: null # a file with the system text that you use today
+  template: null # a file with the prompt that you use today, with {instruction} where the user's words go
+  frames: true # whether another answer frame may replace your template
+  short_frames: false # also try frames that ask for one word if you have a system text or your references are sentences
+  max_tokens: null # the most tokens in an answer; by default chosen from the task, your prompt and your references

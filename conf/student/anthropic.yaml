@@ -4,5 +4,5 @@ defaults:
   - _self_
 
 base_url: https://api.anthropic.com/v1 # Anthropic's OpenAI-compatible address
-api_key_env: ANTHROPIC_API_KEY # the name of the variable that holds the key
-reasoning_tokens: 4096 # the most tokens that it may think for; the newer models think unasked
+api_key_env: ANTHROPIC_API_KEY # the environment variable that holds the API key
+reasoning_tokens: 4096 # the most tokens that it may think for; the newer models think by default

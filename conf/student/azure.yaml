@@ -3,5 +3,5 @@ defaults:
   - /student/openai@_here_
   - _self_
 
-api_key_env: AZURE_OPENAI_API_KEY # the name of the variable that holds the key
-api_version: 2025-04-01-preview # not sent when base_url ends in /openai/v1
+api_key_env: AZURE_OPENAI_API_KEY # the environment variable that holds the API key
+api_version: 2025-04-01-preview # Azure's API version; not sent if base_url ends in /openai/v1

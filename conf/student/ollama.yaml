@@ -5,4 +5,4 @@ defaults:
 
 base_url: http://localhost:11434/v1 # Ollama's usual address
 concurrency: 2 # the most requests in flight
-timeout: 600 # seconds for one request; the first loads the model
+timeout: 600 # seconds allowed for one request; the first request also loads the model

@@ -4,4 +4,4 @@ defaults:
   - _self_
 
 base_url: https://openrouter.ai/api/v1 # OpenRouter's address
-api_key_env: OPENROUTER_API_KEY # the name of the variable that holds the key
+api_key_env: OPENROUTER_API_KEY # the environment variable that holds the API key

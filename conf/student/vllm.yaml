@@ -5,4 +5,4 @@ defaults:
 
 base_url: http://localhost:8000/v1 # vLLM's usual address
 concurrency: 32 # the most requests in flight
-repetition_penalty: 1.0 # none; vLLM would otherwise apply the one in the model's repository
+repetition_penalty: 1.0 # 1.0 means no penalty; vLLM would otherwise use the one from the model's repository
