@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Final, Literal
 
 from PIL.Image import Image
 from pydantic import (
@@ -15,7 +15,7 @@ from pydantic import (
     PlainSerializer,
     PrivateAttr,
     ValidationError,
-    field_serializer,
+    field_validator,
     model_serializer,
     model_validator,
 )
@@ -45,7 +45,7 @@ from optimize.strategies.formats import (
 )
 from optimize.strategies.parts.few_shot import SecondModelRewriter
 from optimize.strategies.parts.fields import Fields
-from optimize.strategies.parts.labels import Classifier, Labeller
+from optimize.strategies.parts.labels import Classifier
 from optimize.strategies.parts.lessons import Counts, Lesson, Lessons
 from optimize.strategies.protocol import DISAMBIGUATOR, SECOND_MODEL, Dialogue, Frozen, Prompt, require_abilities
 
@@ -59,7 +59,7 @@ NAMES: dict[Entry, str] = {
     "direct": "your own prompt, unchanged",
 }
 log = logging.getLogger(__name__)
-FORMAT = 4
+FORMAT: Final = 4
 SUFFIXES = (".json", ".yaml", ".yml")
 _SHIPPED = Path(__file__).parents[1] / "artifacts"
 
@@ -135,7 +135,7 @@ def second_model_parts(strategy: Plain) -> list[SecondModelRewriter]:
 
 
 class Experience(Frozen, json_schema_extra=_with_lessons):
-    format: Literal[1, 2, 3, 4] = 1
+    format: Literal[1, 2, 3, 4] = FORMAT
     task: str
     task_settings: dict[str, str | int | float | bool | list[str]] = Field(default_factory=dict)
     strategy: Annotated[
@@ -154,8 +154,11 @@ class Experience(Frozen, json_schema_extra=_with_lessons):
     _loaded: dict[str, Any] = PrivateAttr(default_factory=dict)
     _warned: list[dict[str, Any]] = PrivateAttr(default_factory=list)
 
-    def model_post_init(self, _: Any) -> None:
-        object.__setattr__(self, "format", self._format(self.format))
+    @field_validator("format")
+    @classmethod
+    def _upgraded(cls, _: int) -> int:
+        """Whichever format it was read from, it is written in today's."""
+        return FORMAT
 
     @model_validator(mode="before")
     @classmethod
@@ -167,18 +170,6 @@ class Experience(Frozen, json_schema_extra=_with_lessons):
     @model_serializer(mode="wrap")
     def _written(self, write: Callable[["Experience"], dict[str, Any]]) -> dict[str, Any]:
         return lessons_first(write(self))
-
-    @field_serializer("format")
-    def _format(self, _: int) -> int:
-        """The oldest that can hold the strategy."""
-        lessons = lessons_in(self.strategy)
-        if (lessons and lessons.needs_format_4) or part_in(self.strategy, Labeller):
-            return 4
-        if part_in(self.strategy, Fields) or "fields" in self.task_settings or self.rejected:
-            return 4
-        if lessons or "answer_field" in self.task_settings:
-            return 3
-        return 2 if "class" in write_strategy(self.strategy) else 1
 
     @property
     def lessons(self) -> tuple[Lesson, ...]:
@@ -243,7 +234,7 @@ class Experience(Frozen, json_schema_extra=_with_lessons):
         strategy = Direct(prompt=self.direct_prompt())
         test = {kind: one["score"] for kind, one in summary["results"]["direct"].items()}
         own = self.changed(strategy=strategy, needs=("images",), disambiguator=None)
-        own = own.changed(format=own._format(1), source=self.source.changed(candidate="direct"))
+        own = own.changed(source=self.source.changed(candidate="direct"))
         scores = {"metric": summary["metric"], "direct_prompt": strategy.prompt.model_dump(), "test": test}
         return own.with_scores(scores)
 

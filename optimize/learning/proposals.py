@@ -1,9 +1,7 @@
 """Proposes the search's candidates. Whether one is accepted is for `search` to find out."""
 
-import functools
 import random
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from evaluate.data.corrections import authors
@@ -15,7 +13,7 @@ from optimize.learning.protocol import Problem
 from optimize.selection.leaderboard import Candidate
 from optimize.strategies.composed import Composed, quoted_in
 from optimize.strategies.direct import Plain
-from optimize.strategies.parts.choosers import Selector, Vote
+from optimize.strategies.parts.choosers import Vote
 from optimize.strategies.parts.empirical import Synthesis
 from optimize.strategies.parts.few_shot import (
     Example,
@@ -24,7 +22,7 @@ from optimize.strategies.parts.few_shot import (
     is_follow_up,
     quoted_turns,
 )
-from optimize.strategies.parts.gates import AgreementGate, ConfidenceGate, VaguenessGate
+from optimize.strategies.parts.gates import AgreementGate, ConfidenceGate
 from optimize.strategies.parts.labels import Labeller
 from optimize.strategies.parts.lessons import Lessons
 from optimize.strategies.parts.protocol import Chooser, Part
@@ -150,24 +148,12 @@ class Proposals:
         return {self._candidate(name, prompt, one): one for name, one in rewriters.items()}
 
     def uses_of(self, rewriter: FewShotRewriter, prompt: Prompt, logprob: bool) -> list[Candidate]:
-        """Only for instructions that look vague: its rewrite alone, and weighed against the original."""
-        proposed = [self._candidate("answer the best rewrite", prompt, *self._vagueness_gate, rewriter)]
+        """Proposes to answer the rewrite alone, and to weigh it against the original where the student is unsure."""
+        proposed = [self._candidate("answer the best rewrite", prompt, rewriter)]
         if logprob and self._task.asks_once:
-            parts = (*self._vagueness_gate, ConfidenceGate(threshold=_SURE), rewriter, Vote(by="confidence"))
+            parts = (ConfidenceGate(threshold=_SURE), rewriter, Vote(by="confidence"))
             proposed.append(self._candidate("surest answer to the original and 1 rewrite", prompt, *parts))
         return proposed
-
-    def selectors(self, prompt: Prompt, other_frame: str | None, logprob: bool) -> list[Candidate]:
-        """Over two frames and over three. None unless the references are short answers of several kinds."""
-        answerable = [row for row in self._readable if row.target is not None and not self._problem.has_no_answer(row)]
-        rows = [replace(row, target=self._task.reference(row)) for row in answerable]
-        may_change_frame = bool(self._params.frames) and not self._params.keep_style
-        if not (may_change_frame and self._task.kind_frames and other_frame and Selector.can_learn_from(rows)):
-            return []
-        selector = Selector(kind_frames=self._task.kind_frames, by_probability=logprob).cross_fit(rows)
-        gates = self._vagueness_gate + ([ConfidenceGate(threshold=0.7)] if logprob else [])
-        both = enumerate([selector, selector.changed(frames=(other_frame,))], 2)
-        return [self._candidate(f"selector over {count} frames", prompt, *gates, one) for count, one in both]
 
     def second_model_rules(
         self, prompt: Prompt, rewriter: FewShotRewriter, logprob: bool, other_frame: str | None
@@ -181,16 +167,8 @@ class Proposals:
         if not logprob and self._task.asks_once and other_frame:
             rules["where two frames disagree"] = [AgreementGate(frame=other_frame), rewriter]
         if not (logprob and self._task.asks_once):
-            rules["on each vague row"] = [rewriter]
-        gate = self._vagueness_gate
-        return [self._candidate(f"disambiguator {name}", prompt, *gate, *parts) for name, parts in rules.items()]
-
-    @functools.cached_property
-    def _vagueness_gate(self) -> list[Part]:
-        """None without enough rows of both kinds."""
-        rows = [replace(row, instruction=text) for row in self._readable for text, _ in self._task.wordings(row)]
-        gate = VaguenessGate(by_character=self._by_character)
-        return [gate.cross_fit(rows)] if gate.can_learn_from(rows) else []
+            rules["on each row"] = [rewriter]
+        return [self._candidate(f"disambiguator {name}", prompt, *parts) for name, parts in rules.items()]
 
     def _held_out(self, part: Part) -> Part:
         """No row meets an example from its own group."""

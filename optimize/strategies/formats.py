@@ -1,13 +1,14 @@
 """An experience as its files hold it, in JSON or in YAML that a person can edit.
 
-Format 1 knows three strategies by their `name`. Later ones hold any, by its class.
+Format 1 knows three strategies by their `name`. Later ones hold any, by its class. All formats are read, and only the
+latest is written.
 """
 
 from pathlib import Path
 from typing import Any, Literal
 
 import yaml
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field
 
 from evaluate.errors import UserError
 from evaluate.files import read_text
@@ -76,33 +77,7 @@ def read_strategy(content: dict[str, Any]) -> Plain:
 
 
 def write_strategy(strategy: Plain) -> dict[str, Any]:
-    """In format 1 wherever that reads back as the same strategy."""
-    if type(strategy) in (Direct, Empirical):
-        return strategy.model_dump(mode="json")
-    if type(strategy) is Composed:
-        for combine in _CHOOSERS:
-            content = _as_guarded(strategy, combine)
-            try:
-                if read_strategy(content) == strategy:
-                    return content
-            except ValidationError:  # it has parts, or settings of them, that format 1 does not know
-                break
     return stored(strategy)
-
-
-def _as_guarded(strategy: Composed, combine: str) -> dict[str, Any]:
-    def fields(kind: type[Part]) -> list[dict[str, Any]]:
-        newer: Any = {"by_character": True, "follow_ups_by_text": True, "examples": {"__all__": {"earlier"}}}
-        return [part.model_dump(mode="json", exclude=newer) for part in strategy.parts_of(kind)]
-
-    return {
-        "prompt": strategy.prompt.model_dump(),
-        "name": "guarded",
-        "rewriters": fields(FewShotRewriter),
-        "combine": combine,
-        "screen": next(iter(fields(VaguenessGate)), None),
-        "sure": next((gate["threshold"] for gate in fields(ConfidenceGate)), None),
-    }
 
 
 def lessons_first(content: dict[str, Any]) -> dict[str, Any]:

@@ -13,7 +13,7 @@ import yaml
 
 from evaluate.data.dataset import DataSpec, fingerprint, load
 from evaluate.tasks import builtin_task
-from optimize.experience import Experience
+from optimize.experience import Experience, is_edited
 from pipelines.config.compose import compose, flattened
 from tests.commands import ROOT, client_of, hosted, read, run_settings
 from tests.scripted import Endpoint, completion, world_endpoint, world_student, write_world
@@ -63,14 +63,26 @@ def stored_later(server, tmp_path_factory):
     return used(code, "second_release_user.py", server, tmp_path_factory.mktemp("later"))
 
 
-def test_experiences_of_format_2_keep_their_scores_and_send_the_same_requests(stored_later, monkeypatch):
+def assert_survives_saving(file, folder):
+    """An old file is not taken for an edited one, and comes back equal from today's format, with the same hash."""
+    experience, again = Experience.load(file), folder / "again.json"
+    experience.save(again)
+    assert not is_edited(file)
+    assert not is_edited(again)
+    assert read(again)["format"] == 4
+    assert read(again)["source"] == yaml.safe_load(file.read_text())["source"]
+    assert Experience.load(again) == Experience.load(file)
+
+
+def test_experiences_of_format_2_keep_their_scores_and_send_the_same_requests(stored_later, tmp_path, monkeypatch):
     monkeypatch.chdir(stored_later[0])
     for file, before in read("behaviour.json").items():
         experience, student = Experience.load(file), world_student()
         answers = experience.answer_all(before["asked"], student, disambiguator=student)
         assert [[one.text, one.confidence] for one in answers] == before["answers"]
         assert sorted({request.key for request in student.requests}) == before["requests"]
-        assert (experience.format, experience.source.scores["test"]) == (2, {"ambiguous": 0.5})
+        assert_survives_saving(Path(file), tmp_path)
+        assert (experience.format, experience.source.scores["test"]) == (4, {"ambiguous": 0.5})
 
 
 def test_experiences_of_format_3_send_the_same_requests_but_for_one_that_their_rule_garbled(tmp_path, monkeypatch):
@@ -85,9 +97,8 @@ def test_experiences_of_format_3_send_the_same_requests_but_for_one_that_their_r
             experience.answer("0.png", instruction, student := world_student())
             if (now := [request.turns[-1].text for request in student.requests]) != before:
                 changed[file, instruction] = now
-        experience.save("again.json")
-        assert read("again.json") == read(file)
-        assert (experience.format, experience.source.scores["test"]) == (3, {"ambiguous": 0.5})
+        assert_survives_saving(Path(file), tmp_path)
+        assert (experience.format, experience.source.scores["test"]) == (4, {"ambiguous": 0.5})
     hard = "Translate this sign into French. Finish with a short summary."
     assert changed == {("rule.json", hard): [f"Notes on how these users speak:\n- Be exact.\n\nQ: {hard}"]}
 
@@ -99,7 +110,7 @@ def test_a_capture_of_format_1_is_read_whole(stored_later, tmp_path):
     assert row.images[0].read() == (stored_later[0] / "0.png").read_bytes()
 
 
-def test_experiences_send_the_same_requests_and_save_as_they_were(stored, tmp_path):
+def test_experiences_send_the_same_requests_and_survive_saving(stored, tmp_path):
     folder, *_ = stored
     for file, before in read(folder / "behaviour.json").items():
         experience, student, image = Experience.load(folder / file), world_student(), folder / "0.png"
@@ -110,8 +121,7 @@ def test_experiences_send_the_same_requests_and_save_as_they_were(stored, tmp_pa
             "requests": sorted({request.key for request in student.requests}),
             "max_calls": experience.strategy.max_calls,
         }
-        experience.save(tmp_path / file)
-        assert read(tmp_path / file) == read(folder / file)
+        assert_survives_saving(folder / file, tmp_path)
 
 
 @pytest.mark.parametrize("release", ["stored", "stored_later"])
@@ -119,13 +129,16 @@ def test_the_store_gives_its_champion_and_the_folder_resumes_from_its_cache(rele
     folder, arguments, sent = request.getfixturevalue(release)
     before, uri = read(folder / "out/summary.json"), f"sqlite:///{folder}/mlflow.db"
     command("export", "run=champion", f"mlflow.uri={uri}", "to=champion.json")
-    assert read("champion.json") == read(folder / "out/experience.json")
+    assert Experience.load("champion.json") == Experience.load(folder / "out/experience.json")
+    assert_survives_saving(folder / "out/experience.json", Path())
 
     server.bodies = []
     command("optimize", *arguments, "refresh=false")
     after = read(folder / "out/summary.json")
     assert after["run_id"] == before["run_id"]
     assert after["cost"]["cached_calls"] > 300
+    # 48 of the new calls rewrite the clear rows, which the released search kept from its rewriter.
+    assert after["cost"]["student_calls"] <= 80
     sent_again = [body for body in server.bodies if json.dumps(body, sort_keys=True) in sent]
     assert len(sent_again) <= 3, "only the opening call and the probes"
     assert before.keys() <= after.keys()

@@ -96,7 +96,7 @@ def test_a_strategy_of_the_users_own_is_learned_with_frozen_and_loaded(keys, own
         rows, teacher=world_student(), strategies=[own.LookFirst], seeds=1, output_dir="run", **keys
     )
     assert result.selected.answer("3.png", "thingy", student).text == "colour3"
-    assert (read("run/experience.json")["format"], result.summary["selected"]) == (2, "LookFirst")
+    assert (read("run/experience.json")["format"], result.summary["selected"]) == (4, "LookFirst")
     assert own.LookFirst(prompt=result.frame.strategy.prompt).first in Path("run/report.html").read_text()
 
     load = "import visual_o1; print(type(visual_o1.Experience.load('run/experience.json').strategy).__name__)"

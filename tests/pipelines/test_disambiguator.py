@@ -64,7 +64,7 @@ def test_it_is_called_without_images_and_only_where_the_student_is_unsure(learne
     assert (results["framed"]["ambiguous"]["score"], results["selected"]["ambiguous"]["score"]) == (0.5, 1)
     assert results["selected"]["ambiguous"]["calls_per_row"] == 2, "three calls on one half, and one on the other"
     assert results["selected"]["general"]["calls_per_row"] == 1
-    assert (learned.experience.format, learned.experience.disambiguator["name"]) == (2, "big")
+    assert (learned.experience.format, learned.experience.disambiguator["name"]) == (4, "big")
     assert learned.frame.disambiguator is None
     assert all(isinstance(one["content"], str) for body in servers[1].bodies for one in body["messages"])
     assert 0 < learned.summary["cost"]["disambiguator_calls"] <= len(servers[1].bodies)

@@ -7,24 +7,20 @@ A vague instruction often gets an answer of the wrong kind: a noun for a yes-or-
 
 import math
 from collections import Counter
-from collections.abc import Sequence
 from itertools import pairwise
-from typing import ClassVar, Literal, Self
+from typing import ClassVar, Literal
 
 from pydantic import Field
 
-from evaluate.data.sample import Sample
 from evaluate.models.lockstep import gather
 from evaluate.models.protocol import Request
 from evaluate.results import Decision
 from evaluate.tasks.vqa.metrics import COLOURS
 from evaluate.words import words
-from optimize.strategies.parts.protocol import Attempt, Chooser, folds, logistic_weights
+from optimize.strategies.parts.protocol import Attempt, Chooser
 from optimize.strategies.protocol import Prompt
 
 _NUMBERS = frozenset("zero one two three four five six seven eight nine ten".split())
-_MIN_OF_EACH = 4
-_MAX_WEIGHTS = 1000
 _LEAST_CHANCE = 0.02
 """The classifier is wrong about one time in ten, so it rules no kind out."""
 
@@ -97,7 +93,7 @@ def kind_of(answer: str) -> str:
 class Selector(Chooser):
     """An answer's worth is its probability, added up over the pool, times the root of the chance of its kind.
 
-    It learns from rows whose `target` is the reference as one text. Like a rewriter, it works behind the gates.
+    Like a rewriter, it works behind the gates. The search does not propose it, but stored experiences hold it.
     """
 
     frames: tuple[str, ...] = ()
@@ -145,18 +141,6 @@ class Selector(Chooser):
         logits = {kind: sum(weights.get(name, 0.0) for name in features) for kind, weights in self.weights.items()}
         odds = {kind: math.exp(logit - max(logits.values())) for kind, logit in logits.items()}
         return {kind: one / sum(odds.values()) for kind, one in odds.items()}
-
-    @staticmethod
-    def can_learn_from(rows: Sequence[Sample]) -> bool:
-        """Whether each fold has a few rows of two kinds or more."""
-        counts = [Counter(kind_of(row.target) for row in kept) for kept, _ in folds(rows)]
-        return bool(counts) and all(sum(n >= _MIN_OF_EACH for n in one.values()) >= 2 for one in counts)
-
-    def fit(self, rows: Sequence[Sample]) -> Self:
-        """A row's clear wording asks for the same kind, and is learned from too."""
-        cases = [(text, kind_of(row.target)) for row in rows for text in (row.instruction, row.clear) if text]
-        features, kinds = [_features(text) for text, _ in cases], [kind for _, kind in cases]
-        return self.changed(weights=logistic_weights(features, kinds, _MAX_WEIGHTS, C=3))
 
 
 def _features(instruction: str) -> dict[str, float]:

@@ -19,14 +19,17 @@ from optimize.strategies.protocol import Prompt
 
 _SECOND_OPINION = "second opinion"
 _LEAST_PROBABILITY = 1e-4
-_WORD = 0.3
-"""A feature's value sets how freely its weight is fitted. A single word is seen in few rows, so it is held back."""
+"""Probabilities are kept this far from 0 and 1, where the log-odds would be infinite."""
 
 Features = dict[str, float]
+"""A feature's value sets how freely its weight is fitted. Stored weights were fitted to these values."""
+BIAS: Features = {"#bias": 3.0}
+_STRONG = 3.0
+_WORD = 0.3
 
 
 def chance(weights: Mapping[str, float], features: Features) -> float:
-    """By a logistic model. One without weights gives 0."""
+    """Applies a logistic model. One without weights gives 0."""
     if not weights:
         return 0.0
     logit = sum(value * weights.get(name, 0.0) for name, value in features.items())
@@ -50,7 +53,10 @@ class Decliner(Chooser):
     right: dict[str, float] = Field(default_factory=dict)
     """The weights for the chance that an answer is right, which is the confidence."""
     unanswerable: dict[str, float] = Field(default_factory=dict)
-    """The weights for the chance that declining is the right answer, given that the student's is wrong."""
+    """The weights for the chance that declining is the right answer, given that the student's is wrong.
+
+    Only experiences of earlier releases have any.
+    """
 
     @property
     def needs(self) -> frozenset[str]:
@@ -74,7 +80,8 @@ class Decliner(Chooser):
 
     async def choose(self, attempt: Attempt, answers: list[Decision]) -> list[Decision]:
         answer = answers[0]
-        if not self._said(answer.text) or any(map(self.terms.is_declining, (answer.text, self._said(answer.text)))):
+        said = self._said(answer.text)
+        if not said or self.terms.is_declining(answer.text) or self.terms.is_declining(said):
             return [self._declined(answer, 0.0)]
         if self.by_probability and answer.probability is None:
             message = "the reply has no log-probabilities, by which the experience decides whether to answer"
@@ -95,29 +102,56 @@ class Decliner(Chooser):
         no_answer = (1 - confidence) * chance(self.unanswerable, features)
         return confidence < self.threshold + (1 - self.threshold) * no_answer
 
-    def features(self, instruction: str, answer: Decision, steps: Sequence[Step]) -> Features:
-        """`steps` are the calls that led to the answer. Learning calls this on the record of them."""
-        said = words(self._said(answer.text))
-        found = {"#bias": 3.0, "#length": math.log1p(len(said))}
+    def signal(self, answer: Decision, steps: Sequence[Step]) -> Features:
+        """Returns the features that learning fits. `steps` are the calls that led to the answer."""
         if self.by_probability:
-            own = answer.by_field.get((self._field(answer.text) or "").rpartition(".")[2], answer.probability)
-            probability = min(max(own or 0, _LEAST_PROBABILITY), 1 - _LEAST_PROBABILITY)
-            found["#log-odds"] = math.log(probability / (1 - probability))
-        found |= _stated(stated_confidence(answer.text)) if self.terms.answer_field else {}
-        others = [step.text for step in steps if step.name in ("answer", _SECOND_OPINION) and not step.cut_off]
-        if answer.text in others:
-            others.remove(answer.text)
-        if others:
-            found["#asked again"] = 1.0
-            found["#agreement"] = 3 * sum(_overlap(said, words(self._said(other))) for other in others) / len(others)
+            return BIAS | self._log_odds(answer)
+        return BIAS | self._stated(answer) | self._agreement(answer, steps)
+
+    def features(self, instruction: str, answer: Decision, steps: Sequence[Step]) -> Features:
+        """Returns all the features that a stored experience may have weights for, which are more than the signal."""
+        said = words(self._said(answer.text))
+        found = BIAS | {"#length": math.log1p(len(said))}
+        if self.by_probability:
+            found |= self._log_odds(answer)
+        found |= self._stated(answer)
+        found |= self._agreement(answer, steps)
         marks = {
-            "#rewritten": any(step.name == "rewrite" for step in steps),  # so that it is judged among its like
+            "#rewritten": any(step.name == "rewrite" for step in steps),
             "#yes": said == ["yes"],
             "#no": said == ["no"],
             "#number": any(word.isdigit() for word in said),
             "#question": opens_a_question(instruction),
         }
-        return found | dict.fromkeys(filter(marks.get, marks), 1.0) | dict.fromkeys(words(instruction), _WORD)
+        found |= {name: 1.0 for name, applies in marks.items() if applies}
+        return found | dict.fromkeys(words(instruction), _WORD)
+
+    def _log_odds(self, answer: Decision) -> Features:
+        """In a JSON reply, only the tokens of the answer's own field count."""
+        key = (self._field(answer.text) or "").rpartition(".")[2]
+        probability = answer.by_field.get(key, answer.probability) or 0
+        probability = min(max(probability, _LEAST_PROBABILITY), 1 - _LEAST_PROBABILITY)
+        return {"#log-odds": math.log(probability / (1 - probability))}
+
+    def _stated(self, answer: Decision) -> Features:
+        """Reads what a JSON reply says of itself: a number, or a word such as "low"."""
+        if not self.terms.answer_field:
+            return {}
+        confidence = stated_confidence(answer.text)
+        if re.fullmatch(r"\d+(\.\d+)?%?", confidence):
+            return {"#stated": 10 * (_as_share(confidence) - 0.5)}
+        return {f"#stated {word}": _STRONG for word in words(confidence)[:1]}
+
+    def _agreement(self, answer: Decision, steps: Sequence[Step]) -> Features:
+        """Measures how far the student's other answers to the question agree with this one."""
+        others = [step.text for step in steps if step.name in ("answer", _SECOND_OPINION) and not step.cut_off]
+        if answer.text in others:
+            others.remove(answer.text)
+        if not others:
+            return {}
+        said = words(self._said(answer.text))
+        overlaps = [_overlap(said, words(self._said(other))) for other in others]
+        return {"#asked again": 1.0, "#agreement": _STRONG * sum(overlaps) / len(others)}
 
     def _declined(self, answer: Decision, confidence: float) -> Decision:
         reply = self.terms.in_place_of(answer.text, self._field(answer.text))
@@ -131,15 +165,16 @@ class Decliner(Chooser):
         return answer_in(reply, self._field(reply))
 
 
-def _stated(confidence: str) -> Features:
-    """What a JSON reply says of itself: a share, a percentage, or a word such as "low"."""
-    if not re.fullmatch(r"\d+(\.\d+)?%?", confidence):
-        return {f"#stated {word}": 3.0 for word in words(confidence)[:1]}
+def _as_share(confidence: str) -> float:
+    """Reads a share, a mark out of ten or a percentage."""
     number = float(confidence.rstrip("%"))
-    share = number / (1 if number <= 1 else 10 if number <= 10 and "%" not in confidence else 100)
-    return {"#stated": 10 * (min(share, 1) - 0.5)}
+    if number <= 1:
+        return number
+    if number <= 10 and "%" not in confidence:
+        return number / 10
+    return min(number / 100, 1)
 
 
 def _overlap(first: list[str], second: list[str]) -> float:
-    """The share of the shorter answer's words that the longer one has, since some frames get longer answers."""
+    """Returns the share of the shorter answer's words that the longer one has. Some frames get longer answers."""
     return len(set(first) & set(second)) / max(1, min(len(set(first)), len(set(second))))

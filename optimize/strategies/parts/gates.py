@@ -3,22 +3,15 @@
 import re
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any, ClassVar, Self
+from typing import ClassVar
 
-import numpy as np
 from pydantic import Field
 
-from evaluate.data.sample import Sample
 from evaluate.models.protocol import Turn
 from evaluate.words import is_question, opens_a_question, words
 from optimize.strategies.parts.few_shot import is_follow_up
-from optimize.strategies.parts.protocol import Attempt, Gate, folds, logistic_weights
+from optimize.strategies.parts.protocol import Attempt, Gate
 from optimize.strategies.protocol import Prompt
-
-_MIN_OF_EACH = 8
-_MAX_WEIGHTS = 2000
-_FALSE_ALARMS = 0.05
-"""The share of clear instructions that may be taken for vague. It keeps their cost close to one call."""
 
 
 class ConfidenceGate(Gate):
@@ -55,7 +48,7 @@ class AgreementGate(Gate):
 
 
 class VaguenessGate(Gate):
-    """A linear classifier."""
+    """A linear classifier of the words. The search does not propose it, but stored experiences hold it."""
 
     threshold: float = 0
     weights: dict[str, float] = Field(default_factory=dict)
@@ -75,24 +68,6 @@ class VaguenessGate(Gate):
 
     def _features(self, instruction: str, history: Sequence[Turn]) -> dict[str, float]:
         return vagueness_features(instruction, is_follow_up(history), self.by_character)
-
-    @staticmethod
-    def can_learn_from(rows: Sequence[Sample]) -> bool:
-        """Whether each fold has enough rows of both kinds."""
-        counts = [sum(row.ambiguous == kind for row in kept) for kept, _ in folds(rows) for kind in (True, False)]
-        return min(counts, default=0) >= _MIN_OF_EACH
-
-    def fit(self, rows: Sequence[Sample]) -> Self:
-        features = [self._features(row.instruction, row.history) for row in rows]
-        weights = logistic_weights(features, [row.ambiguous for row in rows], _MAX_WEIGHTS, class_weight="balanced")
-        return self.changed(weights=weights[True])
-
-    def cross_fit(self, rows: Sequence[Sample], fit: Any = None) -> Self:
-        """The threshold is set on held-out rows."""
-        gate = super().cross_fit(rows, fit)
-        clear = [gate.without(row.group).vagueness(row.instruction, row.history) for row in rows if not row.ambiguous]
-        # Where the kinds lie well apart, the classifier's own boundary, 0, leaves room for wordings not yet seen.
-        return gate.changed(threshold=max(0.0, round(float(np.quantile(clear, 1 - _FALSE_ALARMS, method="higher")), 4)))
 
 
 def vagueness_features(instruction: str, follows: bool, by_character: bool) -> dict[str, float]:

@@ -164,23 +164,3 @@ class Chooser(Part):
     @abstractmethod
     async def choose(self, attempt: Attempt, answers: list[Decision]) -> list[Decision]:
         """The answers that go on to the next chooser, the best first. There is always at least one."""
-
-
-def logistic_weights(
-    features: Sequence[dict[str, float]], labels: Sequence[Any], most: int, counts: Any = None, **options: Any
-) -> dict[Any, dict[str, float]]:
-    """For each label, the largest weights of a logistic regression. Of two labels, the first has all zeros.
-
-    `counts` weighs the cases, and `options` are scikit-learn's. A feature whose name starts with # is always kept.
-    """
-    from sklearn.feature_extraction import DictVectorizer
-    from sklearn.linear_model import LogisticRegression
-
-    vectorizer, model = DictVectorizer(), LogisticRegression(fit_intercept=False, max_iter=1000, **options)
-    model.fit(vectorizer.fit_transform(features), labels, sample_weight=counts)
-    found: dict[Any, dict[str, float]] = {label: {} for label in model.classes_.tolist()}
-    for label, values in zip(list(found)[-len(model.coef_) :], model.coef_.round(3).tolist(), strict=True):
-        pairs = list(zip(vectorizer.feature_names_, values, strict=True))
-        pairs.sort(key=lambda one: (one[0][:1] != "#", -abs(one[1])))
-        found[label] = dict(pairs[:most])
-    return found

@@ -7,11 +7,11 @@ from evaluate.data.dataset import DataSpec, load
 from evaluate.declining import Abstention
 from evaluate.models import Abilities, Reply
 from evaluate.models.lockstep import CallFailed
-from evaluate.results import Decision, Step, summarise
+from evaluate.results import summarise
 from evaluate.tasks.rescoring import with_abstention
 from evaluate.tasks.vqa import Vqa
 from optimize.experience import Experience
-from optimize.learning.abstaining import Answered, Rated, _fit, lowest_safe_threshold
+from optimize.learning.abstaining import Rated, lowest_safe_threshold, most_useful_threshold
 from optimize.learning.protocol import Ablation, SearchLimits
 from optimize.learning.search import Search
 from optimize.scoring import Evaluator
@@ -100,7 +100,8 @@ def test_the_words_of_private_rows_are_not_frozen(unsure):
 
 
 def answer_of(student, **fields):
-    strategy = Composed(prompt=Prompt(template="{instruction}"), parts=(Decliner(right={"#bias": 3}, **fields),))
+    decliner = Decliner(**{"right": {"#bias": 3}, **fields})
+    strategy = Composed(prompt=Prompt(template="{instruction}"), parts=(decliner,))
     experience = Experience(task="vqa", strategy=strategy, needs=(), student={"name": "scripted"})
     return lambda row: experience.answer(row.images, "what", student)
 
@@ -144,14 +145,21 @@ def test_a_few_right_answers_prove_no_limit():
     assert lowest_safe_threshold([], 0.3) is None
 
 
-def test_an_unsure_answer_to_a_clear_question_stands_where_only_rewritten_ones_had_no_answer(unsure):
-    blank = Decliner()
+def test_the_threshold_rises_above_the_credit_only_as_far_as_questions_without_an_answer_make_it_pay():
+    answerable = [Rated(0.2, 0.0, "a"), Rated(0.6, 1.0, "b"), Rated(0.7, 0.0, "c"), Rated(0.9, 1.0, "d")]
+    assert most_useful_threshold(answerable, credit=0.25) == 0.25
+    unanswerable = Rated(0.4, 0.0, "e", score_of_declining=1.0)
+    assert most_useful_threshold([*answerable, unanswerable], credit=0.25) == 0.5
 
-    def features(*steps):
-        return blank.features("what is it", Decision("cup", probability=0.4), [Step(name, "cup") for name in steps])
 
-    clear, rewritten = features("answer"), features("rewrite", "answer")
-    answers = [Answered(row, clear, 1.0, 0.0) for row in unsure[:12]]
-    answers += [Answered(row, rewritten, 0.0, 1.0) for row in unsure[12:36]]
-    decliner = _fit(blank, answers)
-    assert (decliner.should_decline(clear), decliner.should_decline(rewritten)) == (False, True)
+def test_with_probabilities_nothing_else_is_weighed(unsure):
+    decliner = learn(unsure, unsure_student(), Abstention())[0].parts[-1]
+    assert (decliner.right.keys(), decliner.unanswerable) == ({"#bias", "#log-odds"}, {})
+
+
+def test_a_stored_decliner_still_weighs_the_words_and_the_chance_of_no_answer(rows):
+    student = replying(Reply("cat", logprob=-0.1), abilities=Abilities(logprob=True))
+    unsure = {"right": {"what": -10}, "threshold": 0.04}
+    answer = answer_of(student, **unsure)(rows[0])
+    assert (answer.status, answer.confidence) == ("answered", 0.0474)
+    assert answer_of(student, **unsure, unanswerable={"#bias": 1})(rows[0]).status == "declined"

@@ -38,22 +38,20 @@ def script(request):
     return Reply("plain", logprob=-1) if "What colour is it?" in last else world_student().script(request)
 
 
-def test_the_search_learns_to_rewrite_follow_ups_from_their_text_and_nothing_else(rows):
+def test_the_search_learns_to_rewrite_follow_ups_from_their_text_and_harms_nothing_else(rows):
     rows, student = list(map(as_follow_up, rows)), Scripted(script, Abilities(logprob=True))
     strategy = Search().learn(problem_of(rows, student, ablation=Ablation(no_reflection=True))).selected.strategy
     stored = write_strategy(strategy)
-    assert stored["class"] == "Composed", "format 1 would send the image"
     test = [row for row in rows if row.split == "test"]
     scores = summarise(Evaluator(Vqa(), student).score([read_strategy(stored)], test)[0], test, Vqa())
     assert (scores["ambiguous"]["score"], scores["general"]["score"]) == (1, 1)
-    assert scores["general"]["calls_per_row"] == 1
 
 
 @pytest.mark.parametrize(
     ("history", "broken", "frozen"), [(EARLIER, 6, "learned"), (EARLIER, 9, "direct"), ((), 6, "direct")]
 )
 def test_a_slight_lead_is_enough_for_follow_ups_alone(rows, history, broken, frozen):
-    """Rewriting fixes 9 photos of 36, and breaks some."""
+    """Rewriting fixes 9 photos of 36, and breaks some. It leaves a clear question as it is."""
     rows = [replace(row, history=history) if row.ambiguous else row for row in rows]
     problem = problem_of(rows, Scripted(None))
     groups = list(dict.fromkeys(row.group for row in problem.leaderboard(problem.train + problem.validation).rows))
@@ -62,9 +60,9 @@ def test_a_slight_lead_is_enough_for_follow_ups_alone(rows, history, broken, fro
     def reply(request):
         last = request.turns[-1].text
         number = re.findall(r"\d+", last)[-1]
-        if "Rewrite" in last:
-            return f"In clear words, item {number}?"
         row = next(row for row in rows if row.id == f"{number}-0")
+        if "Rewrite" in last:
+            return row.instruction if row.instruction in last else f"In clear words, item {number}?"
         is_right = row.instruction in last or row.group in (fixed if "In clear words" in last else breaks)
         return row.target[0] if is_right else "wrong"
 
@@ -76,7 +74,7 @@ def test_a_system_text_alone_makes_no_follow_up(rows):
     rows = [replace(row, history=(Turn("system", "Be kind."),)) for row in rows]
     student = world_student()
     strategy = Search().learn(problem_of(rows, student, ablation=Ablation(no_reflection=True))).selected.strategy
-    assert write_strategy(strategy)["name"] == "guarded"
+    assert [part.follow_ups_by_text for part in strategy.parts_of(FewShotRewriter)] == [False]
     assert all(request.images for request in student.requests)
 
 

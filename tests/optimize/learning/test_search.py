@@ -32,13 +32,27 @@ def on_test(findings, rows, student=None):
     )
 
 
-def test_vague_rows_are_put_right_and_clear_ones_cost_one_call(rows):
+def test_vague_rows_are_put_right_and_clear_ones_stay_right(rows):
     findings = Search().learn(problem_of(rows, world_student()))
     scores = on_test(findings, rows)
     assert (scores["ambiguous"]["score"], scores["general"]["score"]) == (1, 1)
-    assert scores["general"]["calls_per_row"] == 1
     assert scores["ambiguous"]["calls_per_row"] == 2, "of equally good candidates, the cheapest"
     assert findings.leaderboard.outcomes[findings.selected].keys() == {row.id for row in rows if row.split != "test"}
+
+
+@pytest.mark.parametrize(("abilities", "kind"), [(Abilities(), "direct"), (EVERYTHING, "learned")])
+def test_a_rewriter_that_ruins_clear_requests_is_selected_only_where_a_sure_answer_stops_it(rows, abilities, kind):
+    student = world_student(abilities)
+    world = student.script
+
+    def script(request):
+        last = request.turns[-1].text
+        return "Is it nice?" if "Rewrite" in last and "What colour is item" in last else world(request)
+
+    student.script = script
+    findings = Search().learn(problem_of(rows, student))
+    general = on_test(findings, rows, student)["general"]
+    assert (findings.selected.kind, general["score"], general["calls_per_row"]) == (kind, 1, 1)
 
 
 def test_without_clear_labels_the_examples_are_the_general_ones(tmp_path):

@@ -24,7 +24,7 @@ def test_without_log_probabilities_a_student_is_unsure_where_two_frames_disagree
     findings = with_second_model(rows, Scripted(script, Abilities()), world_student())
     points = {one["name"]: (one["calls"], one["score"]) for one in findings.details["disambiguator"]["points"]}
     assert points["disambiguator where two frames disagree"] == (0.5, 0.5)
-    assert points["disambiguator on each vague row"] == (1, 1)
+    assert points["disambiguator on each row"] == (1, 1)
     assert not findings.selected.strategy.parts_of(AgreementGate)
 
 

@@ -7,12 +7,13 @@ import pytest
 from evaluate.models import Abilities, Reply
 from evaluate.results import summarise
 from evaluate.tasks.vqa import Vqa
-from optimize.learning.protocol import Ablation
-from optimize.learning.search import Search
 from optimize.scoring import Evaluator
+from optimize.strategies.composed import Composed
 from optimize.strategies.formats import read_strategy, write_strategy
 from optimize.strategies.parts.choosers import Selector, kind_of
-from tests.scripted import EVERYTHING, Scripted, problem_of
+from optimize.strategies.parts.gates import VaguenessGate
+from optimize.strategies.protocol import Prompt
+from tests.scripted import EVERYTHING, Scripted
 
 
 @pytest.fixture
@@ -37,23 +38,15 @@ def student_that_names_the_thing(abilities):
 
 
 @pytest.mark.parametrize("abilities", [EVERYTHING, Abilities()])
-def test_an_answer_of_the_right_kind_wins_over_a_likelier_one(asking_for_kinds, abilities):
-    student, test = student_that_names_the_thing(abilities), [row for row in asking_for_kinds if row.split == "test"]
-    selected = Search().learn(problem_of(asking_for_kinds, student, ablation=Ablation(no_reflection=True))).selected
-    strategy = read_strategy(write_strategy(selected.strategy))
-    scores = summarise(Evaluator(Vqa(), student).score([strategy], test)[0], test, Vqa())
-    assert (selected.name, strategy) == ("selector over 2 frames", selected.strategy)
+def test_in_a_stored_selector_an_answer_of_the_right_kind_wins_over_a_likelier_one(asking_for_kinds, abilities):
+    gate = VaguenessGate(weights={"thingy": 1, "doodad": 1})
+    weights = {"colour": {"thingy": 5}, "yes or no": {"doodad": 5}, "other": {}}
+    frames = {"colour": "{instruction} Name a color.", "yes or no": "{instruction} Say yes or no."}
+    selector = Selector(kind_frames=frames, weights=weights, by_probability=abilities.logprob)
+    stored = write_strategy(Composed(prompt=Prompt(template="{instruction}"), parts=(gate, selector)))
+    evaluator = Evaluator(Vqa(), student_that_names_the_thing(abilities))
+    scores = summarise(evaluator.score([read_strategy(stored)], asking_for_kinds)[0], asking_for_kinds, Vqa())
     assert [(one["score"], one["calls_per_row"]) for one in scores.values()] == [(1, 2), (1, 1)]
-
-
-@pytest.mark.parametrize("params", [{"frames": ()}, {"keep_style": True}])
-def test_no_frame_for_a_kind_overrides_the_users_own_style(asking_for_kinds, params):
-    findings = Search().learn(problem_of(asking_for_kinds, student_that_names_the_thing(EVERYTHING), **params))
-    assert not [one for one in findings.leaderboard.candidates if one.name.startswith("selector")]
-
-
-def test_references_of_one_kind_teach_nothing(rows):
-    assert not Selector.can_learn_from([replace(row, target=row.target[0]) for row in rows])
 
 
 def test_kinds():

@@ -153,23 +153,18 @@ def test_a_new_part_is_fitted_on_train_cross_fitted_stored_and_shown(rows, tmp_p
     assert {request.turns[0].text for request in student.requests} == {row.instruction for row in problem.train}
     experience(candidate.strategy).save(tmp_path / "experience.json")
     loaded = Experience.load(tmp_path)
-    assert (loaded.format, loaded.strategy) == (2, candidate.strategy)
+    assert (loaded.format, loaded.strategy) == (4, candidate.strategy)
     assert "[rewrite]\nRecall" in loaded.text()
 
 
-def test_the_nearest_examples_and_the_classifier_work_on_text_without_spaces(rows):
+def test_the_nearest_examples_and_the_classifier_work_on_text_without_spaces():
     texts = ("桌上有几个苹果", "那个杯子啥色儿", "外面天气好不好")
     rewriter = FewShotRewriter(
         examples=tuple(Example(instruction=t, clear=t) for t in texts), nearest=1, by_character=True
     )
     assert rewriter.request(Question("杯子色", ()), PLAIN).turns[1].text == texts[1]
-    things = "杯子 桌子 汽车 房子 衣服 帽子".split()
-    wording = {True: "那{}啥色儿", False: "图中的{}是什么颜色"}
-    chinese = [replace(row, instruction=wording[row.ambiguous].format(things[n % 5])) for n, row in enumerate(rows)]
-    gate = VaguenessGate(by_character=True).cross_fit(chinese)
-    assert (
-        gate.vagueness(wording[True].format("帽子")) > gate.threshold >= gate.vagueness(wording[False].format("帽子"))
-    )
+    gate = VaguenessGate(by_character=True, weights={"啥": 1})
+    assert gate.vagueness("那帽子啥色儿") > gate.threshold >= gate.vagueness("图中的帽子是什么颜色")
 
 
 @pytest.mark.parametrize("history", [["hello"], [{"role": "user"}], [{"role": "narrator", "content": "x"}]])
