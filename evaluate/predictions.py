@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from evaluate.data.records import refuse, text_of
+from evaluate.data.cells import text_of
+from evaluate.data.records import refuse
 from evaluate.data.sample import Sample
 from evaluate.data.tables import read_records
 from evaluate.errors import UserError

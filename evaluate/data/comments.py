@@ -7,8 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from evaluate.data.cells import quoted
 from evaluate.data.chats import LOGGED_REPLY
-from evaluate.data.records import quoted, refuse
+from evaluate.data.records import refuse
 from evaluate.data.sample import Sample
 
 log = logging.getLogger(__name__)

@@ -4,7 +4,8 @@ import re
 from typing import Any
 from urllib.parse import unquote
 
-from evaluate.data.records import cell_value, column_name, flag_of
+from evaluate.data.cells import cell_value, flag_of
+from evaluate.data.records import column_name
 
 _ANSWERS = ("answer", "answers")
 _ABOUT_THE_ROW = ("private", "is_private", "ambiguous", "ambiguity", "clear", "split", "group", "feedback")

@@ -8,7 +8,8 @@ from string import ascii_lowercase
 from typing import Any
 
 from evaluate.data import label_studio
-from evaluate.data.records import Record, cell_value
+from evaluate.data.cells import cell_value
+from evaluate.data.records import Record
 from evaluate.tasks.choices import lettered
 
 

@@ -11,9 +11,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from evaluate.data.cells import cell_value, is_listing, quoted, text_of
 from evaluate.data.images import MAX_FILE_BYTES, Picture
 from evaluate.data.pages import pictures_of, rendered_pages
-from evaluate.data.records import cell_value, is_listing, quoted, text_of
 from evaluate.errors import UserError
 from evaluate.files import digest, write_atomically
 

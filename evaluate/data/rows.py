@@ -1,118 +1,56 @@
-"""Our own layout: its columns, a row's private mark, and the way from a record to a sample and back."""
+"""Our own layout: its columns, and the way from a record to a sample and back."""
 
 import difflib
-import functools
 import json
 import logging
 import os
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from evaluate.data.cells import BadCell, cell_value, flag_of, is_nan, quoted, text_of
 from evaluate.data.chats import conversation_columns, next_image
 from evaluate.data.images import Picture
 from evaluate.data.paths import ImageFolder
-from evaluate.data.records import BadCell, Record, cell_value, flag_of, listed, quoted, text_of
+from evaluate.data.privacy import is_mark
+from evaluate.data.privacy import is_private as is_private
+from evaluate.data.records import Record, Table, listed, refuse, shortened
 from evaluate.data.sample import SPLIT_NAMES, Sample
 from evaluate.messages import Turn, latest_images, read_turns
 from evaluate.tasks.protocol import Task
 
-_MARK = re.compile(r"(meta(data)?_)?(is_?)?private")
-_SYNONYMS = ("private", "privacy", "confidential", "sensitive", "pii")
-_OPPOSITES = ("not", "non", "no", "public")
-_NO_MARKS = ("tools", "functions", "response_format", "response", "instruction", "question", "logged_reply", "text")
-"""They hold a schema, or what a user or a model wrote."""
 log = logging.getLogger(__name__)
 _OFTEN_MISNAMED = ("private", "ambiguous", "ambiguity", "clear", "split", "group", "history")
 _SIMILARITY = 0.8
+"""A name that is so similar to one of ours is probably a slip of it."""
 _AN_IMAGE = re.compile(r"(?i)data:image/|\.(?:jpe?g|png|webp|heic|tiff?|pdf|bmp|gif)\b|^(?:/9j/|iVBORw0KGgo)")
 _LABELS = ("ambiguity", "clear", "split", "group", "private")
 COLUMNS = ("id", "image", "instruction", "history", "last_turns", "ambiguous", *_LABELS)
 MAX_INSTRUCTION = 20_000
 
 
-def is_private(fields: Mapping[str, Any], skipped: Collection[str] = ()) -> bool:
-    """Whether any mark at any depth is true. Raises ValueError for a mark that is unclear.
-
-    `skipped` are columns that hold no mark.
-    """
-    found = False
-    for path, value in _cells({name: cell for name, cell in fields.items() if name not in skipped}, ""):
-        if is_mark(path):
-            if flag_of(text_of(value, path)) is None:
-                raise ValueError(f"{path} is {quoted(value)}. Write true or false.")
-            found |= bool(flag_of(value))
-        elif _may_be_a_mark(_words(path.rpartition(".")[2]), value):
-            raise ValueError(
-                f"{path} is {quoted(value)}, which looks like a private mark, so nothing is sent. If true means "
-                f"private, set data.columns.private={path}. If not, rename it: data.columns.notes={path}."
-            )
-    return found
-
-
-def is_mark(path: str) -> bool:
-    """Whether it is `private`, in any spelling, such as metadata.isPrivate."""
-    return bool(_MARK.fullmatch("_".join(_words(path.rpartition(".")[2]))))
-
-
-def _cells(value: Any, path: str) -> Iterator[tuple[str, Any]]:
-    """Each value that is no object, under its dotted path. In a CSV, a cell holds an object as text."""
-    if isinstance(value, str) and value.startswith(("{", "[{")):
-        try:
-            value = json.loads(value)
-        except (ValueError, RecursionError):  # such as an object as Python prints it
-            pairs = re.findall(r"""['"]([\w. -]{1,60})['"]: *['"]?([\w.]*)""", value)
-            yield from ((f"{path}.{name}", cell) for name, cell in pairs)
-            return
-    if isinstance(value, dict):
-        for name, cell in value.items():
-            if name not in _NO_MARKS and (name != "content" or isinstance(cell, list)):
-                yield from _cells(cell, f"{path}.{name}" if path else str(name))
-    elif isinstance(value, list) and value and isinstance(value[0], dict):
-        for one in value:
-            yield from _cells(one, path)
-    elif value is not None:
-        yield path, value
-
-
-@functools.lru_cache(maxsize=1024)
-def _words(name: str) -> tuple[str, ...]:
-    """With a slip in one of the words for a mark put right."""
-    found = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name[:100]).lower())
-    return tuple(word if word in ("private", "isprivate") else _corrected(word) for word in found)
-
-
-def _corrected(word: str) -> str:
-    return "privacy" if word.endswith("private") or difflib.get_close_matches(word, _SYNONYMS, 1, 0.85) else word
-
-
-def _may_be_a_mark(words: tuple[str, ...], value: Any) -> bool:
-    """A name such as `confidential` with any value but false, or one such as `private_photo` with a flag."""
-    if words[-1:] in (("visibility",), ("access",), ("tags",)):
-        return any(word in _SYNONYMS for word in re.findall(r"[a-z]+", str(value).lower()))
-    named = [word for word in words if word not in ("is", "has", "contains")]
-    if named == ["public"] or (set(named) & set(_SYNONYMS) and set(named) & set(_OPPOSITES)):
-        return value != "" and flag_of(value) is False
-    if not set(named) & set(_SYNONYMS):
-        return False
-    return flag_of(value) is not False if len(named) == 1 else flag_of(value) is True
-
-
 def warn_of_near_misses(file: Path, records: Sequence[Record], ours: Collection[str], targets: Collection[str]) -> None:
+    """Warns of each column that looks like one of `ours` or of the task's `targets` which the file lacks."""
     present = dict.fromkeys(name for record in records for name in record.fields)
-    wanted = [name for name in (*ours, *(() if present.keys() & targets else targets)) if name not in present]
-    for name in (name for name in present if name not in (*ours, *targets)):
+    missing = [name for name in ours if name not in present]
+    if not any(name in present for name in targets):
+        missing += targets
+    for name in present:
+        if name in ours or name in targets:
+            continue
         if is_mark(name):
             log.warning("%s: the column %r looks like our column private, and is read as it.", file, name)
-        elif (meant := _meant(name, wanted)) and meant != "private":  # what may be such a mark is refused
+            continue
+        meant = _meant(name, missing)
+        if meant and meant != "private":  # what may be such a mark is refused
             found = f"{file}: the column {name!r} looks like our column {meant}, but is not read as it."
             log.warning("%s Rename it, or set data.columns.%s=%s.", found, meant, name)
 
 
 def _meant(name: str, wanted: list[str]) -> str | None:
-    """By a slip in the whole name, or a label's name among its words, as in is_ambiguous."""
+    """Finds the wanted column of which the name is a slip, or which is among its words, as in is_ambiguous."""
     if close := difflib.get_close_matches(name, wanted, 1, _SIMILARITY):
         return close[0]
     labels = [label for label in _OFTEN_MISNAMED if label in wanted]
@@ -123,13 +61,35 @@ def _meant(name: str, wanted: list[str]) -> str | None:
 
 
 def _flag(fields: dict[str, Any], column: str) -> bool:
-    if (flag := flag_of(text := text_of(fields.get(column), column))) is None:
+    text = text_of(fields.get(column), column)
+    flag = flag_of(text)
+    if flag is None:
         raise ValueError(f"{column} is {quoted(text)}. Write true or false.")
     return flag
 
 
+def to_samples(table: Table, images: ImageFolder, task: Task) -> list[Sample]:
+    """Reads every record, or refuses the file with all of its bad rows."""
+    samples = []
+    problems = []
+    places: dict[str, str] = {}
+    for number, record in enumerate(table.records, 1):
+        try:
+            sample = to_sample(record, number, images, task)
+        except ValueError as error:
+            problems.append(f"{record.place}: {error}")
+            continue
+        if sample.id in places:
+            name = shortened(sample.id, 60)
+            problems.append(f"{record.place}: id {name} is also on {places[sample.id]}. Make the ids distinct.")
+        places.setdefault(sample.id, record.place)
+        samples.append(sample)
+    refuse(table.file, problems)
+    return samples
+
+
 def to_sample(record: Record, number: int, images: ImageFolder, task: Task) -> Sample:
-    """Raises ValueError with the cause and the remedy."""
+    """Reads one record, whose id is `number` if it has no other. Raises ValueError with the cause and the remedy."""
     if record.problem:
         raise ValueError(record.problem)
     fields = record.fields
@@ -143,16 +103,9 @@ def to_sample(record: Record, number: int, images: ImageFolder, task: Task) -> S
         raise ValueError("last_turns does not start with the user's words. Correct it, or empty the cell.")
     instruction = text_of(fields.get("instruction"), "instruction")
     if task.needs_image and not pictures:
-        raise ValueError(f"image is missing or empty. {_where_the_image_is(fields)} {_has(fields)}")
-    if not instruction:
-        remedy = "Fill it in, or set data.columns.instruction. Or give all rows one, with data.instruction."
-        raise ValueError(f"instruction is missing or empty. {remedy} {_has(fields)}")
-    if len(instruction) > MAX_INSTRUCTION:
-        raise ValueError(f"instruction has over {MAX_INSTRUCTION:,} characters. Shorten it.")
-    if (split := text_of(fields.get("split"), "split")).lower() not in SPLIT_NAMES:
-        raise ValueError(f"split is {quoted(split)}. Write train, validation or test, or leave it empty.")
-    others = {name: cell for name, cell in fields.items() if name not in (*COLUMNS, *task.target_columns)}
-    others = {name: cell for name, cell in others.items() if cell not in (None, "")}
+        raise ValueError(f"image is missing or empty. {_where_the_image_is(fields)} {_columns_hint(fields)}")
+    _check_instruction(instruction, fields)
+    split = _split(fields)
     setting = task.read_setting(record, images)
     return Sample(
         id=text_of(fields.get("id"), "id") or str(record.number or number),
@@ -163,21 +116,43 @@ def to_sample(record: Record, number: int, images: ImageFolder, task: Task) -> S
         ambiguous=_flag(fields, "ambiguous"),
         ambiguity=text_of(fields.get("ambiguity"), "ambiguity").lower(),
         clear=text_of(fields.get("clear"), "clear"),
-        split=SPLIT_NAMES[split.lower()],
+        split=split,
         private=_flag(fields, "private"),
         setting=setting,
         history=history,
         last_turns=last_turns,
-        extra=json.loads(json.dumps(others, default=lambda cell: str(cell)[:100])),  # as of Parquet's dates and bytes
+        extra=_other_columns(fields, task),
     )
 
 
-def _has(fields: Mapping[str, Any]) -> str:
+def _check_instruction(instruction: str, fields: Mapping[str, Any]) -> None:
+    if not instruction:
+        remedy = "Fill it in, or set data.columns.instruction. Or give all rows one, with data.instruction."
+        raise ValueError(f"instruction is missing or empty. {remedy} {_columns_hint(fields)}")
+    if len(instruction) > MAX_INSTRUCTION:
+        raise ValueError(f"instruction has over {MAX_INSTRUCTION:,} characters. Shorten it.")
+
+
+def _split(fields: Mapping[str, Any]) -> str:
+    written = text_of(fields.get("split"), "split")
+    if written.lower() not in SPLIT_NAMES:
+        raise ValueError(f"split is {quoted(written)}. Write train, validation or test, or leave it empty.")
+    return SPLIT_NAMES[written.lower()]
+
+
+def _other_columns(fields: Mapping[str, Any], task: Task) -> Any:
+    """Returns the filled cells of the user's own columns as plain JSON. Parquet's dates and bytes become text."""
+    ours = (*COLUMNS, *task.target_columns)
+    others = {name: cell for name, cell in fields.items() if name not in ours and cell not in (None, "")}
+    return json.loads(json.dumps(others, default=lambda cell: str(cell)[:100]))
+
+
+def _columns_hint(fields: Mapping[str, Any]) -> str:
     return f"The row has: {listed([*fields], 30)}."
 
 
 def _where_the_image_is(fields: Mapping[str, Any]) -> str:
-    """The remedy for a row without one."""
+    """Returns the remedy for a row without an image."""
     if "image" in fields:
         return "Fill it in."
     for name, cell in fields.items():
@@ -190,20 +165,23 @@ def _where_the_image_is(fields: Mapping[str, Any]) -> str:
 
 
 def _turns(fields: dict[str, Any], column: str, images: ImageFolder, own: tuple[Picture, ...] = ()) -> tuple[Turn, ...]:
-    """An image part that names none stands for the next of `own`."""
-    cell, unplaced = fields.get(column), iter(own)
+    """Reads the conversation in a column. An image part that names no image stands for the next of `own`."""
+    cell = fields.get(column)
     try:
-        messages = cell_value(cell, column) if cell == cell else None  # NaN is pandas' empty cell
+        messages = None if is_nan(cell) else cell_value(cell, column)
     except ValueError as error:
         raise ValueError(f"{error} If it is no conversation, rename it: data.columns.notes={column}.") from None
-    turns = read_turns(
-        messages or [], lambda name: next_image(iter(images.pictures(name)) if name else unplaced), column
-    )
+    unplaced = iter(own)
+
+    def picture_of(name: Any) -> Any:
+        return next_image(iter(images.pictures(name)) if name else unplaced)
+
+    turns = read_turns(messages or [], picture_of, column)
     return tuple(turn for turn in turns if turn.text or turn.images or turn.extra or turn.role == "user")
 
 
 def to_row(sample: Sample, folder: Path | None, task: Task) -> dict[str, Any]:
-    """The sample as a line of a file in `folder`, or anywhere."""
+    """Writes the sample as a line of a file in `folder`. Without a folder, its image paths stay whole."""
     base = os.path.join(folder.absolute(), "") if folder else ""
 
     def path_of(image: Picture) -> str:
@@ -221,6 +199,12 @@ def to_row(sample: Sample, folder: Path | None, task: Task) -> dict[str, Any]:
 
 
 def renamed(record: Record, **theirs: str) -> Record:
-    """With a published layout's column names changed to ours, where the row does not have ours."""
-    ours = {name: column for column, name in theirs.items() if column not in record.fields and name in record.fields}
-    return replace(record, fields={ours.get(k, k): v for k, v in record.fields.items()}) if ours else record
+    """Changes a published layout's column names to ours, where the row does not have ours.
+
+    For example, `renamed(record, instruction="question")` makes the column `question` the instruction.
+    """
+    fields = record.fields
+    ours = {name: column for column, name in theirs.items() if column not in fields and name in fields}
+    if not ours:
+        return record
+    return replace(record, fields={ours.get(name, name): cell for name, cell in fields.items()})

@@ -16,7 +16,8 @@ from openpyxl.utils import get_column_letter
 from openpyxl.utils.escape import unescape
 from openpyxl.worksheet._reader import FORMULA_TAG, VALUE_TAG, WorkSheetParser
 
-from evaluate.data.records import MAX_ROW, TOO_LONG, BadCell, Record, column_name, is_too_long, listed, refuse
+from evaluate.data.cells import BadCell
+from evaluate.data.records import MAX_ROW, TOO_LONG, Record, column_name, is_too_long, listed, refuse
 from evaluate.errors import UserError
 from evaluate.files import decoded_lines, read_bytes, unguarded
 

@@ -7,21 +7,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from evaluate.data.cells import cell_value, flag_of
 from evaluate.data.class_labels import with_class_names
 from evaluate.data.json_rows import json_records
 from evaluate.data.layouts import in_our_layout
 from evaluate.data.paths import unpacked
-from evaluate.data.records import (
-    IN_MEMORY,
-    Columns,
-    Reading,
-    Record,
-    cell_value,
-    column_name,
-    flag_of,
-    listed,
-    to_record,
-)
+from evaluate.data.records import IN_MEMORY, Columns, Reading, Record, column_name, listed, to_record
 from evaluate.data.sample import SPLIT_NAMES, SPLITS
 from evaluate.errors import UserError
 

@@ -17,9 +17,10 @@ from typing import Any, ClassVar, Literal
 from PIL import Image, ImageOps
 from pydantic import TypeAdapter
 
+from evaluate.data.cells import cell_value, text_of
 from evaluate.data.images import Picture
 from evaluate.data.paths import ImageFolder
-from evaluate.data.records import Columns, Record, Table, cell_value, text_of
+from evaluate.data.records import Columns, Record, Table
 from evaluate.data.sample import Sample
 from evaluate.data.tables import data_file, read_records
 from evaluate.errors import UserError

@@ -17,8 +17,9 @@ from typing import Any, ClassVar, Literal
 from PIL.Image import Image
 from pydantic import Field, field_validator
 
+from evaluate.data.cells import cell_value, text_of
 from evaluate.data.images import Picture, as_png
-from evaluate.data.records import Columns, Table, cell_value, text_of
+from evaluate.data.records import Columns, Table
 from evaluate.data.rows import renamed
 from evaluate.data.sample import Sample
 from evaluate.errors import UserError

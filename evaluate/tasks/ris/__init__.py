@@ -17,8 +17,9 @@ import numpy as np
 from PIL.Image import Image
 from pydantic import Field, PrivateAttr, field_validator
 
+from evaluate.data.cells import cell_value
 from evaluate.data.paths import ImageFolder
-from evaluate.data.records import Columns, Record, Table, cell_value
+from evaluate.data.records import Columns, Record, Table
 from evaluate.data.rows import renamed
 from evaluate.data.sample import Sample
 from evaluate.data.tables import data_file, read_records

@@ -13,8 +13,8 @@ from PIL import Image
 from pycocotools import mask as coco
 from scipy import ndimage
 
+from evaluate.data.cells import cell_value
 from evaluate.data.images import MAX_PIXELS, Picture, file_bytes
-from evaluate.data.records import cell_value
 from evaluate.tasks.drawing import TRUTH, WRONG, label
 
 Segmentation = list[list[float]] | dict[str, Any]

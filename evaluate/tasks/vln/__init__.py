@@ -11,9 +11,10 @@ import networkx as nx
 from PIL.Image import Image
 from pydantic import Field, PrivateAttr
 
+from evaluate.data.cells import text_of
 from evaluate.data.images import Picture
 from evaluate.data.paths import ImageFolder
-from evaluate.data.records import Columns, Record, Table, text_of
+from evaluate.data.records import Columns, Record, Table
 from evaluate.data.sample import Sample
 from evaluate.errors import UserError
 from evaluate.tasks.protocol import Helpers, Measure, Question, Response, Solver, Task

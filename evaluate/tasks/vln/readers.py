@@ -9,9 +9,10 @@ from typing import Any
 
 import networkx as nx
 
+from evaluate.data.cells import cell_value, text_of
 from evaluate.data.images import Picture
 from evaluate.data.paths import ImageFolder
-from evaluate.data.records import Columns, Record, Table, cell_value, text_of
+from evaluate.data.records import Columns, Record, Table
 from evaluate.data.tables import data_file, read_records
 from evaluate.errors import UserError
 from evaluate.files import digest, read_json, read_text, write_atomically

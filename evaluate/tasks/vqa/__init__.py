@@ -11,7 +11,8 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field, field_validator
 
-from evaluate.data.records import Columns, Table, text_of
+from evaluate.data.cells import text_of
+from evaluate.data.records import Columns, Table
 from evaluate.data.sample import Sample
 from evaluate.errors import UserError
 from evaluate.files import read_text

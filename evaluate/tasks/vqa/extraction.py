@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any, ClassVar
 
-from evaluate.data.records import text_of
+from evaluate.data.cells import text_of
 from evaluate.data.sample import Sample
 from evaluate.replies import object_in
 from evaluate.tasks.protocol import FIELD, Helpers, Measure, Style, Task

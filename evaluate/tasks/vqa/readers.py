@@ -8,21 +8,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from evaluate.data.cells import BadCell, cell_value, is_listing, quoted, text_of
 from evaluate.data.class_folders import class_records
 from evaluate.data.paths import images_beside
-from evaluate.data.records import (
-    BadCell,
-    Columns,
-    Record,
-    Table,
-    cell_value,
-    column_name,
-    is_listing,
-    item_records,
-    listed,
-    quoted,
-    text_of,
-)
+from evaluate.data.records import Columns, Record, Table, column_name, item_records, listed
 from evaluate.data.rows import renamed
 from evaluate.data.tables import SUFFIXES, data_file, read_records
 from evaluate.errors import UserError
