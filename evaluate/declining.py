@@ -83,12 +83,12 @@ class Abstention(BaseModel):
         return f'"{self.reply}" where that is likelier to be right than the student\'s answer'
 
     def is_declining(self, answer: str) -> bool:
-        """By the user's reply, in a model's own words, or in JSON by an answer that is null."""
+        """An answer declines by the user's reply, in a model's own words, or in JSON by a field that is null."""
         said = fields_of(answer).get(self.answer_field) if self.answer_field else answer
         if self.answer_field and said == "":
             return True
         return _plain(self.reply) in (_plain(answer), _plain(said or "")) or declines(said or "")
 
     def in_place_of(self, answer: str, field: str | None = None) -> str:
-        """The user's reply. In JSON it goes into the answer's field, unless it is a whole object itself."""
+        """Returns the user's reply. In JSON it goes into the answer's field, unless it is a whole object itself."""
         return self.reply if json_object(self.reply) else with_answer(answer, field or self.answer_field, self.reply)

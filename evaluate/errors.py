@@ -1,5 +1,6 @@
 """The errors that a command shows as one message, without a traceback."""
 
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
@@ -19,18 +20,23 @@ class CapReached(UserError):
 
 
 def explained(error: ValidationError, section: str = "") -> str:
-    """One line for each bad key. Values are left out where they may be secrets."""
-    lines = []
-    for problem in error.errors():
-        key = ".".join(str(part) for part in (section, *problem["loc"]) if part != "")
-        if problem["type"] == "extra_forbidden":
-            lines.append(f"Unknown key {key}. Remove it, or check its spelling.")
-        elif problem["type"] == "missing" or problem["input"] is None:
-            lines.append(f"{key} is missing. Give it a value.")
-        else:
-            shown = f"={problem['input']!s:.60}" if key and not key.endswith(("key_env", "url")) else ""
-            lines.append(f"{key}{shown}: {problem['msg'].removeprefix('Value error, ')}.".removeprefix(": "))
-    return "\n".join(lines)
+    """Writes one line for each bad key. Values are left out where they may be secrets."""
+    return "\n".join(_line_for(problem, section) for problem in error.errors())
+
+
+def _line_for(problem: Mapping[str, Any], section: str) -> str:
+    key = ".".join(str(part) for part in (section, *problem["loc"]) if part != "")
+    if problem["type"] == "extra_forbidden":
+        return f"Unknown key {key}. Remove it, or check its spelling."
+    if problem["type"] == "missing" or problem["input"] is None:
+        return f"{key} is missing. Give it a value."
+    cause = problem["msg"].removeprefix("Value error, ")
+    if not key:
+        return f"{cause}."
+    may_be_secret = key.endswith(("key_env", "url"))
+    if may_be_secret:
+        return f"{key}: {cause}."
+    return f"{key}={problem['input']!s:.60}: {cause}."
 
 
 def validated(kind: type[M], content: Any, section: str = "") -> M:

@@ -40,7 +40,7 @@ def read_bytes(file: Path) -> bytes:
 
 
 def decoded_lines(file: Path, data: bytes, encoding: str | None = None) -> Iterator[str]:
-    """Each line, ending in \\n. The encoding is what a byte-order mark says, or else `encoding`, or else UTF-8."""
+    """Yields each line with its \\n. The encoding is what a byte-order mark says, or `encoding`, or else UTF-8."""
     taken = next((name for mark, name in _BYTE_ORDER_MARKS.items() if data.startswith(mark)), encoding or "utf-8")
     try:
         for number, line in enumerate(io.TextIOWrapper(io.BytesIO(data), taken, "surrogateescape"), 1):
@@ -103,18 +103,23 @@ def digest(value: Any) -> str:
 
 
 def unguarded(cell: str) -> str:
+    """Removes the apostrophe that `csv_text` puts before what looks like a formula."""
     return cell[1:] if cell.startswith("'") and _GUARDED.match(cell) else cell
 
 
 def csv_text(rows: Sequence[Mapping[str, Any]]) -> str:
-    """For a spreadsheet, which needs the byte order mark to take it for UTF-8. It reads back as the same rows."""
-
-    def cell(value: Any) -> str:
-        if value is None:
-            return ""
-        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-        return f"'{text}" if _GUARDED.match(text) else text
-
-    names, buffer = list(dict.fromkeys(name for row in rows for name in row)), io.StringIO()
-    csv.writer(buffer).writerows([map(cell, names), *([cell(row.get(name)) for name in names] for row in rows)])
+    """Writes CSV that reads back as the same rows. A spreadsheet needs the byte order mark to take it for UTF-8."""
+    names = list(dict.fromkeys(name for row in rows for name in row))
+    buffer = io.StringIO()
+    writer = csv.writer(buffer)
+    writer.writerow(_csv_cell(name) for name in names)
+    for row in rows:
+        writer.writerow(_csv_cell(row.get(name)) for name in names)
     return "\ufeff" + buffer.getvalue()
+
+
+def _csv_cell(value: Any) -> str:
+    if value is None:
+        return ""
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return f"'{text}" if _GUARDED.match(text) else text

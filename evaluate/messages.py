@@ -12,7 +12,7 @@ _TEXT_PARTS = ("text", "input_text", "output_text")
 _IMAGE_PARTS = ("image_url", "input_image", "image")
 _IMAGE_KEYS = ("image_url", "image", "url", "path", "source")
 _DOCUMENT = "document as sent"
-"""Where a block keeps the part that held a PDF, for a service that reads those itself."""
+"""Under this key a block keeps the part that held a PDF, for a service that reads those itself."""
 _PDF_IN_BASE64 = "JVBERi"
 _NOT_SENT = ("role", "content", "images", "weight", "private")
 _EXAMPLE = '[{"role": "user", "content": "..."}, {"role": "assistant", "content": "..."}]'
@@ -49,12 +49,21 @@ class Turn:
         extra: Mapping[str, Any] | None = None,
         is_list: bool = False,
     ) -> None:
-        for name, value in (("role", role), ("blocks", tuple(blocks)), ("extra", extra or {}), ("is_list", is_list)):
-            object.__setattr__(self, name, value)
-        if text is not None or images is not None:
-            text, images = self.text if text is None else text, self.images if images is None else images
-            words = [Block(text)] if text or not images else []
-            object.__setattr__(self, "blocks", (*(Block(image=image) for image in images), *words))
+        object.__setattr__(self, "role", role)
+        object.__setattr__(self, "blocks", tuple(blocks))
+        object.__setattr__(self, "extra", extra or {})
+        object.__setattr__(self, "is_list", is_list)
+        if text is None and images is None:
+            return
+        # `dataclasses.replace(turn, text=...)` passes the old blocks too, which then give the part that is not named.
+        if text is None:
+            text = self.text
+        if images is None:
+            images = self.images
+        in_order = [Block(image=image) for image in images]
+        if text or not images:
+            in_order.append(Block(text))
+        object.__setattr__(self, "blocks", tuple(in_order))
 
     @property
     def text(self) -> str:
@@ -68,7 +77,10 @@ class Turn:
     @property
     def words(self) -> str:
         """Its last text, which is the one that an experience edits."""
-        return next((text for block in reversed(self.blocks) if (text := (block.text or "").strip())), "")
+        for block in reversed(self.blocks):
+            if text := (block.text or "").strip():
+                return text
+        return ""
 
     @property
     def is_spoken(self) -> bool:
@@ -76,9 +88,11 @@ class Turn:
         return self.role == "user" or (self.role == "assistant" and bool(self.text))
 
     def reworded(self, text: str) -> "Turn":
-        """With this text in the place of `words`."""
-        at = max(index for index, block in enumerate(self.blocks) if (block.text or "").strip())
-        return replace(self, blocks=(*self.blocks[:at], replace(self.blocks[at], text=text), *self.blocks[at + 1 :]))
+        """Returns the turn with this text in the place of `words`."""
+        last = max(index for index, block in enumerate(self.blocks) if (block.text or "").strip())
+        blocks = list(self.blocks)
+        blocks[last] = replace(blocks[last], text=text)
+        return replace(self, blocks=tuple(blocks))
 
     def with_images(self, change: Callable[[Picture], Picture]) -> "Turn":
         if not self.images:
@@ -87,7 +101,7 @@ class Turn:
         return replace(self, blocks=tuple(blocks))
 
     def with_pages(self, pages_of: Callable[[Picture], Sequence[Picture]]) -> "Turn":
-        """With a block for each page in the place of a document's."""
+        """Returns the turn with a block for each page in the place of a document's block."""
         blocks: list[Block] = []
         for block in self.blocks:
             if block.image is None:
@@ -101,16 +115,20 @@ class Turn:
         return Turn(self.role, self.text) if self.images else self
 
     def content_key(self) -> Any:
-        """What a hash takes of it. Stored caches have the short form, for images followed by a text."""
+        """Returns what a hash takes of the turn. Stored caches have the short form, for images followed by a text."""
         if self == Turn(self.role, self.text, self.images):
             return self.role, self.text, [image.digest for image in self.images]
         return self.role, self.extra, [(one.text, one.image and one.image.digest, one.extra) for one in self.blocks]
 
     def message(self, url_of: Callable[[Any], Any]) -> dict[str, Any]:
-        """As a message of OpenAI's chat completions. `url_of` gives each image's address."""
-        content: Any = [_part(block, url_of) for block in self.blocks]
-        if not self.is_list and content in ([], [{"type": "text", "text": self.text}]):
-            content = self.text if content else None
+        """Writes the turn as a message of OpenAI's chat completions. `url_of` gives each image's address."""
+        parts = [_part(block, url_of) for block in self.blocks]
+        content: Any = parts
+        if not self.is_list:
+            if not parts:
+                content = None
+            elif parts == [{"type": "text", "text": self.text}]:
+                content = self.text
         return {"role": self.role, "content": content, **self.extra}
 
 
@@ -128,7 +146,7 @@ def latest_images(turns: Sequence[Turn]) -> tuple[Picture, ...]:
 
 
 def read_turns(messages: Any, picture_of: Callable[[Any], Any], name: str = "messages") -> tuple[Turn, ...]:
-    """Messages as OpenAI, Anthropic, Ollama or transformers write them. Raises ValueError with the remedy.
+    """Reads messages as OpenAI, Anthropic, Ollama or transformers write them. Raises ValueError with the remedy.
 
     `picture_of` takes what an image part names, or None for a part that only marks an image's place.
     """
@@ -138,17 +156,23 @@ def read_turns(messages: Any, picture_of: Callable[[Any], Any], name: str = "mes
 
 
 def _turn(message: Mapping[str, Any], picture_of: Callable[[Any], Any], name: str) -> Turn:
-    role, content = str(message.get("role")).strip().lower(), message.get("content")
+    role = str(message.get("role")).strip().lower()
     if role not in _ROLES:
         raise ValueError(f"a turn of {name} has the role {quoted(role)}. Write system, user or assistant.")
     if not message.keys() & {"content", "tool_calls", "function_call", "refusal"}:
         raise ValueError(f"a turn of {name} has no content. Write it as {_EXAMPLE}.")
-    parts = content if isinstance(content, list) else [] if content is None else [content]
-    beside = message["images"] if isinstance(message.get("images"), list) else []
-    blocks = [*(Block(image=picture_of(one)) for one in beside), *(_block(part, picture_of) for part in parts)]
+    blocks = []
+    if isinstance(message.get("images"), list):  # Ollama has them beside the content
+        blocks += [Block(image=picture_of(image)) for image in message["images"]]
+    content = message.get("content")
+    if isinstance(content, list):
+        blocks += [_block(part, picture_of) for part in content]
+    elif content is not None:
+        blocks.append(_block(content, picture_of))
     extra = _others(message, _NOT_SENT)
     if role == "developer":
-        role, extra = "system", extra | {"role": role}
+        extra["role"] = role
+        role = "system"
     return Turn(role, blocks=blocks, extra=extra, is_list=isinstance(content, list))
 
 
@@ -162,19 +186,26 @@ def _block(part: Any, picture_of: Callable[[Any], Any]) -> Block:
         return Block(image=picture_of(document), extra={_DOCUMENT: part})
     if kind not in _IMAGE_PARTS or part.get("file_id"):
         return Block(extra=part)
+    return _image_block(part, picture_of)
+
+
+def _image_block(part: Mapping[str, Any], picture_of: Callable[[Any], Any]) -> Block:
     image = next((part[key] for key in _IMAGE_KEYS if part.get(key)), None)
     settings = {"detail": part["detail"]} if part.get("detail") else {}
     match image:
         case {"url": url, **rest}:
-            image, settings = url, settings | _others({str(key): one for key, one in rest.items()}, ("type",))
+            image = url
+            settings |= _others({str(key): one for key, one in rest.items()}, ("type",))
         case {"type": "base64", "data": str(data), **rest}:
             image = f"data:{rest.get('media_type', '')};base64,{data}"
-    extra = _others(part, ("type", "detail", "index", *_IMAGE_KEYS)) | ({"image_url": settings} if settings else {})
+    extra = _others(part, ("type", "detail", "index", *_IMAGE_KEYS))
+    if settings:
+        extra["image_url"] = settings
     return Block(image=picture_of(image), extra=extra)
 
 
 def _document_in(part: Mapping[str, Any]) -> str:
-    """The data: URL of the PDF that a part holds, or ""."""
+    """Returns the data: URL of the PDF that a part holds, or ""."""
     match part:
         case {"file": {"file_data": str(data)}} | {"file_data": str(data)} | {"source": {"data": str(data)}}:
             encoded = data.rpartition(",")[2]
@@ -183,12 +214,12 @@ def _document_in(part: Mapping[str, Any]) -> str:
 
 
 def _others(content: Mapping[str, Any], known: Sequence[str]) -> dict[str, Any]:
-    """A table gives every part all the keys, and null for those that it lacks."""
+    """Returns the keys that are not `known`, less the nulls: a table gives every part all keys, with null for none."""
     return {key: value for key, value in content.items() if key not in known and value is not None}
 
 
 def responses_messages(request: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """The conversation of a request to OpenAI's Responses interface, as chat messages."""
+    """Converts the conversation of a request to OpenAI's Responses interface into chat messages."""
     items = request["input"] if isinstance(request["input"], list) else [{"role": "user", "content": request["input"]}]
     messages = [{"role": "system", "content": request["instructions"]}] if request.get("instructions") else []
     for item in items:
@@ -224,28 +255,34 @@ class Question:
 
     @classmethod
     def at_end_of(cls, turns: Sequence[Turn]) -> "Question | None":
-        """None unless the conversation ends with a user's words. Without images, they are about the latest ones."""
-        at = len(turns) - 1
-        while at >= 0 and (turns[at].role == "system" or (turns[at].role == "user" and not turns[at].words)):
-            at -= 1
-        if at < 0 or turns[at].role != "user":
-            return None
-        history, last = tuple(turns[:at]), tuple(turns[at:])
-        return cls(last[0].words, _images(history, last), history=history, last_turns=last)
+        """Returns None unless the conversation ends with a user's words. Without images, it is about the latest."""
+        for index in reversed(range(len(turns))):
+            turn = turns[index]
+            if turn.role == "user" and turn.words:
+                history = tuple(turns[:index])
+                last_turns = tuple(turns[index:])
+                return cls(turn.words, _images(history, last_turns), history=history, last_turns=last_turns)
+            if turn.role not in ("user", "system"):
+                return None
+        return None
 
     def posed(self, wording: str | None = None) -> str:
-        return self.with_view(f"{self.before}{self.instruction if wording is None else wording}{self.after}")
+        """Puts the task's own words around the instruction, or around another wording of it."""
+        words = self.instruction if wording is None else wording
+        return self.with_view(f"{self.before}{words}{self.after}")
 
     def turns(self, text: str) -> tuple[Turn, ...]:
-        """What follows the history, with this text in the place of the user's words."""
+        """Returns the turns that follow the history, with this text in the place of the user's words."""
         if self._is_as_sent:
             return self.last_turns[0].reworded(text), *self.last_turns[1:]
-        return (Turn("user", text, () if self.images == latest_images(self.history) else self.images),)
+        new_images = () if self.images == latest_images(self.history) else self.images
+        return (Turn("user", text, new_images),)
 
     @property
     def image_blocks(self) -> tuple[Block, ...]:
         """Its images, each with what its sender put on it."""
-        for turns in (self.last_turns, *((turn,) for turn in reversed(self.history))):
+        earlier = [(turn,) for turn in reversed(self.history)]
+        for turns in (self.last_turns, *earlier):
             blocks = tuple(block for turn in turns for block in turn.blocks if block.image)
             if tuple(block.image for block in blocks) == self.images:
                 return blocks
@@ -253,7 +290,7 @@ class Question:
 
     @property
     def _is_as_sent(self) -> bool:
-        """A task or a strategy may have put other images in their place."""
+        """Whether `last_turns` still show its images. A task or a strategy may have put others in their place."""
         return bool(self.last_turns) and self.images == _images(self.history, self.last_turns)
 
     def without_images(self) -> "Question":

@@ -19,6 +19,7 @@ NO_LABEL = "(none of these)"
 NO_ANSWER = "(no answer)"
 _COMMONEST = 5
 _MOST_LABELS = 250
+"""With more different references than this, a kind is taken to have free answers, and gets no confusion matrix."""
 _LONGEST_TEXT = 80
 
 
@@ -93,7 +94,7 @@ def by_kind(answers: Sequence[Graded]) -> dict[str, list[Graded]]:
 
 
 def labels_of(answers: Sequence[Graded]) -> dict[str, str]:
-    """Of one kind: each label in the users' spelling, under the form that is compared. Empty unless they repeat."""
+    """Maps the compared form of one kind's labels to the users' spelling. It is empty unless the labels repeat."""
     spellings = {label_of(answer.wanted): answer.wanted for answer in answers if answer.wanted}
     wanted = {answer.row.id: label_of(answer.wanted) for answer in answers}
     has_labels = 2 <= len(spellings) <= _MOST_LABELS and repeat([answer.row for answer in answers], wanted)
@@ -101,7 +102,7 @@ def labels_of(answers: Sequence[Graded]) -> dict[str, str]:
 
 
 def mistakes(answers: Sequence[Graded], before: Sequence[Graded]) -> list[dict[str, Any]]:
-    """For summary.json: an entry for each kind, the worst first. `before` are the answers to the user's prompt."""
+    """Makes summary.json's entry for each kind, the worst first. `before` are the answers to the user's prompt."""
     earlier = by_kind(before)
     entries = []
     for kind, found in by_kind(answers).items():
@@ -130,9 +131,11 @@ def _commonest_mistakes(answers: Sequence[Graded]) -> list[dict[str, Any]]:
 
 
 def _confusion(answers: Sequence[Graded], labels: dict[str, str]) -> list[dict[str, Any]]:
-    """For each label that was wanted: how often each label was said, and its recall."""
+    """Counts, for each label that was wanted, how often each label was said, and gives its recall."""
     said_for: dict[str, Counter[str]] = {label: Counter() for label in sorted(labels.values(), key=str.casefold)}
-    for answer in (answer for answer in answers if answer.wanted):
+    for answer in answers:
+        if not answer.wanted:
+            continue
         wanted = labels[label_of(answer.wanted)]
         said = labels.get(label_of(answer.said), NO_LABEL) if answer.is_wrong else wanted
         said_for[wanted][said] += 1

@@ -13,10 +13,12 @@ _OPENS_AN_OBJECT = re.compile(r'\{\s*"')
 _MOST_OPENINGS = 1000
 """Each may be read to the end of the reply, so a reply of nothing but braces would take quadratic time."""
 _CONFIDENCE = re.compile("(?i)confiden|certain")
+_COMMENTARY = re.compile(f"{_CONFIDENCE.pattern}|reason|expla|thought|rationale")
+_NAMED_AS_ANSWER = re.compile(r"(?i)(^|[._])(answer|result)$")
 
 
 def json_object(reply: str) -> dict[str, Any] | None:
-    """The reply as an object, also from inside a code fence. None if it is no such thing."""
+    """Parses the whole reply as an object, also from inside a code fence. Returns None if it is no such thing."""
     try:
         found = json.loads(re.sub(r"\A```\w*|```\Z", "", reply.strip()))
     except (ValueError, RecursionError):
@@ -25,8 +27,9 @@ def json_object(reply: str) -> dict[str, Any] | None:
 
 
 def object_in(reply: str) -> dict[str, Any] | None:
-    """The JSON object in a reply, wherever it stands: alone, in a fence, or beside a sentence. Of several, the last."""
-    found, end = None, 0
+    """Finds the last JSON object in a reply, wherever it stands: alone, in a fence, or beside a sentence."""
+    found = None
+    end = 0
     for opening in islice(_OPENS_AN_OBJECT.finditer(reply), _MOST_OPENINGS):
         if opening.start() >= end:
             with suppress(ValueError, RecursionError):  # then this brace is part of a sentence
@@ -35,7 +38,7 @@ def object_in(reply: str) -> dict[str, Any] | None:
 
 
 def list_in(reply: str) -> list[Any] | None:
-    """The JSON list from a reply's first square bracket on."""
+    """Parses the JSON list that starts at a reply's first square bracket. Returns None if none does."""
     try:
         found: list[Any] = json.JSONDecoder().raw_decode(reply, reply.index("["))[0]
     except (ValueError, RecursionError):
@@ -44,36 +47,47 @@ def list_in(reply: str) -> list[Any] | None:
 
 
 def fields_of(reply: str) -> dict[str, str]:
-    """Each field's value as text, and null as "". A nested one is named as in `result.colour`."""
+    """Returns each field's value as text, and null as "". A nested field is named as in `result.colour`."""
+    return _flattened(object_in(reply) or {}, prefix="")
 
-    def flat(content: dict[str, Any], prefix: str) -> dict[str, str]:
-        found: dict[str, str] = {}
-        for name, value in content.items():
-            if isinstance(value, dict):
-                found |= flat(value, f"{prefix}{name}.")
-            else:
-                parts = value if isinstance(value, list) else [] if value is None else [value]
-                found[prefix + name] = ", ".join(one if isinstance(one, str) else json.dumps(one) for one in parts)
-        return found
 
-    return flat(object_in(reply) or {}, "")
+def _flattened(content: dict[str, Any], prefix: str) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for name, value in content.items():
+        if isinstance(value, dict):
+            found |= _flattened(value, f"{prefix}{name}.")
+        else:
+            found[prefix + name] = _as_text(value)
+    return found
+
+
+def _as_text(value: Any) -> str:
+    if value is None:
+        return ""
+    parts = value if isinstance(value, list) else [value]
+    return ", ".join(part if isinstance(part, str) else json.dumps(part) for part in parts)
 
 
 def answer_in(reply: str, field: str | None) -> str:
-    """Without a field, the whole reply. With one, "" for a reply that lacks it, which the application could not use."""
+    """Returns the field's value, or without a field the whole reply.
+
+    A reply that lacks the field gives "", since the application could not use it.
+    """
     return fields_of(reply).get(field, "") if field else reply
 
 
 def with_answer(reply: str, field: str | None, answer: str) -> str:
-    """The reply with another answer, and its other fields as they were."""
+    """Returns the reply with another answer, and its other fields as they were."""
     if not field:
         return answer
-    content = inner = object_in(reply) or {}
-    *outer, last = [field] if field in content else field.split(".")
-    for name in outer:
-        inner[name] = inner[name] if isinstance(inner.get(name), dict) else {}
+    content = object_in(reply) or {}
+    path = [field] if field in content else field.split(".")
+    inner = content
+    for name in path[:-1]:
+        if not isinstance(inner.get(name), dict):
+            inner[name] = {}
         inner = inner[name]
-    inner[last] = answer
+    inner[path[-1]] = answer
     return json.dumps(content, ensure_ascii=False)
 
 
@@ -83,19 +97,31 @@ def stated_confidence(reply: str) -> str:
 
 
 def likeliest_field(reply: str) -> str | None:
-    """The field that is named as an answer, or else the first that is no comment on one. None for prose."""
-    names = list(fields_of(reply)) if json_object(reply) else []
-    named = [name for name in names if re.search(r"(?i)(^|[._])(answer|result)$", name)]
-    others = [name for name in names if not re.search(f"{_CONFIDENCE.pattern}|reason|expla|thought|rationale", name)]
-    return next(iter(named or others or names), None)
+    """Picks the field that is named as an answer, or else the first that is no comment on one. Prose has none."""
+    if not json_object(reply):
+        return None
+    names = list(fields_of(reply))
+    answers = [name for name in names if _NAMED_AS_ANSWER.search(name)]
+    without_commentary = [name for name in names if not _COMMENTARY.search(name)]
+    return next(iter(answers or without_commentary or names), None)
 
 
 def field_logprobs(tokens: Sequence[tuple[str, float]]) -> dict[str, float]:
-    """For a reply in JSON, the sum over the tokens of each value, by its field's own name. Braces count for none."""
-    text, found = "".join(token for token, _ in tokens), {}
-    ends = list(accumulate(len(token) for token, _ in tokens))
-    for field in _FIELD.finditer(text) if json_object(text[text.find("{") : text.rfind("}") + 1]) else ():
-        start, end = field.span(field.lastindex or 0)
-        spans = zip(tokens, ends, strict=True)
-        found[field[1]] = sum(logprob for (token, logprob), at in spans if at > start and at - len(token) < end)
+    """Sums the log-probabilities of each value's tokens in a JSON reply, by its field's own name.
+
+    Braces count for no field. `tokens` has each token's text with its log-probability.
+    """
+    text = "".join(token for token, _ in tokens)
+    between_braces = text[text.find("{") : text.rfind("}") + 1]
+    if not json_object(between_braces):
+        return {}
+    token_ends = list(accumulate(len(token) for token, _ in tokens))
+    found = {}
+    for field in _FIELD.finditer(text):
+        value_start, value_end = field.span(field.lastindex or 0)
+        found[field[1]] = sum(
+            logprob
+            for (token, logprob), token_end in zip(tokens, token_ends, strict=True)
+            if token_end > value_start and token_end - len(token) < value_end
+        )
     return found

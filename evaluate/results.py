@@ -15,8 +15,10 @@ from evaluate.tasks.protocol import FIELD, Helpers, Measure, Task
 from evaluate.tasks.rescoring import ANSWERED, credit_of
 
 Status = Literal["answered", "declined", "empty", "cut off"]
+log = logging.getLogger(__name__)
 _COSTS = ("calls", "tokens", "seconds")
-_MOST_ROWS = 200
+_MOST_ROWS_CHECKED = 200
+"""The judge is checked against the labels on so many rows at most, since each may take another call."""
 RIGHT = 0.5
 """From this score on, a row counts as answered rightly."""
 _BY_LABEL = ("accuracy", "token_f1")
@@ -33,7 +35,7 @@ class Step:
     logprob: float | None = None
     usage: Usage = field(default_factory=Usage)
     role: str = "student"
-    """Of the model that took the call."""
+    """The role of the model that took the call."""
     request: Request | None = field(default=None, compare=False, repr=False)
 
 
@@ -44,7 +46,7 @@ class Decision:
     text: str
     status: Status = "answered"
     probability: float | None = None
-    """Of the text, where the model gives log-probabilities."""
+    """The probability of the text, where the model gives log-probabilities."""
     confidence: float | None = None
     """The calibrated chance that the student's answer is right, from an experience that has learned to decline."""
     guess: str = ""
@@ -74,7 +76,7 @@ class Outcome:
     """Whether a reply on the way lacked what it was asked for."""
     decision: Decision | None = None
     lessons: tuple[str, ...] = ()
-    """The ids of those that applied."""
+    """The ids of the lessons that applied."""
     by_rule: tuple[str, ...] = ()
     """The rewrites that took no call."""
 
@@ -87,7 +89,7 @@ class Outcome:
 
     @property
     def field_scores(self) -> dict[str, float]:
-        """By name, for a row whose reference is an object."""
+        """Returns each field's score by its name, for a row whose reference is an object."""
         return {name.removeprefix(FIELD): one.value for name, one in self.measures.items() if name.startswith(FIELD)}
 
     @property
@@ -97,11 +99,11 @@ class Outcome:
 
 
 Outcomes = dict[str, Outcome]
-"""By row id."""
+"""The outcome of each row, by its id."""
 
 
 async def measured(task: Task, sample: Sample, prediction: Any, helpers: Helpers) -> Outcome:
-    """A row that cannot be scored, for want of a reference, keeps its prediction and has no measures."""
+    """Scores a prediction. A row that cannot be scored, for want of a reference, keeps it and has no measures."""
     try:
         measures = await task.measure(sample, prediction, helpers) if task.can_score(sample) else {}
     except CallFailed as error:
@@ -120,21 +122,32 @@ def check_failures(failures: Sequence[Failure], rows: int, max_share: float) -> 
 
 
 def scored(samples: Sequence[Sample], *all_outcomes: Outcomes) -> list[Sample]:
-    """The rows that have a score in all of the outcomes."""
-    return [s for s in samples if all(s.id in outcomes and outcomes[s.id].measures for outcomes in all_outcomes)]
+    """Returns the rows that have a score in all of the outcomes."""
+
+    def has_every_score(row: Sample) -> bool:
+        return all(row.id in outcomes and outcomes[row.id].measures for outcomes in all_outcomes)
+
+    return [row for row in samples if has_every_score(row)]
 
 
 def compare(first: Outcomes, second: Outcomes, samples: Sequence[Sample], metric: str) -> Estimate | None:
-    """The paired difference, or None without rows."""
-    if not (rows := scored(samples, first, second)):
+    """Estimates the first score less the second, paired row by row. Returns None if no row has both."""
+    rows = scored(samples, first, second)
+    if not rows:
         return None
-    ours, theirs = ([outcomes[row.id].measures[metric] for row in rows] for outcomes in (first, second))
-    return difference(ours, theirs, [row.group for row in rows])
+    return difference(_measures(first, rows, metric), _measures(second, rows, metric), [row.group for row in rows])
+
+
+def _measures(outcomes: Outcomes, rows: Sequence[Sample], metric: str) -> list[Measure]:
+    return [outcomes[row.id].measures[metric] for row in rows]
 
 
 def kinds(samples: Sequence[Sample]) -> dict[str, list[Sample]]:
-    """The ambiguous rows and the general ones. A kind without rows is left out."""
-    both = {"ambiguous": [s for s in samples if s.ambiguous], "general": [s for s in samples if not s.ambiguous]}
+    """Sorts the rows into "ambiguous" and "general". A kind without rows is left out."""
+    both = {
+        "ambiguous": [row for row in samples if row.ambiguous],
+        "general": [row for row in samples if not row.ambiguous],
+    }
     return {name: rows for name, rows in both.items() if rows}
 
 
@@ -150,46 +163,68 @@ def rows_by_field(outcomes: Outcomes, samples: Sequence[Sample]) -> dict[str, li
 def scoreboard(
     task: Task, samples: Sequence[Sample], outcomes: dict[str, Outcomes], subject: str, models: Helpers
 ) -> tuple[dict[str, Any], dict[str, Outcomes]]:
-    """What summary.json holds from any command, and the outcomes of the baselines that `subject` has to beat."""
+    """Returns what summary.json holds from any command, and the outcomes of the baselines that `subject` must beat."""
     labelled = [sample for sample in samples if sample.target is not None]
     baselines = score_baselines(task, samples, models)
-    summary = {
-        "task": task.name,
-        "metric": task.metric,
-        **({"declining_earns": credit_of(task)} if credit_of(task) else {}),
+    summary: dict[str, Any] = {"task": task.name, "metric": task.metric}
+    if credit := credit_of(task):
+        summary["declining_earns"] = credit
+    summary |= {
         "results": {name: summarise(found, samples, task) for name, found in outcomes.items()},
         "baselines": {name: summarise(found, samples, task) for name, found in baselines.items()},
         "warnings": task.warnings(labelled) if labelled else [],
         "unlabelled": len(samples) - len(labelled),
-        "failed": {name: sum(bool(o.failure) for o in found.values()) for name, found in outcomes.items()},
-        **judge_agreement(task, samples, outcomes[subject], models),
-        "comparison": comparison(outcomes, samples, task.metric, models),
+        "failed": {name: _count_failed(found) for name, found in outcomes.items()},
     }
-    return summary, {name: found for name, found in baselines.items() if name not in task.ceilings}
+    summary |= judge_agreement(task, samples, outcomes[subject], models)
+    summary["comparison"] = comparison(outcomes, samples, task.metric, models)
+    to_beat = {name: found for name, found in baselines.items() if name not in task.ceilings}
+    return summary, to_beat
+
+
+def _count_failed(outcomes: Outcomes) -> int:
+    return sum(bool(outcome.failure) for outcome in outcomes.values())
 
 
 def summarise(outcomes: Outcomes, samples: Sequence[Sample], task: Task) -> dict[str, Any]:
-    """A strategy's entry in summary.json."""
-    entry = {}
+    """Makes a strategy's entry in summary.json: for each kind of row, its scores overall, by slice and by field."""
+    entries = {}
     for kind, rows in kinds(samples).items():
-        slices: dict[str, dict[str, list[Sample]]] = {}
-        for row in (done := scored(rows, outcomes)):
-            for key, names in (("by_ambiguity", [row.ambiguity] if row.ambiguous else []), ("by_tag", task.tags(row))):
-                for name in filter(None, names):
-                    slices.setdefault(key, {}).setdefault(name, []).append(row)
-        if done:
-            entry[kind] = _scores(outcomes, rows, task.metric) | {
-                key: {name: _scores(outcomes, named[name], task.metric) for name in sorted(named)}
-                for key, named in slices.items()
-            }
-        for name, members in rows_by_field(outcomes, rows).items():
-            entry[kind].setdefault("by_field", {})[name] = _score(outcomes, members, FIELD + name)
-    return entry
+        done = scored(rows, outcomes)
+        if not done:
+            continue
+        entry = _scores(outcomes, rows, task.metric)
+        for key, slices in _slices(done, task).items():
+            entry[key] = {name: _scores(outcomes, slices[name], task.metric) for name in sorted(slices)}
+        if by_field := rows_by_field(outcomes, rows):
+            entry["by_field"] = {name: _score(outcomes, members, FIELD + name) for name, members in by_field.items()}
+        entries[kind] = entry
+    return entries
+
+
+def _slices(rows: Sequence[Sample], task: Task) -> dict[str, dict[str, list[Sample]]]:
+    """Returns the rows of each slice by its name, under "by_ambiguity" and "by_tag"."""
+    slices: dict[str, dict[str, list[Sample]]] = {}
+
+    def add(row: Sample, key: str, name: str) -> None:
+        if name:
+            slices.setdefault(key, {}).setdefault(name, []).append(row)
+
+    for row in rows:
+        if row.ambiguous:
+            add(row, "by_ambiguity", row.ambiguity)
+        for tag in task.tags(row):
+            add(row, "by_tag", tag)
+    return slices
 
 
 def _score(outcomes: Outcomes, rows: Sequence[Sample], metric: str) -> dict[str, Any]:
-    score = estimate([outcomes[row.id].measures[metric] for row in rows], [row.group for row in rows])
-    return {"n": len(rows), "score": score.value, "ci": score.interval and list(score.interval), "groups": score.groups}
+    score = estimate(_measures(outcomes, rows, metric), [row.group for row in rows])
+    return {"n": len(rows), "score": score.value, "ci": _interval_as_json(score), "groups": score.groups}
+
+
+def _interval_as_json(found: Estimate) -> list[float] | None:
+    return list(found.interval) if found.interval else None
 
 
 def _scores(outcomes: Outcomes, samples: Sequence[Sample], metric: str) -> dict[str, Any]:
@@ -207,28 +242,41 @@ def _scores(outcomes: Outcomes, samples: Sequence[Sample], metric: str) -> dict[
 
 
 def described(found: Estimate) -> dict[str, Any]:
-    return {"difference": found.value, "ci": found.interval and list(found.interval), "groups": found.groups}
+    """Writes a difference as summary.json holds it."""
+    return {"difference": found.value, "ci": _interval_as_json(found), "groups": found.groups}
 
 
 def prediction_rows(name: str, outcomes: Outcomes, samples: Sequence[Sample], metric: str) -> list[dict[str, Any]]:
-    """A strategy's lines in predictions.jsonl."""
-    rows = []
-    for sample in samples:
-        outcome = outcomes[sample.id]
-        row = {"id": sample.id, "strategy": name, "prediction": outcome.prediction, "score": outcome.score(metric)}
-        row |= {"instruction": sample.instruction, "ambiguous": sample.ambiguous}
-        row |= {"rewrite": outcome.rewrite} if outcome.rewrite else {}
-        row |= {"lessons": list(outcome.lessons)} if outcome.lessons else {}
-        row |= {"fields": outcome.field_scores} if outcome.field_scores else {}
-        row |= {"parse_failure": True} if outcome.unparsed else {}
-        if (decision := outcome.decision) and decision.confidence is not None:
-            row |= {"status": decision.status, "confidence": decision.confidence}
-            row |= {"guess": decision.guess} if decision.status == "declined" else {}
-        row["steps"] = [{key: getattr(step, key) for key in _STEP_KEYS} for step in outcome.steps]
-        if outcome.failure:
-            row["failure"] = f"{outcome.failure.kind}: {outcome.failure.message}"
-        rows.append(row)
-    return rows
+    """Makes a strategy's lines in predictions.jsonl."""
+    return [_prediction_row(name, outcomes[sample.id], sample, metric) for sample in samples]
+
+
+def _prediction_row(strategy: str, outcome: Outcome, sample: Sample, metric: str) -> dict[str, Any]:
+    row = {
+        "id": sample.id,
+        "strategy": strategy,
+        "prediction": outcome.prediction,
+        "score": outcome.score(metric),
+        "instruction": sample.instruction,
+        "ambiguous": sample.ambiguous,
+    }
+    only_if_present = {
+        "rewrite": outcome.rewrite,
+        "lessons": list(outcome.lessons),
+        "fields": outcome.field_scores,
+        "parse_failure": outcome.unparsed,
+    }
+    row |= {key: value for key, value in only_if_present.items() if value}
+    decision = outcome.decision
+    if decision and decision.confidence is not None:
+        row["status"] = decision.status
+        row["confidence"] = decision.confidence
+        if decision.status == "declined":
+            row["guess"] = decision.guess
+    row["steps"] = [{key: getattr(step, key) for key in _STEP_KEYS} for step in outcome.steps]
+    if outcome.failure:
+        row["failure"] = f"{outcome.failure.kind}: {outcome.failure.message}"
+    return row
 
 
 def score_predictions(task: Task, samples: Sequence[Sample], predictions: Sequence[Any], helpers: Helpers) -> Outcomes:
@@ -246,50 +294,80 @@ def score_baselines(task: Task, samples: Sequence[Sample], helpers: Helpers) -> 
 
 
 def comparison(outcomes: dict[str, Outcomes], rows: Sequence[Sample], metric: str, models: Helpers) -> dict[str, Any]:
-    """The `comparison` of summary.json. Costs are for a row, and count a cached reply at what it first took."""
+    """Makes the `comparison` of summary.json: each strategy's costs, and its lead over asking directly.
+
+    Costs are for a row, and count a cached reply at what it first took.
+    """
     table = {name: costs(found, models) for name, found in outcomes.items()}
     if "direct" not in outcomes:
         return table
-    tested = []
+    leads = []
     for name, entry in table.items():
-        entry["relative"] = {cost: entry[cost] / base if (base := table["direct"][cost]) else None for cost in _COSTS}
-        for kind, members in kinds(rows).items() if name != "direct" else ():
-            if lead := compare(outcomes[name], outcomes["direct"], members, metric):
-                entry[kind] = described(lead) | {"p": lead.p_value if lead.interval else None, "p_corrected": None}
-                tested += [entry[kind]] if lead.interval else []
-    for one, corrected in zip(tested, holm([one["p"] for one in tested]), strict=True):
-        one["p_corrected"] = corrected
+        entry["relative"] = _relative_costs(entry, table["direct"])
+        if name != "direct":
+            by_kind = _leads_by_kind(outcomes[name], outcomes["direct"], rows, metric)
+            entry.update(by_kind)
+            leads += by_kind.values()
+    tested = [lead for lead in leads if lead["p"] is not None]
+    for lead, corrected in zip(tested, holm([lead["p"] for lead in tested]), strict=True):
+        lead["p_corrected"] = corrected
     return table
 
 
+def _relative_costs(own: Mapping[str, float], direct: Mapping[str, float]) -> dict[str, float | None]:
+    return {cost: own[cost] / direct[cost] if direct[cost] else None for cost in _COSTS}
+
+
+def _leads_by_kind(own: Outcomes, direct: Outcomes, rows: Sequence[Sample], metric: str) -> dict[str, dict[str, Any]]:
+    """A lead on too few groups for an interval gets no p-value."""
+    leads = {}
+    for kind, members in kinds(rows).items():
+        if lead := compare(own, direct, members, metric):
+            p_value = lead.p_value if lead.interval else None
+            leads[kind] = described(lead) | {"p": p_value, "p_corrected": None}
+    return leads
+
+
 def costs(outcomes: Outcomes, models: Helpers, role: str | None = None) -> dict[str, Any]:
-    """For a row: of all its calls, or of one role's."""
+    """Returns the mean costs of a row: those of all its calls, or of the calls to the model in one role."""
     steps = [step for outcome in outcomes.values() for step in outcome.steps if role in (None, step.role)]
-    tariffs = {role: model.info().tariff for role, model in models.items()}
-    totals: dict[str, float] = {"calls": len(steps), "tokens": sum(step.usage.tokens for step in steps)}
-    totals["money"] = sum(tariffs.get(step.role, Tariff()).money(step.usage) for step in steps)
-    totals["seconds"] = sum(step.usage.seconds for step in steps)
+    tariffs = {name: model.info().tariff for name, model in models.items()}
+    totals = {
+        "calls": len(steps),
+        "tokens": sum(step.usage.tokens for step in steps),
+        "money": sum(tariffs.get(step.role, Tariff()).money(step.usage) for step in steps),
+        "seconds": sum(step.usage.seconds for step in steps),
+    }
     for_a_row = {name: total / len(outcomes) for name, total in totals.items()}
     return {"parse_failures": sum(outcome.unparsed for outcome in outcomes.values()), **for_a_row}
 
 
 def judge_agreement(task: Task, samples: Sequence[Sample], outcomes: Outcomes, helpers: Helpers) -> dict[str, Any]:
-    """For summary.json. By the labels, an answer is right if it matches a reference or shares half its words.
+    """Measures, for summary.json, how often the judge agrees with the labels.
 
-    Where some rows are judged by the rubric alone, these are judged again without their references, as those were.
+    By the labels, an answer is right if it matches a reference or shares half its words. Where some rows are judged by
+    the rubric alone, the labelled ones are judged again without their references, so that the same judge is checked.
     """
-    rows = [row for row in scored(samples, outcomes) if {"judge", "token_f1"} <= outcomes[row.id].measures.keys()]
-    rows = [row for row in rows if outcomes[row.id].measures.get(ANSWERED) != Measure(0.0)]  # no answer was judged
-    rows, judged = rows[:_MOST_ROWS], outcomes
+    rows = [row for row in scored(samples, outcomes) if _is_judged_and_labelled(outcomes[row.id])]
+    rows = rows[:_MOST_ROWS_CHECKED]
+    judged = outcomes
     if rows and any(sample.target is None for sample in samples):
+        without_references = [replace(row, target=None) for row in rows]
         predictions = [outcomes[row.id].prediction for row in rows]
         try:
-            judged = score_predictions(task, [replace(row, target=None) for row in rows], predictions, helpers)
+            judged = score_predictions(task, without_references, predictions, helpers)
         except CapReached as error:
-            logging.getLogger(__name__).warning("The judge is not checked against your labels: %s", error)
+            log.warning("The judge is not checked against your labels: %s", error)
             return {}
-    if not (rows := scored(rows, judged)):
+    rows = scored(rows, judged)
+    if not rows:
         return {}
     by_judge = [judged[row.id].measures["judge"].value >= RIGHT for row in rows]
     by_label = [any(outcomes[row.id].measures[name].value >= RIGHT for name in _BY_LABEL) for row in rows]
     return {"judge_agreement": {"rows": len(rows), **agreement_of(by_label, by_judge)}}
+
+
+def _is_judged_and_labelled(outcome: Outcome) -> bool:
+    """A row that was declined has no answer for the judge to see."""
+    was_declined = outcome.measures.get(ANSWERED) == Measure(0.0)
+    return "judge" in outcome.measures and "token_f1" in outcome.measures and not was_declined

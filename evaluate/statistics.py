@@ -21,6 +21,13 @@ from numpy.typing import NDArray
 from evaluate.tasks.protocol import LabelMeasure, Measure
 
 MIN_GROUPS = 10
+"""With fewer groups than this, no interval is given and no gain is claimed."""
+_UPPER_TAIL = 0.975
+"""A two-sided 95% interval ends at this quantile."""
+_LEAST_QUANTILE = 1.95
+"""Student's quantile never falls under this, however many groups there are."""
+_DIGITS = 12
+"""Values are rounded to so many decimals, so that equal scores do not differ by the order of their sums."""
 _TOLERANCE = 1e-9
 Vector = NDArray[Any]
 
@@ -47,7 +54,7 @@ class Estimate:
 
     @property
     def p_value(self) -> float | None:
-        """Two-sided, against a true value of 0. It is under 0.05 just when the interval leaves 0 out."""
+        """The two-sided p-value against a true value of 0. It is under 0.05 just when the interval leaves 0 out."""
         from scipy.special import stdtr
 
         if self.groups < 2:
@@ -59,7 +66,7 @@ class Estimate:
         return self.groups >= MIN_GROUPS and self.z_score(bound) > self._quantile(self.groups)
 
     def is_below(self, bound: float) -> bool:
-        """The same test from the other side. It takes any number of groups, so that a plain loss shows on a few."""
+        """Whether the value lies clearly below `bound`. Any number of groups will do, so that a plain loss shows."""
         return self.z_score(bound) < -self._quantile(self.groups)
 
     def groups_to_clear(self, bound: float) -> int | None:
@@ -67,8 +74,8 @@ class Estimate:
         z = self.z_score(bound)
         if z <= 0 or self.groups < 2:
             return None
-        # The score grows with the root of the count. The quantile is never under 1.95, so the search can start there.
-        needed = max(MIN_GROUPS, self.groups + 1, math.floor(self.groups * (1.95 / z) ** 2))
+        # The score grows with the root of the count, so the search can start where it reaches the least quantile.
+        needed = max(MIN_GROUPS, self.groups + 1, math.floor(self.groups * (_LEAST_QUANTILE / z) ** 2))
         while z * math.sqrt(needed / self.groups) <= self._quantile(needed):
             needed += max(1, needed // 1000)
         return needed
@@ -77,7 +84,9 @@ class Estimate:
         """How many standard errors the value lies above `truth`, with the spread that it would have were that true."""
         if self.value == truth or not any(self.shares):
             return 0.0
-        side, limit = (1.0, self.limits[0]) if self.value > truth else (-1.0, self.limits[1])
+        least, most = self.limits
+        side = 1.0 if self.value > truth else -1.0
+        limit = least if self.value > truth else most
         shares = np.array(self.shares)
         excess = side * (np.array(self.influences) + (self.value - truth) * shares)
         # The group that was not drawn scores the limit, and is as large as the group of a typical row.
@@ -87,14 +96,14 @@ class Estimate:
         return side * math.sqrt(_tilt(excess, unseen_shortfall) * abs(self.value - truth))
 
     def _degrees_of_freedom(self, groups: int) -> float:
-        """For so many groups like these. Groups of unequal size count as fewer."""
+        """Returns the degrees of freedom of so many groups like these. Groups of unequal size count as fewer."""
         unevenness = self.groups * math.fsum(share**2 for share in self.shares) or 1.0
         return max(1.0, groups / unevenness - 1)
 
     def _quantile(self, groups: int) -> float:
         from scipy.special import stdtrit
 
-        return float(stdtrit(self._degrees_of_freedom(groups), 0.975))
+        return float(stdtrit(self._degrees_of_freedom(groups), _UPPER_TAIL))
 
     def _end(self, limit: float) -> float:
         """The end of the interval on the side of `limit`."""
@@ -152,21 +161,23 @@ def additive(measures: Sequence[Measure]) -> Sequence[Measure]:
 
 
 def ratio(measures: Sequence[Measure]) -> float:
+    """Returns the score: the sum of the values over the sum of the weights."""
     measures = additive(measures)
     weight = math.fsum(measure.weight for measure in measures)
     return math.fsum(measure.value for measure in measures) / weight if weight else 0.0
 
 
 def estimate(measures: Sequence[Measure], groups: Sequence[str]) -> Estimate:
-    return _estimate(ratio(measures), *_influence(measures, groups), _range(measures))
+    return _estimate(ratio(measures), _by_group(measures, groups), _range(measures))
 
 
 def difference(first: Sequence[Measure], second: Sequence[Measure], groups: Sequence[str]) -> Estimate:
-    """The first score less the second, paired row by row."""
-    (ours, our_shares), (theirs, their_shares) = _influence(first, groups), _influence(second, groups)
+    """Estimates the first score less the second, paired row by row."""
+    ours = _by_group(first, groups)
+    theirs = _by_group(second, groups)
+    paired = _ByGroup(influences=ours.influences - theirs.influences, shares=(ours.shares + theirs.shares) / 2)
     least, most = _range([*first, *second])
-    shares = (our_shares + their_shares) / 2
-    return _estimate(ratio(first) - ratio(second), ours - theirs, shares, (least - most, most - least))
+    return _estimate(ratio(first) - ratio(second), paired, limits=(least - most, most - least))
 
 
 def _range(measures: Sequence[Measure]) -> tuple[float, float]:
@@ -175,19 +186,38 @@ def _range(measures: Sequence[Measure]) -> tuple[float, float]:
     return min(scores), max(scores)
 
 
-def _influence(measures: Sequence[Measure], groups: Sequence[str]) -> tuple[Vector, Vector]:
-    """Each group's influence on the ratio, to first order, and its share of the weight."""
+@dataclass(frozen=True, slots=True)
+class _ByGroup:
+    influences: Vector
+    """Each group's influence on the score, to first order."""
+    shares: Vector
+    """Each group's share of the weight."""
+
+
+def _by_group(measures: Sequence[Measure], groups: Sequence[str]) -> _ByGroup:
     measures = additive(measures)
     values = np.array([measure.value for measure in measures], dtype=float)
     weights = np.array([measure.weight for measure in measures], dtype=float)
-    total, numbers = weights.sum() or 1.0, np.unique(groups, return_inverse=True)[1]
-    return np.bincount(numbers, (values - ratio(measures) * weights) / total), np.bincount(numbers, weights / total)
+    total = weights.sum() or 1.0
+    _, group_numbers = np.unique(groups, return_inverse=True)
+    return _ByGroup(
+        influences=np.bincount(group_numbers, (values - ratio(measures) * weights) / total),
+        shares=np.bincount(group_numbers, weights / total),
+    )
 
 
-def _estimate(value: float, influences: Vector, shares: Vector, limits: tuple[float, float]) -> Estimate:
+def _estimate(value: float, by_group: _ByGroup, limits: tuple[float, float]) -> Estimate:
+    influences = by_group.influences
     count = len(influences)
     error = math.sqrt(count / (count - 1) * float(influences @ influences)) if count > 1 else 0.0
-    return Estimate(round(value, 12), round(error, 12), count, (*influences.tolist(),), (*shares.tolist(),), limits)
+    return Estimate(
+        value=round(value, _DIGITS),
+        error=round(error, _DIGITS),
+        groups=count,
+        influences=tuple(influences.tolist()),
+        shares=tuple(by_group.shares.tolist()),
+        limits=limits,
+    )
 
 
 def changes_by_group(lead: Estimate) -> Vector:
@@ -215,15 +245,19 @@ def t_test(differences: Sequence[float]) -> float | None:
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
-    """Corrected for their number, so that the chance of any false finding is the chance stated."""
-    corrected, running = [1.0] * len(p_values), 0.0
-    for rank, index in enumerate(sorted(range(len(p_values)), key=p_values.__getitem__)):
-        corrected[index] = running = min(1.0, max(running, (len(p_values) - rank) * p_values[index]))
+    """Corrects p-values for their number, so that the chance of any false finding is the chance stated."""
+    count = len(p_values)
+    smallest_first = sorted(range(count), key=p_values.__getitem__)
+    corrected = [1.0] * count
+    highest = 0.0
+    for rank, index in enumerate(smallest_first):
+        highest = max(highest, (count - rank) * p_values[index])
+        corrected[index] = min(1.0, highest)
     return corrected
 
 
 def agreement_of(given: Sequence[bool], found: Sequence[bool]) -> dict[str, float | None]:
-    """Cohen's kappa is 0 for a rater that guesses, or always says the same."""
+    """Returns the share of equal verdicts, and Cohen's kappa, which is 0 for a rater that guesses or never varies."""
     from sklearn.metrics import accuracy_score, cohen_kappa_score
 
     kappa = float(cohen_kappa_score(given, found)) if len({*given, *found}) > 1 else None

@@ -54,28 +54,35 @@ def _padded(text: str) -> str:
 
 
 def around(text: str, phrase: str) -> tuple[str, str]:
-    """What stands before and after a phrase that the text has, as it was typed."""
+    """Returns what stands before and after a phrase that the text has, as it was typed."""
     text, spans = _spans(text)
-    wanted, found = words(phrase), words(text)
+    wanted = words(phrase)
+    found = words(text)
     first = next(at for at in range(len(found)) if found[at : at + len(wanted)] == wanted)
-    return text[: spans[first][0]], text[spans[first + len(wanted) - 1][1] :]
+    start, _ = spans[first]
+    _, end = spans[first + len(wanted) - 1]
+    return text[:start], text[end:]
 
 
 def without_edges(text: str, unwanted: Collection[str]) -> str:
-    """From the first word that is wanted to the last."""
+    """Returns the text from the first word that is not `unwanted` to the last such word."""
     text, spans = _spans(text)
     kept = [span for span, word in zip(spans, words(text), strict=True) if word not in unwanted]
     return text[kept[0][0] : kept[-1][1]] if kept else ""
 
 
 def _spans(text: str) -> tuple[str, list[tuple[int, int]]]:
-    """The text with its accents composed, and where each of its words starts and ends."""
-    text, lower = (unicodedata.normalize("NFC", one) for one in (text, text.lower()))
-    spans, end = [], 0
-    for word in words(text):
+    """Returns the text with its accents composed, and where each of its words starts and ends."""
+    composed = unicodedata.normalize("NFC", text)
+    lower = unicodedata.normalize("NFC", text.lower())
+    spans = []
+    end = 0
+    for word in words(composed):
         start = lower.index(word, end)
-        spans.append((start, end := start + len(word)))
-    return text if len(text) == len(lower) else lower, spans
+        end = start + len(word)
+        spans.append((start, end))
+    spans_fit = len(composed) == len(lower)  # a few letters are longer in lower case
+    return composed if spans_fit else lower, spans
 
 
 def spaced_words(text: str) -> list[str]:
@@ -97,5 +104,5 @@ def opens_a_question(text: str) -> bool:
 
 
 def is_question(text: str) -> bool:
-    """By its first word in English, its question word in Chinese or Japanese, or its mark in any script."""
+    """A question is known by its first word in English, its question word in Chinese or Japanese, or its mark."""
     return opens_a_question(text) or bool(_ASKING.search(text.rstrip(" \n\u3002")))

@@ -1,5 +1,6 @@
 """Reads a folder with a subfolder of photos for each class, or with such a folder for each split."""
 
+from collections import Counter
 from pathlib import Path
 
 from evaluate.data.records import Record
@@ -10,7 +11,7 @@ _PHOTOS = (".jpg", ".jpeg", ".png", ".webp", ".heic", ".heif", ".bmp", ".gif", "
 
 
 def class_records(folder: Path) -> list[Record]:
-    """A row for each photo, whose answer is the name of its class. None if no subfolder has a photo."""
+    """Makes a row of each photo, whose answer is the name of its class. There are none if no subfolder has a photo."""
     paths = sorted(file.relative_to(folder) for file in folder.rglob("*") if file.suffix.lower() in _PHOTOS)
     paths = [path for path in paths if not any(part.startswith((".", "__")) for part in path.parts)]
     if not any(len(path.parts) > 1 for path in paths):
@@ -18,7 +19,8 @@ def class_records(folder: Path) -> list[Record]:
     has_splits = all(path.parts[0].lower() in SPLIT_NAMES for path in paths)
     records = []
     for path in paths:
-        split, *folders = path.parent.parts if has_splits else ("", *path.parent.parts)
+        folders = list(path.parent.parts)
+        split = folders.pop(0) if has_splits else ""
         if len(folders) != 1:
             raise UserError(
                 f"{folder / path} is not in the folder of one class. Keep each photo as CLASS/photo.jpg, or all as "
@@ -30,10 +32,11 @@ def class_records(folder: Path) -> list[Record]:
 
 
 def _classes_in_turn(records: list[Record]) -> list[Record]:
-    """So that the first rows, which data.limit takes, are of all classes and splits."""
-    places: dict[tuple[str, str], int] = {}
-    place_of = {}
+    """Takes a photo from each folder in turn, so that the first rows, which data.limit keeps, are of all of them."""
+    seen = Counter[Path]()
+    rank_in_folder = {}
     for record in records:
-        folder = record.fields["split"], record.fields["answers"][0]
-        places[folder] = place_of[record.place] = places.get(folder, 0) + 1
-    return sorted(records, key=lambda record: place_of[record.place])
+        folder = Path(record.place).parent
+        seen[folder] += 1
+        rank_in_folder[record.place] = seen[folder]
+    return sorted(records, key=lambda record: rank_in_folder[record.place])

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -37,17 +37,32 @@ def comment_of(row: Sample) -> str:
 
 
 def with_ratings(rows: Sequence[Sample], file: Path) -> list[Sample]:
-    """With `RATED_GOOD` wherever a logged reply has a rating. The highest number says which scale they are on."""
-    ratings = {row.id: rating for row in rows if logged_reply_of(row) and (rating := _rating_of(row)) is not None}
-    numbers = {name: number for name, rating in ratings.items() if (number := _as_number(rating)) is not None}
-    top = next((top for top in _SCALES if top >= max(numbers.values(), default=0)), max(_SCALES))
+    """Sets `RATED_GOOD` wherever a logged reply has a rating. Refuses the file if a rating cannot be read."""
+    ratings = {row.id: _rating_of(row) for row in rows if logged_reply_of(row)}
+    ratings = {name: rating for name, rating in ratings.items() if rating is not None}
+    least_good = _least_good_number(ratings.values())
+    is_good = {}
+    problems = []
+    for name, rating in ratings.items():
+        number = _as_number(rating)
+        is_good[name] = _in_a_word(rating) if number is None else number >= least_good
+        if is_good[name] is None:
+            problems.append(f"row {name}: rating is {quoted(rating)}. Write good or bad, true or false, or a number.")
+    refuse(file, problems)
+
+    def rated(row: Sample) -> Sample:
+        return replace(row, extra={**row.extra, RATED_GOOD: is_good[row.id]})
+
+    return [rated(row) if row.id in is_good else row for row in rows]
+
+
+def _least_good_number(ratings: Iterable[Any]) -> float:
+    """The highest number among the ratings says which scale they are on."""
+    highest = max((number for number in map(_as_number, ratings) if number is not None), default=0)
+    top = next((top for top in _SCALES if top >= highest), max(_SCALES))
     if top > 1:
         log.info("Ratings are read on a scale up to %d, where %g or more is good.", top, _SCALES[top])
-    good = {name: _in_a_word(rating) for name, rating in ratings.items()}
-    good |= {name: number >= _SCALES[top] for name, number in numbers.items()}
-    remedy = "Write good or bad, true or false, or a number."
-    refuse(file, [f"row {name}: rating is {quoted(ratings[name])}. {remedy}" for name in good if good[name] is None])
-    return [replace(row, extra={**row.extra, RATED_GOOD: good[row.id]}) if row.id in good else row for row in rows]
+    return _SCALES[top]
 
 
 def is_a_rating(value: Any) -> bool:

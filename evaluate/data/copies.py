@@ -25,13 +25,13 @@ _RECENT = 16
 _COMPARED = 2
 """So many of those, the most alike first, are compared pixel by pixel."""
 _DETAIL = 512
-"""In pixels: the longest side at which they are. A digit on a page still shows there."""
+"""They are compared at this many pixels on the longest side. A digit on a page still shows there."""
 _MOST_MEAN_DIFFERENCE = 8
-"""Between the thumbnails of two copies, in levels of 255."""
+"""The thumbnails of two copies differ by no more than this on average, in levels of 255."""
 _MOST_DIFFERENCE = 80
-"""Between two copies at any one spot, after a slight blur."""
+"""After a slight blur, two copies differ by no more than this at any one spot."""
 _SMOOTH_NOISE = 8
-"""What JPEG may change anywhere."""
+"""JPEG may change any pixel by so much."""
 _WORST_OVER_USUAL = 8
 """Scaling changes all edges alike, while another digit changes one spot. So the worst is set against the usual."""
 _EDGE = 0.25
@@ -48,7 +48,7 @@ class _Look:
 
 
 def originals(pictures: Iterable[Picture]) -> dict[str, str]:
-    """By the digest of each checked picture, that of the first of its copies."""
+    """Maps the digest of each checked picture to the least digest among its copies, itself included."""
     from scipy.cluster.hierarchy import DisjointSet
 
     distinct = {picture.digest: picture for picture in pictures if picture.digest}
@@ -63,12 +63,14 @@ def originals(pictures: Iterable[Picture]) -> dict[str, str]:
         distances = {other: _distance(look, other) for key in look.keys for other in earlier[key]}
         near = [other for other in distances if _may_be_a_copy(look, other)]
         for other in sorted(near, key=distances.__getitem__)[:_COMPARED]:
-            names = look.picture.digest, other.picture.digest
-            if not same.connected(*names) and _are_alike(look, other, pixels_of):
-                same.merge(*names)
+            if not same.connected(look.picture.digest, other.picture.digest) and _are_alike(look, other, pixels_of):
+                same.merge(look.picture.digest, other.picture.digest)
         for key in look.keys:
             earlier[key].append(look)
-    return {name: first for subset in same.subsets() for first in [min(subset)] for name in subset}
+    original_of: dict[str, str] = {}
+    for copies in same.subsets():
+        original_of |= dict.fromkeys(copies, min(copies))
+    return original_of
 
 
 def _pixels(picture: Picture, side: int = _DETAIL) -> Image.Image:
@@ -83,8 +85,9 @@ def _look_of(picture: Picture) -> _Look:
     import imagehash
 
     small = _pixels(picture, 2 * _THUMBNAIL[0]).resize(_THUMBNAIL, Image.Resampling.LANCZOS)
-    bands = enumerate(np.split(imagehash.phash(small).hash.flatten(), _BANDS))
-    keys = (digest(small.tobytes()), str(imagehash.average_hash(small)), *((at, one.tobytes()) for at, one in bands))
+    bands = np.split(imagehash.phash(small).hash.flatten(), _BANDS)
+    band_keys = [(number, band.tobytes()) for number, band in enumerate(bands)]
+    keys = (digest(small.tobytes()), str(imagehash.average_hash(small)), *band_keys)
     with opened(picture.read()) as stored:
         return _Look(picture, np.asarray(small), keys, is_lossless=stored.format in ("PNG", "BMP"))
 
@@ -104,16 +107,21 @@ def _may_be_a_copy(one: _Look, other: _Look) -> bool:
         return np.array_equal(one.thumbnail, other.thumbnail)
     contrast = np.ptp(one.thumbnail, axis=(0, 1)).max()
     differences = np.abs(one.thumbnail.astype(np.int16) - other.thumbnail)
-    return bool(differences.mean() <= min(_MOST_MEAN_DIFFERENCE, contrast / 16) and differences.max() <= contrast / 4)
+    most_on_average = min(_MOST_MEAN_DIFFERENCE, contrast / 16)
+    most_anywhere = contrast / 4
+    return bool(differences.mean() <= most_on_average and differences.max() <= most_anywhere)
 
 
 def _are_alike(one: _Look, other: _Look, pixels_of: Callable[[Picture], Image.Image]) -> bool:
     """The thumbnails have shown that the colours agree, so this compares the brightness alone."""
-    images = pixels_of(one.picture), pixels_of(other.picture)
+    one_image = pixels_of(one.picture)
+    other_image = pixels_of(other.picture)
     if _must_be_equal(one, other):
-        return images[0].tobytes() == images[1].tobytes()
-    width, height = (min(_DETAIL, *sides) for sides in zip(images[0].size, images[1].size, strict=True))
-    first, second = (_blurred_grey(image, (width, height)) for image in images)
+        return one_image.tobytes() == other_image.tobytes()
+    width = min(_DETAIL, one_image.width, other_image.width)
+    height = min(_DETAIL, one_image.height, other_image.height)
+    first = _blurred_grey(one_image, (width, height))
+    second = _blurred_grey(other_image, (width, height))
     differences = np.abs(first - second)
     steepness = np.hypot(*np.gradient(first)) if min(width, height) > 1 else differences
     usual = np.median(differences[steepness >= _EDGE * steepness.max()])

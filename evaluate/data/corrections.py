@@ -34,22 +34,25 @@ class Exchange:
     request: Sample
     turns: Turns
     reference: object
-    """That of what the user said next, if the log has one."""
+    """The reference for what the user said next, if the log has one."""
 
 
 Corrections = Mapping[Turns, Correction | None]
 
 
 def exchanges(rows: Sequence[Sample]) -> Iterator[Exchange]:
+    """Yields each request in the rows' conversations that got a reply, and after which its user said more."""
     for row in rows:
         turns = (*row.history, *row.question.turns(row.instruction))
         spoken = [at for at, turn in enumerate(turns) if turn.is_spoken]
         for at, reply_at, next_at in zip(spoken, spoken[1:], spoken[2:], strict=False):
-            asked, replied, said = turns[at], turns[reply_at], turns[next_at]
+            asked = turns[at]
+            replied = turns[reply_at]
+            said = turns[next_at]
             if (asked.role, replied.role, said.role) != ("user", "assistant", "user") or not asked.words:
                 continue
             images = latest_images(turns[: at + 1])
-            if images and said.images:
+            if images and said.images:  # the user went on to another photo
                 continue
             request = Sample(
                 id=f"{row.id}-turn{at + 1}",
@@ -84,20 +87,26 @@ def with_corrections(rows: Sequence[Sample], vague: bool = True, found: Correcti
     ids = {_key(row): row.id for row in rows}
     by_id = {row.id: row for row in rows}
     for exchange in exchanges(rows):
-        request, correction = exchange.request, found[exchange.turns]
+        correction = found[exchange.turns]
         if correction is None or dictates(correction.words):
             continue
-        row = by_id.get(ids.setdefault(_key(request), request.id), request)
-        was_the_wrong_reply = row.target == (exchange.turns.replied,)
-        reference = exchange.reference if was_the_wrong_reply or not row.target else row.target
-        row = replace(row, target=reference, private=row.private or request.private)
-        if correction.kind == "answer":
-            by_id[row.id] = _with_corrected_answer(row, correction.words)
-            continue
-        clear = correction.words if asks(correction.words) else f"{request.instruction} ({exchange.turns.said})"
-        extra = {**row.extra, CORRECTION: correction.words}
-        by_id[row.id] = replace(row, clear=row.clear or clear, ambiguous=vague or row.ambiguous, extra=extra)
+        request = exchange.request
+        name = ids.setdefault(_key(request), request.id)  # the request may be a row of the log already
+        row = by_id.get(name, request)
+        by_id[row.id] = _corrected(row, exchange, correction, vague)
     return [row for row in map(without_echo, by_id.values()) if row]
+
+
+def _corrected(row: Sample, exchange: Exchange, correction: Correction, vague: bool) -> Sample:
+    request = exchange.request
+    was_the_wrong_reply = row.target == (exchange.turns.replied,)
+    reference = exchange.reference if was_the_wrong_reply or not row.target else row.target
+    row = replace(row, target=reference, private=row.private or request.private)
+    if correction.kind == "answer":
+        return _with_corrected_answer(row, correction.words)
+    clear = correction.words if asks(correction.words) else f"{request.instruction} ({exchange.turns.said})"
+    extra = {**row.extra, CORRECTION: correction.words}
+    return replace(row, clear=row.clear or clear, ambiguous=vague or row.ambiguous, extra=extra)
 
 
 def _with_corrected_answer(row: Sample, answer: str) -> Sample:
@@ -116,7 +125,8 @@ def without_echo(row: Sample) -> Sample | None:
     if not (isinstance(meant, str) and isinstance(row.target, tuple)):
         return row
     answer = content_words(row.target[0]) - set(words(row.instruction))
-    if not answer or not answer <= set(words(meant)) - _options_in(meant):
+    stated = set(words(meant)) - _options_in(meant)
+    if not answer or not answer <= stated:
         return row
     if asks(meant):
         return None
@@ -124,9 +134,15 @@ def without_echo(row: Sample) -> Sample | None:
 
 
 def _options_in(question: str) -> set[str]:
-    """The words around an "or", as in "is it on the left or the right?"."""
-    said = words(question) if asks(question) else []
-    return {word for at, one in enumerate(said) if one == "or" for word in said[max(0, at - 3) : at + 3]}
+    """Returns the words around an "or", as in "is it on the left or the right?"."""
+    if not asks(question):
+        return set()
+    said = words(question)
+    options: set[str] = set()
+    for index, word in enumerate(said):
+        if word == "or":
+            options.update(said[max(0, index - 3) : index + 3])
+    return options
 
 
 def is_corrected(row: Sample) -> bool:
@@ -134,7 +150,7 @@ def is_corrected(row: Sample) -> bool:
 
 
 def understood(rows: Sequence[Sample]) -> list[Sample]:
-    """Of rows that have been through `with_corrections`: the requests that are known to be plain.
+    """Returns the requests that are known to be plain, given rows that have been through `with_corrections`.
 
     Those are the corrected requests, and as many after which the user went on without objecting. Where users have only
     corrected answers, it is all the other requests, or else the rows would be just those that the model gets wrong.
@@ -146,11 +162,15 @@ def understood(rows: Sequence[Sample]) -> list[Sample]:
         if not corrected_words(row)
     ]
     objected_to = {*misunderstood, *(_key(row) for row in rows if ANSWER_CORRECTED in row.extra)}
+    if not objected_to:
+        return []
     accepted = {_key(one.request): one.request for one in exchanges(rows)}
-    if objected_to and not misunderstood:
+    if not misunderstood:
         accepted |= {_key(row): replace(row, id=f"{row.id}-accepted") for row in rows}
     first_turns = [row for key, row in accepted.items() if key not in objected_to and _opens_its_conversation(row)]
-    return corrected + first_turns[: len(misunderstood) or None] if objected_to else []
+    if misunderstood:
+        first_turns = first_turns[: len(misunderstood)]
+    return corrected + first_turns
 
 
 def _opens_its_conversation(row: Sample) -> bool:

@@ -20,12 +20,12 @@ from evaluate.files import digest, write_atomically
 MAX_PIXELS = 80_000_000
 MAX_FILE_BYTES = 200_000_000
 _PREVIEW_SIDE = 1024
-"""What an endpoint gets by default, so that one copy serves both."""
+"""This is the size that an endpoint gets by default, so that one copy serves both."""
 _ORIENTATION = 0x0112
 _STRIP_PIXELS = 2_000_000
 _SCALING = [threading.Lock() for _ in range(32)]
 _ADDRESSES: "WeakKeyDictionary[Picture, dict[int, str]]" = WeakKeyDictionary()
-"""Of photos that have no copies on disk, for as long as their caller holds them."""
+"""The data: URLs of photos that have no copies on disk are kept here, for as long as their caller holds them."""
 
 ImageInput = Image.Image | bytes | str | os.PathLike[str] | IO[bytes]
 
@@ -90,7 +90,8 @@ class Picture:
                 if image.width * image.height > MAX_PIXELS:
                     raise Image.DecompressionBombError
                 has_exif = image.format != "PNG" or "exif" in image.info  # or else Pillow would decode it to look
-                size, orientation = image.size, image.getexif().get(_ORIENTATION, 1) if has_exif else 1
+                size = image.size
+                orientation = image.getexif().get(_ORIENTATION, 1) if has_exif else 1
                 if image.format == "PNG":
                     image.verify()
                 elif not (self.copies and (self.copies / named.digest).is_dir()):  # a copy shows that it decodes
@@ -113,13 +114,15 @@ class Picture:
             return upright_rgb(image, in_place=True)
 
     def preview(self) -> Image.Image:
-        """As `open`, but a large photo comes at a size that is enough for a report."""
-        return (self if max(self.size) <= _PREVIEW_SIDE else Picture(self._scaled(_PREVIEW_SIDE))).open()
+        """Returns the pixels as `open` does, but a large photo comes at a size that is enough for a report."""
+        if max(self.size) <= _PREVIEW_SIDE:
+            return self.open()
+        return Picture(self._scaled(_PREVIEW_SIDE)).open()
 
     def address(self, longest_side: int) -> str:
         """The data: URL that an endpoint gets: upright, no larger than that, and without metadata.
 
-        That can hold the place where a photo was taken.
+        Metadata can hold the place where a photo was taken.
         """
         if self.url:
             return self.url
@@ -132,7 +135,8 @@ class Picture:
     def _unscaled(self, longest_side: int) -> bytes | None:
         if max(self.size) > longest_side:
             return None
-        with opened(data := self.read()) as image:
+        data = self.read()
+        with opened(data) as image:
             return without_metadata(image, data) if max(image.size) <= longest_side else None
 
     def _scaled(self, longest_side: int) -> bytes:
@@ -145,7 +149,7 @@ class Picture:
 
 
 def bytes_of(image: Any) -> bytes:
-    """Of bytes, a Pillow image or an open binary file. One that can seek is left at the position that it had."""
+    """Reads bytes, a Pillow image or an open binary file. A file that can seek is left at the position that it had."""
     if isinstance(image, bytes | bytearray | memoryview):
         return bytes(image)
     if hasattr(image, "getexif"):
@@ -170,28 +174,37 @@ def as_address(image: bytes) -> str:
 
 
 def without_metadata(image: Any, data: bytes) -> bytes | None:
-    """A JPEG or PNG with its own pixels and no metadata. None if it has to be converted to look right."""
+    """Strips a JPEG or PNG of metadata, and keeps its pixels. Returns None if it must be converted to look right."""
     if image.mode not in ("RGB", "L", "P", "1") or image.has_transparency_data:
         return None
     if image.format == "PNG":
-        has_more = re.search(rb"eXIf|tEXt|iTXt|zTXt|caBX", data) or image.private_chunks
-        if not has_more and data.endswith(b"IEND\xaeB`\x82"):
-            return data
-        Image.frombytes("RGB", image.size, image.convert("RGB").tobytes()).save(bare := io.BytesIO(), "PNG")
-        return None if image.getexif() else bare.getvalue()
-    if image.format not in ("JPEG", "MPO"):
-        return None
+        return _bare_png(image, data)
+    return _bare_jpeg(image, data) if image.format in ("JPEG", "MPO") else None
+
+
+def _bare_png(image: Any, data: bytes) -> bytes | None:
+    has_metadata = re.search(rb"eXIf|tEXt|iTXt|zTXt|caBX", data) or image.private_chunks
+    if not has_metadata and data.endswith(b"IEND\xaeB`\x82"):
+        return data
+    bare = io.BytesIO()
+    Image.frombytes("RGB", image.size, image.convert("RGB").tobytes()).save(bare, "PNG")
+    return None if image.getexif() else bare.getvalue()
+
+
+def _bare_jpeg(image: Any, data: bytes) -> bytes | None:
     pixels_at = image.fp.tell()
     end = data.find(b"\xff\xd9", pixels_at)
-    has_more = re.search(rb"\xff[\xe1\xe3-\xed\xef\xfe]", data[pixels_at:end])
-    if image.getexif().get(_ORIENTATION, 1) != 1 or end < 0 or has_more:
+    has_later_metadata = re.search(rb"\xff[\xe1\xe3-\xed\xef\xfe]", data[pixels_at:end])
+    if image.getexif().get(_ORIENTATION, 1) != 1 or end < 0 or has_later_metadata:
         return None
-    kept, at = [], 0
+    kept = []
+    at = 0
     for name, content in image.applist:
         if name != "APP14":  # which says how the colours are coded
             marker = 0xFE if name == "COM" else 0xE0 + int(name.removeprefix("APP"))
             segment = bytes([0xFF, marker]) + (len(content) + 2).to_bytes(2, "big") + content
-            if (found := data.find(segment, at, pixels_at)) < 0:
+            found = data.find(segment, at, pixels_at)
+            if found < 0:
                 return None
             kept.append(data[at:found])
             at = found + len(segment)
@@ -220,31 +233,43 @@ def opened(data: bytes, as_file: type[io.BytesIO] = io.BytesIO) -> Any:
 
 
 def upright_rgb(image: Any, in_place: bool = False) -> Image.Image:
-    """The pixels as a viewer shows them: upright, in 8-bit RGB, on white, with no metadata.
+    """Returns the pixels as a viewer shows them: upright, in 8-bit RGB, on white, with no metadata.
 
-    They are converted in strips, since each step makes a copy. With `in_place`, the image itself may be returned.
+    With `in_place`, the image itself may be returned.
     """
     image = ImageOps.exif_transpose(image, in_place=cast(Any, in_place)) or image
     if image.mode != "RGB" or image.has_transparency_data:
-        stored, image = image, Image.new("RGB", image.size)
-        rows, white = max(1, _STRIP_PIXELS // stored.width), _white_of(stored)
-        for top in range(0, stored.height, rows):
-            strip = stored.crop((0, top, stored.width, min(stored.height, top + rows)))
-            if white:  # Pillow would clip these greys to white, or round them to black
-                strip = strip.convert("F").point(lambda grey: grey * 256 / white).convert("L")
-            if strip.has_transparency_data:
-                strip = Image.alpha_composite(Image.new("RGBA", strip.size, "white"), strip.convert("RGBA"))
-            image.paste(strip.convert("RGB"), (0, top))
+        image = _as_rgb(image)
     image.info = {}
     return cast(Image.Image, image)
 
 
+def _as_rgb(stored: Any) -> Image.Image:
+    """Converts in strips, since each step makes a copy."""
+    image = Image.new("RGB", stored.size)
+    rows = max(1, _STRIP_PIXELS // stored.width)
+    white = _white_of(stored)
+    for top in range(0, stored.height, rows):
+        strip = stored.crop((0, top, stored.width, min(stored.height, top + rows)))
+        if white:  # Pillow would clip these greys to white, or round them to black
+            strip = strip.convert("F").point(lambda grey: grey * 256 / white).convert("L")
+        if strip.has_transparency_data:
+            strip = Image.alpha_composite(Image.new("RGBA", strip.size, "white"), strip.convert("RGBA"))
+        image.paste(strip.convert("RGB"), (0, top))
+    return image
+
+
 def _white_of(image: Any) -> float | None:
-    """For greys in more than 8 bits: the top of the narrowest usual range that holds them."""
+    """Returns the value of white for greys in more than 8 bits: the top of the narrowest range that holds them."""
+    if image.mode.startswith("I;16"):
+        return 2**16
     if image.mode not in ("I", "F"):
-        return 2**16 if image.mode.startswith("I;16") else None
-    brightest = image.getextrema()[1]
-    return next((top for top in (1, 2**8, 2**16) if top / 2**8 < brightest <= top), brightest if brightest > 0 else 1)
+        return None
+    brightest: float = image.getextrema()[1]
+    for top in (1, 2**8, 2**16):
+        if top / 2**8 < brightest <= top:
+            return top
+    return brightest if brightest > 0 else 1
 
 
 def as_png(image: Any) -> bytes:
@@ -253,5 +278,6 @@ def as_png(image: Any) -> bytes:
 
 
 def file_bytes(image: Image.Image, kind: str, **options: int) -> bytes:
-    image.save(buffer := io.BytesIO(), kind, **options)
+    buffer = io.BytesIO()
+    image.save(buffer, kind, **options)
     return buffer.getvalue()

@@ -1,6 +1,7 @@
 """Reads Label Studio's exports: the full JSON, and the flat ones, which have a row for each annotation."""
 
 import re
+from collections.abc import Iterable
 from typing import Any
 from urllib.parse import unquote
 
@@ -12,6 +13,8 @@ _ABOUT_THE_ROW = ("private", "is_private", "ambiguous", "ambiguity", "clear", "s
 """A control with one of these names fills our column of that name, and is no answer."""
 _USUAL_CONTROLS = ("choice", "choices", "label", "labels", "caption", "transcription", "number")
 """A flat export does not say which columns are controls. These are the names in Label Studio's own templates."""
+_SERVED_FILE = re.compile(r"/data/(?:local-files/\?d=|upload/\d+/)(.*)")
+"""Label Studio names a photo by the address under which it serves the file."""
 _RESULT_AS_TEXT = re.compile(r"""\[?\{\s*["'](?:text|choices|number|rating)["']: ?[-\[\d].*\}\]?""", re.DOTALL)
 
 
@@ -21,27 +24,38 @@ def is_one_annotation(fields: dict[str, Any]) -> bool:
 
 def as_row(fields: dict[str, Any]) -> dict[str, Any]:
     """Each annotation that was not cancelled gives a reference. A lone control is the answer, whatever its name."""
-    if isinstance(fields.get("data"), dict) and isinstance(fields.get("annotations"), list):
+    is_full_export = isinstance(fields.get("data"), dict) and isinstance(fields.get("annotations"), list)
+    if is_full_export:
+        row = {name: fields[name] for name in ("id", "meta") if name in fields}
+        row |= {column_name(name): cell for name, cell in fields["data"].items()}
         results = _results_of(fields["annotations"])
-        data = {column_name(name): cell for name, cell in fields["data"].items()}
-        row = {name: fields[name] for name in ("id", "meta") if name in fields} | data
     else:
         row = dict(fields)
-        results = {name: values for name, cell in fields.items() if (values := _values_in(cell))}
-        if not is_one_annotation(fields):
-            results.pop("answers", None)  # which is then an object of the user's own
-        if is_one_annotation(fields):  # it writes a single choice as bare text
-            bare = [name for name in (*_USUAL_CONTROLS, "private") if fields.get(name) not in (None, "")]
-            results = {name: [fields[name]] for name in bare} | results
+        results = _flat_results(fields)
 
     controls = [name for name in results if name not in _ABOUT_THE_ROW]
-    if len(controls) == 1 and not (results.keys() | row.keys()) & {*_ANSWERS}:
+    has_answers = any(name in results or name in row for name in _ANSWERS)
+    if len(controls) == 1 and not has_answers:
         results["answers"] = results[controls[0]]
     for name, values in results.items():
         row[name] = _about_the_row(name, values, row.get(name)) if name in _ABOUT_THE_ROW else values
-    if own := re.fullmatch(r"/data/(?:local-files/\?d=|upload/\d+/)(.*)", str(row.get("image"))):
-        row["image"] = unquote(own[1])
+    if served := _SERVED_FILE.fullmatch(str(row.get("image"))):
+        row["image"] = unquote(served[1])
     return row
+
+
+def _flat_results(fields: dict[str, Any]) -> dict[str, list[Any]]:
+    """Returns each control's values in a row of a flat export. Any other file's row has none."""
+    results = {}
+    for name, cell in fields.items():
+        if values := _values_in(cell):
+            results[name] = values
+    if not is_one_annotation(fields):
+        results.pop("answers", None)  # which is then an object of the user's own
+        return results
+    # A single choice is written as bare text.
+    bare = [name for name in (*_USUAL_CONTROLS, "private") if fields.get(name) not in (None, "")]
+    return {name: [fields[name]] for name in bare} | results
 
 
 def add_annotation(task: dict[str, Any], annotation: dict[str, Any]) -> None:
@@ -54,15 +68,20 @@ def add_annotation(task: dict[str, Any], annotation: dict[str, Any]) -> None:
 
 
 def _results_of(annotations: list[Any]) -> dict[str, list[Any]]:
-    """Each control's values. A private mark counts even on an annotation that was cancelled."""
+    """Returns each control's values. A private mark counts even on an annotation that was cancelled."""
     results: dict[str, list[Any]] = {}
-    for annotation in (one for one in annotations if isinstance(one, dict)):
-        for result in (one for one in annotation.get("result") or () if isinstance(one, dict)):
+    for annotation in _objects_in(annotations):
+        for result in _objects_in(annotation.get("result") or ()):
             name = column_name(str(result.get("from_name")))
-            counts = name.endswith("private") or not annotation.get("was_cancelled")
-            if counts and (values := _values_in(result.get("value"))):
+            if annotation.get("was_cancelled") and not name.endswith("private"):
+                continue
+            if values := _values_in(result.get("value")):
                 results.setdefault(name, []).extend(values)
     return results
+
+
+def _objects_in(items: Iterable[Any]) -> list[dict[str, Any]]:
+    return [item for item in items if isinstance(item, dict)]
 
 
 def _values_in(value: Any) -> list[Any]:

@@ -12,13 +12,18 @@ from evaluate.data.cells import cell_value
 from evaluate.data.records import Record
 from evaluate.tasks.choices import lettered
 
+_OPTION_COLUMNS = ascii_lowercase[:10]
+"""VLMEvalKit has a column for each option, from A on."""
+
 
 def in_our_layout(records: Iterable[Record]) -> Iterator[Record]:
+    """Yields the records in our layout. Label Studio's annotations of one task are joined, and come last."""
     annotated: dict[Any, Record] = {}
     images: dict[str, Any] = {}
     for record in records:
         try:
-            rows = _from_donut(label_studio.as_row(_from_vlmevalkit(record.fields, images)))
+            fields = _from_vlmevalkit(record.fields, images)
+            rows = _from_donut(label_studio.as_row(fields))
         except ValueError as error:
             yield replace(record, problem=str(error))
             continue
@@ -42,13 +47,17 @@ def _from_donut(fields: dict[str, Any]) -> list[dict[str, Any]]:
         case {"gt_parse": dict(parse)}:
             return [row | {"answers": parse}]
         case {"gt_parses": [{"question": _, "answer": _}, *_] as parses} if all(isinstance(p, dict) for p in parses):
-            answers: dict[str, list[Any]] = {}
-            for parse in parses:
-                answers.setdefault(str(parse.get("question") or ""), []).append(parse.get("answer"))
+            return _row_for_each_question(row, parses)
         case {"gt_parses": [dict(parse)]}:
             return [row | {"answers": parse}]
         case _:
             raise ValueError("ground_truth is not as Donut has it. Give gt_parse an object, or gt_parses questions.")
+
+
+def _row_for_each_question(row: dict[str, Any], parses: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
+    answers: dict[str, list[Any]] = {}
+    for parse in parses:
+        answers.setdefault(str(parse.get("question") or ""), []).append(parse.get("answer"))
     rows = [row | {"question": question, "answers": found} for question, found in answers.items()]
     if len(rows) > 1 and row.get("id") is not None:
         return [one | {"id": f"{row['id']}-{number}"} for number, one in enumerate(rows, 1)]
@@ -56,21 +65,37 @@ def _from_donut(fields: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _from_vlmevalkit(fields: dict[str, Any], images: dict[str, Any]) -> dict[str, Any]:
-    """The hint and the options join the question. An image may be the index of an earlier row that has it."""
-    if not {"index", "question"} <= fields.keys() and not {"question", "a", "b"} <= fields.keys():
+    """Joins the hint and the options to the question.
+
+    An image may be the index of an earlier row that has it, so `images` collects them by index.
+    """
+    is_vlmevalkit = "question" in fields and ("index" in fields or ("a" in fields and "b" in fields))
+    if not is_vlmevalkit:
         return fields
-    cells = {name: cell for name, cell in fields.items() if str(cell).strip().lower() not in ("", "nan")}
-    cells = {name: cell for name, cell in cells.items() if cell is not None}
-    letters = list(takewhile(cells.__contains__, ascii_lowercase))
-    options = [" ".join(str(cells[letter]).split()) for letter in letters] if len(letters) > 1 else []
-    used = ("hint", *(ascii_lowercase[:10] if options else ()))
-    row = {name: cell for name, cell in fields.items() if name not in used}
+    cells = {name: cell for name, cell in fields.items() if _is_filled(cell)}
+    options = _options(cells)
+    joined = ["hint", *_OPTION_COLUMNS] if options else ["hint"]
+    row = {name: cell for name, cell in fields.items() if name not in joined}
     if "question" in cells and "hint" in cells:
         row["question"] = f"Hint: {cells['hint']}\n{row['question']}"
     if "question" in cells and options:
         row["question"] = f"{row['question']}\n{lettered(options)}"
-    if image := cells.get("image") or cells.get("image_path"):
-        row["image"] = images.get(image, image) if isinstance(image, str) else image
-        if isinstance(image, str):
-            images[str(cells.get("index"))] = row["image"]
+    image = cells.get("image") or cells.get("image_path")
+    if isinstance(image, str):
+        row["image"] = images.get(image, image)
+        images[str(cells.get("index"))] = row["image"]
+    elif image:
+        row["image"] = image
     return row
+
+
+def _is_filled(cell: Any) -> bool:
+    return cell is not None and str(cell).strip().lower() not in ("", "nan")
+
+
+def _options(cells: dict[str, Any]) -> list[str]:
+    """Returns the cells of the columns a, b and so on, if there are at least two."""
+    letters = list(takewhile(lambda letter: letter in cells, ascii_lowercase))
+    if len(letters) < 2:
+        return []
+    return [" ".join(str(cells[letter]).split()) for letter in letters]

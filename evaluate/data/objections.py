@@ -58,7 +58,7 @@ _STATING = r"\b(?:is|are|was|were|has|have|reads|says|shows|looks|seems)|'s(?= a
 _STATEMENT = re.compile(
     rf"(?:(?!\b(?:that|which|who|where|if|whether)\b)[^?])+?(?:{_STATING})\s+(?P<answer>[^?]+?)[.!\s]*", re.IGNORECASE
 )
-"""Such as "the valve is closed". In "the valve that is closed", the verb only says which one is meant."""
+"""A statement is "the valve is closed". In "the valve that is closed", the verb only says which one is meant."""
 _IT_IS = re.compile(r"(?:it|that|they|this)(?:'s|'re| is| are) (?!all\b|fine\b|ok\b|okay\b|good\b|it\b|not\b)", re.I)
 _DICTATION = re.compile(
     r"(?:^|[,.:;!?(\n-]|\b(?:and|then|always|just|only|please|must|should|to))\s*"
@@ -88,16 +88,17 @@ def dictates(text: str) -> bool:
 
 
 def without_contrast(text: str) -> str:
-    """ "The gauge, not the valve" means the gauge."""
+    """Drops what a text rules out, so that "the gauge, not the valve" gives "the gauge"."""
     return _CONTRAST.split(text)[0].strip() or text
 
 
 def correction_in(said: str, replied: str, own_openings: set[str]) -> Correction | None:
-    """None for an ordinary follow-up."""
+    """Reads the correction in what a user said after a reply. Returns None for an ordinary follow-up."""
     words = _meant(said.strip().replace("\u2019", "'"), replied, own_openings)
     if not re.search(r"\w", words):
         return None
-    if not asks(words) and (stated := _STATEMENT.fullmatch(without_contrast(words))):
+    stated = None if asks(words) else _STATEMENT.fullmatch(without_contrast(words))
+    if stated:
         return Correction("answer", stated["answer"])
     if opening := _IT_IS.match(words):
         return Correction("answer", without_contrast(words[opening.end() :]).rstrip(".!"))
@@ -123,7 +124,8 @@ def _meant(said: str, replied: str, own_openings: set[str]) -> str:
     if _WHAT_IS_WANTED.match(rest):
         rest = _after(_WHAT_IS_WANTED, rest)
         return "" if rest.lower().startswith("to ") else rest
-    return rest if asks(rest) or _IT_IS.match(rest) or rest.lower().startswith("the ") else ""
+    says_what_instead = asks(rest) or _IT_IS.match(rest) or rest.lower().startswith("the ")
+    return rest if says_what_instead else ""
 
 
 def _after(opening: re.Pattern[str], text: str) -> str:
@@ -132,15 +134,21 @@ def _after(opening: re.Pattern[str], text: str) -> str:
 
 
 def own_openings(pairs: Iterable[tuple[str, str]]) -> set[str]:
-    """These users' own ways to object: openings that recur, where a question restates a request that was none.
+    """Finds these users' own ways to object: openings that recur, where a question restates a request that was none.
 
     Each pair is a request, and what its user said next.
     """
     restates: dict[str, list[bool]] = {}
     for asked, said in set(pairs):
-        if (opening := _OWN_OPENING.match(said.strip())) and not _GOES_ON.match(said):
-            rest = said.strip()[opening.end() :]
-            shared = set(re.findall(r"\w{4,}", asked.lower())) & set(re.findall(r"\w{4,}", rest.lower()))
-            is_restated = bool(shared) and asks(rest) and not asks(asked)
-            restates.setdefault(opening[1].lower(), []).append(is_restated)
+        opening = _OWN_OPENING.match(said.strip())
+        if not opening or _GOES_ON.match(said):
+            continue
+        rest = said.strip()[opening.end() :]
+        shares_a_word = bool(_long_words(asked) & _long_words(rest))
+        is_restated = shares_a_word and asks(rest) and not asks(asked)
+        restates.setdefault(opening[1].lower(), []).append(is_restated)
     return {opening for opening, found in restates.items() if sum(found) >= max(_RECURS, len(found) / 2)}
+
+
+def _long_words(text: str) -> set[str]:
+    return set(re.findall(r"\w{4,}", text.lower()))

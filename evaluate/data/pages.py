@@ -13,7 +13,7 @@ MAX_PAGES = 20
 """Each page is an image in every request, and few services take more than that."""
 _DOTS_PER_POINT = 150 / 72
 _LONGEST_SIDE = 2000
-"""In pixels. A page is rendered at 150 dots an inch, unless that would make it larger."""
+"""A page is rendered at 150 dots an inch, unless its longest side would then have more pixels than this."""
 _TIFF_MARKS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _SUBFILE_TYPE = 254
 """A TIFF tag, whose lowest bit marks a thumbnail of another page."""
@@ -40,7 +40,7 @@ def is_pdf(data: bytes) -> bool:
 
 
 def rendered_pages(picture: Picture) -> list[bytes]:
-    """Each page as a PNG. There are none for a file that is one image already."""
+    """Renders each page as a PNG. There are none for a file that is one image already."""
     if picture.size != (0, 0):  # it has been checked as one
         return []
     data = picture.read()

@@ -20,14 +20,17 @@ from evaluate.files import digest, write_atomically
 _SILENT_SECONDS = 30
 _MOST_SECONDS = 300
 _HEADERS = {"User-Agent": "visual-o1"}
-_UNPACKED, _FETCHED, _SCALED = "unpacked", "fetched", "scaled"
+# The folders of the cache, for images from inside a data file, from the web, and at a smaller size.
+_UNPACKED = "unpacked"
+_FETCHED = "fetched"
+_SCALED = "scaled"
 _BARE_IMAGE = re.compile(r"(/9j/|iVBORw0KGgo|R0lGOD|UklGR|JVBERi|SUkqA)[A-Za-z0-9+/]{40}")
 _LONGEST_PATH = 1000
 _ENDINGS = {b"\xff\xd8": ".jpg", b"\x89PNG": ".png", b"GIF8": ".gif", b"RIFF": ".webp", b"%PDF": ".pdf"}
 
 
 def without_secrets(url: str) -> str:
-    """For a message. A query often holds a signature."""
+    """Shortens an address for a message, leaving out its password and its query, which often holds a signature."""
     scheme, _, rest = url.partition("?")[0].partition("://")
     return f"{scheme}://{rest.rpartition('@')[2]}"[:100]
 
@@ -36,7 +39,8 @@ def fetch(url: str, file: Path) -> None:
     """Writes the file, once it is known to be an image within the limits."""
     import httpx2
 
-    data, deadline = bytearray(), time.monotonic() + _MOST_SECONDS
+    data = bytearray()
+    deadline = time.monotonic() + _MOST_SECONDS
     try:
         with httpx2.stream("GET", url, headers=_HEADERS, timeout=_SILENT_SECONDS, follow_redirects=True) as response:
             announced = int(response.raise_for_status().headers.get("Content-Length") or 0)
@@ -53,18 +57,20 @@ def fetch(url: str, file: Path) -> None:
 
 
 class ImageFolder:
-    """Its methods raise ValueError with the cause and the remedy."""
+    """Turns the cells that name images into pictures. Its methods raise ValueError with the cause and the remedy."""
 
     def __init__(self, folder: Path, cache_dir: Path, allow_outside: bool, may_fetch: bool = False) -> None:
-        self.folder, self._cache_dir = folder.absolute(), cache_dir.absolute()
-        self._allow_outside, self._may_fetch = allow_outside, may_fetch
+        self.folder = folder.absolute()
+        self._cache_dir = cache_dir.absolute()
+        self._allow_outside = allow_outside
+        self._may_fetch = may_fetch
         roots = (folder, cache_dir / _UNPACKED, cache_dir / _FETCHED)
         self._roots = tuple(os.path.join(os.path.realpath(root), "") for root in roots)
         self._found: dict[str, Picture] = {}
         self._addresses: dict[Picture, str] = {}
 
     def at(self, folder: Path) -> "ImageFolder":
-        """For a second file. What it has to fetch, this one's `checked` fetches."""
+        """Returns the like for a second file's folder. What that one has to fetch, this one's `checked` fetches."""
         other = ImageFolder(folder, self._cache_dir, self._allow_outside, self._may_fetch)
         other._addresses = self._addresses
         return other
@@ -76,7 +82,7 @@ class ImageFolder:
         return path.parent.name if is_nameless else path.name
 
     def pictures(self, cell: Any) -> tuple[Picture, ...]:
-        """From a name, from bytes alone or as Hugging Face's Parquet files hold them, or from a list of these."""
+        """Reads a name, bytes alone or as Hugging Face's Parquet files hold them, or a list of these."""
         if is_listing(cell) or (isinstance(cell, str) and cell.strip() == "[]"):
             cell = cell_value(cell, "image")
         pictures = []
@@ -87,25 +93,32 @@ class ImageFolder:
                 pictures.append(unpacked(self._cache_dir, one, None))
             elif isinstance(one, dict) and isinstance(one.get("bytes"), bytes):
                 pictures.append(unpacked(self._cache_dir, one["bytes"], one.get("path")))
-            elif name := text_of(one.get("path", one) if isinstance(one, dict) else one, "image"):
-                pictures.append(self.picture(name))
+            else:
+                path = one.get("path", one) if isinstance(one, dict) else one
+                if name := text_of(path, "image"):
+                    pictures.append(self.picture(name))
         return tuple(pictures)
 
     def picture(self, name: str) -> Picture:
-        """From a path, a data: URL, bare base64, or a web address, whose file is not there until `checked`."""
+        """Reads a path, a data: URL, bare base64, or a web address, whose file is not there until `checked`."""
         if _BARE_IMAGE.match(name):
             name = f"data:;base64,{name}"
         if name[:5].lower() == "data:":
             data = _decoded(name)
             ending = next((ending for start, ending in _ENDINGS.items() if data.startswith(start)), "")
             return unpacked(self._cache_dir, data, f"image{ending}")
-        if name not in self._found and re.match(r"(?i)https?://", name):
-            if not self._may_fetch:
-                remedy = "Set data.fetch_images=true to download it, or give a file's path."
-                raise ValueError(f"image is the address {without_secrets(name)}. {remedy}")
-            file = self._cache_dir / _FETCHED / digest(name)[:24] / _file_name(name.partition("?")[0])
-            self._found[name], self._addresses[Picture(file)] = Picture(file), name
-        return self._found.get(name) or self._found.setdefault(name, Picture(self.path(name)))
+        if name not in self._found:
+            is_on_the_web = re.match(r"(?i)https?://", name)
+            self._found[name] = self._to_be_fetched(name) if is_on_the_web else Picture(self.path(name))
+        return self._found[name]
+
+    def _to_be_fetched(self, url: str) -> Picture:
+        if not self._may_fetch:
+            remedy = "Set data.fetch_images=true to download it, or give a file's path."
+            raise ValueError(f"image is the address {without_secrets(url)}. {remedy}")
+        picture = Picture(self._cache_dir / _FETCHED / digest(url)[:24] / _file_name(url.partition("?")[0]))
+        self._addresses[picture] = url
+        return picture
 
     def checked(self, picture: Picture) -> tuple[Picture, ...]:
         """The photo, or a document's pages. It is fetched first, unless an earlier run did. Raises UserError."""
@@ -118,7 +131,7 @@ class ImageFolder:
         return tuple(Picture.of(replace(one, copies=self._cache_dir / _SCALED)) for one in pages or [picture])
 
     def path(self, name: str) -> Path:
-        """Refuses one that leads outside, since the file may be sent to an endpoint."""
+        """Finds the file with that name. One outside the folder is refused, since it may be sent to an endpoint."""
         if len(name) > _LONGEST_PATH:
             raise ValueError(f"image is {quoted(name)}, which is too long for a path. Give a path or a data: URL.")
         if name.startswith("file://"):
@@ -126,13 +139,7 @@ class ImageFolder:
         name = name.replace("\\", "/")
         if re.match(r"[a-z][a-z0-9]+://", name):
             raise ValueError(f"image is the address {without_secrets(name)}. Download it, and give the file's path.")
-        spellings = [name]
-        if not name.isascii():  # macOS stores accents apart from their letters
-            spellings += [unicodedata.normalize(form, name) for form in ("NFC", "NFD")]
-        if re.match(r"[A-Za-z]:/", name) and os.name != "nt":  # from another machine, so only its end can be here
-            spellings += [name.split("/", count)[-1] for count in range(1, name.count("/") + 1)]
-        if not os.path.splitext(name)[1]:  # as in Winoground
-            spellings += [name + ending for ending in (".png", ".jpg", ".jpeg", ".webp")]
+        spellings = _spellings(name)
         if len(spellings) > 1:
             name = next((one for one in spellings if os.path.isfile(self.folder / one)), name)
         path = self.folder / (os.path.expanduser(name) if name.startswith("~/") else name)
@@ -142,6 +149,18 @@ class ImageFolder:
                 "data.allow_outside=true."
             )
         return path
+
+
+def _spellings(name: str) -> list[str]:
+    """Lists the names under which the file may be stored, the given one first."""
+    spellings = [name]
+    if not name.isascii():  # macOS stores accents apart from their letters
+        spellings += [unicodedata.normalize(form, name) for form in ("NFC", "NFD")]
+    if re.match(r"[A-Za-z]:/", name) and os.name != "nt":  # from another machine, so only its end can be here
+        spellings += [name.split("/", count)[-1] for count in range(1, name.count("/") + 1)]
+    if not os.path.splitext(name)[1]:  # as in Winoground
+        spellings += [name + ending for ending in (".png", ".jpg", ".jpeg", ".webp")]
+    return spellings
 
 
 def unpacked(cache_dir: Path, data: bytes, name: Any) -> Picture:

@@ -16,6 +16,7 @@ SPLIT_NAMES = {name: name for name in (*SPLITS, "")} | dict.fromkeys(["val", "va
 SPLIT_NAMES |= dict.fromkeys(["testa", "testb"], "test")
 log = logging.getLogger(__name__)
 _DEAL = ("train", "validation", "test", "train")
+"""Groups are dealt in this order, over and over, which splits them 50/25/25."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,13 +58,14 @@ class Sample:
 
     @property
     def telling_images(self) -> tuple[Picture, ...]:
-        """Those by which it is known again. Of a document that is its first page, since many end in the same terms."""
+        """The images by which the row is known again. Of a document only the first page counts, as many end alike."""
         return tuple(image for image in self.all_images if image.page == 1)
 
     def with_images(self, change: Callable[[Picture], Picture]) -> "Sample":
         """The row with each image changed, in its earlier turns too."""
-        history, last = (tuple(turn.with_images(change) for turn in one) for one in (self.history, self.last_turns))
-        return replace(self, images=tuple(map(change, self.images)), history=history, last_turns=last)
+        history = tuple(turn.with_images(change) for turn in self.history)
+        last_turns = tuple(turn.with_images(change) for turn in self.last_turns)
+        return replace(self, images=tuple(map(change, self.images)), history=history, last_turns=last_turns)
 
     def with_pages(self, pages_of: Callable[[Picture], Sequence[Picture]]) -> "Sample":
         """The row with each document's pages in its place, in its earlier turns too."""
@@ -90,14 +92,23 @@ def join_groups(samples: Sequence[Sample], originals: Mapping[str, str] | None =
     from scipy.cluster.hierarchy import DisjointSet
 
     keys = [_shared_keys(sample, originals or {}) for sample in samples]
-    joined, names = DisjointSet(key for own in keys for key in own), dict[str, str]()
-    for first, other in ((own[0], key) for own in keys for key in own[1:]):
-        joined.merge(first, other)
-    for sample, (key, *_) in zip(samples, keys, strict=True):
-        # A group's name must not depend on the order of the rows, or on where the files are.
-        name = sample.group or (sample.images[0].digest[:16] if sample.images else "") or key
-        names[joined[key]] = min(name, names.get(joined[key], name))
+    joined = DisjointSet(key for own in keys for key in own)
+    for first, *others in keys:
+        for other in others:
+            joined.merge(first, other)
+    # A group's name must not depend on the order of the rows, or on where the files are. So the least is taken.
+    names: dict[str, str] = {}
+    for sample, own in zip(samples, keys, strict=True):
+        root = joined[own[0]]
+        name = _own_group_name(sample) or own[0]
+        names[root] = min(name, names.get(root, name))
     return [replace(sample, group=names[joined[own[0]]]) for sample, own in zip(samples, keys, strict=True)]
+
+
+def _own_group_name(sample: Sample) -> str:
+    if sample.group or not sample.images:
+        return sample.group
+    return sample.images[0].digest[:16]
 
 
 def _shared_keys(sample: Sample, originals: Mapping[str, str]) -> list[str]:
@@ -114,23 +125,15 @@ def shuffled_groups(samples: Sequence[Sample], seed: int | str) -> list[list[Sam
 
 
 def assign_splits(samples: Sequence[Sample], seed: int) -> list[Sample]:
-    """Honour the given splits, and deal the other groups 50/25/25.
+    """Honours the given splits, and deals the other groups 50/25/25.
 
     Where every row has a split but validation or test has no rows, they come out of train.
     """
     given = {sample.split for sample in samples}
-    groups = shuffled_groups(samples, seed)
-    dealt: dict[str, str] = {}
     if "" in given:
-        labelled = {sample.group: sample.split for sample in samples if sample.split}
-        free = [rows[0].group for rows in groups if rows[0].group not in labelled]
-        dealt = labelled | dict(zip(free, cycle(_DEAL), strict=False))
+        samples = _with_missing_splits_dealt(samples, seed)
     elif "train" in given and given != set(SPLITS):
-        log.warning("The data has no %s rows, so some are taken from train.", " or ".join(sorted({*SPLITS} - given)))
-        free = [rows[0].group for rows in groups if any(row.split == "train" for row in rows)]
-        dealt = dict(zip(free, cycle(name for name in _DEAL if name == "train" or name not in given), strict=False))
-    movable = "" if "" in given else "train"
-    samples = [replace(s, split=dealt[s.group]) if s.split == movable and s.group in dealt else s for s in samples]
+        samples = _with_splits_from_train(samples, given, seed)
     if leaking := [rows for rows in by_group(samples).values() if len({row.split for row in rows}) > 1]:
         log.warning(
             "%d photos or groups have rows in more than one split (see row %s). What is learned from is not tested "
@@ -138,23 +141,47 @@ def assign_splits(samples: Sequence[Sample], seed: int) -> list[Sample]:
             len(leaking),
             leaking[0][0].id,
         )
-    return samples
+    return list(samples)
+
+
+def _with_missing_splits_dealt(samples: Sequence[Sample], seed: int) -> list[Sample]:
+    """A row without a split follows a row of its group that has one."""
+    split_of = {sample.group: sample.split for sample in samples if sample.split}
+    free = [rows[0].group for rows in shuffled_groups(samples, seed) if rows[0].group not in split_of]
+    split_of |= _deal(free, _DEAL)
+    return [sample if sample.split else replace(sample, split=split_of[sample.group]) for sample in samples]
+
+
+def _with_splits_from_train(samples: Sequence[Sample], given: set[str], seed: int) -> list[Sample]:
+    missing = set(SPLITS) - given
+    log.warning("The data has no %s rows, so some are taken from train.", " or ".join(sorted(missing)))
+    in_train = [rows[0].group for rows in shuffled_groups(samples, seed) if any(row.split == "train" for row in rows)]
+    split_of = _deal(in_train, [name for name in _DEAL if name == "train" or name in missing])
+    return [replace(row, split=split_of[row.group]) if row.split == "train" else row for row in samples]
+
+
+def _deal(groups: Sequence[str], order: Sequence[str]) -> dict[str, str]:
+    """Gives each group the next split of `order`, starting over at its end."""
+    return dict(zip(groups, cycle(order), strict=False))
 
 
 def with_training_rows(samples: Sequence[Sample], seed: int) -> list[Sample]:
-    """For learning on a file that holds only a benchmark's held-out splits. Its test rows stay, if it has others."""
+    """Makes train rows for a file that holds only a benchmark's held-out splits. Test stays, if there are others."""
     given = {sample.split for sample in samples}
     if "train" in given:
         return list(samples)
-    both = given == {"validation", "test"}
-    log.warning("The data has no train rows, so %s.", "half of validation is taken" if both else "it is split anew")
-    groups = shuffled_groups([sample for sample in samples if not both or sample.split == "validation"], seed)
-    dealt = dict(zip((rows[0].group for rows in groups), cycle(_DEAL[:2] if both else _DEAL), strict=False))
-    return [s if both and s.split == "test" else replace(s, split=dealt[s.group]) for s in samples]
+    if given == {"validation", "test"}:
+        log.warning("The data has no train rows, so half of validation is taken.")
+        validation = [sample for sample in samples if sample.split == "validation"]
+        split_of = _deal([rows[0].group for rows in shuffled_groups(validation, seed)], ("train", "validation"))
+        return [row if row.split == "test" else replace(row, split=split_of[row.group]) for row in samples]
+    log.warning("The data has no train rows, so it is split anew.")
+    split_of = _deal([rows[0].group for rows in shuffled_groups(samples, seed)], _DEAL)
+    return [replace(row, split=split_of[row.group]) for row in samples]
 
 
 def held_out(rows: Sequence[Sample], learned_from: Sequence[Sample]) -> list[Sample]:
-    """Those of the rows whose photos and groups are not among the others'."""
+    """Returns the rows that share no photo or group with `learned_from`. Refuses data in which none is left."""
     seen = {row.group for row in learned_from}
     kept = [row for row in rows if row.group not in seen]
     if rows and not kept:
@@ -165,7 +192,7 @@ def held_out(rows: Sequence[Sample], learned_from: Sequence[Sample]) -> list[Sam
 
 
 def last_for_test(samples: Sequence[Sample], test_groups: int) -> list[Sample]:
-    """For a generated set, whose groups come in a random order. A fourth of the others are for validation."""
+    """Makes the last groups of a generated set, whose order is random, the test. A fourth of the others validate."""
     others = list(by_group(samples))[:-test_groups]
-    split_of = dict(zip(others, cycle(("train", "validation", "train", "train")), strict=False))
+    split_of = _deal(others, ("train", "validation", "train", "train"))
     return [replace(sample, split=split_of.get(sample.group, "test")) for sample in samples]

@@ -7,6 +7,7 @@ import warnings
 import zipfile
 from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -23,12 +24,22 @@ from evaluate.files import decoded_lines, read_bytes, unguarded
 
 log = logging.getLogger(__name__)
 TITLE_LINES = 30
-"""How far down the header is looked for."""
+"""The header is looked for in so many lines from the top."""
+_LAST_COLUMN = 18278
+"""This is column ZZZ, the last that openpyxl has letters for."""
 
 Cells = Mapping[int, Any]
 """A row's cells by column, counted from 1."""
 Rows = dict[int, dict[int, Any]]
 """Only the cells that hold something, so that an empty cell far out costs nothing."""
+
+
+@dataclass(frozen=True, slots=True)
+class _Header:
+    number: int
+    """The number of its line or row, counted from 1."""
+    cells: Cells
+    delimiter: str = ""
 
 
 def header_names(cells: Cells) -> dict[int, str]:
@@ -53,19 +64,28 @@ def no_header(where: str, known: Collection[str]) -> NoHeader:
     )
 
 
-def grid_records(file: Path, unit: str, header: tuple[int, Cells], rows: Iterable[tuple[int, Cells]]) -> list[Record]:
-    """No record for a blank row, or for a header that is repeated. Cells under no name are named in a warning."""
-    names = header_names(header[1])
+def _grid_records(file: Path, unit: str, header: _Header, rows: Mapping[int, Cells]) -> list[Record]:
+    """Makes a record of each row that is not blank or the header again. A warning names the cells under no name.
+
+    `unit` is what a message calls a row: "line" or "row".
+    """
+    names = header_names(header.cells)
     spelled = list(names.values())
     if len(set(spelled)) < len(spelled):
         twice = next(name for name in spelled if spelled.count(name) > 1)
-        raise UserError(f"{file}, {unit} {header[0]}: the column {twice} appears twice. Rename or remove one.")
-    records, left_out, first = [], [], min(names)
-    for number, cells in rows:
-        filled = {column: text for column, cell in cells.items() if (text := str(cell).strip())}
-        named = {column: text.lower() for column, text in filled.items() if column in names}
-        index = {column for column, text in filled.items() if column < first and text.isdecimal()}  # as pandas writes
-        left_out += [address(number, column) for column in filled if column not in {*names, *index}]
+        raise UserError(f"{file}, {unit} {header.number}: the column {twice} appears twice. Rename or remove one.")
+    first_named = min(names)
+    records = []
+    left_out = []
+    for number, cells in rows.items():
+        named = {}
+        for column, cell in cells.items():
+            text = str(cell).strip()
+            is_index = column < first_named and text.isdecimal()  # as pandas writes it
+            if text and column in names:
+                named[column] = text.lower()
+            elif text and not is_index:
+                left_out.append(address(number, column))
         if named and named != names:
             records.append(Record(f"{unit} {number}", {name: cells.get(column, "") for column, name in names.items()}))
     if left_out:
@@ -74,45 +94,53 @@ def grid_records(file: Path, unit: str, header: tuple[int, Cells], rows: Iterabl
 
 
 def address(row: int, column: int) -> str:
-    """Such as D2."""
-    return f"{get_column_letter(min(column, 18278))}{row}"
+    """Returns a cell's address, such as D2."""
+    return f"{get_column_letter(min(column, _LAST_COLUMN))}{row}"
 
 
 def delimited_records(file: Path, known: Collection[str], encoding: str | None, is_strict: bool = True) -> list[Record]:
-    """Unless `is_strict`, a row may have more cells than there are columns, or fewer."""
+    """Reads a CSV or TSV file. Unless `is_strict`, a row may have more cells than there are columns, or fewer."""
     lines = list(decoded_lines(file, read_bytes(file), encoding))
     refuse(file, [f"line {number}: {TOO_LONG}" for number, line in enumerate(lines, 1) if is_too_long(line)])
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW, *map(len, lines)))
-    start, delimiter, header = _header(file, lines, known)
-    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True, strict=True)
-    rows: list[tuple[int, Cells]] = []
-    columns, faults = max(header_names(header)), dict[int, str]()
+    header = _header(file, lines, known)
+    last_named = max(header_names(header.cells))
+    reader = csv.reader(lines[header.number :], delimiter=header.delimiter, skipinitialspace=True, strict=True)
+    rows: dict[int, Cells] = {}
+    broken = []
     while True:
-        number = start + reader.line_num + 1
+        number = header.number + reader.line_num + 1
         try:
-            cells = next(reader, None)
+            cells = next(reader)
+            fault = _miscount(cells, header, last_named) if is_strict else ""
+        except StopIteration:
+            break
         except csv.Error as error:
-            faults[number] = f'not valid CSV ({error}). Close each quote, and write " inside as "".'
-            continue
-        if cells is None:
-            broken = [Record(f"line {number}", {}, fault) for number, fault in faults.items()]
-            return grid_records(file, "line", (start, header), rows) + broken
-        if is_strict and any(cell.strip() for cell in cells[len(header) :]):
-            faults[number] = f"more cells than columns. Put quotes around text with {delimiter!r}."
-        elif is_strict and len(cells) < columns and any(cell.strip() for cell in cells):
-            faults[number] = f"{len(cells)} cells for {columns} columns. Give each, an empty one by its {delimiter!r}."
+            fault = f'not valid CSV ({error}). Close each quote, and write " inside as "".'
+        if fault:
+            broken.append(Record(f"line {number}", {}, fault))
         else:
-            rows.append((number, dict(enumerate(map(unguarded, cells), 1))))
+            rows[number] = dict(enumerate(map(unguarded, cells), 1))
+    return _grid_records(file, "line", header, rows) + broken
 
 
-def _header(file: Path, lines: Sequence[str], known: Collection[str]) -> tuple[int, str, Cells]:
-    """The header's line number, its delimiter and its cells. A file of one column is the last resort."""
+def _miscount(cells: Sequence[str], header: _Header, last_named: int) -> str:
+    """Says what is wrong with the number of a row's cells, or returns "". A blank row may have any number."""
+    if any(cell.strip() for cell in cells[len(header.cells) :]):
+        return f"more cells than columns. Put quotes around text with {header.delimiter!r}."
+    if len(cells) < last_named and any(cell.strip() for cell in cells):
+        return f"{len(cells)} cells for {last_named} columns. Give each, an empty one by its {header.delimiter!r}."
+    return ""
+
+
+def _header(file: Path, lines: Sequence[str], known: Collection[str]) -> _Header:
+    """Finds the header, and with it the delimiter. A file of one column is the last resort."""
     for least in (2, 1):
         for number, line in enumerate(lines[:TITLE_LINES], 1):
             for delimiter in ",;\t|":
                 cells = dict(enumerate(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)), 1))
                 if is_header(cells, known, least):
-                    return number, delimiter, cells
+                    return _Header(number, cells, delimiter)
     raise no_header(str(file), known)
 
 
@@ -122,13 +150,16 @@ def workbook_records(file: Path, known: Collection[str], wanted: str | None) -> 
         with file.open("rb") as stream, warnings.catch_warnings(action="ignore", category=UserWarning):  # of styles
             book = openpyxl.load_workbook(stream, read_only=True, data_only=True)
             for sheet in _candidates(file, book, wanted):
-                rows = dict(parser := _Parser(sheet))
-                if start := next((at for at in list(rows)[:TITLE_LINES] if is_header(rows[at], known)), None):
-                    others = [repr(one.title) for one in book.worksheets if one is not sheet and any(_Parser(one))]
-                    if others and wanted is None:
-                        message = "%s: the sheet %r is read, and not %s. data.sheet picks one."
-                        log.warning(message, file, sheet.title, listed(others))
-                    return _records(file, rows, parser, start)
+                parser = _Parser(sheet)
+                rows = dict(parser)
+                header_at = next((at for at in list(rows)[:TITLE_LINES] if is_header(rows[at], known)), None)
+                if not header_at:
+                    continue
+                others = [repr(one.title) for one in book.worksheets if one is not sheet and any(_Parser(one))]
+                if others and wanted is None:
+                    message = "%s: the sheet %r is read, and not %s. data.sheet picks one."
+                    log.warning(message, file, sheet.title, listed(others))
+                return _sheet_records(file, rows, parser, header_at)
     except (zipfile.BadZipFile, LookupError, SyntaxError, ValueError, OSError) as error:
         raise UserError(f"{file} is not an Excel workbook ({error}). Save it as .xlsx or as CSV.") from None
     raise no_header(str(file) if wanted is None else f"The sheet {wanted} of {file}", known)
@@ -148,9 +179,17 @@ class _Parser(WorkSheetParser):
     """openpyxl's own row iterator pads each row to its last cell, and drops the merged ranges. Its parser does not."""
 
     def __init__(self, sheet: Any) -> None:
-        book, self.sheet, self.uncomputed = sheet.parent, sheet, list[str]()
-        formats = book._date_formats, book._timedelta_formats
-        super().__init__(sheet._get_source(), sheet._shared_strings, True, book.epoch, *formats)
+        self.sheet = sheet
+        self.uncomputed: list[str] = []
+        book = sheet.parent
+        super().__init__(
+            sheet._get_source(),
+            sheet._shared_strings,
+            data_only=True,
+            epoch=book.epoch,
+            date_formats=book._date_formats,
+            timedelta_formats=book._timedelta_formats,
+        )
 
     def __iter__(self) -> Iterator[tuple[int, dict[int, Any]]]:
         for number, cells in self.parse():
@@ -159,9 +198,11 @@ class _Parser(WorkSheetParser):
 
     def parse_cell(self, element: Any) -> Any:
         if len(element) == 0:
-            self.col_counter += element.get("r") is None
+            if element.get("r") is None:  # a cell without an address is placed by counting
+                self.col_counter += 1
             return None
-        cell, formula = super().parse_cell(element), element.find(FORMULA_TAG)
+        cell = super().parse_cell(element)
+        formula = element.find(FORMULA_TAG)
         is_empty_text = element.get("t") == "str" and element.find(VALUE_TAG) is not None
         if cell["value"] is None and formula is not None and not is_empty_text:
             cell["value"] = f"={formula.text or ''}"
@@ -191,17 +232,26 @@ def plain_cell(value: Any) -> Any:
     return str(value) if isinstance(value, datetime.date) else value
 
 
-def _records(file: Path, rows: Rows, parser: _Parser, start: int) -> list[Record]:
-    numbers = [number for number in rows if number > start]
-    for area in parser.merged_cells.mergeCell if parser.merged_cells else ():
-        value = rows.get(area.min_row, {}).get(area.min_col)
-        if area.min_row > start and value is not None:
-            covered = {column: value for column in rows[start] if area.min_col <= column <= area.max_col}
-            for number in numbers[bisect_left(numbers, area.min_row) : bisect_right(numbers, area.max_row)]:
-                rows[number] |= covered
+def _sheet_records(file: Path, rows: Rows, parser: _Parser, header_at: int) -> list[Record]:
+    header = _Header(header_at, rows[header_at])
+    body = {number: cells for number, cells in rows.items() if number > header_at}
+    if parser.merged_cells:
+        _fill_merged_cells(body, header, parser.merged_cells.mergeCell)
     if hidden := [at for at in map(str, rows) if parser.row_dimensions.get(at, {}).get("hidden") in ("1", "true")]:
         log.warning("%s: hidden rows are read too: %s. Delete them to leave them out.", file, listed(hidden))
     if parser.uncomputed:
         message = "%s: formulas that were never computed are read as text: %s. Open it in a spreadsheet and save it."
         log.warning(message, file, listed(parser.uncomputed))
-    return grid_records(file, "row", (start, rows[start]), ((number, rows[number]) for number in numbers))
+    return _grid_records(file, "row", header, body)
+
+
+def _fill_merged_cells(body: Rows, header: _Header, areas: Iterable[Any]) -> None:
+    """A merged area keeps its value in its first cell. This copies it to every row and column that it covers."""
+    numbers = list(body)
+    for area in areas:
+        value = body.get(area.min_row, {}).get(area.min_col)
+        if value is None:
+            continue
+        covered = {column: value for column in header.cells if area.min_col <= column <= area.max_col}
+        for number in numbers[bisect_left(numbers, area.min_row) : bisect_right(numbers, area.max_row)]:
+            body[number] |= covered

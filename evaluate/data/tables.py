@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -23,14 +24,23 @@ _SPLIT = re.compile(r"(?<![a-z])(train|validation|valid|val|dev|test[_-]?dev|tes
 _NUMBERED = re.compile(r"\d{3,}|(part|shard|chunk|batch)[_.-]?\d")
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".xlsx", ".parquet")
 _METADATA = ("dataset_info.json", "dataset_infos.json")
+_LEFTOVERS = ("~$", "._")
+"""Excel and macOS leave files whose names start like this beside the real one."""
 _CHAT_COLUMNS = ("messages", "conversations", "custom_id")
 
 
 def shards(pattern: Path) -> list[Path]:
-    found = pattern.parent.rglob(pattern.name) if pattern.name == ALL_SHARDS else pattern.parent.glob(pattern.name)
-    visible = (file for file in found if not any(part[0] in "._" for part in file.relative_to(pattern.parent).parts))
-    files = filter(Path.is_file, visible)
-    return sorted(files, key=lambda file: re.sub(r"\d+", lambda number: number[0].zfill(12), str(file)))
+    """Lists the files that match, with 2 before 10. Those in hidden folders, or in such as _temporary, are left out."""
+    folder = pattern.parent
+    found = folder.rglob(pattern.name) if pattern.name == ALL_SHARDS else folder.glob(pattern.name)
+
+    def is_hidden(file: Path) -> bool:
+        return any(part.startswith((".", "_")) for part in file.relative_to(folder).parts)
+
+    def with_padded_numbers(file: Path) -> str:
+        return re.sub(r"\d+", lambda number: number[0].zfill(12), str(file))
+
+    return sorted((file for file in found if not is_hidden(file) and file.is_file()), key=with_padded_numbers)
 
 
 def are_one_data_set(files: list[Path], folder: Path) -> bool:
@@ -47,23 +57,34 @@ def are_one_data_set(files: list[Path], folder: Path) -> bool:
 
 def shard_records(pattern: Path, wanted: str) -> Iterator[Record]:
     """Where the shards are of several splits, their names give the rows' `split`, and only the wanted one is read."""
-    paths = {file: file.relative_to(pattern.parent).as_posix().lower() for file in shards(pattern)}
-    named = {file: ["", *_SPLIT.findall(path)][-1] for file, path in paths.items()}
-    if not named:
+    folder = pattern.parent
+    subset_of = {file: _subset_in(file.relative_to(folder)) for file in shards(pattern)}
+    if not subset_of:
         raise UserError(f"No file matches {pattern}. Check the path.")
-    several = len(set(named.values())) > 1
-    files = list(named)
-    if several:
-        files.sort(key=lambda file: ("", *SPLITS).index(SPLIT_NAMES.get(named[file], "test")))
-        if wanted != "train" and wanted in named.values():  # train is needed whole, to take other splits from it
-            files = [file for file in files if named[file] == wanted]
+    has_splits = len(set(subset_of.values())) > 1
+    files = list(subset_of)
+    if has_splits:
+        files.sort(key=lambda file: ("", *SPLITS).index(_split_of(subset_of[file])))
+        if wanted != "train" and wanted in subset_of.values():  # train is needed whole, to take other splits from it
+            files = [file for file in files if subset_of[file] == wanted]
     log.info("Reading %s.", listed([file.name for file in files], 3))
     for file in files:
-        for record in parquet_records(file, f"{file.relative_to(pattern.parent)}, "):
-            if several and named[file]:
-                record.fields.setdefault("split", SPLIT_NAMES.get(named[file], "test"))
-                record.fields.setdefault("subset", named[file])
+        subset = subset_of[file]
+        for record in parquet_records(file, f"{file.relative_to(folder)}, "):
+            if has_splits and subset:
+                record.fields.setdefault("split", _split_of(subset))
+                record.fields.setdefault("subset", subset)
             yield record
+
+
+def _subset_in(path: Path) -> str:
+    """Returns the last name of a split in the path, such as val or testdev, or ""."""
+    names = _SPLIT.findall(path.as_posix().lower())
+    return names[-1] if names else ""
+
+
+def _split_of(subset: str) -> str:
+    return SPLIT_NAMES.get(subset, "test")
 
 
 def parquet_records(file: Path, prefix: str = "") -> Iterator[Record]:
@@ -84,7 +105,7 @@ def data_file(path: Path, preferred: Sequence[Path] = ()) -> Path:
     if not path.is_dir():
         return path
     files = sorted(file for file in path.iterdir() if file.suffix.lower() in SUFFIXES and file.is_file())
-    found = preferred or [file for file in files if file.name not in _METADATA and file.name[:2] not in ("~$", "._")]
+    found = preferred or [file for file in files if file.name not in _METADATA and not file.name.startswith(_LEFTOVERS)]
     if len(found) == 1:
         return found[0]
     if all(file.suffix == ".parquet" for file in found):
@@ -98,21 +119,16 @@ def data_file(path: Path, preferred: Sequence[Path] = ()) -> Path:
 
 
 def read_records(file: Path, known: Collection[str], columns: Columns | None = None) -> list[Record]:
-    """The rows of a file, under our names. A sheet's header is its first row with a `known` column name."""
+    """Reads the rows of a file, under our names. A sheet's header is its first row with a `known` column name."""
     reading = columns if isinstance(columns, Reading) else Reading()
     theirs = {column_name(ours): column_name(name) for ours, name in (columns or {}).items()}
-    records, present = [], dict[str, None]()
+    records = []
+    present: dict[str, None] = {}
     for record in in_our_layout(_records(file, [*theirs.values(), *known, *_CHAT_COLUMNS], reading)):
         present |= dict.fromkeys(record.fields)
-        holders = {name: _holder(record.fields, name) for name in theirs.values()}
-        present |= {name: None for name, (holder, key) in holders.items() if key in holder}
-        mapped = {ours: holders[name][0].get(holders[name][1]) for ours, name in theirs.items()}
-        for ours, name in theirs.items():
-            if ours != "group":  # which only borrows a column, such as the image's or the id's
-                holders[name][0].pop(holders[name][1], None)
-        if "private" in mapped and flag_of(record.fields.get("private")):  # a second mark takes none away
-            del mapped["private"]
-        record.fields.update(mapped)
+        slots = {ours: _slot(record.fields, name) for ours, name in theirs.items()}
+        present |= {theirs[ours]: None for ours, slot in slots.items() if slot.key in slot.holder}
+        _move_to_our_columns(record.fields, slots)
         image = record.fields.get("image")
         if reading.cache_dir and isinstance(image, dict) and isinstance(image.get("bytes"), bytes):
             record.fields["image"] = unpacked(reading.cache_dir, image["bytes"], image.get("path"))
@@ -123,17 +139,37 @@ def read_records(file: Path, known: Collection[str], columns: Columns | None = N
     return records
 
 
-def _holder(fields: dict[str, Any], path: str) -> tuple[dict[str, Any], str]:
-    """The object that has the column, and its key there. A path such as metadata.site leads into objects."""
+@dataclass(frozen=True, slots=True)
+class _Slot:
+    """Where a row has a cell, or would have it: in the row itself, or in an object inside it."""
+
+    holder: dict[str, Any]
+    key: str
+
+
+def _slot(fields: dict[str, Any], path: str) -> _Slot:
+    """Finds a column in a row. A path such as metadata.site leads into objects."""
     keys = {column_name(str(key)): key for key in fields}
     first, _, rest = path.partition(".")
     if path not in keys and rest and first in keys:
-        if isinstance(inner := fields[keys[first]], str) and inner.startswith("{"):
+        key = keys[first]
+        if isinstance(fields[key], str) and fields[key].startswith("{"):
             with suppress(ValueError):  # then it is text, and the column is reported as missing
-                inner = fields[keys[first]] = cell_value(inner, first)
-        if isinstance(inner, dict):
-            return _holder(inner, rest)
-    return fields, keys.get(path, path)
+                fields[key] = cell_value(fields[key], first)
+        if isinstance(fields[key], dict):
+            return _slot(fields[key], rest)
+    return _Slot(fields, keys.get(path, path))
+
+
+def _move_to_our_columns(fields: dict[str, Any], slots: dict[str, _Slot]) -> None:
+    """`slots` says, for each of our columns, where the user's file has it."""
+    cells = {ours: slot.holder.get(slot.key) for ours, slot in slots.items()}
+    for ours, slot in slots.items():
+        if ours != "group":  # which only borrows a column, such as the image's or the id's
+            slot.holder.pop(slot.key, None)
+    if "private" in cells and flag_of(fields.get("private")):  # a second mark takes none away
+        del cells["private"]
+    fields.update(cells)
 
 
 def _records(file: Path, known: Collection[str], reading: Reading) -> Iterable[Record]:
