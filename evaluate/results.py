@@ -301,7 +301,7 @@ def comparison(outcomes: dict[str, Outcomes], rows: Sequence[Sample], metric: st
     table = {name: costs(found, models) for name, found in outcomes.items()}
     if "direct" not in outcomes:
         return table
-    leads = []
+    leads: list[dict[str, Any]] = []
     for name, entry in table.items():
         entry["relative"] = _relative_costs(entry, table["direct"])
         if name != "direct":

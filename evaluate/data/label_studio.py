@@ -26,7 +26,7 @@ def as_row(fields: dict[str, Any]) -> dict[str, Any]:
     """Each annotation that was not cancelled gives a reference. A lone control is the answer, whatever its name."""
     is_full_export = isinstance(fields.get("data"), dict) and isinstance(fields.get("annotations"), list)
     if is_full_export:
-        row = {name: fields[name] for name in ("id", "meta") if name in fields}
+        row: dict[str, Any] = {name: fields[name] for name in ("id", "meta") if name in fields}
         row |= {column_name(name): cell for name, cell in fields["data"].items()}
         results = _results_of(fields["annotations"])
     else:
