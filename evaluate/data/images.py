@@ -178,33 +178,24 @@ def without_metadata(image: Any, data: bytes) -> bytes | None:
     if image.mode not in ("RGB", "L", "P", "1") or image.has_transparency_data:
         return None
     if image.format == "PNG":
-        return _bare_png(image, data)
-    return _bare_jpeg(image, data) if image.format in ("JPEG", "MPO") else None
-
-
-def _bare_png(image: Any, data: bytes) -> bytes | None:
-    has_metadata = re.search(rb"eXIf|tEXt|iTXt|zTXt|caBX", data) or image.private_chunks
-    if not has_metadata and data.endswith(b"IEND\xaeB`\x82"):
-        return data
-    bare = io.BytesIO()
-    Image.frombytes("RGB", image.size, image.convert("RGB").tobytes()).save(bare, "PNG")
-    return None if image.getexif() else bare.getvalue()
-
-
-def _bare_jpeg(image: Any, data: bytes) -> bytes | None:
+        has_more = re.search(rb"eXIf|tEXt|iTXt|zTXt|caBX", data) or image.private_chunks
+        if not has_more and data.endswith(b"IEND\xaeB`\x82"):
+            return data
+        Image.frombytes("RGB", image.size, image.convert("RGB").tobytes()).save(bare := io.BytesIO(), "PNG")
+        return None if image.getexif() else bare.getvalue()
+    if image.format not in ("JPEG", "MPO"):
+        return None
     pixels_at = image.fp.tell()
     end = data.find(b"\xff\xd9", pixels_at)
-    has_later_metadata = re.search(rb"\xff[\xe1\xe3-\xed\xef\xfe]", data[pixels_at:end])
-    if image.getexif().get(_ORIENTATION, 1) != 1 or end < 0 or has_later_metadata:
+    has_more = re.search(rb"\xff[\xe1\xe3-\xed\xef\xfe]", data[pixels_at:end])
+    if image.getexif().get(_ORIENTATION, 1) != 1 or end < 0 or has_more:
         return None
-    kept = []
-    at = 0
+    kept, at = [], 0
     for name, content in image.applist:
         if name != "APP14":  # which says how the colours are coded
             marker = 0xFE if name == "COM" else 0xE0 + int(name.removeprefix("APP"))
             segment = bytes([0xFF, marker]) + (len(content) + 2).to_bytes(2, "big") + content
-            found = data.find(segment, at, pixels_at)
-            if found < 0:
+            if (found := data.find(segment, at, pixels_at)) < 0:
                 return None
             kept.append(data[at:found])
             at = found + len(segment)
