@@ -10,6 +10,9 @@ BUILTIN = ("vqa", "ris", "matching", "vln", "synthesis")
 
 
 def builtin_task(name: str) -> "type[Task]":
-    """For an experience, whose file names its task and must not be able to name any other code."""
-    task: type[Task] = getattr(import_module(f"evaluate.tasks.{BUILTIN[BUILTIN.index(name)]}"), name.capitalize())
+    """Finds a task by the name in an experience's file, which must not be able to name any other code."""
+    if name not in BUILTIN:
+        raise ValueError(f"{name!r} is not a built-in task")
+    module = import_module(f"evaluate.tasks.{name}")
+    task: type[Task] = getattr(module, name.capitalize())
     return task

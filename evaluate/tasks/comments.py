@@ -25,23 +25,28 @@ _MOST_CHECKED = 100
 
 
 def by_comments(task: Task, data: Dataset, seed: int) -> tuple[Task, Dataset]:
-    """Where more rows have a comment than a reference: a task that has a judge score them, and the rows for it.
+    """Returns a task in which a judge scores the comments, and its data, if more rows have one than have a reference.
 
-    The commented rows are then the ones to improve, and those that were rated good the general rows.
+    The commented rows are then the ones to improve, and those that were rated good are the general rows. In any other
+    case the task and the data are returned as they are.
     """
     rows = data.samples
     with_references = sum(row.target is not None for row in rows)
-    if not isinstance(task, Vqa) or sum(bool(comment_of(row)) for row in rows) <= with_references:
+    with_comments = sum(bool(comment_of(row)) for row in rows)
+    if not isinstance(task, Vqa) or with_comments <= with_references:
         return task, data
     rows = [replace(row, ambiguous=row.ambiguous or bool(comment_of(row))) for row in with_ratings(rows, data.file)]
     is_dealt = len(rows) == len(data.as_read) and not any(row.split for row in data.as_read.values())
     if is_dealt:  # again, so that each split gets its share of the comments
         rows = assign_splits([replace(row, split="") for row in rows], seed)
-    return cast(Task, ByComments(task.model_copy(update={"metric": "judge"}))), replace(data, samples=rows)
+    with_judge = task.model_copy(update={"metric": "judge"})
+    return cast(Task, ByComments(with_judge)), replace(data, samples=rows)
 
 
 @dataclass(frozen=True)
 class ByComments(Rescored):
+    """A reply is right if it does what its row's comment asks, or is as good as the one that was rated good."""
+
     def can_score(self, sample: Sample) -> bool:
         return sample.target is not None or bool(comment_of(sample) or sample.extra.get(RATED_GOOD))
 
@@ -82,7 +87,7 @@ async def _finds(judge: Model, row: Sample, facts: dict[str, str], reply: str, q
 
 
 def agreement_with_ratings(judge: Model, rows: Sequence[Sample]) -> dict[str, Any]:
-    """For summary.json: how often the judge finds a logged reply good just where its user did. It sees no rating."""
+    """Measures how often the judge, which sees no rating, finds a logged reply good just where its user did."""
     rows = sorted(rows, key=lambda row: digest(row.id))
     good = [row for row in rows if row.extra.get(RATED_GOOD)]
     bad = [row for row in rows if logged_reply_of(row) and (row.extra.get(RATED_GOOD) is False or comment_of(row))]

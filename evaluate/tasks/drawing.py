@@ -25,9 +25,13 @@ COLOURS = {
     "pink": (250, 140, 190),
 }
 _RADII = {"circle": [0.9] * 64, "square": [1.1] * 4, "triangle": [1.1] * 3, "star": [1.1, 0.45] * 5}
+"""For each shape, this lists how far each corner lies from its centre."""
 SHAPES = tuple(_RADII)
-RIGHT, WRONG, TRUTH = (0, 158, 115), (213, 94, 0), (0, 114, 255)
-"""Told apart with any colour vision."""
+# This green, orange and blue can be told apart with any colour vision.
+RIGHT = (0, 158, 115)
+WRONG = (213, 94, 0)
+TRUTH = (0, 114, 255)
+_PLATE_MARGIN = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +52,7 @@ class Thing:
 @dataclass(frozen=True, slots=True)
 class Scene:
     things: tuple[Thing, ...]
-    """Largest first. No two share a shape or a colour or overlap, and the largest and smallest stand out."""
+    """The largest is first. No two share a shape or a colour or overlap, and the largest and smallest stand out."""
     background: tuple[int, int, int]
 
     def png(self) -> bytes:
@@ -64,27 +68,29 @@ class Scene:
 
 
 def scene(seed: int, index: int) -> Scene:
-    """The same scene however many others are made."""
+    """Makes the scene with this index, which is the same however many others are made."""
     rng = random.Random(f"scene {seed} {index}")
     count = rng.choice([2, 3, 3, 4])
     radii = [rng.uniform(100, 110), *(rng.uniform(54, 60) for _ in range(count - 2)), rng.uniform(28, 32)]
-    corners = rng.sample([(128, 128), (384, 128), (128, 384), (384, 384)], count)
+    quarters = rng.sample([(128, 128), (384, 128), (128, 384), (384, 384)], count)
+    shapes = rng.sample(SHAPES, count)
+    colours = rng.sample(list(COLOURS), count)
     things = []
-    for shape, colour, (x, y), radius in zip(
-        rng.sample(SHAPES, count), rng.sample(list(COLOURS), count), corners, radii, strict=True
-    ):
-        room = 124 - 1.1 * radius
+    for shape, colour, (x, y), radius in zip(shapes, colours, quarters, radii, strict=True):
+        room = 124 - 1.1 * radius  # so that it stays inside its quarter
         things.append(Thing(shape, colour, x + rng.uniform(-room, room), y + rng.uniform(-room, room), radius))
-    return Scene(tuple(things), (rng.randint(240, 255), rng.randint(240, 255), rng.randint(240, 255)))
+    background = (rng.randint(240, 255), rng.randint(240, 255), rng.randint(240, 255))
+    return Scene(tuple(things), background)
 
 
 def write_scenes(folder: Path, seed: int, count: int, rows_of: Callable[[int], list[Any]], name: str = "") -> Path:
-    """A built-in set: each scene as images/INDEX.png, and the rows about them. A smaller set starts a larger one."""
+    """Writes a built-in set: each scene as images/INDEX.png, and their rows. A smaller set starts a larger one."""
     lines: list[Any] = []
     for index in range(count):
         scene(seed, index).save(folder / "images" / f"{index}.png")
         lines += rows_of(index)
-    write_atomically(file := folder / f"{len(lines)}-rows{name}.jsonl", json_lines(lines))
+    file = folder / f"{len(lines)}-rows{name}.jsonl"
+    write_atomically(file, json_lines(lines))
     return file
 
 
@@ -111,8 +117,10 @@ def named(thing: Thing) -> str:
 
 
 def vaguely_named(thing: Thing, kind: str, rng: random.Random) -> str:
-    """By one of `VAGUE_KINDS`. Every such name keeps the colour, which is the thing's alone."""
-    likeness, nickname = rng.choice(_LIKENESSES[thing.colour]), rng.choice(NICKNAMES[thing.shape])
+    """Names a thing in one of the `VAGUE_KINDS`. Every such name keeps the colour, which is the thing's alone."""
+    # Both are drawn for every kind, so that later draws do not depend on it.
+    likeness = rng.choice(_LIKENESSES[thing.colour])
+    nickname = rng.choice(NICKNAMES[thing.shape])
     if kind == "other":
         return re.sub(r"(?<=\w)[aeiou](?=\w)", "", named(thing))
     return f"{likeness} {nickname}" if kind == "colloquialism" else f"{likeness}-ish one"
@@ -122,10 +130,12 @@ VAGUE_KINDS = ("colloquialism", "ellipsis", "other")
 
 
 def label(image: Image.Image, centre: tuple[float, float], text: str, ground: tuple[int, int, int] = (0, 0, 0)) -> None:
-    """White text on a plate, which is moved inside the image if need be."""
-    draw, font = ImageDraw.Draw(image), ImageFont.load_default(max(20, max(image.size) // 28))
+    """Draws white text on a plate, which is moved inside the image if need be."""
+    draw = ImageDraw.Draw(image)
+    font = ImageFont.load_default(max(20, max(image.size) // 28))
     left, top, right, bottom = draw.textbbox((0, 0), text, font, anchor="mm")
-    x = min(max(centre[0], 4 - left), image.width - right - 4)
-    y = min(max(centre[1], 4 - top), image.height - bottom - 4)
-    draw.rectangle((x + left - 4, y + top - 4, x + right + 4, y + bottom + 4), ground)
+    margin = _PLATE_MARGIN
+    x = min(max(centre[0], margin - left), image.width - right - margin)
+    y = min(max(centre[1], margin - top), image.height - bottom - margin)
+    draw.rectangle((x + left - margin, y + top - margin, x + right + margin, y + bottom + margin), ground)
     draw.text((x, y), text, "white", font, anchor="mm")

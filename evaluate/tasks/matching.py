@@ -42,15 +42,21 @@ Prediction = dict[str, list[int | None]]
 _PAIRED = [0, 1]
 _IMAGES = ("the first image", "the second image")
 _PANEL = 320
+_GAP = 8
+"""An illustration has two square panels, with so many pixels between them."""
 
 
 def _builtin_rows(folder: Path, seed: int, index: int) -> list[dict[str, Any]]:
-    rng, tag = random.Random(f"matching {seed} {index}"), ("swapped colours", "replaced colour")[index % 2]
-    pair, rows = _pair(drawing.scene(seed, index), tag, rng), []
+    """Saves a pair of scenes, and returns a clear row and some vague ones about it."""
+    rng = random.Random(f"matching {seed} {index}")
+    tag = "swapped colours" if index % 2 == 0 else "replaced colour"
+    pair = _pair(drawing.scene(seed, index), tag, rng)
+    for side, made in enumerate(pair):
+        made.save(folder / "images" / f"{index}_{side}.png")
+    rows = []
     for number, kind in enumerate(["", *rng.sample(drawing.VAGUE_KINDS, _ROWS_PER_PAIR - 1)]):
         row: dict[str, Any] = {"id": f"{index}-{number}", "tag": tag, "ambiguous": bool(kind), "ambiguity": kind}
         for side, made in enumerate(pair):
-            made.save(folder / "images" / f"{index}_{side}.png")
             clear = " and ".join(f"the {drawing.named(thing)}" for thing in made.things)
             row |= {f"image_{side}": f"{index}_{side}", f"caption_{side}": clear}
             if kind:
@@ -63,8 +69,10 @@ def _builtin_rows(folder: Path, seed: int, index: int) -> list[dict[str, Any]]:
 def _pair(made: drawing.Scene, tag: str, rng: random.Random) -> tuple[drawing.Scene, drawing.Scene]:
     first, second = made.things[:2]
     other = rng.choice([colour for colour in drawing.COLOURS if colour not in (first.colour, second.colour)])
-    colours = (second.colour, first.colour) if tag == "swapped colours" else (other, second.colour)
-    changed = replace(first, colour=colours[0]), replace(second, colour=colours[1])
+    if tag == "swapped colours":
+        changed = (replace(first, colour=second.colour), replace(second, colour=first.colour))
+    else:
+        changed = (replace(first, colour=other), second)
     return replace(made, things=(first, second)), replace(made, things=changed)
 
 
@@ -80,6 +88,7 @@ class Order:
 
 
 def _joined(record: Record, number: int) -> Record:
+    """Joins Winoground's pairs of columns into our `image`, `instruction` and `clear`."""
     fields = dict(record.fields)
     try:
         if "image_0" in fields or "image_1" in fields:
@@ -96,21 +105,32 @@ def _joined(record: Record, number: int) -> Record:
 
 
 def tags_in(file: Path) -> dict[str, list[str]]:
-    """By id. From a JSON object of ids to tags or of tags to ids, or from rows with `id` and `tag`."""
+    """Reads each id's tags from a JSON object of ids to tags or of tags to ids, or from rows with `id` and `tag`."""
     content = read_json(file) if file.suffix == ".json" else None
     tags: dict[str, list[str]] = {}
     try:
-        if isinstance(content, dict):
-            pairs = [(key, one) for key, value in content.items() for one in _listed(value)]
-            pairs = [(b, a) for a, b in pairs] if all(str(b).isdecimal() for _, b in pairs) else pairs
-        else:
-            rows = [record.fields for record in read_records(file, ("id", "tag", "tags"))]
-            pairs = [(row["id"], one) for row in rows for one in _listed(row["tags" if "tags" in row else "tag"])]
+        pairs = _tags_in_object(content) if isinstance(content, dict) else _tags_in_rows(file)
         for name, tag in pairs:
             tags.setdefault(text_of(name, "id"), []).append(text_of(tag, "tag"))
     except (KeyError, ValueError) as error:
         raise UserError(f'task.tag_file: {file} cannot be read ({error}). Write {{"ID": ["tag", ...], ...}}.') from None
     return tags
+
+
+def _tags_in_object(content: dict[str, Any]) -> list[tuple[Any, Any]]:
+    """Returns pairs of an id and a tag. Where all values are numbers, those are the ids."""
+    pairs = [(key, one) for key, value in content.items() for one in _listed(value)]
+    if all(str(value).isdecimal() for _, value in pairs):
+        return [(value, key) for key, value in pairs]
+    return pairs
+
+
+def _tags_in_rows(file: Path) -> list[tuple[Any, Any]]:
+    pairs = []
+    for record in read_records(file, ("id", "tag", "tags")):
+        column = "tags" if "tags" in record.fields else "tag"
+        pairs += [(record.fields["id"], tag) for tag in _listed(record.fields[column])]
+    return pairs
 
 
 def _listed(value: Any) -> list[Any]:
@@ -156,7 +176,8 @@ class Matching(Task):
         return 4 * per_question
 
     def builtin(self, folder: Path, seed: int, rows: int | None) -> Path:
-        folder, count = folder / f"matching-v1-seed{seed}", math.ceil((rows or DEFAULT_ROWS) / _ROWS_PER_PAIR)
+        folder = folder / f"matching-v1-seed{seed}"
+        count = math.ceil((rows or DEFAULT_ROWS) / _ROWS_PER_PAIR)
         return drawing.write_scenes(folder, seed, count, partial(_builtin_rows, folder, seed))
 
     def read(self, path: Path, columns: Columns) -> Table:
@@ -187,19 +208,26 @@ class Matching(Task):
             raise ValueError("an item needs two images. Fill in image_0 and image_1.")
 
     def wordings(self, sample: Sample) -> list[tuple[str, str]]:
+        captions = sample.instruction.split("\n")
         clear = sample.clear.split("\n")
-        return list(zip(sample.instruction.split("\n"), clear if len(clear) == 2 else ["", ""], strict=True))
+        if len(clear) != 2:
+            clear = ["", ""]
+        return list(zip(captions, clear, strict=True))
 
     def tags(self, sample: Sample) -> list[str]:
-        own = ",".join(str(sample.extra.get(column, "")) for column in ("collapsed_tag", "tag", "secondary_tag"))
-        return list(dict.fromkeys(tag.strip() for tag in [*own.split(","), *self._more_tags.get(sample.id, [])]))
+        tags = []
+        for column in ("collapsed_tag", "tag", "secondary_tag"):
+            tags += str(sample.extra.get(column, "")).split(",")
+        tags += self._more_tags.get(sample.id, [])
+        return list(dict.fromkeys(tag.strip() for tag in tags))
 
     async def solve(self, sample: Sample, solver: Solver) -> Prediction:
         return await self._matched(sample, sample.instruction.split("\n"), sample.setting.swapped, solver)
 
     async def measure(self, sample: Sample, prediction: Prediction, helpers: Helpers) -> dict[str, Measure]:
         """Without position bias, half of the decided choices go to the first option."""
-        text, image = (prediction[key] == _PAIRED for key in ("captions", "images"))
+        text = prediction["captions"] == _PAIRED
+        image = prediction["images"] == _PAIRED
         measures = {"text": Measure(float(text))}
         if prediction["images"]:
             measures |= {"image": Measure(float(image)), "group": Measure(float(text and image))}
@@ -208,7 +236,8 @@ class Matching(Task):
         first_offered = 1 if sample.setting.swapped else 0
         for key, name in (("captions", "picks_first_caption"), ("images", "picks_first_image")):
             if prediction[key]:
-                measures[name] = Measure(prediction[key].count(first_offered), 2 - prediction[key].count(None))
+                decided = [choice for choice in prediction[key] if choice is not None]
+                measures[name] = Measure(decided.count(first_offered), len(decided))
         choices = [*prediction["captions"], *prediction["images"]]
         return measures | {"undecided": Measure(choices.count(None), len(choices))}
 
@@ -219,23 +248,25 @@ class Matching(Task):
         return {"random": [guess(random.Random(sample.id)) for sample in samples]}
 
     def in_words(self, sample: Sample, prediction: Prediction) -> str:
-        return "; ".join(
-            f"{subject} {number} goes with {'neither' if choice is None else f'{other} {choice + 1}'}"
-            for key, subject, other in (("captions", "image", "caption"), ("images", "caption", "image"))
-            for number, choice in enumerate(prediction[key], 1)
-        )
+        clauses = []
+        for key, subject, other in (("captions", "image", "caption"), ("images", "caption", "image")):
+            for number, choice in enumerate(prediction[key], 1):
+                partner = "neither" if choice is None else f"{other} {choice + 1}"
+                clauses.append(f"{subject} {number} goes with {partner}")
+        return "; ".join(clauses)
 
     def illustrate(self, sample: Sample, prediction: Prediction) -> Image.Image:
-        """Each image under the caption that it chose, and over whether its own caption chose it."""
-        sheet = Image.new("RGB", (2 * _PANEL + 8, _PANEL), "white")
+        """Shows each image under the caption that it chose, and over whether its own caption chose it."""
+        sheet = Image.new("RGB", (2 * _PANEL + _GAP, _PANEL), "white")
         for side, photo in enumerate(sample.images):
-            sheet.paste(ImageOps.pad(photo.open(), (_PANEL, _PANEL), color="white"), (side * (_PANEL + 8), 0))
+            panel = ImageOps.pad(photo.open(), (_PANEL, _PANEL), color="white")
+            sheet.paste(panel, (side * (_PANEL + _GAP), 0))
         for key, y, subject, other in (("captions", 0, "image", "caption"), ("images", _PANEL, "caption", "image")):
             for side, choice in enumerate(prediction[key]):
                 text = f"{subject} {side + 1} picks {other} {'?' if choice is None else choice + 1}"
-                drawing.label(
-                    sheet, ((side + 0.5) * (_PANEL + 4), y), text, drawing.RIGHT if choice == side else drawing.WRONG
-                )
+                x = (side + 0.5) * sheet.width / 2
+                colour = drawing.RIGHT if choice == side else drawing.WRONG
+                drawing.label(sheet, (x, y), text, colour)
         return sheet
 
     async def respond(self, sample: Sample, solver: Solver) -> Response:
@@ -257,7 +288,8 @@ class Matching(Task):
             index = chosen(await solver.decide(question), options)
             if index is None:
                 solver.note_unparsed()
-            return None if index is None else order[index]
+                return None
+            return order[index]
 
         async def caption_for(image: Picture) -> int | None:
             offered = [captions[side] for side in order]
@@ -265,7 +297,8 @@ class Matching(Task):
             return await choice("Which caption fits the image?", either, [image], offered)
 
         async def image_for(caption: str) -> int | None:
-            asked, shown = f'Which image shows "{caption}"', [sample.images[side] for side in order]
+            asked = f'Which image shows "{caption}"'
+            shown = [sample.images[side] for side in order]
             return await choice(f"{asked}?", f"{asked}, the first or the second?", shown, _IMAGES)
 
         async def images() -> list[int | None]:

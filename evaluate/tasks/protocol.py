@@ -21,7 +21,7 @@ from evaluate.models.protocol import Model
 Helpers = Mapping[str, Model]
 """The models of a run other than the student, by role."""
 FIELD = "field "
-"""Opens the name of a measure that is about one field of a row."""
+"""This opens the name of a measure that is about one field of a row."""
 _FIRST_BUILTIN_ROWS = {"ris": 90, "matching": 36, "vln": 60}
 
 
@@ -150,7 +150,7 @@ class Task(BaseModel):
         return self.builtin(folder, seed, rows or _FIRST_BUILTIN_ROWS.get(self.name))
 
     def read(self, path: Path, columns: Columns) -> Table:
-        """A file or folder in any layout that the task knows.
+        """Reads a file or folder in any layout that the task knows.
 
         Give `columns` to `read_records` as it came: it also carries the sheet, the encoding and any rows in memory.
         """
@@ -158,7 +158,7 @@ class Task(BaseModel):
         return Table(file, read_records(file, ("image", "instruction", "id"), columns), file.parent)
 
     def read_setting(self, record: Record, images: ImageFolder) -> Any:
-        """`Sample.setting`. Raises ValueError with the cause and the remedy."""
+        """Reads what becomes `Sample.setting`. Raises ValueError with the cause and the remedy."""
         return None
 
     def own_images(self, setting: Any) -> tuple[Picture, ...]:
@@ -189,7 +189,7 @@ class Task(BaseModel):
         return True
 
     def can_score(self, sample: Sample) -> bool:
-        """Other rows are answered and counted, and left out of every metric."""
+        """Whether the row gets a score. Other rows are answered and counted, and left out of every metric."""
         return sample.target is not None or not self.needs_targets
 
     def helpers(self, cache_dir: Path | None) -> dict[str, Model]:
@@ -221,7 +221,7 @@ class Task(BaseModel):
     examples: ClassVar[tuple[tuple[str, str], ...]] = ()
     """General pairs of a vague instruction and a clear one, for data that has no `clear` labels."""
     follow_up_examples: ClassVar[tuple[tuple[str, str, str, str], ...]] = ()
-    """The same for follow-ups, each after what the user asked before, and the reply to that."""
+    """General examples of follow-ups: what the user asked before, the reply, a vague follow-up and a clear one."""
     kind_frames: ClassVar[dict[str, str]] = {}
     """Frames that ask for a short answer of one kind: "yes or no", "number", "colour" or "other"."""
     answers_in_text: ClassVar[bool] = False
@@ -231,7 +231,7 @@ class Task(BaseModel):
 
     @property
     def max_tokens(self) -> int:
-        """Room for an answer."""
+        """The most tokens that an answer may take."""
         return 24
 
     @property
@@ -292,7 +292,7 @@ class Task(BaseModel):
         return None
 
     async def respond(self, sample: Sample, solver: Solver) -> Response:
-        """For a request that is only images and an instruction."""
+        """Answers a request that is only images and an instruction."""
         prediction = await self.solve(sample, solver)
         return Response(self.in_words(sample, prediction), prediction, self.illustrate(sample, prediction))
 

@@ -17,11 +17,13 @@ from evaluate.errors import UserError
 from evaluate.files import digest
 from evaluate.tasks.protocol import Helpers, Measure, Task
 
-UTILITY, ANSWERED, WRONG = "utility", "answered", "wrong_when_answered"
+UTILITY = "utility"
+ANSWERED = "answered"
+WRONG = "wrong_when_answered"
 
 
 def with_abstention(task: Task, terms: Abstention | None) -> Task:
-    """The task as it is, where there are no terms."""
+    """Returns the task with declining scored on these terms. Without terms it stays as it is."""
     if terms is None:
         return task
     if not (task.answers_in_text and task.asks_once):
@@ -30,7 +32,7 @@ def with_abstention(task: Task, terms: Abstention | None) -> Task:
 
 
 def credit_of(task: Task) -> float:
-    """What its metric gives for declining a question that has an answer."""
+    """Returns what the task's metric gives for declining a question that has an answer."""
     return task.terms.credit if isinstance(task, _Abstaining) else 0.0
 
 
@@ -41,7 +43,7 @@ def by_own_metric(task: Task) -> Task:
 
 @dataclass(frozen=True)
 class Rescored:
-    """Leaves all that it does not define to the task."""
+    """Wraps a task, and leaves to it all that a subclass does not define."""
 
     task: Task
 
@@ -86,9 +88,11 @@ class _Abstaining(Rescored):
             measures |= {ANSWERED: Measure(0.0), WRONG: Measure(0.0, weight=0.0)}
         else:
             measures = await self.task.measure(sample, prediction, helpers)
-            score = utility = measures[self.task.metric].value
-            measures |= {ANSWERED: Measure(1.0), WRONG: Measure(1 - score)}
-        return measures | {UTILITY: Measure(utility)} if self.terms.credit else measures
+            utility = measures[self.task.metric].value
+            measures |= {ANSWERED: Measure(1.0), WRONG: Measure(1 - utility)}
+        if self.terms.credit:
+            measures[UTILITY] = Measure(utility)
+        return measures
 
     async def _measure_declining(self, sample: Sample, helpers: Helpers) -> dict[str, Measure]:
         """Every way of declining scores alike, so a reply earns nothing by its wording."""
@@ -162,17 +166,19 @@ class _ScoredByFunction(Rescored):
         return self.task.read_target(fields)
 
     def warnings(self, samples: Sequence[Sample]) -> list[str]:
-        """Less those that advise another of the task's own metrics."""
+        """Passes on the task's warnings, less those that advise another of its own metrics."""
         return [text for text in self.task.warnings(samples) if "metric=" not in text]
 
     async def measure(self, sample: Sample, prediction: Any, helpers: Helpers) -> dict[str, Measure]:
         measures = {}
         if sample.target is not None and not self.task.needs_judge:
             measures = await self.task.measure(sample, prediction, helpers)
-        return measures | {self.metric: Measure(await self._score(sample, self.task.answer_in(prediction)))}
+        score = await self._score(sample, self.task.answer_in(prediction))
+        return measures | {self.metric: Measure(score)}
 
     async def _score(self, sample: Sample, prediction: Any) -> float:
-        row, where = self._row(sample), f"for row {sample.id} and the prediction {prediction!r:.60}"
+        row = self._row(sample)
+        where = f"for row {sample.id} and the prediction {prediction!r:.60}"
         try:
             score = self.function(row, prediction)
             if inspect.isawaitable(score):
@@ -197,18 +203,26 @@ class _ScoredByFunction(Rescored):
 
 
 def _described(function: Any, depth: int = 3) -> Any:
-    """Its source, with the constants and its module's functions that this names, so that a folder notices a change."""
+    """Describes a function for a hash, so that a run folder notices a change in it.
+
+    That takes its source, the constants that it names, and the functions of its module that it names, `depth` deep.
+    """
     if isinstance(function, functools.partial):
         return [_described(function.func), _constants(function.keywords | dict(enumerate(function.args)))]
     plain = inspect.unwrap(function if inspect.isroutine(function) else function.__call__)
     try:
-        source, named = inspect.getsource(plain), dict(inspect.getclosurevars(plain).nonlocals)
+        source = inspect.getsource(plain)
+        named = dict(inspect.getclosurevars(plain).nonlocals)
     except (OSError, TypeError):  # it was typed into an interpreter, or is compiled
         return getattr(function, "__qualname__", type(function).__name__)
-    named |= {name: plain.__globals__[name] for name in re.findall(r"\w+", source) if name in plain.__globals__}
-    called = [one for one in named.values() if depth and getattr(one, "__globals__", None) is plain.__globals__]
-    state = getattr(getattr(plain, "__self__", None), "__dict__", {})
-    return [source.strip(), _constants(named | state), *(_described(one, depth - 1) for one in called)]
+    module = plain.__globals__
+    named |= {name: module[name] for name in re.findall(r"\w+", source) if name in module}
+    instance = getattr(plain, "__self__", None)
+    description = [source.strip(), _constants(named | getattr(instance, "__dict__", {}))]
+    if depth > 0:
+        called = [one for one in named.values() if getattr(one, "__globals__", None) is module]
+        description += [_described(one, depth - 1) for one in called]
+    return description
 
 
 def _constants(values: Mapping[Any, Any]) -> list[str]:

@@ -36,12 +36,16 @@ DEFAULT_ROWS = 48
 _ROWS_PER_SCENE = 3
 _MOST_TOKENS_DRAWN = 8192
 """What a cap on tokens sets aside for one image, where the service bills it in tokens."""
+_MOST_DRAWINGS = 3
+"""Where the cache names an image that has been deleted, another seed draws it again, up to so many in all."""
 Checks = tuple[tuple[str, bool], ...]
 """Questions, each with whether its answer should be yes."""
 
 
 def _builtin_rows(seed: int, index: int) -> list[dict[str, Any]]:
-    made, rng, rows = scene(seed, index), random.Random(f"synthesis {seed} {index}"), []
+    made = scene(seed, index)
+    rng = random.Random(f"synthesis {seed} {index}")
+    rows = []
     for number, kind in enumerate(["", rng.choice(VAGUE_KINDS), "relativity"]):
         thing = made.things[0] if kind == "relativity" else rng.choice(made.things)
         clear = f"One {named(thing)} on a white background."
@@ -52,6 +56,16 @@ def _builtin_rows(seed: int, index: int) -> list[dict[str, Any]]:
             row |= {"instruction": f"just the {name}, on its own", "ambiguous": True, "ambiguity": kind, "clear": clear}
         rows.append(row)
     return rows
+
+
+def _read_check(written: Any) -> tuple[str, bool]:
+    if not isinstance(written, dict):
+        written = {"question": written}
+    answer = written.get("answer", True)
+    wanted = answer if isinstance(answer, bool) else affirmed(str(answer))
+    if wanted is None or not text_of(written.get("question"), "each check"):
+        raise ValueError('a check is a question whose answer is yes, or {"question": ..., "answer": "no"}.')
+    return text_of(written["question"], "each check"), wanted
 
 
 class Generator(Endpoint):
@@ -92,7 +106,8 @@ class Generator(Endpoint):
             return read_error(status, body, self.label)
         try:
             images = json.loads(body)
-            counts, image = images.get("usage") or {}, (images.get("data") or [{}])[0]
+            counts = images.get("usage") or {}
+            image = (images.get("data") or [{}])[0]
             usage = Usage(int(counts.get("input_tokens") or 0), int(counts.get("output_tokens") or 0))
             encoded = (image.get("b64_json") or image.get("url") or "").rpartition(";base64,")[2]  # or a data URL
         except (ValueError, TypeError, AttributeError, LookupError):
@@ -106,7 +121,8 @@ class Generator(Endpoint):
             return Failure("malformed", f"the response has no image in data[0].b64_json: {excerpt(body)}", usage)
         with self._session.lock:
             self.folder = self.folder or Path(tempfile.mkdtemp(prefix="visual-o1-"))
-        write_atomically(file := self.folder / f"{picture.digest[:24]}.png", as_png(picture.open()))
+        file = self.folder / f"{picture.digest[:24]}.png"
+        write_atomically(file, as_png(picture.open()))
         return Reply(str(file), usage=usage, served_by=str(images.get("model") or ""))
 
 
@@ -151,14 +167,8 @@ class Synthesis(Task):
         cell = fields.get("checks") or []
         if isinstance(cell, str):
             cell = cell_value(cell, "checks") if cell.lstrip().startswith("[") else cell.split("|")
-        checks = []
-        for one in cell if isinstance(cell, list) else [cell]:
-            question, answer = (one.get("question"), one.get("answer", True)) if isinstance(one, dict) else (one, True)
-            wanted = answer if isinstance(answer, bool) else affirmed(str(answer))
-            if wanted is None or not text_of(question, "each check"):
-                raise ValueError('a check is a question whose answer is yes, or {"question": ..., "answer": "no"}.')
-            checks.append((text_of(question, "each check"), wanted))
-        return tuple(checks) or None
+        written = cell if isinstance(cell, list) else [cell]
+        return tuple(_read_check(one) for one in written) or None
 
     def write_target(self, target: Checks) -> dict[str, Any]:
         return {"checks": [question if yes else {"question": question, "answer": "no"} for question, yes in target]}
@@ -174,9 +184,12 @@ class Synthesis(Task):
         generator = solver.helpers["generator"]
         clear = await solver.clarify(Question(sample.instruction, sample.images, history=sample.history))
         text = solver.framed(Question(clear, ()))
-        turns = (Turn("user", text, sample.images[:1] if generator.info().abilities.images else ()),)
-        for attempt in range(3):  # where the cache names an image that has been deleted, another seed draws it again
-            if Path(file := (await call(generator, Request(turns, 1, temperature=1, seed=attempt))).text).is_file():
+        reference = sample.images[:1] if generator.info().abilities.images else ()
+        turns = (Turn("user", text, reference),)
+        for attempt in range(_MOST_DRAWINGS):
+            reply = await call(generator, Request(turns, 1, temperature=1, seed=attempt))
+            file = reply.text
+            if Path(file).is_file():
                 return file
         raise CallFailed(Failure("malformed", f"{file} keeps being deleted; choose another cache_dir"))
 

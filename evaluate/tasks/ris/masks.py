@@ -5,6 +5,7 @@ import json
 import math
 import warnings
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -24,46 +25,94 @@ Size = tuple[int, int]
 """Width and height."""
 
 _FARTHEST = 50_000
-_TURNS = {2: (0, 1, 0), 3: (0, 1, 1), 4: (0, 0, 1), 5: (1, 0, 0), 6: (1, 1, 0), 7: (1, 1, 1), 8: (1, 0, 1)}
-"""For each EXIF orientation, whether to transpose, to flip sideways and to flip upside down, in that order."""
-_SIDE = 1024
+"""A coordinate beyond this lies on no photo, and is refused."""
 _MARGIN = 0.15
+"""A crop shows this share of its region's size around it."""
+_DIMMED = 0.45
+"""What is outside a prediction keeps this share of its brightness."""
+_SIDE = 1024
 _COLOURS = ((230, 25, 75), (60, 180, 75), (255, 225, 25), (0, 130, 200), (245, 130, 48), (145, 30, 180))
 
 
+@dataclass(frozen=True, slots=True)
+class _Turn:
+    """The steps that make a stored photo upright, in this order."""
+
+    transpose: bool = False
+    mirror: bool = False
+    flip: bool = False
+
+
+_TURNS = {
+    2: _Turn(mirror=True),
+    3: _Turn(mirror=True, flip=True),
+    4: _Turn(flip=True),
+    5: _Turn(transpose=True),
+    6: _Turn(transpose=True, mirror=True),
+    7: _Turn(transpose=True, mirror=True, flip=True),
+    8: _Turn(transpose=True, flip=True),
+}
+"""This has the turn for each of EXIF's orientations but 1, which is upright."""
+
+
 def read_segmentation(value: Any, column: str) -> Segmentation:
-    """Checked, since pycocotools trusts its input. Polygons without an area are dropped. Raises ValueError."""
+    """Checks a mask, since pycocotools trusts its input. Polygons without an area are dropped. Raises ValueError."""
     value = cell_value(value, column)
     if isinstance(value, dict):
         return _read_rle(value, column)
-    polygons = [value] if isinstance(value, list) and value and not isinstance(value[0], list) else value
-    if not isinstance(polygons, list) or not all(
-        isinstance(one, list) and len(one) % 2 == 0 and all(type(n) in (int, float) and abs(n) < _FARTHEST for n in one)
-        for one in polygons
-    ):
+    is_one_polygon = isinstance(value, list) and value and not isinstance(value[0], list)
+    polygons = [value] if is_one_polygon else value
+    if not isinstance(polygons, list) or not all(map(_is_polygon, polygons)):
         raise ValueError(f"{column} is no mask. Write COCO polygons, [[x1, y1, x2, y2, ...], ...], or RLE.")
-    return [one for one in polygons if len(one) >= 6]
+    return [one for one in polygons if len(one) >= 6]  # which is three corners
+
+
+def _is_polygon(value: Any) -> bool:
+    if not isinstance(value, list) or len(value) % 2 != 0:
+        return False
+    return all(type(number) in (int, float) and abs(number) < _FARTHEST for number in value)
 
 
 def _read_rle(value: dict[str, Any], column: str) -> dict[str, Any]:
-    size, counts = value.get("size"), value.get("counts")
+    size: Any = value.get("size")
+    counts = value.get("counts")
     lengths = _run_lengths(counts) if isinstance(counts, str) else counts
-    whole = all(isinstance(part, list) and all(type(n) is int and n >= 0 for n in part) for part in (size, lengths))
-    if not (whole and size and lengths and len(size) == 2 and 0 < sum(lengths) == size[0] * size[1] <= MAX_PIXELS):
+    if not _is_rle(size, lengths):
         raise ValueError(f"{column} is no RLE: its counts must add up to its size, [height, width]. Encode it again.")
     return _as_json(coco.frPyObjects({"size": size, "counts": lengths}, *size))
 
 
+def _is_rle(size: Any, lengths: Any) -> bool:
+    if not _are_counts(size) or not _are_counts(lengths) or len(size) != 2:
+        return False
+    height, width = size
+    return bool(0 < sum(lengths) == height * width <= MAX_PIXELS)
+
+
+def _are_counts(value: Any) -> bool:
+    return isinstance(value, list) and all(type(number) is int and number >= 0 for number in value)
+
+
 def _run_lengths(counts: str) -> list[int]:
-    """Five bits a character. From the fourth on, a number is the change from the last but one."""
+    """Decodes COCO's compressed counts, in which a character holds five bits of a number, the lowest first."""
     lengths: list[int] = []
-    number = shift = 0
-    for code in (ord(character) - 48 for character in counts):
-        number, shift = number | (code & 31) << shift, shift + 5
-        if not code & 32:
-            number -= (1 << shift) * bool(code & 16)
-            lengths.append(number + (lengths[-2] if len(lengths) > 2 else 0))
-            number = shift = 0
+    number = 0
+    shift = 0
+    for character in counts:
+        code = ord(character) - ord("0")
+        number |= (code & 0b11111) << shift
+        shift += 5
+        goes_on = code & 0b100000
+        if goes_on:
+            continue
+        is_negative = code & 0b10000
+        if is_negative:
+            number -= 1 << shift
+        if len(lengths) > 2:  # from the fourth on, a number is the change from the last but one
+            number += lengths[-2]
+        lengths.append(number)
+        number = 0
+        shift = 0
     return lengths
 
 
@@ -76,21 +125,24 @@ def extent(*segmentations: Segmentation) -> Size:
     if rle := next((one for one in segmentations if isinstance(one, dict)), None):
         return rle["size"][1], rle["size"][0]
     polygons = [polygon for one in segmentations if isinstance(one, list) for polygon in one]
-    width, height = (math.ceil(max([1, *(max(one[axis::2]) for one in polygons)])) for axis in (0, 1))
-    return width, height
+    rightmost = max((max(polygon[0::2]) for polygon in polygons), default=1)
+    lowest = max((max(polygon[1::2]) for polygon in polygons), default=1)
+    return max(1, math.ceil(rightmost)), max(1, math.ceil(lowest))
 
 
 def as_rle(segmentation: Segmentation, size: Size) -> dict[str, Any]:
-    """RLE of another size is scaled."""
+    """Converts a mask to RLE of this size. RLE of another size is scaled."""
+    width, height = size
     if isinstance(segmentation, dict):
         if extent(segmentation) == size:
             return segmentation
         mask = decoded(segmentation, extent(segmentation))
-        rows, columns = (np.arange(new) * old // new for new, old in zip(size[::-1], mask.shape, strict=True))
+        rows = np.arange(height) * mask.shape[0] // height
+        columns = np.arange(width) * mask.shape[1] // width
         return encoded(mask[rows][:, columns])
     if not segmentation:
-        return encoded(np.zeros(size[::-1], bool))
-    return _as_json(coco.merge(coco.frPyObjects(segmentation, size[1], size[0])))
+        return encoded(np.zeros((height, width), bool))
+    return _as_json(coco.merge(coco.frPyObjects(segmentation, height, width)))
 
 
 def decoded(segmentation: Segmentation, size: Size) -> Mask:
@@ -117,11 +169,17 @@ def upright_size(picture: Picture) -> Size:
 
 
 def turned(mask: Mask, orientation: int, back: bool = False) -> Mask:
-    """From the pixels as they are stored to the photo as it is shown, or back."""
-    transpose, sideways, upside_down = _TURNS.get(orientation, (0, 0, 0))
-    mask = mask.T if transpose and not back else mask
-    mask = mask[:: -1 if upside_down else 1, :: -1 if sideways else 1]
-    return mask.T if transpose and back else mask
+    """Turns a mask from the pixels as they are stored to the photo as it is shown, or back."""
+    turn = _TURNS.get(orientation, _Turn())
+    if turn.transpose and not back:
+        mask = mask.T
+    if turn.mirror:
+        mask = mask[:, ::-1]
+    if turn.flip:
+        mask = mask[::-1]
+    if turn.transpose and back:
+        mask = mask.T
+    return mask
 
 
 def _scaled(photo: Picture, masks: Sequence[Mask]) -> tuple[Image.Image, list[Mask]]:
@@ -135,7 +193,7 @@ def _regions(photo: Picture, regions: str) -> tuple[Image.Image, list[Mask]]:
 
 
 def _edge(mask: Mask, width: int) -> Mask:
-    """Around the mask, so that a small one stays visible."""
+    """Returns a band outside the mask, so that a small mask stays visible."""
     grown: Mask = ndimage.binary_dilation(mask, iterations=width)
     return grown & ~mask
 
@@ -153,11 +211,24 @@ def marked(photo: Picture, regions: str) -> Picture:
         pixels[_edge(mask, 2)] = _COLOURS[number % len(_COLOURS)]
     image = Image.fromarray(pixels)
     for number, mask in enumerate(masks, 1):
-        own = mask & ~np.any([np.zeros_like(mask), *(one for one in masks if one.sum() < mask.sum())], axis=0)
-        depth = ndimage.distance_transform_edt(np.pad(own if own.any() else mask, 1))
-        y, x = np.unravel_index(depth.argmax(), depth.shape)
-        label(image, (int(x) - 1, int(y) - 1), str(number))
+        label(image, _deepest_point(_uncovered(mask, masks)), str(number))
     return _picture(image)
+
+
+def _uncovered(mask: Mask, masks: Sequence[Mask]) -> Mask:
+    """Returns the part of the mask that no smaller one covers, or all of it if none is left."""
+    own = mask
+    for other in masks:
+        if other.sum() < mask.sum():
+            own = own & ~other
+    return own if own.any() else mask
+
+
+def _deepest_point(mask: Mask) -> tuple[int, int]:
+    """Returns the x and y that lie farthest from the mask's edge. The padding makes the photo's border an edge too."""
+    depth = ndimage.distance_transform_edt(np.pad(mask, 1))
+    y, x = np.unravel_index(depth.argmax(), depth.shape)
+    return int(x) - 1, int(y) - 1
 
 
 @functools.lru_cache(maxsize=128)
@@ -167,7 +238,8 @@ def crops(photo: Picture, regions: str) -> list[Picture]:
     made = []
     for mask in masks:
         left, top, right, bottom = Image.fromarray(mask).getbbox() or (0, 0, 1, 1)
-        x, y = round(_MARGIN * (right - left)), round(_MARGIN * (bottom - top))
+        x = round(_MARGIN * (right - left))
+        y = round(_MARGIN * (bottom - top))
         box = max(0, left - x), max(0, top - y), min(image.width, right + x), min(image.height, bottom + y)
         crop = image.crop(box)
         square = Image.new("RGB", (max(crop.size), max(crop.size)), (200, 200, 200))
@@ -178,9 +250,12 @@ def crops(photo: Picture, regions: str) -> list[Picture]:
 
 def overlaid(photo: Picture, prediction: Mask, target: Mask | None) -> Image.Image:
     """The prediction stays bright with an orange edge, and the target has a blue one."""
-    image, masks = _scaled(photo, [prediction, *([] if target is None else [target])])
-    pixels, width = np.array(image), max(2, max(image.size) // 150)
-    pixels[~masks[0]] = pixels[~masks[0]] * 0.45
-    for mask, colour, times in reversed(list(zip(masks, (WRONG, TRUTH), (1, 2), strict=False))):
-        pixels[_edge(mask, times * width)] = colour
+    image, scaled = _scaled(photo, [prediction] if target is None else [prediction, target])
+    predicted = scaled[0]
+    pixels = np.array(image)
+    pixels[~predicted] = pixels[~predicted] * _DIMMED
+    width = max(2, max(image.size) // 150)
+    if target is not None:  # its edge is wider, so that it still shows where the two agree
+        pixels[_edge(scaled[1], 2 * width)] = TRUTH
+    pixels[_edge(predicted, width)] = WRONG
     return Image.fromarray(pixels)

@@ -30,7 +30,8 @@ class SegmenterModel:
     """Calls from several threads take turns, so a segmenter need not be safe from threads."""
 
     def __init__(self, segmenter: Segmenter) -> None:
-        self._segmenter, self.name = segmenter, f"{type(segmenter).__module__}.{type(segmenter).__qualname__}"
+        self._segmenter = segmenter
+        self.name = f"{type(segmenter).__module__}.{type(segmenter).__qualname__}"
         self.device = getattr(segmenter, "device", "cpu")
         settings = json.dumps(getattr(segmenter, "__dict__", {}), sort_keys=True, default=repr)
         self._identity = {"name": self.name, "settings": re.sub(r" at 0x\w+", "", settings)}
@@ -45,9 +46,11 @@ class SegmenterModel:
         return [Reply(json.dumps(mask)) for mask in masks]
 
     def _segment(self, image: Image, phrase: str) -> Any:
-        if (mask := self._segmenter.segment(image, phrase)) is None:
+        mask = self._segmenter.segment(image, phrase)
+        if mask is None:
             return []
-        if (shape := np.shape(mask)) != (image.height, image.width):
+        shape = np.shape(mask)
+        if shape != (image.height, image.width):
             raise UserError(f"{self.name} gave a mask of shape {shape}. Return ({image.height}, {image.width}).")
         return encoded(np.asarray(mask) > 0.5)
 

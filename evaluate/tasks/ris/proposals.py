@@ -40,19 +40,33 @@ class DetrAndSam:
     def masks(self, photo: Image.Image, threshold: float) -> list[Mask]:
         image = photo.copy()
         image.thumbnail((_WORKING_SIDE, _WORKING_SIDE))
-        outputs = self._detector(**self._detector_images(image, return_tensors="pt").to(self._device))
-        (found,) = self._detector_images.post_process_object_detection(outputs, threshold, [image.size[::-1]])
-        if not (boxes := found["boxes"][found["scores"].argsort(descending=True)[:_MOST_BOXES]].tolist()):
+        boxes = self._boxes(image, threshold)
+        if not boxes:
             return []
-        inputs = self._sam_images(image, input_boxes=[boxes], return_tensors="pt")
-        pixels, prompts = (inputs[name].float().to(self._device) for name in ("pixel_values", "input_boxes"))
-        coarse = self._sam(pixel_values=pixels, input_boxes=prompts, multimask_output=False).pred_masks.cpu()
-        (fine,) = self._sam_images.post_process_masks(coarse, inputs["original_sizes"], inputs["reshaped_input_sizes"])
         kept: list[Mask] = []
-        for mask in fine[:, 0].numpy():
-            if mask.any() and all((mask & other).sum() <= _SAME * (mask | other).sum() for other in kept):
+        for mask in self._refined(image, boxes):
+            if mask.any() and not any(_are_the_same(mask, other) for other in kept):
                 kept.append(mask)
         return [np.asarray(Image.fromarray(mask).resize(photo.size, Image.Resampling.NEAREST)) for mask in kept]
+
+    def _boxes(self, image: Image.Image, threshold: float) -> Any:
+        """Returns the detector's boxes as lists, the surest first."""
+        outputs = self._detector(**self._detector_images(image, return_tensors="pt").to(self._device))
+        (found,) = self._detector_images.post_process_object_detection(outputs, threshold, [image.size[::-1]])
+        surest = found["scores"].argsort(descending=True)[:_MOST_BOXES]
+        return found["boxes"][surest].tolist()
+
+    def _refined(self, image: Image.Image, boxes: list[list[float]]) -> list[Mask]:
+        inputs = self._sam_images(image, input_boxes=[boxes], return_tensors="pt")
+        pixels = inputs["pixel_values"].float().to(self._device)
+        prompts = inputs["input_boxes"].float().to(self._device)
+        coarse = self._sam(pixel_values=pixels, input_boxes=prompts, multimask_output=False).pred_masks.cpu()
+        (fine,) = self._sam_images.post_process_masks(coarse, inputs["original_sizes"], inputs["reshaped_input_sizes"])
+        return list(fine[:, 0].numpy())
+
+
+def _are_the_same(one: Mask, other: Mask) -> bool:
+    return bool((one & other).sum() > _SAME * (one | other).sum())
 
 
 def _load_detector(name: str) -> Any:
@@ -74,15 +88,17 @@ def _load_detector(name: str) -> Any:
 
 
 def _own_name(key: str) -> str:
-    """timm's name for a ResNet's weight, as transformers has it."""
+    """Translates timm's name for a ResNet's weight into the name that transformers has for it."""
     head, found, rest = key.partition("conv_encoder.model.")
     if not found:
         return key
     *path, last = rest.split(".")
     if len(path) == 1:
-        place, convolves = "embedder.embedder", path[0] == "conv1"
+        place = "embedder.embedder"
+        convolves = path[0] == "conv1"
     else:
-        part = "shortcut" if path[2] == "downsample" else f"layer.{int(path[2][-1]) - 1}"
-        place = f"encoder.stages.{int(path[0][-1]) - 1}.layers.{path[1]}.{part}"
+        stage, block, layer = path[:3]  # such as layer1, 0 and conv2, where timm counts from 1
+        part = "shortcut" if layer == "downsample" else f"layer.{int(layer[-1]) - 1}"
+        place = f"encoder.stages.{int(stage[-1]) - 1}.layers.{block}.{part}"
         convolves = path[-1] == "0" or path[-1].startswith("conv")
     return f"{head}{found}{place}.{'convolution' if convolves else 'normalization'}.{last}"

@@ -18,12 +18,12 @@ from evaluate.data.records import Columns, Record, Table
 from evaluate.data.sample import Sample
 from evaluate.errors import UserError
 from evaluate.tasks.protocol import Helpers, Measure, Question, Response, Solver, Task
-from evaluate.tasks.vln import agents, readers
-from evaluate.tasks.vln.agents import Episode
+from evaluate.tasks.vln import agents, builtin, readers
+from evaluate.tasks.vln.houses import Episode, House
 
 SUCCESS_METRES = 3.0
 _RANDOM_MOVES = (4, 6)
-"""As many as R2R's paths have. A fixed number could never end on half of a grid's rooms."""
+"""The random baseline makes as many moves as R2R's paths have. A fixed number would miss half of a grid's rooms."""
 _FRAMES = {
     "landmarks": ("{instruction}\nAnswer yes or no.", "Question: {instruction} Short answer:"),
     "choice": ("{instruction}\nAnswer with the letter.", "Question: {instruction}\nAnswer with the letter alone."),
@@ -65,15 +65,17 @@ class Vln(Task):
         return _FRAMES[self.agent]
 
     def fitted(self, samples: Sequence[Sample]) -> Self:
-        task, houses = self.model_copy(), {sample.setting.house for sample in samples}
-        task._most_ways = min(agents.MOST_WAYS, max(ways for house in houses for _, ways in house.graph.degree))
+        houses = {sample.setting.house for sample in samples}
+        most_neighbours = max(count for house in houses for _, count in house.graph.degree)
+        task = self.model_copy()
+        task._most_ways = min(agents.MOST_WAYS, most_neighbours)
         return task
 
     def most_calls(self, per_question: int) -> int:
         return per_question + self.max_steps * (per_question if self.agent == "choice" else self._most_ways)
 
     def builtin(self, folder: Path, seed: int, rows: int | None) -> Path:
-        return readers.write_builtin(folder, seed, rows)
+        return builtin.write(folder, seed, rows)
 
     def read(self, path: Path, columns: Columns) -> Table:
         return readers.read(path, columns, self.connectivity, self.views)
@@ -114,10 +116,14 @@ class Vln(Task):
             raise ValueError(str(error)) from None
 
     def warnings(self, samples: Sequence[Sample]) -> list[str]:
-        houses = {sample.setting.house for sample in samples}
-        ways = [house.view(a, b) for house in houses for edge in house.graph.edges for a, b in (edge, edge[::-1])]
-        missing = f"{ways.count('')} of {len(ways)} ways have no view, so an agent cannot see where they lead."
-        return [f"{missing} See task.views."] if "" in ways else []
+        views = []
+        for house in {sample.setting.house for sample in samples}:
+            for one, other in house.graph.edges:
+                views += [house.view(one, other), house.view(other, one)]
+        missing = views.count("")
+        if not missing:
+            return []
+        return [f"{missing} of {len(views)} ways have no view, so an agent cannot see where they lead. See task.views."]
 
     async def solve(self, sample: Sample, solver: Solver) -> list[str]:
         episode: Episode = sample.setting
@@ -128,21 +134,27 @@ class Vln(Task):
 
     async def measure(self, sample: Sample, prediction: list[str], helpers: Helpers) -> dict[str, Measure]:
         """A move to a non-neighbour ends the episode before it, as a failure."""
-        house, goal = sample.setting.house, sample.target[-1]
-        path, legal = house.walked(sample.setting.start, prediction)
-        error, shortest, length = house.distance(path[-1], goal), house.distance(path[0], goal), house.length(path)
-        success = float(legal and error < SUCCESS_METRES)
+        episode: Episode = sample.setting
+        house = episode.house
+        goal = sample.target[-1]
+        walk = house.walked(episode.start, prediction)
+        error = house.distance(walk.path[-1], goal)
+        shortest = house.distance(episode.start, goal)
+        length = house.length(walk.path)
+        success = float(walk.is_legal and error < SUCCESS_METRES)
+        efficiency = round(shortest / length, 12) if length > shortest else 1
         return {
             "success": Measure(success),
-            "spl": Measure(success * (round(shortest / length, 12) if length > shortest else 1)),
+            "spl": Measure(success * efficiency),
             "navigation_error": Measure(error),
             "path_length": Measure(length),
-            "illegal_moves": Measure(float(not legal)),
+            "illegal_moves": Measure(float(not walk.is_legal)),
         }
 
     def baselines(self, samples: Sequence[Sample], helpers: Helpers) -> dict[str, list[Any]]:
         def wander(sample: Sample) -> list[str]:
-            rng, path = random.Random(sample.id), [sample.setting.start]
+            rng = random.Random(sample.id)
+            path = [sample.setting.start]
             for _ in range(rng.randint(*_RANDOM_MOVES)):
                 path.append(rng.choice(sample.setting.house.neighbours(path[-1]) or path[-1:]))
             return path
@@ -155,28 +167,31 @@ class Vln(Task):
 
     def in_words(self, sample: Sample, prediction: list[str]) -> str:
         house = sample.setting.house
-        path = house.walked(sample.setting.start, prediction)[0]
+        path = house.walked(sample.setting.start, prediction).path
         away = f", {house.distance(path[-1], sample.target[-1]):.1f} m from the goal" if sample.target else ""
         moves = "1 move" if len(path) == 2 else f"{len(path) - 1} moves"
         return f"stops after {moves}{away}"
 
     def illustrate(self, sample: Sample, prediction: list[str]) -> Image:
-        house: agents.House = sample.setting.house
-        return house.map(house.walked(sample.setting.start, prediction)[0], sample.target or [])
+        house: House = sample.setting.house
+        walk = house.walked(sample.setting.start, prediction)
+        return house.map(walk.path, sample.target or [])
 
     async def respond(self, sample: Sample, solver: Solver) -> Response:
         """The first image is the view at the start. Any others are ways to go, and the student picks one or stops."""
         instruction = await solver.clarify(Question(sample.instruction, sample.images[:1], history=sample.history))
         if len(sample.images) < 2:
             return Response(instruction, instruction)
-        way = await agents.best_fit([*agents.legs(instruction), instruction][0], sample.images[1:], solver)
-        return Response(f"{instruction}\n" + ("Stop." if way is None else f"Go towards image {way + 2}."), way)
+        legs = agents.legs(instruction) or [instruction]
+        way = await agents.best_fit(legs[0], sample.images[1:], solver)
+        advice = "Stop." if way is None else f"Go towards image {way + 2}."  # image 1 is the start
+        return Response(f"{instruction}\n{advice}", way)
 
     def submission(self, samples: Sequence[Sample], predictions: Sequence[Any]) -> list[dict[str, Any]]:
         rows = []
         for sample, prediction in zip(samples, predictions, strict=True):
             episode: Episode = sample.setting
-            path = episode.house.walked(episode.start, prediction or [])[0]
+            path = episode.house.walked(episode.start, prediction or []).path
             headings = [episode.heading, *(episode.house.heading(*move) for move in pairwise(path))]
             trajectory = [[viewpoint, heading, 0.0] for viewpoint, heading in zip(path, headings, strict=True)]
             rows.append({"instr_id": sample.id, "trajectory": trajectory})

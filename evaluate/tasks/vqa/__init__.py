@@ -37,7 +37,12 @@ _SENTENCE = ("{instruction?}\nAnswer in one sentence.", "Question: {instruction?
 _OWN_STYLE = ("{instruction}", "Question: {instruction?} Answer:")
 """They say nothing of an answer's length or language."""
 _SENTENCE_WORDS = 4
+"""References with so many words at the median are taken for sentences."""
 _MOST_REFERENCES_AGREE = 0.5
+"""From this accuracy on, an answer counts as the reference's label."""
+_CONSTANTS_TRIED = 10
+_ROWS_TRIED_ON = 5000
+"""The constant baseline is the best of the commonest answers on the first rows, which keeps it quick."""
 _REPLY_TOKENS = {"sentence": 128, "unknown": 256, "most": 1024}
 
 
@@ -136,9 +141,11 @@ class Vqa(Task):
         references = [answer for sample in samples for answer in sample.target or ()]
         frames: tuple[str, ...]
         if has_system or self.answer_field or (self.needs_judge and not references):
-            frames, room = _OWN_STYLE, _REPLY_TOKENS["unknown"]
+            frames = _OWN_STYLE
+            room = _REPLY_TOKENS["unknown"]
         elif _median_words(samples) >= _SENTENCE_WORDS:
-            frames, room = (*_OWN_STYLE, _SENTENCE[0]), _REPLY_TOKENS["sentence"]
+            frames = (*_OWN_STYLE, _SENTENCE[0])
+            room = _REPLY_TOKENS["sentence"]
         else:
             return Style(self.frames, self.max_tokens)
         if self.unanswerable:
@@ -212,24 +219,29 @@ class Vqa(Task):
         ]
 
     async def measure(self, sample: Sample, prediction: str, helpers: Helpers) -> dict[str, Measure]:
-        measures, prediction = {}, self.answer_in(prediction)
+        answer = self.answer_in(prediction)
+        measures: dict[str, Measure] = {}
         if sample.target is not None:
-            measures = {name: Measure(metric(prediction, sample.target)) for name, metric in metrics.BY_NAME.items()}
-            options = options_in(sample.instruction)
-            if right := {_option(reference, options) for reference in sample.target} - {None}:
-                exact = _option(prediction, options)
-                picked = chosen(prediction, options) if exact is None else exact
-                measures["accuracy"] = Measure(float(picked in right))
-            if self.metric == "macro_f1":
-                measures["macro_f1"] = _as_labels(self.reference(sample), prediction, measures["accuracy"])
+            measures |= self._against_references(sample, answer)
         if self.needs_judge:
-            measures["judge"] = Measure(await judged(helpers["judge"], self.rubric, sample, prediction))
-        if sample.target is None:
-            return measures
-        refused = metrics.is_refusal(prediction)
-        if metrics.is_refusal(statistics.mode(map(metrics.normalise, sample.target))):
-            return measures | {"answers_unanswerable": Measure(float(bool(prediction) and not refused))}
-        return measures | {"refuses_answerable": Measure(float(refused))}
+            measures["judge"] = Measure(await judged(helpers["judge"], self.rubric, sample, answer))
+        if sample.target is not None:
+            measures |= _refusal_measure(answer, sample.target)
+        return measures
+
+    def _against_references(self, sample: Sample, answer: str) -> dict[str, Measure]:
+        """Where the question lists options, accuracy asks whether the right one is picked, in whatever words."""
+        measures = {name: Measure(metric(answer, sample.target)) for name, metric in metrics.BY_NAME.items()}
+        options = options_in(sample.instruction)
+        right_options = {_option(reference, options) for reference in sample.target} - {None}
+        if right_options:
+            picked = _option(answer, options)
+            if picked is None:
+                picked = chosen(answer, options)
+            measures["accuracy"] = Measure(float(picked in right_options))
+        if self.metric == "macro_f1":
+            measures["macro_f1"] = _as_labels(self.reference(sample), answer, measures["accuracy"])
+        return measures
 
     def baselines(self, samples: Sequence[Sample], helpers: Helpers) -> dict[str, list[Any]]:
         """Each kind of request gets its commonest answer.
@@ -246,29 +258,41 @@ class Vqa(Task):
         return {"constant": [self.as_reply(answers[sample.id]) for sample in samples]}
 
     def _best_constant(self, rows: Sequence[Sample]) -> str:
-        metric = (
-            metrics.accuracy if self.metric in _BY_EXACT_MATCH else metrics.BY_NAME.get(self.metric, metrics.token_f1)
-        )
+        metric = metrics.BY_NAME.get(self.metric, metrics.token_f1)
+        if self.metric in _BY_EXACT_MATCH:
+            metric = metrics.accuracy
         counts = Counter(answer for row in rows for answer in sorted({one.lower() for one in row.target}))
-        common: list[str] = [answer for answer, _ in counts.most_common(10)]
-        return max(common, key=lambda answer: sum(metric(answer, row.target) for row in rows[:5000]))
+        common: list[str] = [answer for answer, _ in counts.most_common(_CONSTANTS_TRIED)]
+        return max(common, key=lambda answer: sum(metric(answer, row.target) for row in rows[:_ROWS_TRIED_ON]))
 
     def submission(self, samples: Sequence[Sample], predictions: Sequence[Any]) -> list[dict[str, Any]] | None:
-        """For rows without answers: VizWiz's file where the ids name the photos, and else VQAv2's.
+        """Rows without answers give VizWiz's file where the ids name the photos, and else VQAv2's.
 
         The answers are normalised, since the official script leaves them as they are when all ten references agree.
         """
         if any(sample.target is not None for sample in samples):
             return None
-        names: list[str] | list[str | int]
-        if all(sample.id == Path(sample.images[0].name).name for sample in samples):
-            key, names = "image", [sample.id for sample in samples]
-        elif all(re.fullmatch(r"VizWiz_[a-z]+_\d+(\.jpg)?", sample.id) for sample in samples):
-            key, names = "image", [f"{sample.id.removesuffix('.jpg')}.jpg" for sample in samples]
-        else:
-            key, names = "question_id", [int(s.id) if re.fullmatch("0|[1-9][0-9]*", s.id) else s.id for s in samples]
         answers = [metrics.submitted(self.answer_in(answer or "")) for answer in predictions]
-        return [{key: name, "answer": answer} for name, answer in zip(names, answers, strict=True)]
+        return [entry | {"answer": answer} for entry, answer in zip(_official_ids(samples), answers, strict=True)]
+
+
+def _official_ids(samples: Sequence[Sample]) -> list[dict[str, Any]]:
+    """Names each row as the official results file does."""
+    if all(sample.id == Path(sample.images[0].name).name for sample in samples):
+        return [{"image": sample.id} for sample in samples]
+    ids = [sample.id for sample in samples]
+    if all(re.fullmatch(r"VizWiz_[a-z]+_\d+(\.jpg)?", name) for name in ids):
+        return [{"image": name.removesuffix(".jpg") + ".jpg"} for name in ids]
+    return [{"question_id": int(name) if re.fullmatch("0|[1-9][0-9]*", name) else name} for name in ids]
+
+
+def _refusal_measure(answer: str, references: Sequence[str]) -> dict[str, Measure]:
+    """Counts the one mistake that the row allows: answering what has no answer, or refusing what has one."""
+    refused = metrics.is_refusal(answer)
+    is_unanswerable = metrics.is_refusal(statistics.mode(map(metrics.normalise, references)))
+    if is_unanswerable:
+        return {"answers_unanswerable": Measure(float(bool(answer) and not refused))}
+    return {"refuses_answerable": Measure(float(refused))}
 
 
 def _as_labels(reference: str, answer: str, accuracy: Measure) -> Measure:
@@ -281,12 +305,13 @@ def _as_labels(reference: str, answer: str, accuracy: Measure) -> Measure:
 
 
 def _option(answer: str, options: Sequence[str]) -> int | None:
-    """The one whose letter or whose text the answer is."""
-    names = [*ascii_uppercase[: len(options)], *options]
-    return next(
-        (at % len(options) for at, name in enumerate(names) if metrics.own_words(name) == metrics.own_words(answer)),
-        None,
-    )
+    """Returns the index of the option whose letter, or else whose text, the answer is."""
+    letters = ascii_uppercase[: len(options)]
+    for names in (letters, options):
+        for index, name in enumerate(names):
+            if metrics.own_words(name) == metrics.own_words(answer):
+                return index
+    return None
 
 
 def _median_words(samples: Sequence[Sample]) -> float:

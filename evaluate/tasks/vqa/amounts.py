@@ -39,7 +39,7 @@ class Amount:
 
 
 def amount_of(value: Any) -> Amount | None:
-    """Of a JSON number, or of a text that is one number, such as "RM 1,200.50". Brackets make it negative."""
+    """Reads a JSON number, or a text that is one number, such as "RM 1,200.50". Brackets make it negative."""
     if isinstance(value, int | float) and not isinstance(value, bool):
         number = Decimal(str(value))
         return Amount(number) if number.is_finite() else None
@@ -50,7 +50,10 @@ def amount_of(value: Any) -> Amount | None:
     text = unicodedata.normalize("NFKC", value).strip().removesuffix(".").replace("\u2212", "-")
     is_in_brackets = text.startswith("(") and text.endswith(")")
     found = _AMOUNT.fullmatch(text[1:-1].strip() if is_in_brackets else text)
-    if not found or (size := _size(found["digits"])) is None:
+    if not found:
+        return None
+    size = _size(found["digits"])
+    if size is None:
         return None
     has_minus = "-" in (found["sign"], found["sign_after_unit"], found["closing_sign"])
     is_negative = has_minus or is_in_brackets or bool(found["bracket"])
@@ -68,7 +71,7 @@ def _size(digits: str) -> Decimal | None:
 
 
 def wanted_amount(reference: Any) -> Amount | None:
-    """As `amount_of`, but a code such as "007" or "INV123" is no number. Nor is "60.000", which has two readings."""
+    """Reads a reference. A code such as "007" or "INV123" is no number, nor is "60.000", which has two readings."""
     if isinstance(reference, str) and regex.search(r"^0[0-9]|\p{L}|^[1-9][0-9]{0,2}\.[0-9]{3}$", reference.strip()):
         return None
     return amount_of(reference)

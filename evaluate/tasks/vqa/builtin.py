@@ -8,7 +8,8 @@ from typing import Any
 from evaluate.tasks.drawing import COLOURS, NICKNAMES, Scene, scene, write_scenes
 
 DEFAULT_SCENES = 32
-_VAGUE_PER_SCENE, _CLEAR_PER_SCENE = 2, 1
+_VAGUE_PER_SCENE = 2
+_CLEAR_PER_SCENE = 1
 _NO_ANSWER = (
     "who drew this",
     "how much does the {shape} cost",
@@ -98,11 +99,11 @@ _WORDINGS: dict[str, dict[str, list[str]]] = {
 
 def write(folder: Path, seed: int, rows: int | None, kind: str = "follow-ups", unanswerable: bool = False) -> Path:
     """The `kind` is "shorthand", or vague questions: alone as "vague", or with "follow-ups"."""
-    vague = len(_SHORTHAND) if kind == "shorthand" else _VAGUE_PER_SCENE + (kind == "follow-ups")
-    per_scene = vague + _CLEAR_PER_SCENE + unanswerable
+    per_scene = _rows_per_scene(kind, unanswerable)
 
     def rows_of(index: int) -> list[dict[str, Any]]:
-        made, rng = scene(seed, index), random.Random(f"vqa {seed} {index}")
+        made = scene(seed, index)
+        rng = random.Random(f"vqa {seed} {index}")
         questions = _questions(made, rng)
         if kind == "shorthand":
             questions = questions[:_CLEAR_PER_SCENE] + _in_shorthand(made, rng)
@@ -117,6 +118,16 @@ def write(folder: Path, seed: int, rows: int | None, kind: str = "follow-ups", u
     return write_scenes(folder / f"vqa-v1-seed{seed}", seed, count, rows_of, f"-{per_scene}-each-{kind}")
 
 
+def _rows_per_scene(kind: str, unanswerable: bool) -> int:
+    count = _CLEAR_PER_SCENE
+    count += len(_SHORTHAND) if kind == "shorthand" else _VAGUE_PER_SCENE
+    if kind == "follow-ups":
+        count += 1
+    if unanswerable:
+        count += 1
+    return count
+
+
 def _row(text: str, answer: str, ambiguity: str, rng: random.Random) -> dict[str, Any]:
     """Case and punctuation are drawn alike for every kind of row, so that they tell nothing."""
     typed = (text.capitalize() if rng.random() < 0.5 else text) + rng.choice(["?", ""])
@@ -125,7 +136,8 @@ def _row(text: str, answer: str, ambiguity: str, rng: random.Random) -> dict[str
 
 def _in_shorthand(made: Scene, rng: random.Random) -> list[dict[str, Any]]:
     """A row for each word. It has no `clear` label, so the teacher has to find out what the word means."""
-    first, second = rng.choice(made.things), rng.choice(made.things)
+    first = rng.choice(made.things)
+    second = rng.choice(made.things)
     asked = {
         "colour of a shape": (first.shape, first.colour),
         "shape of a colour": (f"{second.colour} object", second.shape),
@@ -140,50 +152,63 @@ def _in_shorthand(made: Scene, rng: random.Random) -> list[dict[str, Any]]:
 
 
 def _follow_up(made: Scene, rng: random.Random) -> dict[str, Any]:
-    """It leaves out what is asked, or what that is asked of."""
-    first, second = rng.choice(made.things), rng.choice(made.things)
+    """Makes a follow-up, which leaves out what is asked, or what that is asked of."""
+    first = rng.choice(made.things)
+    second = rng.choice(made.things)
     if first is second:
-        asked, replied = f"Is there a {first.shape} here?", "Yes, there is one."
+        asked = f"Is there a {first.shape} here?"
+        replied = "Yes, there is one."
         text = rng.choice(["in what color", "its color", "which color"])
-        clear, answer = f"What color is the {first.shape}?", first.colour
+        clear = f"What color is the {first.shape}?"
+        answer = first.colour
     elif rng.random() < 0.5:
-        asked, replied = f"What color is the {first.shape}?", f"It is {first.colour}."
+        asked = f"What color is the {first.shape}?"
+        replied = f"It is {first.colour}."
         text = rng.choice(["and the {}", "what about the {}", "same for the {}"]).format(second.shape)
-        clear, answer = f"What color is the {second.shape}?", second.colour
+        clear = f"What color is the {second.shape}?"
+        answer = second.colour
     else:
-        asked, replied = f"What shape is the {first.colour} object?", f"It is a {first.shape}."
+        asked = f"What shape is the {first.colour} object?"
+        replied = f"It is a {first.shape}."
         text = rng.choice(["and the {} one", "what about the {} one", "now the {} one"]).format(second.colour)
-        clear, answer = f"What shape is the {second.colour} object?", second.shape
+        clear = f"What shape is the {second.colour} object?"
+        answer = second.shape
     history = [{"role": "user", "content": asked}, {"role": "assistant", "content": replied}]
     return _row(text, answer, "follow-up", rng) | {"clear": clear, "history": history}
 
 
 def _questions(made: Scene, rng: random.Random) -> list[dict[str, Any]]:
-    rows = []
-    for number, topic in enumerate(rng.sample(list(_WORDINGS), _VAGUE_PER_SCENE + _CLEAR_PER_SCENE)):
-        thing, present = rng.choice(made.things), rng.random() < 0.5
-        absent = [colour for colour in COLOURS if all(colour != other.colour for other in made.things)]
-        words = {
-            "shape": thing.shape,
-            "colour": thing.colour,
-            "nickname": rng.choice(NICKNAMES[thing.shape]),
-            "any": thing.colour if present else rng.choice(absent),
-        }
-        answer = {
-            "colour of a shape": thing.colour,
-            "shape of a colour": thing.shape,
-            "count": str(len(made.things)),
-            "presence": "yes" if present else "no",
-            "colour of the largest": made.things[0].colour,
-            "shape of the largest": made.things[0].shape,
-            "colour of the smallest": made.things[-1].colour,
-        }[topic]
-        wordings = _WORDINGS[topic]
-        kind = "clear" if number < _CLEAR_PER_SCENE else rng.choice([name for name in wordings if name != "clear"])
-        text = rng.choice(wordings[kind]).format(**words).replace("a orange", "an orange")
-        row = _row(text, answer, "" if kind == "clear" else kind, rng)
-        if kind != "clear":
-            clear = rng.choice(wordings["clear"]).format(**words).replace("a orange", "an orange")
-            row["clear"] = f"{clear.capitalize()}?"
-        rows.append(row)
-    return rows
+    """Makes rows on different topics: the clear ones first, and then the vague ones."""
+    topics = rng.sample(list(_WORDINGS), _VAGUE_PER_SCENE + _CLEAR_PER_SCENE)
+    return [_question(made, topic, rng, is_clear=number < _CLEAR_PER_SCENE) for number, topic in enumerate(topics)]
+
+
+def _question(made: Scene, topic: str, rng: random.Random, is_clear: bool) -> dict[str, Any]:
+    thing = rng.choice(made.things)
+    present = rng.random() < 0.5
+    absent = [colour for colour in COLOURS if all(colour != other.colour for other in made.things)]
+    words = {
+        "shape": thing.shape,
+        "colour": thing.colour,
+        "nickname": rng.choice(NICKNAMES[thing.shape]),
+        "any": thing.colour if present else rng.choice(absent),
+    }
+    answer = {
+        "colour of a shape": thing.colour,
+        "shape of a colour": thing.shape,
+        "count": str(len(made.things)),
+        "presence": "yes" if present else "no",
+        "colour of the largest": made.things[0].colour,
+        "shape of the largest": made.things[0].shape,
+        "colour of the smallest": made.things[-1].colour,
+    }[topic]
+
+    def worded(kind: str) -> str:
+        return rng.choice(_WORDINGS[topic][kind]).format(**words).replace("a orange", "an orange")
+
+    if is_clear:
+        return _row(worded("clear"), answer, "", rng)
+    kind = rng.choice([name for name in _WORDINGS[topic] if name != "clear"])
+    row = _row(worded(kind), answer, kind, rng)
+    row["clear"] = f"{worded('clear').capitalize()}?"
+    return row

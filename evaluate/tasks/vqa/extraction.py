@@ -101,5 +101,6 @@ class Extraction(Task):
                 counts.setdefault(path, Counter())[json.dumps(value)] += 1
         commonest: dict[str, Any] = {}
         for path in sorted(counts, key=len):
-            objects.put(commonest, path, json.loads(counts[path].most_common(1)[0][0]))
+            ((value_as_json, _),) = counts[path].most_common(1)
+            objects.put(commonest, path, json.loads(value_as_json))
         return {"constant": [json.dumps(commonest, ensure_ascii=False)] * len(samples)}

@@ -14,7 +14,7 @@ _WITHOUT_REFERENCES = "The answer is correct if it answers what the user meant t
 
 
 async def judged(judge: Model, rubric: str, sample: Sample, answer: str) -> float:
-    """1 or 0. For a row without references, the judge sees its images and its earlier turns instead.
+    """Returns 1 or 0. For a row without references, the judge sees its images and its earlier turns instead.
 
     The texts are quoted, so that an answer cannot pose as a part of the prompt.
     """
@@ -29,8 +29,10 @@ async def judged(judge: Model, rubric: str, sample: Sample, answer: str) -> floa
     texts["Question"] = sample.clear or sample.instruction
     images: tuple[Picture, ...] = ()
     if sample.target is None:
-        rubric = _WITHOUT_REFERENCES if rubric == DEFAULT_RUBRIC else rubric
-        images = (*sample.all_images[len(sample.images) :], *sample.images)  # oldest first
+        if rubric == DEFAULT_RUBRIC:
+            rubric = _WITHOUT_REFERENCES
+        earlier_images = sample.all_images[len(sample.images) :]
+        images = (*earlier_images, *sample.images)
     elif isinstance(sample.target, dict):
         texts["References"] = [sample.target]
     else:

@@ -77,6 +77,11 @@ _TEENS = "eleven twelve thirteen fourteen fifteen sixteen seventeen eighteen nin
 _LARGER_NUMBERS = _TENS | {word: n for n, word in enumerate(_TEENS, 11)}
 _BOOLEANS: dict[tuple[str, ...], tuple[str, ...]] = {("true",): ("yes",), ("false",): ("no",)}
 _VQA_REFERENCES = 10
+"""A row with so many references is a benchmark's, and is scored by the VQA rules. One with fewer is a user's own."""
+_AGREEING = 3
+"""Under the VQA rules, an answer is wholly right if so many of the people gave it."""
+_AFTER_A_VERDICT = _BEING | frozenset("and it there they he she this i".split())
+"""After "yes" or "no", these show that the word was a verdict, unlike in "no dogs"."""
 _PUNCTUATION = ';/[]"{}()=+\\_-><@`,?!'
 _BLEU = BLEU(max_ngram_order=1, tokenize="none", smooth_method="none", effective_order=True)
 
@@ -117,39 +122,70 @@ def word_count(text: str) -> int:
 
 
 def gives(words: Sequence[str], reference: Sequence[str]) -> bool:
-    """`words` are those of the reply's first sentence, without articles, and with "and" for each comma."""
-    if tuple(reference) in (("yes",), ("no",)):
-        goes_on = list(words[1:3])
-        is_verdict = not goes_on or goes_on[0] in ("and", "it", "there", "they", "he", "she", "this", "i", *_BEING)
-        says_both = {"yes", "no"} & set(goes_on[1:]) - {*reference}
-        return tuple(words[:1]) == tuple(reference) and is_verdict and not says_both
-    places = [at for at in range(len(words)) if tuple(words[at : at + len(reference)]) == tuple(reference)]
-    return any(_is_stated(list(words[:at]), reference, list(words[at + len(reference) :])) for at in places)
+    """Tells whether a sentence states the reference.
+
+    `words` are those of the reply's first sentence, without articles, and with "and" for each comma.
+    """
+    words = list(words)
+    reference = list(reference)
+    if reference in (["yes"], ["no"]):
+        return _opens_with_verdict(words, reference[0])
+    for start in range(len(words)):
+        end = start + len(reference)
+        if words[start:end] == reference and _is_stated(words[:start], reference, words[end:]):
+            return True
+    return False
+
+
+def _opens_with_verdict(words: list[str], verdict: str) -> bool:
+    if words[:1] != [verdict]:
+        return False
+    if len(words) == 1:
+        return True
+    opposite = "no" if verdict == "yes" else "yes"
+    says_both = words[2:3] == [opposite]  # as in "yes and no"
+    return words[1] in _AFTER_A_VERDICT and not says_both
 
 
 def _is_stated(before: list[str], reference: Sequence[str], after: list[str]) -> bool:
-    rest, kind = [*before, *after], _kind(reference[0]) if len(reference) == 1 else ""
-    if kind == "number" and not before and len(after) == 1:
-        return len(after[0]) > 3 and after[0].endswith("s") and not _kind(after[0].removesuffix("s"))  # "2 dogs"
-    if not _VERBS & {*rest} or _DOUBTS.search(" ".join(rest)) or _BESIDE.search(" ".join(before)):
+    """Tells whether the reference is the sentence's answer, by the words that stand before and after it."""
+    rest = [*before, *after]
+    kind = _kind(reference[0]) if len(reference) == 1 else ""
+    if kind == "number" and not before and len(after) == 1:  # "2 dogs"
+        return _is_a_plural_noun(after[0])
+    has_a_verb = any(word in _VERBS for word in rest)
+    if not has_a_verb or _DOUBTS.search(" ".join(rest)) or _BESIDE.search(" ".join(before)):
         return False
+    has_a_rival = kind and any(_kind(word) == kind for word in rest)
+    if has_a_rival:  # "The mug on the white table is red."
+        follows_being = bool(before) and before[-1] in _BEING
+        return follows_being and (not after or after[0] in _PLACES - {"to", "with"})
     follows_a_verb = not before or before[-1] in _BEFORE or before[-1].endswith("ing")
-    if kind and any(_kind(word) == kind for word in rest):  # "The mug on the white table is red."
-        return bool(before) and before[-1] in _BEING and (not after or after[0] in _PLACES - {"to", "with"})
-    if after[:1] == ["and"]:
-        return follows_a_verb and bool({*after[1:2]} & (_VERBS | {"it", "which"}))
-    return follows_a_verb and (not after or after[0] in _AFTER or after[0].endswith("ing") or bool(kind))
+    if not follows_a_verb:
+        return False
+    if not after:
+        return True
+    if after[0] == "and":  # "It is red, and it shines" states red, and "It is red and round" more than that.
+        return len(after) > 1 and (after[1] in _VERBS or after[1] in ("it", "which"))
+    return after[0] in _AFTER or after[0].endswith("ing") or bool(kind)
+
+
+def _is_a_plural_noun(word: str) -> bool:
+    return len(word) > 3 and word.endswith("s") and not _kind(word.removesuffix("s"))
 
 
 def _kind(word: str) -> str:
-    is_number = re.fullmatch(r"\W*\d.*|hundred|thousand|million|dozen", word)
-    return "colour" if word in COLOURS else "number" if is_number else ""
+    """Returns "colour", "number" or ""."""
+    if word in COLOURS:
+        return "colour"
+    return "number" if re.fullmatch(r"\W*\d.*|hundred|thousand|million|dozen", word) else ""
 
 
 @functools.lru_cache(maxsize=65536)
 def normalise(answer: str) -> str:
-    """As the VQA evaluation does: case, punctuation, full stops, number words, articles and contractions."""
-    text = original = " ".join(answer.lower().replace("\u2019", "'").split())
+    """Normalises as the VQA evaluation does: case, punctuation, full stops, number words, articles, contractions."""
+    original = " ".join(answer.lower().replace("\u2019", "'").split())
+    text = original
     grouped_digits = re.search(r"\d,\d", original)
     for mark in set(_PUNCTUATION) & set(original):
         joins = grouped_digits or f"{mark} " in original or f" {mark}" in original
@@ -165,10 +201,11 @@ def submitted(answer: str) -> str:
 
 @functools.lru_cache(maxsize=65536)
 def own_words(answer: str) -> tuple[str, ...]:
-    """For a user's own rows, in any language."""
+    """Returns the words by which an answer to a user's own row is compared, in any language."""
     words: list[str] = []
     for word in tokens(_ARTICLE.sub("", answer)):
-        if words and words[-1] in _TENS and _NUMBERS.get(word, "0") not in ("0", "10"):
+        is_one_to_nine = word in _NUMBERS and word not in ("zero", "ten")
+        if is_one_to_nine and words and words[-1] in _TENS:  # "twenty one"
             words[-1] = str(_TENS[words[-1]] + int(_NUMBERS[word]))
         else:
             words.append(word)
@@ -182,34 +219,55 @@ def label_of(answer: str) -> str:
 
 
 def matches(reply: str, reference: str) -> bool:
-    """As it is, after a label such as "Answer:", or as what an English sentence states."""
-    answer = next((found[found.lastindex or 0] for found in reversed(list(_LABELLED.finditer(reply)))), reply)
+    """A reply matches as it is, after a label such as "Answer:", or by what an English sentence states."""
+    answer = _after_last_label(reply)
     if own_words(reference) in (own_words(reply), own_words(answer)):
         return True
     if members_of(reference):
-        return Counter(own_words(answer.replace(" and ", ", "))) == Counter(own_words(reference.replace(" and ", ", ")))
+        return _words_in_any_order(answer) == _words_in_any_order(reference)
+    if states_the_same(answer, reference):
+        return True
     sentence = re.split(r"(?<=\w\w)[.!](?:\s|$)|\n", answer.strip())[0]
     stated = _WHAT_IS_STATED.match(sentence)
-    if states_the_same(answer, reference) or (stated and states_the_same(stated[1], reference)):
+    if stated and states_the_same(stated[1], reference):
         return True
-    return "?" not in sentence and gives(own_words(re.sub(r"[,;](?!\d)", " and ", sentence)), own_words(reference))
+    if "?" in sentence:
+        return False
+    without_commas = re.sub(r"[,;](?!\d)", " and ", sentence)
+    return gives(own_words(without_commas), own_words(reference))
+
+
+def _after_last_label(reply: str) -> str:
+    """Returns the whole reply if it has no label."""
+    labelled = list(_LABELLED.finditer(reply))
+    if not labelled:
+        return reply
+    last = labelled[-1]
+    return last[last.lastindex or 0]
+
+
+def _words_in_any_order(members: str) -> Counter[str]:
+    return Counter(own_words(members.replace(" and ", ", ")))
 
 
 def _words(answer: str, references: Sequence[str]) -> tuple[tuple[str, ...], set[tuple[str, ...]]]:
+    """Returns the answer's words and each reference's, by the rules that go with the number of references."""
     if len(references) < _VQA_REFERENCES:
         return own_words(answer), set(map(own_words, references))
     return tuple(normalise(answer).split()), {tuple(normalise(one).split()) for one in references}
 
 
 def accuracy(answer: str, references: Sequence[str]) -> float:
-    """Leave-one-out over ten references. With fewer, any match scores 1."""
+    """Scores leave-one-out over ten references. With fewer, any match scores 1."""
     count = len(references)
     if not answer.strip():
         return 0.0
     if count < _VQA_REFERENCES:
         return float(any(matches(answer, reference) for reference in references))
     same = list(map(submitted, references)).count(submitted(answer))
-    return (same * min(3, same - 1) + (count - same) * min(3, same)) / (3 * count)
+    leaving_out_one_that_agrees = same * min(_AGREEING, same - 1)
+    leaving_out_another = (count - same) * min(_AGREEING, same)
+    return (leaving_out_one_that_agrees + leaving_out_another) / (_AGREEING * count)
 
 
 def bleu1(answer: str, references: Sequence[str]) -> float:

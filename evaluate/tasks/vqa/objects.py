@@ -71,7 +71,7 @@ def is_table(value: Any) -> bool:
 
 
 def as_text(value: Any) -> str:
-    """As a person or a model would answer a question about this one field."""
+    """Writes a value as a person or a model would answer a question about this one field."""
     if is_empty(value):
         return NULL
     if isinstance(value, bool):
@@ -82,7 +82,7 @@ def as_text(value: Any) -> str:
 
 
 def score(given: Any, wanted: Any, text_metric: TextMetric = metrics.accuracy) -> float:
-    """From 0 to 1. The reference says what sort of value it is."""
+    """Scores one field from 0 to 1. The reference says what sort of value it is."""
     if is_empty(wanted) or is_empty(given):
         return float(is_empty(wanted) and is_empty(given))
     if isinstance(wanted, dict):
@@ -91,6 +91,10 @@ def score(given: Any, wanted: Any, text_metric: TextMetric = metrics.accuracy) -
         return _table_score(given if isinstance(given, list) else [given], wanted, text_metric)
     if isinstance(wanted, list):
         return float(_members(given) == _members(wanted))
+    return _single_value_score(given, wanted, text_metric)
+
+
+def _single_value_score(given: Any, wanted: Any, text_metric: TextMetric) -> float:
     if isinstance(given, list) and len(given) == 1:
         (given,) = given
     if isinstance(given, list | dict):
@@ -106,9 +110,13 @@ def score(given: Any, wanted: Any, text_metric: TextMetric = metrics.accuracy) -
 def _members(value: Any) -> Counter[Any]:
     """A label counts once, however often it is named. A number counts each time."""
     members = value if isinstance(value, list) else as_text(value).split(",")
-    amounts = [amount.number for one in members if (amount := wanted_amount(one))]
-    labels = {metrics.label_of(as_text(one)) for one in members if not (wanted_amount(one) or is_empty(one))}
-    return Counter([*amounts, *labels])
+    counts = Counter[Any]()
+    for member in members:
+        if amount := wanted_amount(member):
+            counts[amount.number] += 1
+        elif not is_empty(member):
+            counts[metrics.label_of(as_text(member))] = 1
+    return counts
 
 
 def _table_score(given: list[Any], wanted: list[Any], text_metric: TextMetric) -> float:
@@ -121,7 +129,7 @@ def _table_score(given: list[Any], wanted: list[Any], text_metric: TextMetric) -
 
 
 def edit_distance(given: Any, wanted: Any) -> float:
-    """Levenshtein's, as a share of the longer text. It is 0 for any value that is right."""
+    """Returns Levenshtein's distance as a share of the longer text. It is 0 for any value that is right."""
     if score(given, wanted) == 1:
         return 0.0
     texts = ["" if is_empty(value) else as_text(value).casefold() for value in (given, wanted)]

@@ -35,46 +35,50 @@ def states_the_same(reply: str, reference: str) -> bool:
     if len(reply) > _LONGEST:
         return False
     if is_a_moment(reference):
-        return any(
-            _is_the_moment(stated, wanted) for wanted in _readings(reference, False) for stated in _moments(reply)
-        )
+        wanted = _parts_in(reference, day_first=False)
+        return wanted is not None and any(_is_the_moment(stated, wanted) for stated in _moments(reply))
     return bool(_BARE_NUMBER.fullmatch(reference)) and _is_the_amount(reply, Decimal(reference))
 
 
 def _moments(reply: str) -> Iterator[dict[str, int]]:
     """03/04/2024 may be in March or in April. A date that opens with its year is read in one way only."""
-    yield from _readings(reply, day_first=False)
-    if not re.search(r"\d{4}[-/.]\d", reply):
-        yield from _readings(reply, day_first=True)
+    opens_with_year = re.search(r"\d{4}[-/.]\d", reply)
+    for day_first in [False] if opens_with_year else [False, True]:
+        parts = _parts_in(reply, day_first)
+        if parts is not None:
+            yield parts
 
 
-def _readings(text: str, day_first: bool) -> list[dict[str, int]]:
-    """The parts that the text states, if it is a date or a time."""
+def _parts_in(text: str, day_first: bool) -> dict[str, int] | None:
+    """Returns the parts of a date or a time that the text states, or None if it is neither."""
     try:
         one, other = (parser.parse(text, default=at, dayfirst=day_first, ignoretz=True) for at in _DEFAULTS)
     except (ValueError, ArithmeticError):
-        return []
-    return [{part: getattr(one, part) for part in _PARTS if getattr(one, part) == getattr(other, part)}]
+        return None
+    return {part: getattr(one, part) for part in _PARTS if getattr(one, part) == getattr(other, part)}
 
 
 def _is_the_moment(stated: dict[str, int], wanted: dict[str, int]) -> bool:
     """A spreadsheet fills in the year of "4 March", and the day of "March 2024", so a reply may leave either out."""
     if any(stated[part] != value for part, value in wanted.items() if part in stated):
         return False
-    left_out = {part for part in wanted.keys() - stated.keys() if part not in ("minute", "second") or wanted[part]}
+    implied = {part for part in ("minute", "second") if wanted.get(part) == 0}  # as in "3 pm"
+    left_out = wanted.keys() - stated.keys() - implied
     return left_out in (set(), {"year"}) or (left_out == {"day"} and wanted["day"] == 1)
 
 
 def _is_the_amount(reply: str, wanted: Decimal) -> bool:
     """4.5 is $4.50, 0.5 is 50%, and 0.75 is 3/4."""
     if fraction := _FRACTION.fullmatch(reply):
-        return abs(int(fraction[1] or 0) + Fraction(fraction[2]) - Fraction(wanted)) < 10**-_COMPUTED_DECIMALS
+        value = int(fraction[1] or 0) + Fraction(fraction[2])
+        return abs(value - Fraction(wanted)) < 10**-_COMPUTED_DECIMALS
     amount = amount_of(reply)
     if amount is None or re.fullmatch(r"\D*[1-9]\d{0,2}\.\d{3}\D*", reply):  # which may be thousands
         return False
     stated = amount.number.scaleb(-2) if amount.unit == "%" else amount.number
     if _decimals(wanted) > _COMPUTED_DECIMALS and _decimals(stated) >= 2:
-        return abs(stated - wanted) <= Decimal(5).scaleb(-_decimals(stated) - 1)
+        half_of_last_place = Decimal(5).scaleb(-_decimals(stated) - 1)
+        return abs(stated - wanted) <= half_of_last_place
     return stated == wanted
 
 

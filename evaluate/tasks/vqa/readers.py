@@ -27,12 +27,15 @@ _CELL_CONSTANTS = {"null": None, "true": True, "false": False}
 _PLAIN_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,14})(\.[0-9]{1,2}|\.[0-9]{4,})?")
 """Not "007", which is a code, nor "60.000", which may be sixty thousand."""
 _WORD = r"[^\W\d]+"
+_LONGEST_TYPED_LIST = 200
 _TYPED_LIST = re.compile(rf"{_PHRASE}(?: *[;\uff1b\n] *{_PHRASE})+;?|{_WORD}(?: *[,/\u3001] *{_WORD})+")
 
 
 def read(path: Path, columns: Columns, field_columns: Sequence[str] = ()) -> Table:
-    if path.is_dir() and not _holds_rows(path) and (records := class_records(path)):
-        return Table(path, records, path)
+    if path.is_dir() and not _holds_rows(path):
+        records = class_records(path)
+        if records:
+            return Table(path, records, path)
     file = _file_in(path) if path.is_dir() else path
     if _is_vqav2(file):
         return _vqav2(file)
@@ -52,7 +55,7 @@ def read(path: Path, columns: Columns, field_columns: Sequence[str] = ()) -> Tab
 
 
 def read_answers(fields: dict[str, Any]) -> tuple[str, ...] | None:
-    """A list, one answer, or in a CSV cell a printed list or answers with | between them."""
+    """Reads a list, one answer, or in a CSV cell a printed list or answers with | between them."""
     value = _answers_cell(fields)
     if isinstance(value, str):
         try:
@@ -61,11 +64,17 @@ def read_answers(fields: dict[str, Any]) -> tuple[str, ...] | None:
             raise ValueError(f'{str(error).removesuffix(".")}, such as ["red", "pink"], or as red|pink.') from None
     if isinstance(value, dict) and "answer" in value:  # Hugging Face turns a list of objects inside out
         value = value["answer"]
-    answers = []
-    for one in value if isinstance(value, list) else [value]:
-        one = one["answer"] if isinstance(one, dict) and "answer" in one else one
-        answers.append(("yes" if one else "no") if isinstance(one, bool) else text_of(one, "each of the answers"))
+    written = value if isinstance(value, list) else [value]
+    answers = [_answer_text(one) for one in written]
     return tuple(answer for answer in answers if answer) or None
+
+
+def _answer_text(written: Any) -> str:
+    if isinstance(written, dict) and "answer" in written:
+        written = written["answer"]
+    if isinstance(written, bool):
+        return "yes" if written else "no"
+    return text_of(written, "each of the answers")
 
 
 def read_object(fields: dict[str, Any], names: Sequence[str] | None) -> dict[str, Any] | None:
@@ -98,9 +107,10 @@ def _object_in_cell(cell: Any) -> dict[str, Any] | None:
             raise ValueError(f"answers is {quoted(cell)}, which is no valid JSON object. Correct it.") from None
     if isinstance(cell, list) and any(isinstance(one, dict) and "answer" not in one for one in cell):
         raise ValueError('answers is a list of objects. Give one object, with the list under a key: {"lines": [...]}.')
-    if not isinstance(cell, dict) or ("answer" in cell and all(key.startswith("answer") for key in cell)):
+    if not isinstance(cell, dict):
         return None
-    return cell
+    only_wraps_an_answer = "answer" in cell and all(key.startswith("answer") for key in cell)
+    return None if only_wraps_an_answer else cell
 
 
 def _column_value(fields: dict[str, Any], name: str) -> Any:
@@ -121,7 +131,7 @@ def _column_value(fields: dict[str, Any], name: str) -> Any:
 
 
 def _checked(content: dict[str, Any]) -> dict[str, Any]:
-    """As plain JSON. Parquet's dates and decimals become text, and NaN null."""
+    """Converts an object to plain JSON, in which Parquet's dates and decimals are text, and NaN is null."""
     text = json.dumps(content, default=str, ensure_ascii=False)
     checked: dict[str, Any] = json.loads(text_of(text, "answers"), parse_constant=lambda _: None)
     if len(objects.leaves(checked)) > MAX_FIELDS:
@@ -132,12 +142,10 @@ def _checked(content: dict[str, Any]) -> dict[str, Any]:
 def _check_field_columns(file: Path, records: Sequence[Record], names: Sequence[str]) -> None:
     """Each of task.fields has to be a column, or a key of some row's object."""
     for name in names:
-        found = []
-        for record in records:
-            try:
-                found.append(read_object(record.fields, [name]))
-            except ValueError:  # which is listed with the other bad rows
-                return
+        try:
+            found = [read_object(record.fields, [name]) for record in records]
+        except ValueError:  # which is listed with the other bad rows
+            return
         if records and not any(found) and not any(record.problem for record in records):
             has = listed([*records[0].fields], 30)
             raise UserError(f"task.fields: no row of {file} has a value for {name!r}. Its columns are: {has}.")
@@ -154,12 +162,17 @@ def _is_list(cell: str) -> bool:
 
 
 def _warn_of_typed_lists(file: Path, records: Sequence[Record]) -> None:
-    cells = [(record.place, _answers_cell(record.fields)) for record in records]
-    short = [(place, cell) for place, cell in cells if isinstance(cell, str) and len(cell) < 200]
-    typed = {place: cell for place, cell in short if _TYPED_LIST.fullmatch(cell.strip()) and cell.lower() != "n/a"}
-    for cell in list(typed.values())[:1]:
+    """Warns once of cells such as "red; pink", in which someone probably meant several answers."""
+    typed = {}
+    for record in records:
+        cell = _answers_cell(record.fields)
+        is_short_text = isinstance(cell, str) and len(cell) < _LONGEST_TYPED_LIST
+        if is_short_text and _TYPED_LIST.fullmatch(cell.strip()) and cell.lower() != "n/a":
+            typed[record.place] = cell
+    if typed:
+        example = next(iter(typed.values()))
         message = "%s: %s is read as one answer (%s). Several answers are separated by |."
-        log.warning(message, file, quoted(cell), listed([*typed]))
+        log.warning(message, file, quoted(example), listed([*typed]))
 
 
 def _holds_rows(folder: Path) -> bool:
@@ -213,7 +226,8 @@ def _vqav2(file: Path) -> Table:
         by_id = {one["question_id"]: one for one in annotations}
         rows = []
         for one in content["questions"]:
-            image, given = f"COCO_{subset}_{int(one['image_id']):012d}.jpg", by_id.get(one["question_id"], {})
+            image = f"COCO_{subset}_{int(one['image_id']):012d}.jpg"
+            given = by_id.get(one["question_id"], {})
             known = {name: given[name] for name in ("answers", "answer_type") if name in given}
             rows.append({"id": one["question_id"], "image": image, "instruction": one["question"], **known})
     except (KeyError, TypeError, ValueError) as error:
