@@ -30,6 +30,8 @@ _ROWS_FOR_A_FIELD = 300
 _SHARE_FOR_LESSONS = 0.8
 """The other calls are kept for the race on whole rows."""
 _SHORT_ANSWER_TOKENS = 24
+_GOOD_IN_ONE_CALL = 0.85
+"""Above this score, a call for each field has too little left to gain to pay for its race."""
 
 
 def blank_part(rows: Sequence[Sample]) -> Fields:
@@ -172,7 +174,7 @@ class FieldSearch:
         self._ways = [self._candidate("lessons", self._part.changed(asking="in one call"), _in_words(taught))]
         if self._part.asking == "field by field":
             self._ways.append(self._candidate("lessons", self._part, taught))
-        elif self._may_ask_apart():
+        elif self._may_ask_apart() and not self._leaves_little_to_gain(self._ways[0]):
             short = taught.changed(prompt=taught.prompt.changed(template=Vqa().frames[0]))
             self._ways.append(self._candidate("lessons", self._part.changed(asking="field by field"), short))
         best = race(board, self._ways, board.rows, share=0.7)
@@ -184,6 +186,11 @@ class FieldSearch:
             board.add([best], "behind the frame")
         else:
             board.taught = best
+
+    def _leaves_little_to_gain(self, one_call: Candidate) -> bool:
+        board = self._board
+        rows = board.score([one_call], board.rows[:FIRST_ROWS])
+        return (board.mean(one_call, rows) or 0.0) >= _GOOD_IN_ONE_CALL
 
     def _score_rivals(self) -> None:
         """The starting experience and the user's own strategies."""

@@ -14,6 +14,7 @@ from optimize.learning.doubtful import doubtful_references
 from optimize.learning.proposals import Proposals
 from optimize.learning.protocol import Problem
 from optimize.learning.rows import rows_to_revisit
+from optimize.lessons.applying.lists_first import lists_are_enough
 from optimize.lessons.applying.ways import Ways, apply_lessons
 from optimize.lessons.finding.labels import label_lessons
 from optimize.lessons.judging.trials import FIRST_LAP
@@ -133,6 +134,8 @@ class Stages:
         start = self.problem.start
         if self.continues and start and lessons_in(start):
             return [one for one in frames if one.strategy.prompt.template == start.prompt.template]
+        if frames and lists_are_enough(self.problem, self.leaderboard, self.label_sets):
+            return []
         return frames
 
     def rows_for_the_frame(self) -> list[Sample]:

@@ -60,7 +60,8 @@ class Learner:
     def left_untried(self) -> list[str]:
         """The words and confusions that recur, and that a cap has left without a round or without a test."""
         tested = {draft.lesson.id for draft in self.judge.tried if draft.evidence.counts.applied}
-        untested = [draft for draft in self.judge.tried if draft.lesson.id not in tested and draft.origin == "learned"]
+        learned = [draft for draft in self.judge.tried if draft.origin == "learned"]
+        untested = [draft for draft in learned if draft.status == "untested" and draft.lesson.id not in tested]
         subjects = {(*draft.lesson.when, draft.lesson.text)[0] for draft in untested if self.trials.rows_for(draft)}
         return sorted((subjects | self.drafter.passed_over | self._cues_out_of_reach()) - {""})
 

@@ -8,6 +8,7 @@ from evaluate.results import RIGHT
 from evaluate.words import content_words, words
 from optimize.lessons.drafting.review import is_ruled_out
 from optimize.lessons.judging.evidence import Evidence
+from optimize.lessons.judging.prospects import hopeless_rules
 from optimize.lessons.judging.trials import FIRST_LAP, Draft, Finding, Trials, is_clear
 from optimize.strategies.parts.lessons import USUAL_LONGEST_THING, Lesson, Lessons, Way
 from optimize.strategies.parts.rules import form_of, rest_of
@@ -40,7 +41,7 @@ class Judge:
 
     def those_that_help(self, drafts: Sequence[Draft]) -> list[Draft]:
         """Of the lessons so far and the new drafts, those that stay, the surest first."""
-        drafts = self._without_repeats(drafts)
+        drafts = self._without_the_hopeless(self._without_repeats(drafts))
         if all(draft.is_kept for draft in drafts):
             return drafts
         self._note_the_shorthand(drafts)
@@ -76,6 +77,16 @@ class Judge:
                 distinct.append(first)
         self.tried = list(by_content.values())
         return distinct
+
+    def _without_the_hopeless(self, drafts: Sequence[Draft]) -> list[Draft]:
+        hopeless = hopeless_rules(self._trials, drafts)
+        for draft, evidence in hopeless.items():
+            draft.evidence = evidence
+            has_failed = evidence.counts.applied > 0 and evidence.gain <= 0
+            draft.status = "wrong" if has_failed else "unproven"
+            if evidence.counts.applied:  # it counts among the lessons that were tried in vain
+                self._chances[draft.lesson.id] = 1.0
+        return [draft for draft in drafts if draft not in hopeless]
 
     def _note_the_shorthand(self, drafts: Sequence[Draft]) -> None:
         """Records the shapes of the requests that have these words, and which lessons keep to such requests."""
