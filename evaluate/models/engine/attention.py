@@ -17,68 +17,17 @@ from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import AttentionInterface, Cache
 
-PAD = 0
-"""The slot that stays zero. It pads attention, and is the tree's root."""
+from evaluate.models.engine.prefix_tree import PAD
+
 _KEY_STEP = 32
-_GATHERED_SLOTS = {"cpu": 2048}
-"""Few enough to stay in the processor's cache. An accelerator wants many more."""
-
-
-class PrefixTree:
-    """Gives each distinct prefix a slot in the key-value pool, and takes back the ones used longest ago."""
-
-    def __init__(self, capacity: int) -> None:
-        self.capacity = capacity
-        self._slot_of: dict[tuple[int, int], int] = {}
-        self._edge_of: dict[int, tuple[int, int]] = {}
-        self._free = list(range(capacity, PAD, -1))
-        self._last_used = np.zeros(capacity + 1, dtype=np.int64)
-        self._clock = 0
-
-    def match(self, keys: list[int]) -> list[int]:
-        """The slots of the longest known prefix, which now counts as just used."""
-        path: list[int] = []
-        slot: int | None = PAD
-        for key in keys:
-            slot = self._slot_of.get((path[-1] if path else PAD, key))
-            if slot is None:
-                break
-            path.append(slot)
-        self._touch(path)
-        return path
-
-    def insert(self, keys: list[int]) -> tuple[list[int], int]:
-        """A slot for every token, and how many of them were already known."""
-        path = self.match(keys)
-        known = len(path)
-        for key, slot in zip(keys[known:], self.take(len(keys) - known), strict=True):
-            edge = (path[-1] if path else PAD, key)
-            self._slot_of[edge], self._edge_of[slot] = slot, edge
-            path.append(slot)
-        self._touch(path)
-        return path, known
-
-    def take(self, count: int) -> list[int]:
-        """Slots outside the tree, until they are released."""
-        if count > len(self._free):
-            self._evict(count - len(self._free))
-        return [self._free.pop() for _ in range(count)]
-
-    def release(self, slots: list[int]) -> None:
-        self._free += slots
-
-    def _touch(self, path: list[int]) -> None:
-        self._clock += 1
-        self._last_used[path] = self._clock
-
-    def _evict(self, count: int) -> None:
-        # A prefix is touched with every path through it, so what goes by age never leaves a child behind.
-        held = np.flatnonzero(self._last_used)
-        ages = self._last_used[held]
-        for slot in held[ages <= np.partition(ages, count - 1)[count - 1]].tolist():
-            del self._slot_of[self._edge_of.pop(slot)]
-            self._last_used[slot] = 0
-            self._free.append(slot)
+"""The keys that a query sees are padded to a multiple of this, so that many queries share one shape."""
+_GATHERED_ON_CPU = 2048
+"""So many slots are gathered at a time, which is few enough to stay in the processor's cache."""
+_GATHERED_ON_ACCELERATOR = 65536
+_NO_WINDOW = 2**62
+"""No key lies this far back."""
+_QUERY_STEP = 8
+"""A single token's queries are padded to a multiple of this. Else the CPU kernel's sums vary with the thread."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,8 +41,9 @@ class Span:
     """Runs of tokens that all attend to each other. The span holds each whole, or not at all."""
 
     def block_at(self, start: int, width: int, step: int) -> tuple[int, int]:
-        """Where the block of queries from `start` ends, and where the keys that it sees end."""
-        end = min(self.end, start + width, (start // step + 1) * step)
+        """Says where the block of queries from `start` ends, and where the keys that it sees end."""
+        next_step = (start // step + 1) * step
+        end = min(self.end, start + width, next_step)
         for run in self.two_way:
             if start in run:
                 return min(end, run.stop), run.stop
@@ -102,8 +52,23 @@ class Span:
         return end, end
 
 
+@dataclass(slots=True)
+class _Block:
+    """Neighbouring tokens of one sequence, whose queries attend together."""
+
+    slots: list[int]
+    """The slots of the keys that they see, with padding."""
+    start: int
+    """The index of the first of them in its sequence."""
+    count: int
+    offset: int
+    """The index of the first of them in the packed row."""
+    two_way_end: int
+    """They see all keys before this index, also later ones. It is 0 unless they are in a two-way run."""
+
+
 @dataclass(frozen=True, slots=True)
-class _Blocks:
+class _Group:
     """Blocks of queries that see equally many keys."""
 
     queries: Tensor
@@ -113,7 +78,53 @@ class _Blocks:
     distance: Tensor
     """(blocks, 1, width, keys): how far back each key lies from each query."""
     ahead: Tensor
-    """Of the same shape: whether the key lies beyond the last that the query may see."""
+    """(blocks, 1, width, keys): whether the key lies beyond the last that the query may see."""
+
+    @classmethod
+    def of(cls, blocks: Sequence[_Block], width: int, device: torch.device) -> "_Group":
+        starts = np.array([block.start for block in blocks])
+        counts = np.array([block.count for block in blocks])
+        offsets = np.array([block.offset for block in blocks])
+        two_way_ends = np.array([block.two_way_end for block in blocks])
+        slots = np.array([block.slots for block in blocks])
+
+        within_block = np.minimum(np.arange(width), counts[:, None] - 1)
+        query_indices = starts[:, None] + within_block
+        key_indices = np.arange(slots.shape[1])
+        distance = query_indices[:, None, :, None] - key_indices
+        ahead = (distance < 0) & (key_indices >= two_way_ends[:, None, None, None])
+        return cls(
+            queries=torch.from_numpy(offsets[:, None] + within_block).to(device),
+            slots=torch.from_numpy(slots).to(device),
+            distance=torch.from_numpy(distance).to(device),
+            ahead=torch.from_numpy(ahead).to(device),
+        )
+
+    def mask(self, window: int | None, repeats: int, dtype: torch.dtype) -> Tensor:
+        """Returns what is added to the scores, for `repeats` heads that are stacked as more queries."""
+        hidden = self.ahead | (self.distance >= (window or _NO_WINDOW))
+        mask = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
+        width = mask.shape[2]
+        return mask if width == 1 else mask.repeat(1, 1, repeats, 1)  # a single row is broadcast
+
+
+def _blocks_by_length(spans: Sequence[Span], width: int) -> dict[int, list[_Block]]:
+    """Cuts the spans into blocks of at most `width` tokens, and sorts those by how many padded keys they see."""
+    step = max(_KEY_STEP, width)
+    by_length: dict[int, list[_Block]] = defaultdict(list)
+    offset = 0
+    for span in spans:
+        start = span.start
+        while start < span.end:
+            end, keys = span.block_at(start, width, step)
+            length = math.ceil(keys / step) * step
+            slots = span.path[:keys] + [PAD] * (length - keys)
+            two_way_end = keys if any(start in run for run in span.two_way) else 0
+            count = end - start
+            by_length[length].append(_Block(slots, start, count, offset, two_way_end))
+            offset += count
+            start = end
+    return by_length
 
 
 class Layout:
@@ -124,38 +135,25 @@ class Layout:
     """
 
     def __init__(self, spans: Sequence[Span], width: int, device: torch.device) -> None:
-        step = max(_KEY_STEP, width)
-        by_length: dict[int, list[tuple[list[int], int, int, int, int]]] = defaultdict(list)
-        offset = 0
-        for span in spans:
-            start = span.start
-            while start < span.end:
-                end, keys = span.block_at(start, width, step)
-                length = math.ceil(keys / step) * step
-                two_way_end = keys if any(start in run for run in span.two_way) else 0
-                path = span.path[:keys] + [PAD] * (length - keys)
-                by_length[length].append((path, start, end - start, offset, two_way_end))
-                offset, start = offset + end - start, end
-        self.slots = torch.tensor([slot for s in spans for slot in s.path[s.start : s.end]], device=device)
-        self.groups: list[_Blocks] = []
-        for length, blocks in by_length.items():
-            size = max(1, _GATHERED_SLOTS.get(device.type, 65536) // length)
+        written = [slot for span in spans for slot in span.path[span.start : span.end]]
+        self.slots = torch.tensor(written, device=device)
+        """The slot of each token in the packed row."""
+        gathered = _GATHERED_ON_CPU if device.type == "cpu" else _GATHERED_ON_ACCELERATOR
+        self.groups: list[_Group] = []
+        for length, blocks in _blocks_by_length(spans, width).items():
+            size = max(1, gathered // length)
             for first in range(0, len(blocks), size):
-                paths, starts, counts, offsets, ends = map(np.array, zip(*blocks[first : first + size], strict=True))
-                within = np.minimum(np.arange(width), counts[:, None] - 1)
-                distance = (starts[:, None] + within)[:, None, :, None] - np.arange(length)
-                ahead = (distance < 0) & (np.arange(length) >= ends[:, None, None, None])
-                arrays = (offsets[:, None] + within, paths, distance, ahead)
-                self.groups.append(_Blocks(*(torch.from_numpy(array).to(device) for array in arrays)))
+                self.groups.append(_Group.of(blocks[first : first + size], width, device))
         order = np.concatenate([group.queries.flatten().cpu().numpy() for group in self.groups])
-        self.unpack = torch.from_numpy(np.unique(order, return_index=True)[1]).to(device)
+        _, first_places = np.unique(order, return_index=True)
+        self.unpack = torch.from_numpy(first_places).to(device)
+        """For each token in the packed row, its place among the outputs of all the groups."""
         self._masks: dict[int | None, list[Tensor]] = {}
 
     def masks(self, window: int | None, repeats: int, dtype: torch.dtype) -> list[Tensor]:
+        """Returns each group's mask. Layers with the same sliding window share them."""
         if window not in self._masks:
-            hidden = [g.ahead | (g.distance >= (window or 2**62)) for g in self.groups]
-            masks = [torch.zeros_like(mask, dtype=dtype).masked_fill_(mask, -torch.inf) for mask in hidden]
-            self._masks[window] = [mask if mask.shape[2] == 1 else mask.repeat(1, 1, repeats, 1) for mask in masks]
+            self._masks[window] = [group.mask(window, repeats, dtype) for group in self.groups]
         return self._masks[window]
 
 
@@ -186,6 +184,7 @@ class PoolCache(Cache):
 def pooled_attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: None, *, layout: Layout, **options: Any
 ) -> tuple[Tensor, None]:
+    """Attends as transformers' own functions do. `key` and `value` are the whole pool, and `layout` is the mask."""
     if options.get("softcap") or options.get("s_aux") is not None:
         raise ValueError("its attention is soft-capped or has sinks")
     shared_heads, size = key.shape[1:]
@@ -197,16 +196,20 @@ def pooled_attention(
         blocks, width = group.queries.shape
         # Heads that share keys are stacked as more queries, which spares copying the keys for each.
         queries = packed[group.queries].transpose(1, 2).reshape(blocks, shared_heads, repeats * width, size)
-        keys, values = (
-            pool.index_select(0, group.slots.flatten()).unflatten(0, group.slots.shape).transpose(1, 2)
-            for pool in (key, value)
-        )
-        if width == 1:  # with odd sizes, the CPU kernel's sums depend on which thread gets the block
-            queries = pad(queries, (0, 0, 0, -repeats % 8))
+        keys = _gathered(key, group.slots)
+        values = _gathered(value, group.slots)
+        if width == 1:
+            queries = pad(queries, (0, 0, 0, -repeats % _QUERY_STEP))
         output = scaled_dot_product_attention(queries, keys, values, bias, scale=options.get("scaling"))
-        output = output[:, :, : repeats * width]
-        outputs.append(output.unflatten(2, (repeats, width)).permute(0, 3, 1, 2, 4).flatten(2, 3).flatten(0, 1))
+        output = output[:, :, : repeats * width].unflatten(2, (repeats, width))
+        # From (blocks, shared heads, repeats, width, size) to (tokens, heads, size).
+        outputs.append(output.permute(0, 3, 1, 2, 4).flatten(2, 3).flatten(0, 1))
     return torch.cat(outputs).index_select(0, layout.unpack)[None], None
+
+
+def _gathered(pool: Tensor, slots: Tensor) -> Tensor:
+    """Reads the slots, given as (blocks, keys), from a pool. The result is (blocks, heads, keys, size)."""
+    return pool.index_select(0, slots.flatten()).unflatten(0, slots.shape).transpose(1, 2)
 
 
 AttentionInterface.register("pooled", pooled_attention)

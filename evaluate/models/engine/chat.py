@@ -12,9 +12,10 @@ from PIL import Image
 from evaluate.data.images import Picture
 from evaluate.models.protocol import Failure, Request, Turn
 
-_MARKS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"), ("<|channel>thought", "<channel|>"))
+_OPENING_OF = {"</think>": "<think>", "[/THINK]": "[THINK]", "<channel|>": "<|channel>thought"}
+"""The marks around thoughts. A model is known by the closing one, and the first pair is the default."""
 _SPARE_TOKENS = 12
-"""For the opening mark, and white space around the thoughts."""
+"""These leave room for the opening mark, and for white space around the thoughts."""
 
 
 class RejectedInput(ValueError):
@@ -29,7 +30,7 @@ def context_overflow(model: Any, tokens: int) -> Failure | None:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Only CUDA has an exception type for it."""
+    """Tells whether memory ran out. Only CUDA has an exception type for that, so the message counts too."""
     phrases = ("can't allocate memory", "not enough memory", "out of memory")
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(text in str(error) for text in phrases)
 
@@ -48,33 +49,41 @@ class Thoughts:
     @classmethod
     def of(cls, tokenizer: Any, chat_template: str, budget: int) -> "Thoughts":
         added = tokenizer.get_added_vocab()
-        known = [marks for marks in _MARKS if marks[1] in added or marks[1] in chat_template]
-        opening, closing = known[0] if known else _MARKS[0]
+        known = [mark for mark in _OPENING_OF if mark in added or mark in chat_template]
+        closing = known[0] if known else "</think>"
         ending = tuple(tokenizer(f"\n{closing}\n\n", add_special_tokens=False)["input_ids"])
         room = budget + len(ending) + _SPARE_TOKENS if known or budget else 0
-        return cls(opening, closing, ending, budget, room)
+        return cls(opening=_OPENING_OF[closing], closing=closing, ending=ending, budget=budget, room=room)
 
     def are_open(self, text: str) -> bool:
         return text.rstrip().endswith(self.opening)
 
     def closed(self, prompt: str) -> str:
-        """Some templates open the thoughts themselves, whatever they are told."""
+        """Closes any thoughts that a prompt ends in. Some templates open them, whatever they are told."""
         return f"{prompt.rstrip()}\n\n{self.closing}\n\n" if self.are_open(prompt) else prompt
+
+
+def _control_tokens(tokenizer: Any) -> re.Pattern[str]:
+    """Returns a pattern for the tokens that the model would obey in a user's text. The longest match first."""
+    added = [token.content for token in tokenizer.added_tokens_decoder.values()]
+    in_brackets = [text for text in added if re.fullmatch(r"[<\[].+[>\]]", text)]
+    longest_first = sorted({*tokenizer.all_special_tokens, *in_brackets}, key=len, reverse=True)
+    return re.compile("|".join(map(re.escape, longest_first)))
 
 
 class ChatTemplate:
     def __init__(self, processor: Any, image_size: int | None = None, reasoning_tokens: int = 0) -> None:
-        self.processor, self._image_size = processor, image_size
+        self.processor = processor
+        self._image_size = image_size
         self.tokenizer = getattr(processor, "tokenizer", processor)
         source = str(processor.chat_template)
         self.thoughts = Thoughts.of(self.tokenizer, source, reasoning_tokens)
-        self._has_switch, self._has_tools = "enable_thinking" in source, "tool" in source
-        added = (token.content for token in self.tokenizer.added_tokens_decoder.values())
-        control = {*self.tokenizer.all_special_tokens, *(text for text in added if re.fullmatch(r"[<\[].+[>\]]", text))}
-        self._control = re.compile("|".join(map(re.escape, sorted(control, key=len, reverse=True))))
+        self._has_switch = "enable_thinking" in source
+        self._has_tools = "tool" in source
+        self._control = _control_tokens(self.tokenizer)
 
     def render(self, request: Request, reply: str = "", ended: bool = False) -> str:
-        """The prompt, ending in the given beginning of the reply, or in the whole reply and its end token.
+        """Writes the prompt. It ends in the beginning of the `reply`, or if `ended`, in all of it and its end token.
 
         A reply that is started or scored comes without thoughts.
         """
@@ -92,7 +101,7 @@ class ChatTemplate:
         return text.rstrip() + self._end_of_reply(messages) if ended else text
 
     def longest_reply(self, request: Request) -> int:
-        """The most tokens that can be generated for the request."""
+        """Returns the most tokens that can be generated for the request."""
         return request.max_tokens if request.start else request.max_tokens + self.thoughts.room
 
     def pixels(self, picture: Picture) -> Image.Image:
@@ -102,14 +111,14 @@ class ChatTemplate:
         return image
 
     def process(self, **inputs: Any) -> Any:
-        """What the model's own processor makes of texts and images."""
+        """Returns what the model's own processor makes of texts and images."""
         try:
             return self.processor(**inputs, return_tensors="pt")
         except ValueError as error:
             raise RejectedInput(f"the model's processor does not take the input: {error}") from error
 
     def needs_special_tokens(self, text: str) -> bool:
-        """Whether the tokenizer is to add its own, as `apply_chat_template` decides it."""
+        """Tells whether the tokenizer is to add special tokens of its own, as `apply_chat_template` decides it."""
         bos = self.tokenizer.bos_token
         return self.processor is not self.tokenizer and not (bos and text.startswith(bos))
 
@@ -127,17 +136,20 @@ class ChatTemplate:
         return text
 
     def _end_of_reply(self, messages: list[dict[str, Any]]) -> str:
-        """What the template puts after the last reply. Where that is no token, as in LLaVA-1.5, the end of text."""
+        """Returns what the template puts after the last reply.
+
+        Where that holds no control token, as in LLaVA-1.5, the token for the end of text is added.
+        """
         marked = self._apply([*messages[:-1], self._message(Turn("assistant", "REPLY"))])
         ending = marked.rpartition("REPLY")[2].rstrip()
         return ending if self._control.search(ending) else ending + str(self.tokenizer.eos_token)
 
     def _plain(self, text: str) -> str:
-        """A zero-width space inside a control token makes it ordinary text."""
+        """Makes control tokens ordinary text, by putting a zero-width space inside each."""
         return self._control.sub(lambda match: f"{match[0][0]}\u200b{match[0][1:]}", text)
 
     def _message(self, turn: Turn) -> dict[str, Any]:
-        """Texts that follow each other are one part, since a template would join them with nothing between."""
+        """Writes a turn for the template. Neighbouring texts are one part, or it would join them without a gap."""
         if self.processor is self.tokenizer:
             return {"role": turn.role, "content": self._plain(turn.text)}
         parts: list[dict[str, str]] = []

@@ -17,15 +17,21 @@ _COPIED = {3: 6, 2: 4, 1: 2}
 
 
 class Draft:
-    """Thoughts count as usage alone. The text, the log-probability and the request's limits are the answer's."""
+    """A reply that grows token by token.
+
+    Thoughts count as usage alone. The text, the log-probability and the request's limits are the answer's.
+    """
 
     def __init__(self, request: Request, prompt: list[int], template: ChatTemplate, end_tokens: frozenset[int]) -> None:
         self.request = request
         self.tokens: list[int] = []
         self.done = False
         self.random = torch.Generator().manual_seed(request.seed) if request.temperature else None
-        self._prompt, self._tokenizer, self._end_tokens = prompt, template.tokenizer, end_tokens
-        self._thoughts, self._longest = template.thoughts, template.longest_reply(request)
+        self._prompt = prompt
+        self._tokenizer = template.tokenizer
+        self._end_tokens = end_tokens
+        self._thoughts = template.thoughts
+        self._longest = template.longest_reply(request)
         self._logprobs: list[float] = []
         self._stopped = False
         self._answer_start = 0
@@ -51,26 +57,41 @@ class Draft:
         self.tokens.append(token)
         self._logprobs.append(logprob)
         self._follow_thoughts()
-        if answer := self.tokens[self._answer_start :]:
-            self._stopped = token in self._end_tokens or (bool(self.request.stop) and self._text() != self._decoded())
-        self.done = self._stopped or len(answer) >= self.request.max_tokens or len(self.tokens) >= self._longest
+        answer_length = len(self.tokens) - self._answer_start
+        if answer_length:
+            self._stopped = token in self._end_tokens or self._has_reached_a_stop()
+        self.done = self._stopped or answer_length >= self.request.max_tokens or len(self.tokens) >= self._longest
 
     def reply(self) -> Reply:
-        # A model can also close thoughts that nothing opened.
-        while self._thoughts.closing in self._verbatim(self.tokens[self._answer_start :]):
-            self._answer_start = next(
-                end
-                for end in range(self._answer_start, len(self.tokens) + 1)
-                if self._thoughts.closing in self._verbatim(self.tokens[self._answer_start : end])
-            )
-        usage = Usage(len(self._prompt), len(self.tokens))
-        text, logprobs, fields = self._text().rstrip(), self._logprobs[self._answer_start :], {}
+        self._skip_unopened_thoughts()
+        text = self._text().rstrip()
+        logprobs = self._logprobs[self._answer_start :]
+        fields = {}
         if json_object(text):
             pieces = [self._verbatim([token]) for token in self.tokens[self._answer_start :]]
             fields = field_logprobs(list(zip(pieces, logprobs, strict=True)))
-        return Reply(text, "stop" if self._stopped else "length", usage, sum(logprobs, 0.0), field_logprobs=fields)
+        return Reply(
+            text=text,
+            finish="stop" if self._stopped else "length",
+            usage=Usage(prompt_tokens=len(self._prompt), completion_tokens=len(self.tokens)),
+            logprob=sum(logprobs, 0.0),
+            field_logprobs=fields,
+        )
+
+    def _skip_unopened_thoughts(self) -> None:
+        """Moves the answer's start past each closing mark. A model can also close thoughts that nothing opened."""
+        closing = self._thoughts.closing
+        while closing in self._verbatim(self.tokens[self._answer_start :]):
+            end = self._answer_start
+            while closing not in self._verbatim(self.tokens[self._answer_start : end]):
+                end += 1
+            self._answer_start = end
+
+    def _has_reached_a_stop(self) -> bool:
+        return bool(self.request.stop) and self._text() != self._decoded()
 
     def _follow_thoughts(self) -> None:
+        """Moves to the next phase if the newest token begins it, and keeps the answer's start behind any thoughts."""
         if self._phase == "undecided":
             beginning = self._verbatim(self.tokens).lstrip()
             if beginning.startswith(self._thoughts.opening):
@@ -89,19 +110,21 @@ class Draft:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=False))
 
     def _decoded(self) -> str:
+        """Returns the whole answer as text."""
         # Some tokenizers drop the space before a first token, so decode after the prompt's last one.
         tail = self._prompt[-1:]
         answer = [token for token in self.tokens[self._answer_start :] if token not in self._end_tokens]
-        before, whole = (
-            self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-            for ids in (tail, tail + answer)
-        )
-        text: str = whole.removeprefix(before)
+        text = self._plain(tail + answer).removeprefix(self._plain(tail))
         return text if self.request.start else text.lstrip()
 
+    def _plain(self, tokens: list[int]) -> str:
+        return str(self._tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+
     def _text(self) -> str:
+        """Returns the answer up to its first stop string."""
         text = self._decoded()
-        return text[: min((text.index(stop) for stop in self.request.stop if stop in text), default=len(text))]
+        stops = [text.index(stop) for stop in self.request.stop if stop in text]
+        return text[: min(stops, default=len(text))]
 
 
 def advance(drafts: Sequence[Draft], logits: Tensor) -> None:
@@ -110,7 +133,8 @@ def advance(drafts: Sequence[Draft], logits: Tensor) -> None:
     tokens = logprobs.argmax(-1)
     for row, draft in enumerate(drafts):
         if draft.random is not None:
-            weights = (logprobs[row].cpu().nan_to_num(neginf=-torch.inf) / draft.request.temperature).softmax(-1)
+            own = logprobs[row].cpu().nan_to_num(neginf=-torch.inf)  # NaN would raise, and fail the whole batch
+            weights = (own / draft.request.temperature).softmax(-1)
             tokens[row] = int(torch.multinomial(weights, 1, generator=draft.random))
     chosen = logprobs.gather(1, tokens[:, None])[:, 0]
     for draft, token, logprob in zip(drafts, tokens.tolist(), chosen.tolist(), strict=True):
@@ -119,18 +143,19 @@ def advance(drafts: Sequence[Draft], logits: Tensor) -> None:
 
 def end_tokens(model: Any, tokenizer: Any) -> frozenset[int]:
     configured = model.generation_config.eos_token_id
-    tokens = [tokenizer.eos_token_id, *(configured if isinstance(configured, list) else [configured])]
-    return frozenset(token for token in tokens if token is not None)
+    if not isinstance(configured, list):
+        configured = [configured]
+    return frozenset(token for token in (tokenizer.eos_token_id, *configured) if token is not None)
 
 
 def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
-    """How many tokens two sequences start alike with."""
+    """Counts the tokens that two sequences start alike with."""
     differing = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differing, min(len(first), len(second)))
 
 
 def guesses(prompt: Sequence[int], reply: Sequence[int], closing: int | None, most: int) -> list[tuple[int, ...]]:
-    """At most `most` ways for the reply to go on. Each is one token longer than an earlier one, or is a single token.
+    """Guesses at most `most` ways for the reply to go on. Each is a single token, or extends an earlier guess by one.
 
     A rewrite mostly copies its prompt. A short answer mostly ends as the last one did, with the token `closing`.
     """
@@ -143,7 +168,7 @@ def guesses(prompt: Sequence[int], reply: Sequence[int], closing: int | None, mo
 
 
 def _after_longest_match(prompt: Sequence[int], reply: Sequence[int]) -> tuple[int, ...]:
-    """What follows the reply's last tokens, where the prompt last has them."""
+    """Finds the reply's last tokens where the prompt last has them, and returns what follows there."""
     for length, count in _COPIED.items():
         ending = list(reply[-length:])
         if len(ending) < length:

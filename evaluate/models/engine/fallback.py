@@ -16,7 +16,8 @@ class _FollowDrafts(LogitsProcessor):
     """Lets each row keep its own seed, length and stop strings inside one `generate` call."""
 
     def __init__(self, drafts: list[Draft], end_token: int) -> None:
-        self._drafts, self._end_token = drafts, end_token
+        self._drafts = drafts
+        self._end_token = end_token
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Any:
         live = [row for row, draft in enumerate(self._drafts) if not draft.done]
@@ -31,46 +32,49 @@ class BatchedGenerate:
     batch_size = 16
 
     def __init__(self, model: Any, template: ChatTemplate) -> None:
-        self._model, self._template = model, template
+        self._model = model
+        self._template = template
         self._end_tokens = end_tokens(model, template.tokenizer)
         template.tokenizer.padding_side = "left"
         template.tokenizer.pad_token = template.tokenizer.pad_token or template.tokenizer.eos_token
 
     def shrink(self) -> None:
-        """Nothing is held between batches."""
+        """Does nothing, since this path holds no memory between batches."""
 
     def inputs(self, requests: Sequence[Request], replies: Sequence[str], ended: bool = False) -> Any:
-        """What the model's own processor makes of the requests."""
+        """Returns what the model's own processor makes of the requests."""
         texts = [self._template.render(request, reply, ended) for request, reply in zip(requests, replies, strict=True)]
         images = [[self._template.pixels(image) for image in request.images] for request in requests]
-        batch = self._template.process(
-            text=texts,
-            **({"images": images} if any(images) else {}),
-            add_special_tokens=self._template.needs_special_tokens(texts[0]),
-            padding=True,
-        ).to(self._model.device)
+        options: dict[str, Any] = {"add_special_tokens": self._template.needs_special_tokens(texts[0]), "padding": True}
+        if any(images):  # a tokenizer takes no such argument
+            options["images"] = images
+        batch = self._template.process(text=texts, **options).to(self._model.device)
         return {
             key: value.to(self._model.dtype) if value.is_floating_point() else value for key, value in batch.items()
         }
 
     def complete(self, requests: Sequence[Request]) -> list[Result]:
         results: dict[int, Result] = {}
+        by_image_count: dict[int, list[int]] = {}  # not every processor takes a mixed batch
         for index, request in enumerate(requests):
             if request.features:
                 results[index] = Failure("unsupported", "a model outside the fast path gives no features")
             elif request.continuations:
                 results[index] = self._score(request)
-        for count in {len(request.images) for request in requests}:  # not every processor takes a mixed batch
-            group = {i: r for i, r in enumerate(requests) if i not in results and len(r.images) == count}
-            if group:
-                results.update(zip(group, self._generate(list(group.values())), strict=True))
+            else:
+                by_image_count.setdefault(len(request.images), []).append(index)
+        for _, indices in sorted(by_image_count.items()):
+            replies = self._generate([requests[index] for index in indices])
+            results.update(zip(indices, replies, strict=True))
         return [results[index] for index in range(len(requests))]
 
     def _generate(self, requests: list[Request]) -> list[Result]:
         inputs = self.inputs(requests, [request.start for request in requests])
         steps = max(map(self._template.longest_reply, requests))
         if failure := context_overflow(self._model, inputs["input_ids"].shape[1] + steps):
-            return [failure] if len(requests) == 1 else [self._generate([request])[0] for request in requests]
+            if len(requests) == 1:
+                return [failure]
+            return [self._generate([request])[0] for request in requests]  # so that only the long ones fail
         drafts = [
             Draft(request, ids[mask.bool()].tolist(), self._template, self._end_tokens)
             for request, ids, mask in zip(requests, inputs["input_ids"], inputs["attention_mask"], strict=True)
@@ -90,7 +94,8 @@ class BatchedGenerate:
 
     def _score(self, request: Request) -> Result:
         prompt = self.inputs([request], [request.start])["input_ids"][0].tolist()
-        scores, used = [], len(prompt)
+        scores = []
+        used = len(prompt)
         for text in request.continuations:
             inputs = self.inputs([request], [request.start + text])
             tokens = inputs["input_ids"][0]

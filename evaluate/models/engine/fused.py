@@ -17,9 +17,14 @@ import torch
 from torch import Tensor
 
 _OPTIONS = (
-    *("-O3", "-mavx2", "-mfma", "-shared", "-fPIC"),
+    "-O3",
+    "-mavx2",
+    "-mfma",
+    "-shared",
+    "-fPIC",
     "-ffp-contract=off",  # so that it rounds where the source says
-    *("-fopenmp", "-nodefaultlibs"),  # so that it runs on torch's threads, and brings no OpenMP of its own
+    "-fopenmp",  # so that it runs on torch's threads
+    "-nodefaultlibs",  # so that it brings no OpenMP of its own
 )
 
 
@@ -51,14 +56,25 @@ def _compiled(build: Build) -> Callable[..., None]:
         if built.returncode:
             raise OSError(f"gcc fails: {built.stderr}")
         product = ctypes.CDLL(str(library)).product
-    product.argtypes, product.restype = [ctypes.c_void_p] * 3 + [ctypes.c_int64] * 2, None
+    # The arguments are the layer, its input, its output, the number of rows and the number of threads.
+    product.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64]
+    product.restype = None
     return product
 
 
 class _Layer(ctypes.Structure):
+    """A layer as `fused.c` declares it."""
+
     _fields_ = (
-        *((name, ctypes.c_int64) for name in ("inputs", "outputs", "rounds_half_up")),
-        *((name, ctypes.c_void_p) for name in ("balance", "rotation", "scales", "bias", "weights", "offsets")),
+        ("inputs", ctypes.c_int64),
+        ("outputs", ctypes.c_int64),
+        ("rounds_half_up", ctypes.c_int64),
+        ("balance", ctypes.c_void_p),
+        ("rotation", ctypes.c_void_p),
+        ("scales", ctypes.c_void_p),
+        ("bias", ctypes.c_void_p),
+        ("weights", ctypes.c_void_p),
+        ("offsets", ctypes.c_void_p),
     )
 
 
@@ -78,9 +94,14 @@ class FusedProduct:
         self._outputs, self._inputs = weights.shape
         if build == VNNI_BFLOAT16:
             rotation = rotation.bfloat16().unflatten(0, (-1, 2)).transpose(1, 2)
-        tensors = {"balance": balance, "rotation": rotation, "scales": scales}
-        tensors["weights"] = weights.contiguous().view(torch.int32).unflatten(0, (-1, build.panel)).transpose(1, 2)
-        tensors["offsets"] = 128 * weights.int().sum(1, dtype=torch.int32)
+        in_fours = weights.contiguous().view(torch.int32)  # the kernel multiplies four channels at a time
+        tensors = {
+            "balance": balance,
+            "rotation": rotation,
+            "scales": scales,
+            "weights": in_fours.unflatten(0, (-1, build.panel)).transpose(1, 2),
+            "offsets": 128 * weights.int().sum(1, dtype=torch.int32),  # its inputs are bytes, with 128 for zero
+        }
         if bias is not None:
             tensors["bias"] = bias
         self._kept_alive = {name: tensor.contiguous() for name, tensor in tensors.items()}

@@ -32,7 +32,7 @@ TESTED = {
     "qwen3_vl": {"qwen3_vl_text"},
     "smolvlm": {"llama"},
 }
-"""Each with the decoders that the tests hold to `generate`. Any other is examined when it loads."""
+"""The tests hold these families, with these decoders, to `generate`. Any other is examined when it loads."""
 
 OWN_IMAGE_SIZE = {"gemma3", "idefics3", "llava", "smolvlm"}
 """These scale every image to a size of their own, so a large photo costs no more than a small one."""
@@ -52,17 +52,22 @@ ENGINE_VERSION = 2
 _SAME_SINCE = {"idefics3": 1, "llava": 1, "llama": 1}
 """Families whose replies are still those of an earlier version, so that their cached replies stay in use."""
 DEFAULT_IMAGE_SIZE = 1024
+_ROTATION_WIDTH = 64
+"""int8 pads a layer whose width is no multiple of this."""
+_SMALL_PARAMETERS = 2.5e9
+"""A decoder with fewer parameters does not follow a long prompt."""
 
 
 def pick_device(wanted: str) -> str:
-    """The device for a `device` setting. One that is named and cannot be used raises `UserError`."""
+    """Returns the device for a `device` setting. One that is named and cannot be used raises `UserError`."""
     kind, _, number = wanted.partition(":")
     if kind == "auto":
         return _best_device()
     if kind == "mps" and not torch.backends.mps.is_available():
         raise UserError("device=mps: torch finds no such device here. Use device=auto.")
     if kind == "cuda":
-        index, count = int(number or 0), torch.cuda.device_count()
+        index = int(number or 0)
+        count = torch.cuda.device_count()
         if torch.cuda.is_available() and index >= count:
             known = ", ".join(f"cuda:{one}" for one in range(count))
             raise UserError(f"device={wanted}: torch finds only {known} here. Use one of those, or device=auto.")
@@ -72,7 +77,7 @@ def pick_device(wanted: str) -> str:
 
 
 def pick_float(device: str) -> Precision:
-    """The fastest floating-point type. Without hardware support, bfloat16 is slower than float32."""
+    """Returns the fastest floating-point type. Without hardware support, bfloat16 is slower than float32."""
     if device.startswith("cuda"):
         return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
     if device == "mps":
@@ -93,7 +98,7 @@ def _best_device() -> str:
 
 
 def _cuda_obstacle(index: int) -> str | None:
-    """Why torch cannot compute on this GPU, if it cannot."""
+    """Says why torch cannot compute on this GPU, or returns None if it can."""
     build = f"torch {torch.__version__}"
     if not torch.cuda.is_available():
         if torch.version.cuda is None:
@@ -103,15 +108,18 @@ def _cuda_obstacle(index: int) -> str | None:
         return None
     major, minor = torch.cuda.get_device_capability(index)
     built = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    if not built:
+        return None
     for kind, built_major, built_minor in built:
+        is_old_enough = (int(built_major), int(built_minor)) <= (major, minor)
         # Machine code (sm) runs within its generation. PTX (compute) runs on every later GPU too.
-        if (int(built_major), int(built_minor)) <= (major, minor) and (kind == "compute" or int(built_major) == major):
+        if is_old_enough and (kind == "compute" or int(built_major) == major):
             return None
-    return f"{build} has no kernels for a GPU of compute capability {major}.{minor}" if built else None
+    return f"{build} has no kernels for a GPU of compute capability {major}.{minor}"
 
 
 def _has_nvidia_gpu() -> bool:
-    """Whether the driver lists a GPU, and the user has not hidden it."""
+    """Tells whether the driver lists a GPU, and the user has not hidden it."""
     program = shutil.which("nvidia-smi")
     if not program or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return False
@@ -127,16 +135,28 @@ def _has_nvidia_gpu() -> bool:
 def _warn_of_unused_gpu(obstacle: str) -> None:
     log.warning(
         "This machine has a GPU, but the model runs on the CPU, many times slower: %s. %s, or set device=cpu.",
-        *(obstacle, _REMEDY),
+        obstacle,
+        _REMEDY,
     )
 
 
 def describe(model: LocalSettings) -> ModelInfo:
-    """A key joins the identity only where it has an effect, so that a new setting keeps older caches usable."""
     config_file, revision = _locate(model.name, model.revision)
     config = json.loads(config_file.read_text())
-    family = config.get("model_type", "")
     sees = any(key.startswith(("vision", "image_token")) for key in config)
+    identity = _identity(model, config, revision, sees)
+    return ModelInfo(
+        identity,
+        Abilities(images=sees, logprob=True, start=True, continuations=True, features=sees),
+        always_logprob=True,
+        small=_is_small(config.get("text_config") or config),
+        tariff=Tariff(reasoning_tokens=identity.get("reasoning_tokens", 0)),
+    )
+
+
+def _identity(model: LocalSettings, config: dict[str, Any], revision: str, sees: bool) -> dict[str, Any]:
+    """A key joins the identity only where it has an effect, so that a new setting keeps older caches usable."""
+    family = config.get("model_type", "")
     device = pick_device(model.device)
     precision = _pick_precision(model.precision, device, family)
     identity: dict[str, Any] = {
@@ -154,20 +174,18 @@ def describe(model: LocalSettings) -> ModelInfo:
         identity |= {"thinking": True, "reasoning_tokens": model.reasoning_tokens}
     if device == "cpu":
         identity |= _arithmetic(precision)
-    parts = [config, config.get("text_config") or {}, config.get("vision_config") or {}]
-    if precision == "int8" and any(
-        part.get(key, 0) % 64 for part in parts for key in ("hidden_size", "intermediate_size")
-    ):
+    if precision == "int8" and _has_odd_widths(config):
         identity["padded"] = True  # older caches have these widths without a rotation
     if model.adapter:
-        identity["adapter"] = digest([digest(file.read_bytes()) for file in sorted(model.adapter.glob("adapter_*"))])
-    return ModelInfo(
-        identity,
-        Abilities(images=sees, logprob=True, start=True, continuations=True, features=sees),
-        always_logprob=True,
-        small=_is_small(config.get("text_config") or config),
-        tariff=Tariff(reasoning_tokens=identity.get("reasoning_tokens", 0)),
-    )
+        files = sorted(model.adapter.glob("adapter_*"))
+        identity["adapter"] = digest([digest(file.read_bytes()) for file in files])
+    return identity
+
+
+def _has_odd_widths(config: dict[str, Any]) -> bool:
+    parts = [config, config.get("text_config") or {}, config.get("vision_config") or {}]
+    widths = [part.get(key, 0) for part in parts for key in ("hidden_size", "intermediate_size")]
+    return any(width % _ROTATION_WIDTH != 0 for width in widths)
 
 
 def _pick_precision(wanted: str, device: str, family: str) -> str:
@@ -185,10 +203,11 @@ def _pick_precision(wanted: str, device: str, family: str) -> str:
 
 
 def _arithmetic(precision: str) -> dict[str, Any]:
-    """What changes the rounding on a CPU."""
+    """Returns the keys of the identity for all that changes the rounding on a CPU."""
     if precision == "int8":
-        kernel, arithmetic = int8_kernel(), int8_arithmetic()
-        if (kernel, arithmetic) == ("avx2", "rotation by 32"):  # the only arithmetic that `avx2` alone has stood for
+        kernel = int8_kernel()
+        arithmetic = int8_arithmetic()
+        if kernel == "avx2" and arithmetic == "rotation by 32":  # the only arithmetic that `avx2` alone has stood for
             return {"kernel": kernel}
         return {"kernel": kernel, "arithmetic": arithmetic}
     if precision != "float16" and expects_products(precision) and not has_products(precision):
@@ -196,18 +215,22 @@ def _arithmetic(precision: str) -> dict[str, Any]:
     return {}
 
 
-def _is_small(text: dict[str, Any]) -> bool:
+def _is_small(text_config: dict[str, Any]) -> bool:
     """A decoder layer has about 12 matrices of its width squared. Configs leave out the sizes of a 7B model."""
-    return bool(12 * text.get("num_hidden_layers", 32) * text.get("hidden_size", 4096) ** 2 < 2.5e9)
+    layers = text_config.get("num_hidden_layers", 32)
+    width = text_config.get("hidden_size", 4096)
+    return bool(12 * layers * width**2 < _SMALL_PARAMETERS)
 
 
 def _locate(name: str, revision: str | None) -> tuple[Path, str]:
-    """The model's config file, and a value that changes whenever its weights do."""
-    if Path(name).is_dir():
-        if not (Path(name) / "config.json").is_file():
+    """Returns the model's config file, and a value that changes whenever its weights do."""
+    folder = Path(name)
+    if folder.is_dir():
+        if not (folder / "config.json").is_file():
             raise UserError(f"{name} has no config.json. Give a folder that save_pretrained wrote.")
-        files = sorted(file for file in Path(name).iterdir() if file.is_file())
-        return Path(name) / "config.json", digest([(f.name, f.stat().st_size, f.stat().st_mtime_ns) for f in files])
+        files = sorted(file for file in folder.iterdir() if file.is_file())
+        listing = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+        return folder / "config.json", digest(listing)
     try:
         cached = try_to_load_from_cache(name, "config.json", revision=revision)
         file = Path(cached if isinstance(cached, str) else hf_hub_download(name, "config.json", revision=revision))
@@ -216,4 +239,4 @@ def _locate(name: str, revision: str | None) -> tuple[Path, str]:
             f"Model {name} is neither a folder nor to be had from the Hugging Face hub "
             f"({str(error).strip().splitlines()[0]}). Check its name and revision, your network and HF_TOKEN."
         ) from None
-    return file, file.parent.name
+    return file, file.parent.name  # the hub's cache names the folder after the commit

@@ -19,10 +19,12 @@ log = logging.getLogger(__name__)
 Product = Callable[[Tensor], Tensor]
 _FEW_VALUES = 2**16
 """On a tensor this small, starting an operation takes longer than computing it."""
+_TOLERANCES = {"float32": 1e-4, "bfloat16": 0.02, "int8": 0.04}
+"""Rounding to each type leaves a trial's relative error below this, and a broken kernel is far above it."""
 
 
 def passes_trial(name: str, multiply: Callable[[Tensor, Tensor], Tensor], tolerance: float) -> bool:
-    """Whether `multiply(x, weight)` gives `x @ weight.T`, for whole numbers up to 127. If not, this says so.
+    """Tells whether `multiply(x, weight)` gives `x @ weight.T` for whole numbers up to 127, and warns if not.
 
     torch may drop or change a private call in any release.
     """
@@ -45,22 +47,25 @@ def passes_trial(name: str, multiply: Callable[[Tensor, Tensor], Tensor], tolera
 
 
 def expects_products(precision: str) -> bool:
-    """Whether this processor and this build of torch should have oneDNN's products in float32 or bfloat16."""
+    """Tells whether this processor and this build of torch should have oneDNN's products in float32 or bfloat16."""
     instructions = "avx512_bf16" if precision == "bfloat16" else "avx2"
     return bool(torch.cpu.get_capabilities().get(instructions)) and torch.backends.mkldnn.is_available()
 
 
 @functools.cache
 def has_products(precision: str) -> bool:
-    """Whether it has them, and they work."""
+    """Tells whether oneDNN's products in float32 or bfloat16 are here, and work."""
     dtype = getattr(torch, precision)
 
     def multiply(x: Tensor, weight: Tensor) -> Tensor:
-        """In both of the ways that the engine does: packed with a bias, and as the weights lie."""
-        x, weight, bias = x.to(dtype), weight.to(dtype), 100 * weight[:, 0].to(dtype)
-        return (PackedProduct(weight, bias)(x).float() - bias + linear(x, weight)) / 2
+        """Averages both ways in which the engine multiplies: packed with a bias, and as the weights lie."""
+        x = x.to(dtype)
+        weight = weight.to(dtype)
+        bias = 100 * weight[:, 0]
+        packed = PackedProduct(weight, bias)(x).float() - bias
+        return (packed + linear(x, weight)) / 2
 
-    tolerance = 0.02 if precision == "bfloat16" else 1e-4
+    tolerance = _TOLERANCES["bfloat16" if precision == "bfloat16" else "float32"]
     return expects_products(precision) and passes_trial(f"oneDNN's {precision} product", multiply, tolerance)
 
 
@@ -73,7 +78,8 @@ class PackedProduct:
     """`x @ weight.T + bias`, with the weights laid out once instead of at every call."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        self._weight, self._bias = torch.ops.mkldnn._reorder_linear_weight(weight, 256), bias
+        self._weight = torch.ops.mkldnn._reorder_linear_weight(weight, 256)  # laid out for about so many rows
+        self._bias = bias
 
     def __call__(self, x: Tensor) -> Tensor:
         return linear(x, self._weight, self._bias)
@@ -81,7 +87,7 @@ class PackedProduct:
 
 @functools.cache
 def int8_kernel() -> str | None:
-    """The kernel that makes int8 faster than float32 here, if one does and it works.
+    """Names the kernel that makes int8 faster than float32 here, if one does and it works.
 
     `vnni` is oneDNN with all eight bits of the weights.
     `avx2` is FBGEMM for text and oneDNN for images. Where only one of those works, it does both, under its own name.
@@ -98,18 +104,18 @@ def int8_kernel() -> str | None:
 
 
 def has_int8() -> bool:
-    """Whether int8 can be computed here at all. `torch._int_mm` runs on any processor, if slowly."""
+    """Tells whether int8 can be computed here at all. `torch._int_mm` runs on any processor, if slowly."""
     return int8_kernel() is not None or _works(_by_int_mm)
 
 
 @functools.cache
 def _works(kernel: Callable[[Tensor], Product]) -> bool:
     name = kernel.__name__.removeprefix("_by_")
-    return passes_trial(f"The int8 kernel {name}", lambda x, weight: kernel(weight)(x), tolerance=0.04)
+    return passes_trial(f"The int8 kernel {name}", lambda x, weight: kernel(weight)(x), _TOLERANCES["int8"])
 
 
 def int8_arithmetic() -> str:
-    """All beside the kernel that changes how int8 rounds."""
+    """Describes all beside the kernel that changes how int8 rounds. The words are part of the model's identity."""
     if has_products("bfloat16"):
         return "rotation by 64 and image attention in bfloat16"
     return "rotation by 32" if has_products("float32") else "rotation by 32, without oneDNN"
@@ -124,13 +130,14 @@ def _hadamard(size: int) -> Tensor:
 
 @functools.cache
 def _rotation() -> tuple[int, Product]:
-    """A block size, and the product of such blocks of channels with a Hadamard matrix."""
-    size = 64 if has_products("bfloat16") else 32  # in float32, a larger one costs more than it gains
-    matrix = _hadamard(size)
+    """Returns a block size, and a function that multiplies such blocks of channels by a Hadamard matrix."""
     if has_products("bfloat16"):  # which holds the entries, 1/8, exactly
-        product = PackedProduct(matrix.bfloat16(), None)
-        return size, lambda blocks: product(blocks.bfloat16()).float()
-    return size, _quick_on_few_rows(matrix) if has_products("float32") else lambda blocks: blocks @ matrix
+        product = PackedProduct(_hadamard(64).bfloat16(), None)
+        return 64, lambda blocks: product(blocks.bfloat16()).float()
+    matrix = _hadamard(32)  # in float32, a larger one costs more than it gains
+    if has_products("float32"):
+        return 32, _quick_on_few_rows(matrix)
+    return 32, lambda blocks: blocks @ matrix
 
 
 def _quick_on_few_rows(matrix: Tensor) -> Product:
@@ -153,27 +160,30 @@ def _quick_on_few_rows(matrix: Tensor) -> Product:
 
 
 def _rotated(rows: Tensor) -> Tensor:
-    """With zeros added where the width is no multiple of the block. They leave the product as it is."""
+    """Rotates each block of channels. A last block is filled up with zeros, which leave the product as it is."""
     size, rotate = _rotation()
-    rows = torch.nn.functional.pad(rows, (0, -rows.shape[1] % size)) if rows.shape[1] % size else rows
+    missing = -rows.shape[1] % size
+    if missing:
+        rows = torch.nn.functional.pad(rows, (0, missing))
     return rotate(rows.reshape(-1, size)).view(rows.shape)
 
 
 def _balanced_and_rotated(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """A copy of the weights, and the factors that the input channels need in return."""
+    """Returns a balanced and rotated copy of the weights, and the factors that the input channels need in return."""
     weight = weight.to(torch.float32, copy=True)
     balance = weight.square().mean(0).clamp_min(1e-16).pow(0.25)
     return _rotated(weight.div_(balance)), balance
 
 
 def _largest(rows: Tensor) -> Tensor:
+    """Finds each row's largest magnitude. On many values, two passes are faster than a copy for `abs`."""
     if rows.numel() <= _FEW_VALUES:
         return rows.abs().amax(1, keepdim=True).clamp_min_(1e-12)
     return torch.maximum(rows.amax(1, keepdim=True), rows.amin(1, keepdim=True).neg_()).clamp_min_(1e-12)
 
 
 def _full_range(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """Weights and scales for a kernel that adds in 32 bits."""
+    """Rounds the weights for a kernel that adds in 32 bits, and returns them with their scales."""
     scale = _largest(weight) / 127
     return weight.div_(scale).round_().to(torch.int8), scale[:, 0]
 
@@ -184,31 +194,34 @@ def _by_int_mm(weight: Tensor) -> Product:
 
 
 def _on_bytes(quantized: Tensor, scale: Tensor) -> Product:
-    """oneDNN's product of unsigned bytes, where 128 stands for zero. On signed ones it is far slower."""
-    packed, zeros = torch.ops.onednn.qlinear_prepack(quantized, None), scale.long() * 0
+    """Prepares oneDNN's product of unsigned bytes, where 128 stands for zero. On signed ones it is far slower."""
+    packed = torch.ops.onednn.qlinear_prepack(quantized, None)
+    zeros = scale.long() * 0
     return lambda rows: torch.ops.onednn.qlinear_pointwise(
         rows, 1.0, 128, packed, scale, zeros, None, 1.0, 0, torch.float32, "none", [], ""
     )
 
 
 def _by_vnni(weight: Tensor) -> Product:
-    """The results of `torch._int_mm`, with the weights laid out once instead of at every call."""
+    """Gives the results of `torch._int_mm`, with the weights laid out once instead of at every call."""
     multiply = _on_bytes(*_full_range(weight))
     # Flipping the top bit adds 128. torch converts to signed bytes several times faster than to unsigned ones.
     return lambda rows: multiply(rows.round_().to(torch.int8).view(torch.uint8).bitwise_xor_(128))
 
 
 def _unsaturating(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """Weights and scales for AVX2, which adds neighbouring products with bytes up to 255 in 16 bits.
+    """Rounds the weights for AVX2, and returns them with their scales.
 
-    So two neighbours may come to 128 at most. Rounding adds up to 1 to the 127.
+    AVX2 adds neighbouring products with bytes up to 255 in 16 bits, so two neighbouring weights may come to 128 at
+    most. They are scaled to 127, to which rounding adds up to 1.
     """
-    scale = torch.maximum(_largest(weight), _largest(weight[:, ::2] + weight[:, 1::2])) / 127
+    neighbours = weight[:, ::2] + weight[:, 1::2]
+    scale = torch.maximum(_largest(weight), _largest(neighbours)) / 127
     return weight.div_(scale).round_().to(torch.int8), scale[:, 0]
 
 
 def _by_fbgemm(weight: Tensor) -> Product:
-    """The faster AVX2 kernel for a few rows."""
+    """Prepares FBGEMM, which is the faster AVX2 kernel for a few rows."""
     quantized, scale = _unsaturating(weight)
     torch.backends.quantized.engine = "fbgemm"
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # quantized tensors are deprecated
@@ -218,7 +231,7 @@ def _by_fbgemm(weight: Tensor) -> Product:
 
 
 def _by_onednn(weight: Tensor) -> Product:
-    """The faster AVX2 kernel for the thousand rows of an image."""
+    """Prepares oneDNN, which is the faster AVX2 kernel for the thousand rows of an image."""
     multiply = _on_bytes(*_unsaturating(weight))
     return lambda rows: multiply(rows.add_(128.5).to(torch.uint8))
 
@@ -246,15 +259,16 @@ class Int8Product:
 
 
 def int8_product(weight: Tensor, bias: Tensor | None, many_rows: bool = False) -> Product:
-    """An `Int8Product`, or where it can be had, the fused kernel that gives the same results sooner."""
+    """Makes an `Int8Product`, or where it can be had, the fused kernel that gives the same results sooner."""
     build = _fused_build(many_rows)
-    if build and weight.shape[0] % build.panel == 0 and weight.shape[1] % build.block == 0 and _fusing_works(build):
+    outputs, inputs = weight.shape
+    if build and outputs % build.panel == 0 and inputs % build.block == 0 and _fusing_works(build):
         return _fused(build, weight, bias, many_rows)
     return Int8Product(weight, bias, many_rows)
 
 
 def _fused_build(many_rows: bool) -> fused.Build | None:
-    """The build that rounds as torch does here. There is none where torch's kernel has faster instructions."""
+    """Picks the build that rounds as torch does here. There is none where torch's kernel has faster instructions."""
     cpu = torch.cpu.get_capabilities()
     if not (fused.can_build() and has_products("float32")) or cpu.get("amx_int8"):
         return None
@@ -275,9 +289,12 @@ def _fused(build: fused.Build, weight: Tensor, bias: Tensor | None, many_rows: b
 @functools.cache
 def _fusing_works(build: fused.Build) -> bool:
     def multiply(x: Tensor, weight: Tensor) -> Tensor:
-        for bias, many_rows in ((None, False), (weight[:, 0], False), (None, True), (weight[:, 0], True)):
-            if not torch.equal(_fused(build, weight, bias, many_rows)(x), Int8Product(weight, bias, many_rows)(x)):
-                raise ValueError("it rounds in another way than torch")
+        for many_rows in (False, True):
+            for bias in (None, weight[:, 0]):
+                found = _fused(build, weight, bias, many_rows)(x)
+                expected = Int8Product(weight, bias, many_rows)(x)
+                if not torch.equal(found, expected):
+                    raise ValueError("it rounds in another way than torch")
         return _fused(build, weight, None, False)(x)
 
-    return passes_trial("The fused int8 kernel", multiply, tolerance=0.04)
+    return passes_trial("The fused int8 kernel", multiply, _TOLERANCES["int8"])

@@ -8,11 +8,12 @@ from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 _OMP_PAUSE_SOFT = 1
-_M_TOP_PAD, _M_MMAP_THRESHOLD = -2, -3
+_M_TOP_PAD = -2
+_M_MMAP_THRESHOLD = -3
 T = TypeVar("T")
 
 _LOADING = threading.RLock()
-"""One for the process: transformers imports lazily, and changes torch's defaults while it loads weights."""
+"""The process loads one thing at a time: transformers imports lazily, and changes torch's defaults while it loads."""
 
 
 def release_threads() -> None:
@@ -42,8 +43,10 @@ def start_vector_math() -> None:
 
 
 def _call(name: str, *arguments: int) -> None:
-    """A system without the function does not have the habit either."""
-    if sys.platform == "linux" and (function := getattr(ctypes.CDLL(None), name, None)):
+    """Calls a C function if this process has it. A system without the function does not have the habit either."""
+    if sys.platform != "linux":
+        return
+    if function := getattr(ctypes.CDLL(None), name, None):
         function(*arguments)
 
 
@@ -75,7 +78,7 @@ class Once(Generic[T]):
 
 
 def _without_collection(make: Callable[[], T]) -> T:
-    """torch and transformers make a million lasting objects on import, and the collector would walk them often."""
+    """Pauses the collector, which would often walk the million lasting objects that torch and transformers make."""
     enabled = gc.isenabled()
     gc.disable()
     try:

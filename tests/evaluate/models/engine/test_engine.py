@@ -9,7 +9,7 @@ from PIL import Image
 from evaluate.data.images import Picture
 from evaluate.models import Failure, LocalModel, Request, Turn
 from evaluate.models.engine import decoder as decoder_module
-from evaluate.models.engine import prompts
+from evaluate.models.engine import images as images_module
 from evaluate.models.engine.drafts import guesses
 from evaluate.models.engine.engine import Engine
 from evaluate.models.engine.fallback import BatchedGenerate
@@ -276,7 +276,7 @@ def test_the_features_of_a_batch_and_those_on_disk_are_bounded(tmp_path, monkeyp
     engine, held = engine_for("idefics3", feature_folder=tmp_path / "model"), []
     requests = [ask("x", picture(seed), max_tokens=2) for seed in range(12)]
     size = engine.path.images(A).features.nbytes
-    monkeypatch.setattr(prompts, "DISK_BYTES", 5 * size)
+    monkeypatch.setattr(images_module, "DISK_BYTES", 5 * size)
     engine.path.images._room_on_disk, engine.path._feature_bytes, run = 0, 2 * size, engine.path._run
     monkeypatch.setattr(engine.path, "_run", lambda batch: (held.append(len(batch)), run(batch))[1])
     expected = [reply.text for reply in engine_for("idefics3").complete(requests)]
