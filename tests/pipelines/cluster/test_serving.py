@@ -76,3 +76,15 @@ def test_our_messages_are_shown_only_inside_the_block(capsys):
         logging.getLogger("optimize.any").info("inside")
     logging.getLogger("optimize.any").info("outside")
     assert capsys.readouterr().err == "inside\n"
+
+
+def test_a_ray_that_has_renamed_one_of_its_private_parts_is_not_started(monkeypatch):
+    ray = import_ray()
+    from ray._private.node import Node
+
+    start_monitor = Node.start_monitor
+    monkeypatch.setattr(ray, "init", lambda **_: pytest.fail("Ray was started"))
+    monkeypatch.delattr(Node, "start_api_server")
+    with pytest.raises(UserError, match=r"Ray did not start .*start_api_server"), cluster(None):
+        pass
+    assert Node.start_monitor is start_monitor
