@@ -26,19 +26,26 @@ class ApiError(Exception):
 
     def __init__(self, status: int, message: str, code: str | None = None, parameter: str | None = None) -> None:
         super().__init__(message)
-        self.status, self.code, self.parameter = status, code, parameter
+        self.status = status
+        self.code = code
+        self.parameter = parameter
+
+    @property
+    def _type(self) -> str:
+        if self.status == 429:
+            return "rate_limit_error"
+        return "server_error" if self.status >= 500 else "invalid_request_error"
 
     def body(self) -> dict[str, Any]:
-        kind = "server_error" if self.status >= 500 else "invalid_request_error"
-        kind = "rate_limit_error" if self.status == 429 else kind
-        return {"error": {"message": str(self), "type": kind, "param": self.parameter, "code": self.code}}
+        return {"error": {"message": str(self), "type": self._type, "param": self.parameter, "code": self.code}}
 
     def response(self) -> JSONResponse:
-        return JSONResponse(self.body(), self.status, {"Retry-After": "1"} if self.status == 429 else None)
+        headers = {"Retry-After": "1"} if self.status == 429 else None
+        return JSONResponse(self.body(), self.status, headers)
 
 
 def without_message(error: BaseException) -> str:
-    """An exception for the log: its type and its place. Its message may quote what a user sent."""
+    """Describes an exception for the log by its type and place, since its message may quote what a user sent."""
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     place = traceback.extract_tb(error.__traceback__)[-1]
@@ -46,7 +53,7 @@ def without_message(error: BaseException) -> str:
 
 
 def passed_on(headers: Mapping[str, str]) -> dict[str, str]:
-    """Those of a request or a response that are meant for the other end."""
+    """Returns the headers of a request or a response that are meant for the other end."""
     own = _FOR_ONE_HOP | {name.strip() for name in headers.get("connection", "").lower().split(",")}
     return {name.lower(): value for name, value in headers.items() if name.lower() not in own and value.isascii()}
 
@@ -73,9 +80,8 @@ class Access:
         return cls(pass_keys=pass_keys)
 
     def admit(self, headers: Mapping[str, str]) -> dict[str, str]:
-        """The client's headers that go upstream. Raises `ApiError` for a client that may not come in."""
-        scheme, _, bearer = headers.get("authorization", "").partition(" ")
-        given = headers.get("api-key") or (bearer.strip() if scheme.lower() == "bearer" else "")
+        """Returns the client's headers that go upstream. Raises `ApiError` for a client that may not come in."""
+        given = _key_given(headers)
         if self.pass_keys:
             if not (given and given.isascii()):
                 raise ApiError(401, "Send your key for the endpoint, as Authorization: Bearer KEY.", "invalid_api_key")
@@ -87,6 +93,14 @@ class Access:
             message = "Without a key, the proxy refuses web pages and other host names. Set key_env."
             raise ApiError(403, message, "host_not_allowed")
         return {name: value for name, value in passed_on(headers).items() if name not in _CREDENTIALS}
+
+
+def _key_given(headers: Mapping[str, str]) -> str:
+    """Finds the client's key where Azure's clients put it, or else where OpenAI's do."""
+    if key := headers.get("api-key"):
+        return key
+    scheme, _, bearer = headers.get("authorization", "").partition(" ")
+    return bearer.strip() if scheme.lower() == "bearer" else ""
 
 
 def _is_from_this_machine(headers: Mapping[str, str]) -> bool:

@@ -5,9 +5,10 @@ import logging
 import signal
 import socket
 import time
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 from urllib.parse import quote
 
@@ -24,7 +25,8 @@ from pipelines.proxy import responses
 from pipelines.proxy.access import Access, ApiError, without_message
 from pipelines.proxy.applying import Handled, answer
 from pipelines.proxy.capture import Capture
-from pipelines.proxy.chat import CHAT, RESPONSES, Chat, Sent, decoding
+from pipelines.proxy.chat import CHAT, RESPONSES, Chat, Sent
+from pipelines.proxy.photos import decoding
 from pipelines.proxy.responding import STEPS_HEADER, Responder
 from pipelines.proxy.stored import StoredConversations, add_to_conversation, with_its_items
 from pipelines.proxy.student import Student, Whole
@@ -36,7 +38,7 @@ SILENT_SECONDS = 30
 _SMALL_BODY = 400_000
 """Fewer bytes are read in a few milliseconds, which is not worth the hand-over to a thread."""
 _KEEP_ALIVE_SECONDS = 75
-"""Longer than clients and load balancers keep an idle connection, so that they are the ones to close it."""
+"""This is longer than clients and load balancers keep an idle connection, so they are the ones to close it."""
 
 
 @dataclass
@@ -73,50 +75,50 @@ class Proxy:
         if ".." in path.split("/"):
             raise ApiError(404, "The path leads out of /v1/.", "unknown_url")
         sent = Sent(request.method, path, request.url.query, headers, await self._body(request))
-        chat, question = None, None
-        if request.method == "POST" and path in (CHAT, RESPONSES):
-            is_small = len(sent.content) < _SMALL_BODY
-            chat, question = self._read(sent) if is_small else await asyncio.to_thread(self._read, sent)
         with_steps = request.headers.get(STEPS_HEADER, "").lower() in ("1", "true")
+        if sent.method == "POST" and sent.path in (CHAT, RESPONSES):
+            await self._serve_chat(sent, with_steps, request.receive, send)
+        else:
+            responder = Responder(None, with_steps, send, on_id=lambda _: None)
+            await _respond(partial(self._relay, sent), responder, request.receive)
 
-        def note_id(response_id: str) -> None:
-            if chat and not (question or chat.may_have_a_stored_photo or b"input_image" in chat.sent.content):
-                self._stored.note_without_photos(response_id)
-
-        responder = Responder(chat, with_steps, send, note_id)
-
-        async def respond() -> None:
-            if chat:
-                await responder.write(await self._answer(chat, question))
-            else:
-                await responder.write(Handled("passed", await self.student.relay(sent)))
-
-        try:
-            await _until_hang_up(respond(), request.receive)
-        except ApiError:
-            raise
-        except Exception as error:  # the server would log its message, which may quote the request
-            log.warning("A request failed: %s.", without_message(error))
-            if not responder.handling:
-                raise ApiError(500, "The proxy failed on this request. Its log names the place.") from None
-        if self.capture and chat and question and question.images and responder.reply is not None:
+    async def _serve_chat(self, sent: Sent, with_steps: bool, receive: Receive, send: Send) -> None:
+        if len(sent.content) < _SMALL_BODY:
+            chat, question = self._read(sent)
+        else:
+            chat, question = await asyncio.to_thread(self._read, sent)
+        responder = Responder(chat, with_steps, send, on_id=partial(self._note_response, chat, question))
+        await _respond(partial(self._answer, chat, question), responder, receive)
+        if self.capture and question and question.images and responder.reply is not None:
             await decoding(self.capture.add, chat, question, responder.reply, responder.handling)
 
+    def _note_response(self, chat: Chat, question: Question | None, response_id: str) -> None:
+        may_have_a_photo = question or chat.may_have_a_stored_photo or b"input_image" in chat.sent.content
+        if not may_have_a_photo:
+            self._stored.note_without_photos(response_id)
+
+    async def _relay(self, sent: Sent) -> Handled:
+        return Handled("passed", await self.student.relay(sent))
+
     async def _answer(self, chat: Chat, question: Question | None) -> Handled:
-        """A strategy that makes several calls, or reads the answer, works outside a conversation that is stored."""
         is_stored = chat.is_responses and isinstance(self.student, Upstream)
-        if not (is_stored and question and self.strategy and not self.strategy.answers_once):
-            return await answer(chat, question, self.strategy, self.student, self.disambiguator)
-        apart = await with_its_items(chat, self.student) if chat.original.get("conversation") else None
-        if apart and not (question := apart.question()):  # the conversation has no photo
+        if is_stored and question and self.strategy and not self.strategy.answers_once:
+            return await self._answer_outside_the_store(chat, question)
+        return await answer(chat, question, self.strategy, self.student, self.disambiguator)
+
+    async def _answer_outside_the_store(self, chat: Chat, question: Question) -> Handled:
+        """Runs a strategy that makes several calls, or reads the answer, so that only what the user is told is kept."""
+        detached = await with_its_items(chat, self.student) if chat.original.get("conversation") else None
+        asked = detached.question() if detached else question
+        if not asked:  # the conversation has no photo
             return await answer(chat, None, self.strategy, self.student)
-        handled = await answer(apart or chat, question, self.strategy, self.student, self.disambiguator)
+        handled = await answer(detached or chat, asked, self.strategy, self.student, self.disambiguator)
         response = handled.response
         if not (isinstance(response, Whole) and response.body):
             return handled
         is_our_own = "output" not in response.body
         told = responses.as_response(response.body, chat.original) if is_our_own else response.body
-        if apart:
+        if detached:
             await add_to_conversation(chat, told, self.student)
         elif is_our_own:
             self._stored.note_own(chat, told)
@@ -126,7 +128,8 @@ class Proxy:
         chat = Chat(sent)
         if chat.is_responses:
             chat = self._stored.resolved(chat)
-        return chat, chat.question() if self.strategy or self.capture else None
+        question = chat.question() if self.strategy or self.capture else None
+        return chat, question
 
     async def _body(self, request: Request) -> bytes:
         message = f"The body is over {self.body_bytes:,} bytes. Scale the images down, or raise limits.body_mb."
@@ -145,9 +148,26 @@ class Proxy:
         return bytes(body)
 
 
+async def _respond(handle: Callable[[], Awaitable[Handled]], responder: Responder, receive: Receive) -> None:
+    """Handles a request and writes its response, unless the client hangs up first."""
+
+    async def handle_and_write() -> None:
+        await responder.write(await handle())
+
+    try:
+        await _until_hang_up(handle_and_write(), receive)
+    except ApiError:
+        raise
+    except Exception as error:  # the server would log its message, which may quote the request
+        log.warning("A request failed: %s.", without_message(error))
+        if not responder.handling:
+            raise ApiError(500, "The proxy failed on this request. Its log names the place.") from None
+
+
 async def _until_hang_up(work: Coroutine[Any, Any, None], receive: Receive) -> None:
-    """Once the body is read, the next message from the server says that the client has gone."""
-    working, listening = asyncio.create_task(work), asyncio.ensure_future(receive())
+    """Cancels the work when the client goes. Once the body is read, the server's next message says just that."""
+    working = asyncio.create_task(work)
+    listening = asyncio.ensure_future(receive())
     try:
         await asyncio.wait([working, listening], return_when=asyncio.FIRST_COMPLETED)
     finally:
@@ -197,9 +217,10 @@ def make_app(proxy: Proxy) -> FastAPI:
 
 
 def listen(host: str, port: int) -> socket.socket:
-    """Clients that connect before `run` wait for it."""
+    """Opens the port. Clients that connect before `run` wait for it."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        listener = socket.create_server((host, port), family=family)
     except OSError as error:
         raise UserError(f"Cannot listen on {host}, port {port}: {error.strerror}. Change host or port.") from None
     # asyncio sets this only on sockets that it made. Without it, a response's body waits 40 ms behind its head.
@@ -213,8 +234,16 @@ def base_url(listener: socket.socket) -> str:
 
 
 def make_server(app: FastAPI) -> uvicorn.Server:
-    quiet: dict[str, Any] = {"log_config": None, "access_log": False, "server_header": False, "proxy_headers": False}
-    return uvicorn.Server(uvicorn.Config(app, ws="none", timeout_keep_alive=_KEEP_ALIVE_SECONDS, **quiet))
+    config = uvicorn.Config(
+        app,
+        ws="none",
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        log_config=None,
+        access_log=False,
+        server_header=False,
+        proxy_headers=False,
+    )
+    return uvicorn.Server(config)
 
 
 def run(app: FastAPI, listener: socket.socket) -> None:

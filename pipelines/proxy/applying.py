@@ -20,7 +20,8 @@ from pipelines.proxy.formats import fits, with_wanted_keys
 from pipelines.proxy.student import NO_LIMIT, Call, Stream, Student, Whole, new_completion
 
 log = logging.getLogger("pipelines")
-STATUS_HEADER, CONFIDENCE_HEADER = "x-visual-o1-status", "x-visual-o1-confidence"
+STATUS_HEADER = "x-visual-o1-status"
+CONFIDENCE_HEADER = "x-visual-o1-confidence"
 ANSWER = "answer"
 _SAME_FOR_ANY_REQUEST = (401, 402, 429)
 """After these statuses the client's own request would fare no better, and would add to the load."""
@@ -31,13 +32,13 @@ class Handled:
     handling: Literal["applied", "passed", "fallback"]
     response: Whole | Stream
     calls: list[Call] = field(default_factory=list)
-    """Those whose usage the response does not hold yet, unless it is one of theirs."""
+    """The strategy's calls. The response does not hold their usage yet, unless it is one of theirs."""
     lessons: tuple[str, ...] = ()
-    """The ids of those that applied."""
+    """The ids of the lessons that applied."""
 
 
 class _NoAnswer(Exception):
-    """The message is for the log, and quotes nothing."""
+    """The strategy has ended without an answer to send. The message is for the log, and quotes nothing."""
 
 
 class _OtherFormat(_NoAnswer):
@@ -47,44 +48,42 @@ class _OtherFormat(_NoAnswer):
 async def answer(
     chat: Chat, question: Question | None, strategy: Plain | None, student: Student, second: Student | None = None
 ) -> Handled:
+    """Applies the strategy to a question. Any other request, and one on which it fails, goes on as it came."""
     if question is None or strategy is None:
         return Handled("passed", await student.forward(chat))
     # A dialogue only asks its models for their `info`, and hands their calls to whoever drives it.
     dialogue = Dialogue(cast(Model, student), {SECOND_MODEL: cast(Model, second)} if second else {})
-    run, decliner = _Calls(chat, student, strategy), part_in(strategy, Decliner)
+    run = _StrategyRun(chat, student, strategy)
     try:
-        return Handled("applied", await run.to_the_end(question, dialogue), run.calls, tuple(dialogue.lessons))
+        response = await run.to_the_end(question, dialogue)
+        return Handled("applied", response, run.calls, tuple(dialogue.lessons))
     except CallFailed as error:
-        failed = next((call for call in run.calls if call.result is error.failure), None)
-        response, step = (failed.response, failed.request.step) if failed else (None, "of the strategy")
-        if step == ANSWER and response and response.status != 200:
-            if response.status in _SAME_FOR_ANY_REQUEST or decliner:
-                return Handled("applied", response, run.calls)
-        elif decliner and error.failure.retryable:
-            raise ApiError(502, "A model gave no reply. Try again.", "upstream_unavailable") from None
-        cause = f"The step {step} failed ({error.failure.kind}{f', status {response.status}' if response else ''})"
+        return await run.after_failed_call(error.failure)
     except _NoAnswer as error:
-        fields = part_in(strategy, Fields)
-        if isinstance(error, _OtherFormat) and fields and fields.asking == "field by field":
+        if isinstance(error, _OtherFormat) and _asks_field_by_field(strategy):
             # The student can keep to the format where it writes the whole object, and it still gets the lessons.
             handled = await answer(chat, question, cast(Composed, strategy).in_one_call(), student, second)
             return replace(handled, calls=run.calls + handled.calls)
-        cause = str(error)
+        return await run.fall_back(str(error))
     except ApiError:
         raise
     except Exception as error:  # in a user's own strategy
-        cause = f"A step raised {without_message(error)}"
-    if decliner:  # the plain request's answer would keep to no limit on the error
-        log.warning("%s, so the request is declined.", cause)
-        declined = run.declined(decliner.terms.in_place_of(""), None)
-        return Handled("fallback", replace(declined, headers={STATUS_HEADER: "declined"}), run.calls)
-    log.warning("%s, so the request goes to the student as it came.", cause)
-    return Handled("fallback", await student.forward(chat), run.calls)
+        return await run.fall_back(f"A step raised {without_message(error)}")
 
 
-class _Calls:
+def _asks_field_by_field(strategy: Plain) -> bool:
+    fields = part_in(strategy, Fields)
+    return fields is not None and fields.asking == "field by field"
+
+
+class _StrategyRun:
+    """One strategy at work on one request, with the calls that it has made."""
+
     def __init__(self, chat: Chat, student: Student, strategy: Plain) -> None:
-        self._chat, self._student, self._strategy = chat, student, strategy
+        self._chat = chat
+        self._student = student
+        self._strategy = strategy
+        self._decliner = part_in(strategy, Decliner)
         self.calls: list[Call] = []
 
     async def to_the_end(self, question: Question, dialogue: Dialogue) -> Whole | Stream:
@@ -97,38 +96,72 @@ class _Calls:
                 except StopIteration as done:
                     return self._response(done.value, dialogue)
                 made = await asyncio.gather(*(self._ask(model, request) for model, request in due))
-                if stream := next((one for one in made if isinstance(one, Stream)), None):
-                    return stream
+                for one in made:
+                    if isinstance(one, Stream):
+                        return one
                 calls = cast(list[Call], made)
                 self.calls += calls
-                if final := next((call.response for call in calls if _is_not_in_words(call)), None):
-                    return self._as_asked(final)
+                for call in calls:
+                    if call.response and _is_not_in_words(call):
+                        return self._as_asked(call.response)
                 results = [call.result for call in calls]
 
+    async def after_failed_call(self, failure: Failure) -> Handled:
+        """Passes the error on where the client's own request would not help, or may not be sent. Else falls back."""
+        failed = next((call for call in self.calls if call.result is failure), None)
+        response = failed.response if failed else None
+        step = failed.request.step if failed else "of the strategy"
+        if step == ANSWER and response and response.status != 200:
+            if response.status in _SAME_FOR_ANY_REQUEST or self._decliner:
+                return Handled("applied", response, self.calls)
+        elif self._decliner and failure.retryable:
+            raise ApiError(502, "A model gave no reply. Try again.", "upstream_unavailable") from None
+        details = f"{failure.kind}, status {response.status}" if response else failure.kind
+        return await self.fall_back(f"The step {step} failed ({details})")
+
+    async def fall_back(self, cause: str) -> Handled:
+        """Sends the request as it came, or declines it if the strategy promises a limit on wrong answers."""
+        if self._decliner:
+            log.warning("%s, so the request is declined.", cause)
+            declined = self._declined(self._decliner.terms.in_place_of(""), held_back=None)
+            return Handled("fallback", replace(declined, headers={STATUS_HEADER: "declined"}), self.calls)
+        log.warning("%s, so the request goes to the student as it came.", cause)
+        return Handled("fallback", await self._student.forward(self._chat), self.calls)
+
     async def _ask(self, model: Student, request: Request) -> Call | Stream:
-        """A strategy takes an answer that was cut off for none. An application needs it whole, or up to its limit."""
+        if model is not self._student:
+            return await model.ask(request, {}, self._chat)
+        if request.step != ANSWER:
+            return await model.ask(request, self._chat.parameters(for_answer=False), self._chat)
+        return await self._ask_for_the_answer(request)
+
+    async def _ask_for_the_answer(self, request: Request) -> Call | Stream:
+        """Asks under the experience's limit on tokens if the client sets none, and again without if that cuts it off.
+
+        A strategy takes an answer that was cut off for none. An application needs it whole, or up to its own limit.
+        """
         chat = self._chat
-        if request.step != ANSWER or model is not self._student:
-            return await model.ask(request, chat.parameters(for_answer=False) if model is self._student else {}, chat)
-        overrides = chat.parameters(for_answer=True) | ({"logprobs": True} if request.logprob else {})
+        overrides = chat.parameters(for_answer=True)
+        if request.logprob:
+            overrides["logprobs"] = True
         if chat.streams and self._strategy.answers_once:
             overrides |= {"stream": True, "stream_options": chat.body.get("stream_options")}
         elif not chat.sets_length:
-            call = await model.ask(request, overrides, chat)
-            if isinstance(call, Stream) or not call.response or call.response.choice.get("finish_reason") != "length":
+            call = await self._student.ask(request, overrides, chat)
+            if isinstance(call, Stream) or not _is_cut_off(call):
                 return call
             self.calls.append(call)
-        return await model.ask(request, NO_LIMIT | overrides, chat)
+        return await self._student.ask(request, NO_LIMIT | overrides, chat)
 
     def _response(self, text: str, dialogue: Dialogue) -> Whole:
-        """That of the call whose reply the strategy chose. Only a text that no call gave as it is gets a new one."""
+        """Returns the response of the call whose reply the strategy chose, or a new one for a text that none gave."""
         decision = dialogue.decision
         is_declined = decision is not None and decision.status == "declined"
         chosen = decision.guess if decision and is_declined else text
         answering = [call for call in reversed(self.calls) if call.request.step == ANSWER]
         source = next((call.response for call in answering if _gave(call, chosen)), None)
         if is_declined:
-            whole = self.declined(text, source)
+            whole = self._declined(text, held_back=source)
         elif source:
             whole = self._as_asked(source)
         elif not text:
@@ -150,15 +183,18 @@ class _Calls:
         return text
 
     def _as_asked(self, response: Whole) -> Whole:
-        """Without the log-probabilities that only the experience has asked for."""
+        """Removes the log-probabilities that only the experience has asked for."""
         choices = response.body.get("choices", ())
         if self._chat.body.get("logprobs") or not any(choice.get("logprobs") for choice in choices):
             return response
         body = response.body | {"choices": [one | {"logprobs": None} for one in choices]}
         return replace(response, content=b"", body=body)
 
-    def declined(self, reply: str, held_back: Whole | None) -> Whole:
-        """A reply that does not fit a format that the request asks for is a refusal, as OpenAI gives one."""
+    def _declined(self, reply: str, held_back: Whole | None) -> Whole:
+        """Makes the response that stands in for an answer that is `held_back`.
+
+        A reply that does not fit a format that the request asks for is a refusal, as OpenAI gives one.
+        """
         completion = new_completion(self._student.info().name, reply)
         before = held_back.completion if held_back else {}
         completion["model"] = before.get("model") or completion["model"]  # but not the id, which leads to that answer
@@ -167,8 +203,12 @@ class _Calls:
         return Whole(headers=held_back.headers if held_back else {}, body=completion)
 
 
+def _is_cut_off(call: Call) -> bool:
+    return call.response is not None and call.response.choice.get("finish_reason") == "length"
+
+
 def _is_not_in_words(call: Call) -> bool:
-    """Whether the student's answer is a call of a tool, a refusal or audio, which no strategy can weigh."""
+    """Tells whether the student's answer is a call of a tool, a refusal or audio, which no strategy can weigh."""
     if call.request.step != ANSWER or not (call.response and call.response.body):
         return False
     message = call.response.choice["message"]

@@ -12,8 +12,12 @@ from evaluate.replies import json_object
 
 
 def fits(reply: str, response_format: dict[str, Any]) -> bool:
-    """A schema that cannot be applied here is fitted by nothing, so that the student's own service decides."""
-    if (content := json_object(reply)) is None:
+    """Tells whether a reply is JSON in that format.
+
+    A schema that cannot be applied here is fitted by nothing, so that the student's own service decides.
+    """
+    content = json_object(reply)
+    if content is None:
         return False
     schema = _schema_of(response_format)
     try:
@@ -25,7 +29,7 @@ def fits(reply: str, response_format: dict[str, Any]) -> bool:
 
 
 def with_wanted_keys(reply: str, response_format: dict[str, Any]) -> str:
-    """An application may ask for fewer fields than the experience has learned."""
+    """Leaves out the fields that the schema lacks. An application may ask for fewer than the experience has."""
     content = json_object(reply)
     wanted = _schema_of(response_format).get("properties")
     if content is None or not isinstance(wanted, dict) or content.keys() <= wanted.keys():

@@ -1,7 +1,7 @@
 """OpenAI's Responses interface, in terms of chat completions."""
 
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from evaluate.messages import Question, Turn, responses_messages
@@ -9,20 +9,34 @@ from evaluate.messages import Question, Turn, responses_messages
 Json = dict[str, Any]
 _KEPT_BY_THE_SERVICE = ("previous_response_id", "conversation", "prompt")
 _ITS_OWN = (
-    *("input", "instructions", "max_output_tokens", "text", "reasoning", "tools", "tool_choice", "max_tool_calls"),
-    *("include", "truncation", "background", "context_management", "stream_options", *_KEPT_BY_THE_SERVICE),
+    *_KEPT_BY_THE_SERVICE,
+    "input",
+    "instructions",
+    "max_output_tokens",
+    "text",
+    "reasoning",
+    "tools",
+    "tool_choice",
+    "max_tool_calls",
+    "include",
+    "truncation",
+    "background",
+    "context_management",
+    "stream_options",
     "metadata",  # which OpenAI takes in a chat completion only if that is stored
 )
+"""A chat completion lacks these parameters, or has them in another form."""
 _ON_EVERY_CALL = ("previous_response_id", "user", "safety_identifier", "service_tier")
 _FEWEST_TOKENS = 16
 """OpenAI refuses a lower limit."""
-_EMPTY: dict[str, Json] = {"message": {"content": []}, "function_call": {"arguments": ""}}
 _REASONS = {"length": "max_output_tokens", "content_filter": "content_filter"}
+"""Maps a chat completion's `finish_reason` to the reason why a response is incomplete."""
 _USAGE = {"prompt_tokens": "input_tokens", "completion_tokens": "output_tokens", "total_tokens": "total_tokens"}
+"""Maps the names of a chat completion's counts to those of a response's."""
 
 
 def chat_request(request: Json) -> Json:
-    """As much of it as a chat completion can hold."""
+    """Translates a request into one for a chat completion, as far as that can hold it."""
     chat = {name: value for name, value in request.items() if name not in _ITS_OWN}
     chat["messages"] = responses_messages(request) if request.get("input") else []
     chat["max_tokens"] = request.get("max_output_tokens")
@@ -35,11 +49,13 @@ def chat_request(request: Json) -> Json:
         case {"reasoning": {"effort": effort}}:
             chat["reasoning_effort"] = effort
     if isinstance(request.get("tools"), list) and request["tools"]:
-        chat["tools"], chat["tool_choice"] = list(map(_nested, request["tools"])), _nested(request.get("tool_choice"))
+        chat["tools"] = [_nested(tool) for tool in request["tools"]]
+        chat["tool_choice"] = _nested(request.get("tool_choice"))
     return {name: value for name, value in chat.items() if value is not None}
 
 
 def _nested(tool: Any) -> Any:
+    """Moves a function's fields under the key "function", where a chat completion has them."""
     match tool:
         case {"type": "function", **function}:
             return {"type": "function", "function": function}
@@ -47,7 +63,7 @@ def _nested(tool: Any) -> Any:
 
 
 def needs_its_service(request: Json) -> bool:
-    """Whether it rests on what the service has stored, so that no chat completion can stand in for it."""
+    """Tells whether a request rests on what the service has stored, so that no chat completion can stand in."""
     return any(request.get(name) for name in _KEPT_BY_THE_SERVICE) or has_stored_photo(request)
 
 
@@ -69,7 +85,7 @@ def input_items(request: Json) -> list[Any]:
 
 
 def can_be_edited(request: Json) -> bool:
-    """A response that is made in the background cannot be read, nor weighed."""
+    """Tells whether a request ends in a message and is answered at once, not in the background."""
     items = input_items(request)
     return bool(items) and _is_message(items[-1]) and not request.get("background")
 
@@ -79,20 +95,30 @@ def _is_message(item: Any) -> bool:
 
 
 def edited(request: Json, question: Question, turns: Sequence[Turn]) -> Json | None:
-    """The request with the texts that a strategy has put in. None if its turns are not that conversation."""
-    own_system = int(turns[0].role == "system" and turns[0] not in question.history)
-    at = own_system + len(question.history)
-    end = at + len(question.last_turns)
-    if tuple(turns[own_system:at]) != question.history or len(turns) < end or any(one.images for one in turns[end:]):
+    """Returns the request with the texts that a strategy has put in, or None if its turns are another conversation.
+
+    The turns may be a system turn of the strategy's own, the history, the question's turns, and then more text.
+    """
+    has_own_system_turn = turns[0].role == "system" and turns[0] not in question.history
+    history_start = 1 if has_own_system_turn else 0
+    question_start = history_start + len(question.history)
+    question_end = question_start + len(question.last_turns)
+    if tuple(turns[history_start:question_start]) != question.history or len(turns) < question_end:
         return None
+    if any(turn.images for turn in turns[question_end:]):
+        return None
+
     items = input_items(request)
-    place = [index for index, item in enumerate(items) if _is_message(item)][-len(question.last_turns)]
-    items[place] = items[place] | {"content": _content(turns[at])}
-    return request | {"input": [*map(_as_item, turns[:own_system]), *items, *map(_as_item, turns[end:])]}
+    message_places = [index for index, item in enumerate(items) if _is_message(item)]
+    place = message_places[-len(question.last_turns)]
+    items[place] = items[place] | {"content": _content(turns[question_start])}
+    before = [_as_item(turn) for turn in turns[:history_start]]
+    after = [_as_item(turn) for turn in turns[question_end:]]
+    return request | {"input": before + items + after}
 
 
 def further_call(request: Json, turns: Sequence[Turn], max_tokens: int) -> Json:
-    """One of our own calls, which sees what the service has stored for the request, and is not stored itself."""
+    """Writes one of our own calls. It sees what the service has stored for the request, and is not stored itself."""
     items = [_as_item(turn) for turn in turns if turn.is_spoken or turn.role == "system"]
     call = {"input": items, "max_output_tokens": max(_FEWEST_TOKENS, max_tokens), "store": False}
     return call | {name: request[name] for name in _ON_EVERY_CALL if request.get(name)}
@@ -103,7 +129,7 @@ def _as_item(turn: Turn) -> Json:
 
 
 def _content(turn: Turn) -> str | list[Json]:
-    """A user's turn, with the parts of a chat message under the names that they have here."""
+    """Returns the content of a user's turn, with the parts of a chat message under the names that they have here."""
     parts = turn.message(lambda picture: picture.url)["content"]
     if not isinstance(parts, list):
         return turn.text
@@ -120,38 +146,51 @@ def _content(turn: Turn) -> str | list[Json]:
 
 
 def as_completion(response: Json) -> Json:
-    """Whatever it holds besides messages and thoughts counts as a call of a tool."""
+    """Translates a response into a chat completion."""
     items = [item for item in response["output"] if isinstance(item, dict)]
     parts = [part for item in items if item.get("type") == "message" for part in item.get("content") or ()]
-    message: Json = {
+    message = {
         "role": "assistant",
         "content": "".join(part.get("text") or "" for part in parts),
         "refusal": "".join(part.get("refusal") or "" for part in parts) or None,
-        "tool_calls": [] if items and items[-1].get("type") == "message" else _calls(items),
+        "tool_calls": _open_calls(items),
     }
-    message["tool_calls"] += [item for item in items if item.get("type") == "function_call"]
-    reason = (response.get("incomplete_details") or {}).get("reason")
-    finish = next((ours for ours, theirs in _REASONS.items() if theirs == reason), "stop")
     logprobs = {"content": [token for part in parts for token in part.get("logprobs") or ()]}
-    usage = {ours: (response.get("usage") or {}).get(theirs) or 0 for ours, theirs in _USAGE.items()}
-    about = {"id": response.get("id"), "created": response.get("created_at"), "model": response.get("model")}
-    choice = {"index": 0, "message": message, "logprobs": logprobs, "finish_reason": finish}
-    return about | {"choices": [choice], "usage": usage, "error": response.get("error")}
+    counts = response.get("usage") or {}
+    return {
+        "id": response.get("id"),
+        "created": response.get("created_at"),
+        "model": response.get("model"),
+        "choices": [{"index": 0, "message": message, "logprobs": logprobs, "finish_reason": _finish_reason(response)}],
+        "usage": {in_chat: counts.get(in_response) or 0 for in_chat, in_response in _USAGE.items()},
+        "error": response.get("error"),
+    }
 
 
-def _calls(items: list[Json]) -> list[Json]:
+def _finish_reason(response: Json) -> str:
+    reason = (response.get("incomplete_details") or {}).get("reason")
+    for in_chat, in_response in _REASONS.items():
+        if reason == in_response:
+            return in_chat
+    return "stop"
+
+
+def _open_calls(items: list[Json]) -> list[Json]:
+    """Lists the calls of tools that are left to the client.
+
+    A function is always the client's to call. Any other item but a message or a thought counts unless a message ends
+    the response, which shows that the service has run that tool itself.
+    """
+    ends_in_words = bool(items) and items[-1].get("type") == "message"
+    if ends_in_words:
+        return [item for item in items if item.get("type") == "function_call"]
     return [item for item in items if item.get("type") not in ("message", "reasoning")]
 
 
 def as_response(completion: Json, request: Json) -> Json:
+    """Translates a chat completion into a response to the request."""
     choice = completion["choices"][0]
-    message, output = choice["message"], list[Json]()
-    if message.get("refusal") or not message.get("tool_calls") or message.get("content"):
-        text: Json = {"type": "output_text", "text": message.get("content") or "", "annotations": [], "logprobs": []}
-        part = {"type": "refusal", "refusal": message["refusal"]} if message.get("refusal") else text
-        output.append({"type": "message", "role": "assistant", "content": [part]})
-    for call in message.get("tool_calls") or ():
-        output.append({"type": "function_call", "call_id": call.get("id"), **call.get("function", {})})
+    output = _output_items(choice["message"])
     reason = _REASONS.get(choice.get("finish_reason"))
     return {
         "id": completion.get("id") or f"resp_{uuid.uuid4().hex}",
@@ -169,31 +208,24 @@ def as_response(completion: Json, request: Json) -> Json:
     }
 
 
+def _output_items(message: Json) -> list[Json]:
+    calls = message.get("tool_calls") or ()
+    items: list[Json] = []
+    if message.get("refusal"):
+        refusal = {"type": "refusal", "refusal": message["refusal"]}
+        items.append({"type": "message", "role": "assistant", "content": [refusal]})
+    elif message.get("content") or not calls:
+        text: Json = {"type": "output_text", "text": message.get("content") or "", "annotations": [], "logprobs": []}
+        items.append({"type": "message", "role": "assistant", "content": [text]})
+    for call in calls:
+        items.append({"type": "function_call", "call_id": call.get("id"), **call.get("function", {})})
+    return items
+
+
 def usage_of(counts: Json) -> Json:
+    """Translates a chat completion's usage into a response's."""
     details = {
         "input_tokens_details": {"cached_tokens": 0} | (counts.get("prompt_tokens_details") or {}),
         "output_tokens_details": {"reasoning_tokens": 0} | (counts.get("completion_tokens_details") or {}),
     }
-    return {theirs: counts.get(ours, 0) for ours, theirs in _USAGE.items()} | details
-
-
-def events(response: Json) -> Iterator[Json]:
-    """Those in which a response that is already whole would have been streamed."""
-    opening: Json = response | {"status": "in_progress", "output": [], "usage": None}
-    yield {"type": "response.created", "response": opening}
-    yield {"type": "response.in_progress", "response": opening}
-    for index, item in enumerate(response["output"]):
-        empty = _EMPTY.get(item.get("type"), {})
-        place = {"item_id": item.get("id"), "output_index": index}
-        yield {"type": "response.output_item.added", "output_index": index, "item": item | empty}
-        if "arguments" in empty:
-            yield {"type": "response.function_call_arguments.delta", "delta": item["arguments"], **place}
-            yield {"type": "response.function_call_arguments.done", "arguments": item["arguments"], **place}
-        for number, part in enumerate(item["content"] if "content" in empty else ()):
-            key, at = "refusal" if part["type"] == "refusal" else "text", place | {"content_index": number}
-            yield {"type": "response.content_part.added", "part": part | {key: ""}, **at}
-            yield {"type": f"response.{part['type']}.delta", "delta": part[key], "logprobs": [], **at}
-            yield {"type": f"response.{part['type']}.done", key: part[key], "logprobs": [], **at}
-            yield {"type": "response.content_part.done", "part": part, **at}
-        yield {"type": "response.output_item.done", "output_index": index, "item": item}
-    yield {"type": f"response.{response.get('status', 'completed')}", "response": response}
+    return {in_response: counts.get(in_chat, 0) for in_chat, in_response in _USAGE.items()} | details

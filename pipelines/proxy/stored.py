@@ -5,7 +5,7 @@ They must hold what the user asked and what the user was told, and neither our f
 
 import logging
 from collections import OrderedDict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 from urllib.parse import quote, urlencode
 
@@ -18,14 +18,19 @@ from pipelines.proxy.student import Student, Whole
 
 log = logging.getLogger("pipelines")
 _MOST_BYTES = 64_000_000
+"""The proxy's own responses are remembered with their requests' photos, so their size is limited."""
+_MOST_OWN_RESPONSES = 2000
+_MOST_IDS = 100_000
+"""A response without photos is remembered by its id alone, so many more of those fit."""
 _MOST_ITEMS = 2000
+"""A longer conversation is not read to its end, since each page of it takes a call."""
 _ITEMS_A_CALL = 20
 """OpenAI adds no more than that to a conversation at a time."""
 
 
 @dataclass(frozen=True, slots=True)
 class _OwnResponse:
-    """One that the proxy has made, so that the endpoint does not know its id."""
+    """A response that the proxy has made, so that the endpoint does not know its id."""
 
     previous_id: str | None
     items: list[Json]
@@ -33,14 +38,14 @@ class _OwnResponse:
 
 
 class StoredConversations:
-    """It remembers the latest responses, in memory alone."""
+    """Remembers what the endpoint cannot know of the latest responses, in memory alone."""
 
     def __init__(self) -> None:
         self._own: OrderedDict[str, _OwnResponse] = OrderedDict()
         self._without_photos: OrderedDict[str, None] = OrderedDict()
 
     def resolved(self, chat: Chat) -> Chat:
-        """A follow-up on one of the proxy's own responses, as one on the last that the endpoint knows."""
+        """Turns a follow-up on one of the proxy's own responses into one on the last that the endpoint knows."""
         previous_id = str(chat.original.get("previous_response_id"))
         if own := self._own.get(previous_id):
             items = [*own.items, *responses.input_items(chat.original)]
@@ -49,9 +54,9 @@ class StoredConversations:
         return chat
 
     def note_without_photos(self, response_id: str) -> None:
-        """Follow-ups on it get no experience, unless they bring a photo."""
+        """Notes a response whose follow-ups get no experience, unless they bring a photo."""
         self._without_photos[response_id] = None
-        if len(self._without_photos) > _MOST_ITEMS * 50:
+        if len(self._without_photos) > _MOST_IDS:
             self._without_photos.popitem(last=False)
 
     def note_own(self, chat: Chat, response: Json) -> None:
@@ -59,21 +64,21 @@ class StoredConversations:
             return
         items = [*responses.input_items(chat.original), *_said_in(response)]
         self._own[response["id"]] = _OwnResponse(
-            chat.original.get("previous_response_id"), items, len(chat.sent.content)
+            previous_id=chat.original.get("previous_response_id"), items=items, size=len(chat.sent.content)
         )
-        while len(self._own) > _MOST_ITEMS or sum(one.size for one in self._own.values()) > _MOST_BYTES:
+        while len(self._own) > _MOST_OWN_RESPONSES or sum(one.size for one in self._own.values()) > _MOST_BYTES:
             self._own.popitem(last=False)
 
 
 async def with_its_items(chat: Chat, student: Student) -> Chat | None:
-    """The request with its conversation's items as input, so that its calls add nothing to that conversation.
+    """Returns the request with its conversation's items as input, so that its calls add nothing to that conversation.
 
-    None if the endpoint does not list them.
+    The result is None if the endpoint does not list them.
     """
     items: list[Json] = []
     query: dict[str, Any] = {"order": "asc", "limit": 100, "include[]": "message.input_image.image_url"}
     while len(items) < _MOST_ITEMS:
-        page = await _call(student, chat, "GET", urlencode(query), b"")
+        page = await _call(student, chat, "GET", query=urlencode(query), content=b"")
         if not (page and isinstance(page.get("data"), list)):
             return None
         items += [_as_input(item) for item in page["data"] if item.get("type") != "reasoning"]
@@ -84,20 +89,23 @@ async def with_its_items(chat: Chat, student: Student) -> Chat | None:
 
 
 async def add_to_conversation(chat: Chat, response: Json, student: Student) -> None:
-    """The user's own words, and the reply that the user gets."""
+    """Adds the user's own words, and the reply that the user gets, to the endpoint's conversation."""
     items = [*responses.input_items(chat.original), *_said_in(response)]
     for first in range(0, len(items), _ITEMS_A_CALL):
-        if await _call(student, chat, "POST", "", to_json({"items": items[first : first + _ITEMS_A_CALL]})) is None:
+        content = to_json({"items": items[first : first + _ITEMS_A_CALL]})
+        if await _call(student, chat, "POST", query="", content=content) is None:
             log.warning("The endpoint did not add a turn to its conversation, so follow-ups will lack that turn.")
             return
 
 
 async def _call(student: Student, chat: Chat, method: str, query: str, content: bytes) -> Json | None:
+    """Calls the endpoint's route for the items of the chat's conversation. Returns its JSON, or None if it fails."""
     conversation = chat.original["conversation"]
     name = conversation.get("id") if isinstance(conversation, dict) else conversation
     headers = {key: value for key, value in chat.sent.headers.items() if key != "idempotency-key"}
-    sent = Sent(method, f"conversations/{quote(str(name), safe='')}/items", query, headers, content)
-    response = await student.relay(replace(sent, headers=headers | {"content-type": "application/json"}))
+    headers["content-type"] = "application/json"
+    path = f"conversations/{quote(str(name), safe='')}/items"
+    response = await student.relay(Sent(method, path, query, headers, content))
     if not isinstance(response, Whole) or response.status != 200:
         return None
     try:
@@ -112,7 +120,7 @@ def _said_in(response: Json) -> list[Json]:
 
 
 def _as_input(item: Json) -> Json:
-    """Without its id, which names it in one place of the endpoint's store."""
+    """Makes an item fit to be sent again. It loses its id, which names it in one place of the endpoint's store."""
     if item.get("role") == "assistant":
         texts = [part.get("text") or part.get("refusal") or "" for part in item["content"]]
         return {"role": "assistant", "content": "".join(texts)}

@@ -15,13 +15,15 @@ from evaluate.models.batching import Batcher
 from evaluate.models.protocol import Failure, Model, ModelInfo, Request, Result
 from pipelines.proxy import responses
 from pipelines.proxy.access import ApiError, without_message
-from pipelines.proxy.chat import Chat, Sent, decoding
+from pipelines.proxy.chat import Chat, Sent
+from pipelines.proxy.photos import decoding
 
 log = logging.getLogger("pipelines")
 Overrides = dict[str, Any]
 """Parameters of OpenAI's chat completions, which replace a request's own. None takes one away."""
 NO_LIMIT: Overrides = {"max_tokens": None, "max_completion_tokens": None}
 _GATHERING_SECONDS = 0.003
+"""A batch waits so long for the calls that a strategy makes side by side. No client notices it."""
 _SEEDS = 2**63
 
 
@@ -32,9 +34,9 @@ class Whole:
     status: int = 200
     headers: dict[str, str] = field(default_factory=dict)
     content: bytes = b""
-    """As the endpoint sent it. Empty where the proxy has made or changed the body."""
+    """The bytes that the endpoint sent. They are empty where the proxy has made or changed the body."""
     body: dict[str, Any] = field(default_factory=dict)
-    """Empty unless it is a model's reply, in either of OpenAI's interfaces."""
+    """The JSON of a model's reply, in either of OpenAI's interfaces. It is empty for any other response."""
 
     @property
     def completion(self) -> dict[str, Any]:
@@ -51,7 +53,7 @@ class Stream:
 
     headers: dict[str, str]
     pieces: AsyncGenerator[bytes, None]
-    """Each ends with a line. Raises `ApiError` if the endpoint breaks off."""
+    """Each piece holds whole lines. Reading them raises `ApiError` if the endpoint breaks off."""
     close: Callable[[], None]
 
 
@@ -70,13 +72,13 @@ class Student(Protocol):
     def info(self) -> ModelInfo: ...
 
     async def relay(self, sent: Sent) -> Whole | Stream:
-        """For a route that the proxy does not read."""
+        """Passes on a request to a route that the proxy does not read."""
 
     async def forward(self, chat: Chat) -> Whole | Stream:
-        """The response to the client's own request."""
+        """Returns the response to the client's own request."""
 
     async def ask(self, request: Request, overrides: Overrides, chat: Chat) -> Call | Stream:
-        """One of a strategy's calls for that client. It may be a stream only where `overrides` ask for one."""
+        """Makes one of a strategy's calls for that client. It may be a stream only where `overrides` ask for one."""
 
     async def close(self) -> None: ...
 
@@ -93,7 +95,7 @@ def new_completion(model: str, text: str, finish: str = "stop") -> dict[str, Any
 
 
 class _Parameters(BaseModel):
-    """Those that a model in this process applies, and those that it would have to ignore at the answer's cost."""
+    """The parameters that a model in this process applies, and those that it cannot ignore without harm."""
 
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
@@ -107,11 +109,25 @@ class _Parameters(BaseModel):
     audio: None = None
 
 
+def _checked_parameters(chat: Chat, overrides: Overrides) -> _Parameters:
+    """Reads those of the client's parameters that `overrides` name. Raises `ApiError` for one that cannot be kept."""
+    asked_for = {name: value for name, value in chat.parameters(for_answer=True).items() if name in overrides}
+    try:
+        return _Parameters.model_validate(asked_for)
+    except ValidationError as error:
+        first = error.errors()[0]
+        name = str(first["loc"][0])
+        message = f"A local student cannot take this {name} ({first['msg']}). Leave it out, or serve an endpoint."
+        raise ApiError(400, message, "unsupported_parameter", name) from None
+
+
 class InProcess:
     """A `Student` for any `Model`. The waiting calls of all clients run as one batch. It calls no tools."""
 
     def __init__(self, model: Model, reply_tokens: int) -> None:
-        self._info, self.model, self._reply_tokens = model.info(), model, reply_tokens
+        self.model = model
+        self._info = model.info()
+        self._reply_tokens = reply_tokens
         self._batcher = Batcher(self._complete, self._info, _GATHERING_SECONDS)
 
     def info(self) -> ModelInfo:
@@ -123,11 +139,13 @@ class InProcess:
 
     async def forward(self, chat: Chat) -> Whole:
         try:
-            turns, start = await asyncio.to_thread(lambda: chat.turns), ""
+            turns = await asyncio.to_thread(lambda: chat.turns)
         except ValueError as error:
             raise ApiError(400, f"messages: {error}", "invalid_value", "messages") from None
+        start = ""
         if turns and turns[-1].role == "assistant":
-            turns, start = turns[:-1], turns[-1].text
+            start = turns[-1].text
+            turns = turns[:-1]
         if not any(turn.role == "user" for turn in turns):
             raise ApiError(400, "messages has no user turn. Add one.", "invalid_value", "messages")
         call = await self.ask(Request(turns, start=start), NO_LIMIT | chat.parameters(for_answer=True), chat)
@@ -149,41 +167,41 @@ class InProcess:
         result = await asyncio.wrap_future(future)
         if isinstance(result, Failure):
             return Call(request, result)
-        prompt, reply = result.usage.prompt_tokens, result.usage.completion_tokens
-        usage = {"prompt_tokens": prompt, "completion_tokens": reply, "total_tokens": prompt + reply}
         completion = new_completion(self._info.name, result.text, result.finish)
-        return Call(request, result, Whole(body=completion | {"usage": usage}))
+        completion["usage"] = {
+            "prompt_tokens": result.usage.prompt_tokens,
+            "completion_tokens": result.usage.completion_tokens,
+            "total_tokens": result.usage.tokens,
+        }
+        return Call(request, result, Whole(body=completion))
 
     async def close(self) -> None:
         self._batcher.close()
 
     def _overridden(self, request: Request, overrides: Overrides, chat: Chat) -> Request:
-        """Without overrides, as for a second model, the client's parameters are none of its concern."""
+        """Applies the client's limit, sampling and stops. Without overrides, as for a second model, none apply."""
         if not overrides:
             return request
-        try:
-            if chat.is_responses and responses.needs_its_service(chat.original):
-                raise ApiError(400, "A local student stores no conversation. Send all of it as input.", "invalid_value")
-            asked_for = chat.parameters(for_answer=True)
-            given = _Parameters.model_validate({name: asked_for[name] for name in asked_for if name in overrides})
-        except ValidationError as error:
-            name, cause = str(error.errors()[0]["loc"][0]), error.errors()[0]["msg"]
-            message = f"A local student cannot take this {name} ({cause}). Leave it out, or serve an endpoint."
-            raise ApiError(400, message, "unsupported_parameter", name) from None
+        if chat.is_responses and responses.needs_its_service(chat.original):
+            raise ApiError(400, "A local student stores no conversation. Send all of it as input.", "invalid_value")
+        given = _checked_parameters(chat, overrides)
         if overrides.keys() & NO_LIMIT.keys():
-            limit = max(0, given.max_completion_tokens or given.max_tokens or 0)
-            request = replace(request, max_tokens=limit or self._reply_tokens)
+            limit = given.max_completion_tokens or given.max_tokens or 0
+            request = replace(request, max_tokens=limit if limit > 0 else self._reply_tokens)
         if "temperature" in overrides:
             seed = random.randrange(_SEEDS) if given.seed is None else given.seed % _SEEDS
             # Dividing the log-probabilities by a temperature next to 0 would overflow.
             request = replace(request, temperature=round(given.temperature or 0, 3), seed=seed)
-        stops = ([given.stop] if isinstance(given.stop, str) else given.stop) if "stop" in overrides else []
-        return replace(request, stop=(*request.stop, *filter(None, stops)))
+        stops = [given.stop] if isinstance(given.stop, str) else given.stop
+        return replace(request, stop=request.stop + tuple(stop for stop in stops if stop))
 
     def _complete(self, requests: list[Request]) -> list[Result]:
         """A request on which the model raises fails alone."""
         try:
-            return [result for _, result in zip(requests, self.model.complete(requests), strict=True)]
+            results = list(self.model.complete(requests))
+            if len(results) != len(requests):
+                raise ValueError("a model must return one result for each request")
+            return results
         except Exception as error:
             if len(requests) > 1:
                 return [result for request in requests for result in self._complete([request])]

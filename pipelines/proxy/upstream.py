@@ -23,7 +23,8 @@ from evaluate.models.keys import without_key
 from evaluate.models.protocol import Failure, ModelInfo, Request, Result, Turn
 from pipelines.proxy import responses
 from pipelines.proxy.access import ApiError, passed_on
-from pipelines.proxy.chat import CHAT, RESPONSES, Chat, Sent, decoding
+from pipelines.proxy.chat import CHAT, RESPONSES, Chat, Sent
+from pipelines.proxy.photos import decoding
 from pipelines.proxy.student import Call, Overrides, Stream, Whole
 
 _NO_SUCH_ROUTE = (404, 405, 501)
@@ -41,19 +42,24 @@ class Upstream:
     def __init__(
         self, model: HostedModel, pass_keys: bool, concurrency: int = 0, scales: bool = False, is_second: bool = False
     ) -> None:
-        self._model, self._info, self._key = model, model.info(), "" if pass_keys else model.key()
+        self._model = model
+        self._info = model.info()
+        self._key = "" if pass_keys else model.key()
         self._client = model.new_client("unused")
         self._is_azure = isinstance(self._client, openai.AzureOpenAI)
-        self._concurrency, self._scales, self._is_second = concurrency, scales or is_second, is_second
+        self._concurrency = concurrency
+        self._scales = scales or is_second
+        self._is_second = is_second
 
     def info(self) -> ModelInfo:
         return self._info
 
     @cached_property
     def _http(self) -> aiohttp.ClientSession:
-        """Made inside the event loop. It trusts the certificates and the HTTP proxy that a run's client does.
+        """The HTTP client, which is made on first use, inside the event loop.
 
-        That client's library takes several times as long for a call. Cookies would pass from one client to the next.
+        It trusts the certificates and the HTTP proxy that a run's client does, whose library takes several times as
+        long for a call. It keeps no cookies, which would pass from one client to the next.
         """
         address = urlsplit(self._model.url)
         proxies = {} if urllib.request.proxy_bypass(address.netloc) else urllib.request.getproxies()
@@ -94,17 +100,26 @@ class Upstream:
             return Call(request, Failure("unavailable", str(error)))
 
     async def _ask_chat(self, request: Request, overrides: Overrides, chat: Chat) -> Call | Stream:
-        """As in a run, a parameter of ours that the endpoint rejects is left out from then on."""
+        """Asks for a chat completion. As in a run, a parameter of ours that is rejected is left out from then on."""
         objections: dict[str, str] = {}
         while True:
             without = self._model.left_out(objections)
-            scaled = await decoding(self._scaled, request, without, chat) if self._scales else None
-            body = scaled or self._model.body(request, without)
+            if self._scales:
+                body = await decoding(self._scaled, request, without, chat)
+            else:
+                body = self._model.body(request, without)
             body = {name: value for name, value in (body | overrides).items() if value is not None}
             response = await self._post(chat, CHAT, body)
-            call = response if isinstance(response, Stream) else self._read(request, response, without)
-            if self._model.is_settled(request, getattr(call, "result", None), objections, {*without, *overrides}):
+            call = self._outcome(request, response, without)
+            if self._is_settled(request, call, objections, fixed={*without, *overrides}):
                 return call
+
+    def _outcome(self, request: Request, response: Whole | Stream, without: frozenset[str]) -> Call | Stream:
+        return response if isinstance(response, Stream) else self._read(request, response, without)
+
+    def _is_settled(self, request: Request, call: Call | Stream, objections: dict[str, str], fixed: set[str]) -> bool:
+        result = None if isinstance(call, Stream) else call.result
+        return self._model.is_settled(request, result, objections, fixed)
 
     def _scaled(self, request: Request, without: frozenset[str], chat: Chat) -> dict[str, Any]:
         turns = chat.decoded(request.turns)
@@ -113,43 +128,50 @@ class Upstream:
         return self._model.body(replace(request, turns=turns), without)
 
     async def _ask_responses(self, request: Request, overrides: Overrides, chat: Chat) -> Call | Stream | None:
-        """None where a chat completion has to stand in."""
-        question = chat.question()
-        if request.step != "answer":
-            body = responses.further_call(
-                chat.original, request.turns, request.max_tokens + self._info.tariff.reasoning_tokens
-            )
-        elif question and (edited := responses.edited(chat.original, question, request.turns)):
-            body = edited
-        else:
+        """Asks through /v1/responses. Returns None where a chat completion has to stand in."""
+        body = self._responses_body(request, chat)
+        if body is None:
             return None
+        self._adjust_for_this_call(body, request, overrides, chat)
+        objections: dict[str, str] = {}
+        while True:
+            without = self._model.left_out(objections)
+            response = await self._post(chat, RESPONSES, self._own_settings(request, without) | body)
+            call = self._outcome(request, response, without)
+            if self._is_settled(request, call, objections, fixed={*without, *overrides}):
+                break
+        if self._lacks_responses(response, chat):
+            return None
+        if _lacks_logprobs(call) and not responses.needs_its_service(chat.original):
+            return None
+        return call
+
+    def _responses_body(self, request: Request, chat: Chat) -> dict[str, Any] | None:
+        """The answer's call is the client's own request, edited. It is None where that cannot hold the turns."""
+        if request.step != "answer":
+            max_tokens = request.max_tokens + self._info.tariff.reasoning_tokens
+            return responses.further_call(chat.original, request.turns, max_tokens)
+        question = chat.question()
+        return responses.edited(chat.original, question, request.turns) if question else None
+
+    def _adjust_for_this_call(self, body: dict[str, Any], request: Request, overrides: Overrides, chat: Chat) -> None:
+        """Sets the model, the streaming and the log-probabilities, and lets only one call add to a conversation."""
         if chat.has_added_to_conversation:  # which only happens where the endpoint would not list its items
             body.pop("conversation", None)
-        chat.has_added_to_conversation |= "conversation" in body
+        if "conversation" in body:
+            chat.has_added_to_conversation = True
         body["model"] = self._model.name
         if body.get("stream") and not overrides.get("stream"):
             body["stream"] = False
         if not body.get("stream"):
             body.pop("stream_options", None)
         if request.logprob:
-            body["include"] = [*{*(body.get("include") or ()), "message.output_text.logprobs"}]
-        objections: dict[str, str] = {}
-        while True:
-            without = self._model.left_out(objections)
-            response = await self._post(chat, RESPONSES, self._own_settings(request, without) | body)
-            if isinstance(response, Stream):
-                self._model.is_settled(request, None, objections, without)
-                return response
-            call = self._read(request, response, without)
-            if self._model.is_settled(request, call.result, objections, {*without, *overrides}):
-                break
-        lacks_logprobs = isinstance(call.result, Failure) and call.result.kind == "unsupported" and request.logprob
-        if self._lacks_responses(response, chat) or (lacks_logprobs and not responses.needs_its_service(chat.original)):
-            return None
-        return call
+            included = set(body.get("include") or ())
+            included.add("message.output_text.logprobs")
+            body["include"] = list(included)
 
     def _own_settings(self, request: Request, without: frozenset[str]) -> dict[str, Any]:
-        """Those that the answer was measured under, such as temperature 0. A server that gets none samples."""
+        """Returns the settings that the answer was measured under. A server that gets no temperature samples."""
         parameters = self._model.body(replace(request, turns=()), without)
         names = {"temperature", "repetition_penalty", *(self._model.extra_body or ())}
         settings = {name: value for name, value in parameters.items() if name in names}
@@ -179,13 +201,19 @@ class Upstream:
         return await self.relay(Sent("POST", path, query, headers | {"content-type": "application/json"}, content))
 
     async def relay(self, sent: Sent) -> Whole | Stream:
-        content = sent.content or None
         try:
             async with asyncio.timeout(self._model.timeout):
                 response = await self._http.request(
-                    sent.method, self._address(sent), data=content, headers=self._headers(sent), allow_redirects=False
+                    sent.method,
+                    self._address(sent),
+                    data=sent.content or None,
+                    headers=self._headers(sent),
+                    allow_redirects=False,
                 )
-            headers = {name: without_key(one, self._key, False) for name, one in passed_on(response.headers).items()}
+            headers = {
+                name: without_key(value, self._key, is_error=False)
+                for name, value in passed_on(response.headers).items()
+            }
             if response.status == 200 and response.content_type == "text/event-stream":
                 return Stream(headers, self._lines(response), response.close)
             received = await response.read()
@@ -196,13 +224,17 @@ class Upstream:
         return Whole(response.status, headers, received, _reply_in(received) if is_reply else {})
 
     def _address(self, sent: Sent) -> str:
-        by_deployment = self._is_azure and sent.path in (CHAT, "completions", "embeddings")
-        deployment = f"deployments/{self._model.name}/" * by_deployment
-        query = "&".join(filter(None, [urlencode(dict(self._client.default_query)), sent.query]))
-        return f"{self._client.base_url}{deployment}{sent.path}" + f"?{query}" * bool(query)
+        path = sent.path
+        if self._is_azure and path in (CHAT, "completions", "embeddings"):
+            path = f"deployments/{self._model.name}/{path}"
+        address = f"{self._client.base_url}{path}"
+        queries = [query for query in (urlencode(dict(self._client.default_query)), sent.query) if query]
+        return f"{address}?{'&'.join(queries)}" if queries else address
 
     def _headers(self, sent: Sent) -> dict[str, str]:
-        headers = sent.headers | ({"authorization": f"Bearer {self._key}"} if self._key else {})
+        headers = dict(sent.headers)
+        if self._key:
+            headers["authorization"] = f"Bearer {self._key}"
         if sent.path in (CHAT, RESPONSES):
             headers["content-type"] = "application/json"
         if self._is_azure and (self._key or "api-key" in headers):
@@ -210,7 +242,7 @@ class Upstream:
         return headers
 
     async def _lines(self, response: aiohttp.ClientResponse) -> AsyncGenerator[bytes, None]:
-        """Whole lines as they come, since a key may lie across two pieces."""
+        """Yields whole lines as they come, since a key may lie across two pieces."""
         unfinished = b""
         try:
             async for piece in response.content.iter_any():
@@ -226,6 +258,12 @@ class Upstream:
         return without_key(text, self._key, is_error).encode(errors="surrogateescape")
 
 
+def _lacks_logprobs(call: Call | Stream) -> bool:
+    if isinstance(call, Stream) or not call.request.logprob:
+        return False
+    return isinstance(call.result, Failure) and call.result.kind == "unsupported"
+
+
 def _no_response(error: Exception) -> ApiError:
     if isinstance(error, TimeoutError):
         return ApiError(504, "The endpoint timed out. Raise student.timeout.", "upstream_timeout")
@@ -234,6 +272,7 @@ def _no_response(error: Exception) -> ApiError:
 
 
 def _reply_in(received: bytes) -> dict[str, Any]:
+    """Returns the JSON of a model's reply, or nothing if the bytes hold something else."""
     try:
         body = from_json(received, cache_strings="keys")
     except ValueError:
