@@ -97,7 +97,7 @@ def json_lines(rows: Any) -> str:
 
 
 def digest(value: Any) -> str:
-    """SHA-256 of bytes, or of a JSON value whatever the order of its keys."""
+    """Returns the SHA-256 of bytes, or of a JSON value whatever the order of its keys."""
     data = value if isinstance(value, bytes) else json.dumps(value, sort_keys=True).encode()
     return hashlib.sha256(data).hexdigest()
 

@@ -43,9 +43,10 @@ class Likeness:
         self._shares = {value: count / len(values) for value, count in Counter(self._values.values()).items()}
 
     def evidence(self, rows: Sequence[Sample]) -> float:
-        """The log of the Bayes factor for these rows having values of their own. By chance it passes x once in e^x.
+        """Returns the log of the Bayes factor for these rows having values of their own.
 
-        Each value is predicted from the rows before it, and that is set against its share among all rows.
+        By chance it passes x once in e^x. Each value is predicted from the rows before it, and that is set against its
+        share among all rows.
         """
         seen = Counter[Hashable]()
         evidence = 0.0

@@ -39,7 +39,10 @@ class Graded:
 
 
 def kinds_by_row(task: Task, rows: Sequence[Sample]) -> dict[str, str]:
-    """The name of each row's kind of request, by its id. The more rows there are, the more kinds are told apart."""
+    """Returns the name of each row's kind of request, by its id.
+
+    The more rows there are, the more kinds are told apart.
+    """
     labelled = [row for row in rows if task.reference(row) and not row.private]
     if task.has_fields or not (task.answers_in_text and labelled):
         return {}
@@ -60,7 +63,7 @@ def _short(text: str) -> str:
 
 
 def graded(task: Task, rows: Sequence[Sample], outcomes: Outcomes, kinds: dict[str, str]) -> list[Graded]:
-    """Every answer that has a score. Private rows are left out, since these are shown."""
+    """Returns every answer that has a score. Private rows are left out, since these are shown."""
     found = []
     for row in scored([row for row in rows if not row.private], outcomes):
         outcome = outcomes[row.id]
@@ -86,7 +89,7 @@ def _graded_fields(row: Sample, outcome: Outcome) -> list[Graded]:
 
 
 def by_kind(answers: Sequence[Graded]) -> dict[str, list[Graded]]:
-    """The worst kind comes first."""
+    """Groups the answers by their kind, with the worst kind first."""
     found: dict[str, list[Graded]] = {}
     for answer in answers:
         found.setdefault(answer.kind, []).append(answer)

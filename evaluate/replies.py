@@ -92,7 +92,7 @@ def with_answer(reply: str, field: str | None, answer: str) -> str:
 
 
 def stated_confidence(reply: str) -> str:
-    """What the reply itself says of its confidence, in a field that is named for that, or ""."""
+    """Returns what the reply itself says of its confidence, in a field that is named for that, or ""."""
     return next((value for name, value in fields_of(reply).items() if _CONFIDENCE.search(name)), "")
 
 

@@ -152,7 +152,7 @@ def kinds(samples: Sequence[Sample]) -> dict[str, list[Sample]]:
 
 
 def rows_by_field(outcomes: Outcomes, samples: Sequence[Sample]) -> dict[str, list[Sample]]:
-    """For each field, the rows that have a score in it."""
+    """Returns, for each field, the rows that have a score in it."""
     found: dict[str, list[Sample]] = {}
     for row in scored(samples, outcomes):
         for name in outcomes[row.id].field_scores:

@@ -70,7 +70,7 @@ class Estimate:
         return self.z_score(bound) < -self._quantile(self.groups)
 
     def groups_to_clear(self, bound: float) -> int | None:
-        """How many groups in all would lift the interval above `bound`, if the new ones were like these."""
+        """Returns how many groups in all would lift the interval above `bound`, if the new ones were like these."""
         z = self.z_score(bound)
         if z <= 0 or self.groups < 2:
             return None
@@ -81,7 +81,7 @@ class Estimate:
         return needed
 
     def z_score(self, truth: float) -> float:
-        """How many standard errors the value lies above `truth`, with the spread that it would have were that true."""
+        """Returns how many standard errors the value lies above `truth`, with the spread that it would then have."""
         if self.value == truth or not any(self.shares):
             return 0.0
         least, most = self.limits
@@ -106,7 +106,7 @@ class Estimate:
         return float(stdtrit(self._degrees_of_freedom(groups), _UPPER_TAIL))
 
     def _end(self, limit: float) -> float:
-        """The end of the interval on the side of `limit`."""
+        """Returns the end of the interval on the side of `limit`."""
         from scipy.optimize import brentq
 
         quantile = self._quantile(self.groups)
@@ -121,7 +121,7 @@ class Estimate:
 
 
 def _tilt(excess: Vector, unseen_shortfall: float) -> float:
-    """The multiplier of empirical likelihood, for groups that exceed a supposed mean by so much each.
+    """Returns the multiplier of empirical likelihood, for groups that exceed a supposed mean by so much each.
 
     The likeliest population with that mean weighs each group by 1 / (1 + tilt * excess). Where no tilt is enough, the
     rest of the weight goes to the unseen group. Under it, the variance of the summed excess is that sum over the tilt.
@@ -221,23 +221,26 @@ def _estimate(value: float, by_group: _ByGroup, limits: tuple[float, float]) -> 
 
 
 def changes_by_group(lead: Estimate) -> Vector:
-    """Each group's part of a difference. They sum to it."""
+    """Returns each group's part of a difference. They sum to it."""
     return np.array(lead.influences) + lead.value * np.array(lead.shares)
 
 
 def noise_between_equals(lead: Estimate) -> float:
-    """The standard deviation of a difference, were each group's change as likely to have either sign."""
+    """Returns the standard deviation of a difference, were each group's change as likely to have either sign."""
     return float(np.linalg.norm(changes_by_group(lead)))
 
 
 def chance_of_a_drop(lead: Estimate) -> float:
-    """How often two equal models would differ by as much, in this direction: McNemar's test over groups."""
+    """Returns how often two equal models would differ by as much, in this direction: McNemar's test over groups."""
     noise = noise_between_equals(lead)
     return NormalDist().cdf(lead.value / noise) if noise > _TOLERANCE else 1.0
 
 
 def t_test(differences: Sequence[float]) -> float | None:
-    """The two-sided p-value of a plain t-test against 0, as papers report over seeds. None without any spread."""
+    """Returns the two-sided p-value of a plain t-test against 0, as papers report over seeds.
+
+    None without any spread.
+    """
     from scipy.special import stdtr
 
     found = estimate([Measure(one) for one in differences], [str(number) for number in range(len(differences))])

@@ -86,12 +86,12 @@ def _spans(text: str) -> tuple[str, list[tuple[int, int]]]:
 
 
 def spaced_words(text: str) -> list[str]:
-    """Runs of letters and digits: the words by which an experience of format 1 decides."""
+    """Returns runs of letters and digits: the words by which an experience of format 1 decides."""
     return re.findall(r"\w+", text.lower())
 
 
 def unspaced_characters(text: str) -> int:
-    """How many characters are of a script without spaces."""
+    """Returns how many characters are of a script without spaces."""
     return len(_UNSPACED.findall(text))
 
 

@@ -9,7 +9,7 @@ _FLAGS = ("private", "ambiguous")
 
 
 def with_class_names(rows: Iterable[dict[str, Any]], schema: Any) -> Iterator[dict[str, Any]]:
-    """The rows of an Arrow table with that schema, with each class's name in the place of its number."""
+    """Returns the rows of an Arrow table with that schema, with each class's name in the place of its number."""
     described = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
     features = described.get("info", {}).get("features") or {}
     features = {column: feature for column, feature in features.items() if column.lower() not in _FLAGS}

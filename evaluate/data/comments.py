@@ -29,7 +29,7 @@ def logged_reply_of(row: Sample) -> str:
 
 
 def comment_of(row: Sample) -> str:
-    """What someone wants changed in the row's reply, or "". Praise for a good reply asks for nothing."""
+    """Returns what someone wants changed in the row's reply, or "". Praise for a good reply asks for nothing."""
     comment = row.extra.get(FEEDBACK)
     if not isinstance(comment, str) or row.extra.get(RATED_GOOD) or is_a_rating(comment):
         return ""

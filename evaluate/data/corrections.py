@@ -70,18 +70,18 @@ def exchanges(rows: Sequence[Sample]) -> Iterator[Exchange]:
 
 
 def by_rule(rows: Sequence[Sample]) -> dict[Turns, Correction | None]:
-    """What each exchange of the rows is, as far as the rule can tell."""
+    """Returns what each exchange of the rows is, as far as the rule can tell."""
     all_turns = list(dict.fromkeys(exchange.turns for exchange in exchanges(rows)))
     openings = own_openings((turns.asked, turns.said) for turns in all_turns)
     return {turns: correction_in(turns.said, turns.replied, openings) for turns in all_turns}
 
 
 def with_corrections(rows: Sequence[Sample], vague: bool = True, found: Corrections | None = None) -> list[Sample]:
-    """The rows, and one for each request that the user corrected. By default the rule finds the corrections.
+    """Returns the rows, and one for each request that the user corrected. By default the rule finds the corrections.
 
-    A correction of the meaning becomes the row's `clear`, and with `vague` the row is marked as ambiguous.
-    A correction of the answer, as in "No, the valve is closed", is the reference for that one photo and no meaning.
-    One that dictates a reply is left out, since one user's words would become everybody's.
+    A correction of the meaning becomes the row's `clear`, and with `vague` the row is marked as ambiguous. A correction
+    of the answer, as in "No, the valve is closed", is the reference for that one photo and no meaning. One that
+    dictates a reply is left out, since one user's words would become everybody's.
     """
     found = by_rule(rows) if found is None else found
     ids = {_key(row): row.id for row in rows}
@@ -178,7 +178,10 @@ def _opens_its_conversation(row: Sample) -> bool:
 
 
 def authors(rows: Sequence[Sample]) -> dict[str, str]:
-    """Who wrote each correction or comment, by its row's id. Empty where the log does not tell several users apart."""
+    """Returns who wrote each correction or comment, by its row's id.
+
+    Empty where the log does not tell several users apart.
+    """
     users = {str(row.extra[USER]) for row in rows if USER in row.extra}
     if len(users) < 2:
         return {}
@@ -186,7 +189,7 @@ def authors(rows: Sequence[Sample]) -> dict[str, str]:
 
 
 def corrected_words(row: Sample) -> str:
-    """What a correction names, as in "I meant the gauge", or "" where it asks the whole question anew."""
+    """Returns what a correction names, as in "I meant the gauge", or "" where it asks the whole question anew."""
     meant = str(row.extra.get(CORRECTION, ""))
     return "" if asks(meant) else without_contrast(meant)
 

@@ -53,7 +53,7 @@ class Picture:
 
     @classmethod
     def of(cls, image: "ImageInput | Picture") -> "Picture":
-        """A checked picture from whatever an application holds."""
+        """Returns a checked picture from whatever an application holds."""
         if isinstance(image, Picture):
             return image if image.digest and image.size != (0, 0) else image.checked()
         if isinstance(image, str | os.PathLike):
@@ -65,7 +65,7 @@ class Picture:
         return str(self.source) if isinstance(self.source, Path) else "the embedded image"
 
     def read(self) -> bytes:
-        """The bytes that `digest` names. Other bytes would have their replies cached under the wrong hash."""
+        """Returns the bytes that `digest` names. Other bytes would have their replies cached under the wrong hash."""
         if isinstance(self.source, bytes):
             return self.source
         try:
@@ -82,7 +82,7 @@ class Picture:
         return data
 
     def checked(self) -> "Picture":
-        """This picture with its digest, once it is known to decode."""
+        """Returns this picture with its digest, once it is known to decode."""
         data = self.read()
         named = replace(self, digest=digest(data))
         try:
@@ -105,11 +105,11 @@ class Picture:
         return replace(named, size=size, orientation=orientation)
 
     def embedded(self) -> "Picture":
-        """The same picture, usable on a machine that does not have the file."""
+        """Returns the same picture, usable on a machine that does not have the file."""
         return replace(self, source=self.read())
 
     def open(self) -> Image.Image:
-        """The pixels as a viewer shows them."""
+        """Returns the pixels as a viewer shows them."""
         with opened(self.read()) as image:
             return upright_rgb(image, in_place=True)
 
@@ -120,7 +120,7 @@ class Picture:
         return Picture(self._scaled(_PREVIEW_SIDE)).open()
 
     def address(self, longest_side: int) -> str:
-        """The data: URL that an endpoint gets: upright, no larger than that, and without metadata.
+        """Returns the data: URL that an endpoint gets: upright, no larger than that, and without metadata.
 
         Metadata can hold the place where a photo was taken.
         """
@@ -264,7 +264,7 @@ def _white_of(image: Any) -> float | None:
 
 
 def as_png(image: Any) -> bytes:
-    """The bytes that stand for a Pillow image."""
+    """Returns the bytes that stand for a Pillow image."""
     return file_bytes(upright_rgb(image), "PNG", compress_level=1)
 
 

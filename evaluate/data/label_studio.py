@@ -59,7 +59,7 @@ def _flat_results(fields: dict[str, Any]) -> dict[str, list[Any]]:
 
 
 def add_annotation(task: dict[str, Any], annotation: dict[str, Any]) -> None:
-    """Its answer is one more reference. Its other cells count where the task's say nothing, so no mark is lost."""
+    """Adds its answer to the task's references, and fills the task's empty cells from it, so that no mark is lost."""
     for name, cell in annotation.items():
         if name in _ANSWERS:
             task[name] = [*_as_list(task.get(name)), *_as_list(cell)]

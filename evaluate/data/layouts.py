@@ -38,7 +38,7 @@ def in_our_layout(records: Iterable[Record]) -> Iterator[Record]:
 
 
 def _from_donut(fields: dict[str, Any]) -> list[dict[str, Any]]:
-    """Its `ground_truth` holds an object to extract, or questions with their answers. Each question is a row."""
+    """Reads Donut's `ground_truth`: an object to extract, or questions with their answers, each of which is a row."""
     truth = fields.get("ground_truth")
     if not re.search(r"""["']gt_parses?["']""", str(truth)) or fields.get("answers"):
         return [fields]

@@ -106,7 +106,7 @@ def correction_in(said: str, replied: str, own_openings: set[str]) -> Correction
 
 
 def _meant(said: str, replied: str, own_openings: set[str]) -> str:
-    """The turn without its opening, or "" if nothing shows it to be a correction."""
+    """Returns the turn without its opening, or "" if nothing shows it to be a correction."""
     own = _OWN_OPENING.match(said)
     is_own_objection = bool(own and own[1].lower() in own_openings)
     plain = said[own.end() :] if own and is_own_objection else _after(_HESITATION, said)

@@ -26,7 +26,7 @@ class TooManyPages(UserError):
 
 
 def pictures_of(image: ImageInput | Picture) -> tuple[Picture, ...]:
-    """The checked pictures of whatever an application holds: one for a photo, and one for each page of a document."""
+    """Returns checked pictures of whatever an application holds: one for a photo, or one for each page."""
     if isinstance(image, str | os.PathLike):
         image = Picture(Path(os.path.expanduser(image)))
     elif not isinstance(image, Picture):

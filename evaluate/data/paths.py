@@ -76,7 +76,7 @@ class ImageFolder:
         return other
 
     def label(self, picture: Picture) -> str:
-        """What two files call the same image: its file's name, with its hash if it was embedded without one."""
+        """Returns what two files call the same image: its file's name, with its hash if it was embedded without one."""
         path = Path(picture.name)
         is_nameless = path.stem == "image" and path.is_relative_to(self._cache_dir)
         return path.parent.name if is_nameless else path.name
@@ -121,7 +121,10 @@ class ImageFolder:
         return picture
 
     def checked(self, picture: Picture) -> tuple[Picture, ...]:
-        """The photo, or a document's pages. It is fetched first, unless an earlier run did. Raises UserError."""
+        """Returns the photo, or a document's pages.
+
+        It is fetched first, unless an earlier run did. Raises UserError.
+        """
         if self._may_fetch and picture in self._addresses and not os.path.exists(picture.name):
             fetch(self._addresses[picture], Path(picture.name))
         stem = Path(picture.name).stem
@@ -164,7 +167,7 @@ def _spellings(name: str) -> list[str]:
 
 
 def unpacked(cache_dir: Path, data: bytes, name: Any) -> Picture:
-    """An image from inside a data file, as a file of the cache, so that rows need not carry their bytes."""
+    """Returns an image from inside a data file, as a file of the cache, so that rows need not carry their bytes."""
     file = cache_dir.absolute() / _UNPACKED / digest(data)[:24] / _file_name(str(name or ""))
     if not file.exists():
         write_atomically(file, data)
@@ -172,7 +175,7 @@ def unpacked(cache_dir: Path, data: bytes, name: Any) -> Picture:
 
 
 def images_beside(file: Path, first: Any) -> Path:
-    """The folder that a file's image paths start from: its own, or images/ beside its folder data/."""
+    """Returns the folder that a file's image paths start from: its own, or images/ beside its folder data/."""
     beside = file.parent / ".." / "images"
     if file.absolute().parent.name != "data" or not isinstance(first, str) or os.path.isfile(file.parent / first):
         return file.parent

@@ -62,13 +62,13 @@ class Sample:
         return tuple(image for image in self.all_images if image.page == 1)
 
     def with_images(self, change: Callable[[Picture], Picture]) -> "Sample":
-        """The row with each image changed, in its earlier turns too."""
+        """Returns the row with each image changed, in its earlier turns too."""
         history = tuple(turn.with_images(change) for turn in self.history)
         last_turns = tuple(turn.with_images(change) for turn in self.last_turns)
         return replace(self, images=tuple(map(change, self.images)), history=history, last_turns=last_turns)
 
     def with_pages(self, pages_of: Callable[[Picture], Sequence[Picture]]) -> "Sample":
-        """The row with each document's pages in its place, in its earlier turns too."""
+        """Returns the row with each document's pages in its place, in its earlier turns too."""
         images = tuple(page for image in self.images for page in pages_of(image))
         history = tuple(turn.with_pages(pages_of) for turn in self.history)
         last_turns = tuple(turn.with_pages(pages_of) for turn in self.last_turns)
@@ -76,7 +76,7 @@ class Sample:
 
 
 def target_rows(samples: Sequence[Sample]) -> list[Sample]:
-    """The rows to optimise for: the ambiguous ones, or all when none is."""
+    """Returns the rows to optimise for: the ambiguous ones, or all when none is."""
     return [sample for sample in samples if sample.ambiguous] or list(samples)
 
 
@@ -119,7 +119,7 @@ def _shared_keys(sample: Sample, originals: Mapping[str, str]) -> list[str]:
 
 
 def shuffled_groups(samples: Sequence[Sample], seed: int | str) -> list[list[Sample]]:
-    """The groups in a seeded order, those with ambiguous rows first, so that dealing them spreads both kinds."""
+    """Returns the groups in a seeded order. Those with ambiguous rows are first, so that dealing spreads them."""
     groups = by_group(samples).values()
     return sorted(groups, key=lambda rows: (not any(row.ambiguous for row in rows), digest([seed, rows[0].group])))
 

@@ -145,7 +145,7 @@ def _header(file: Path, lines: Sequence[str], known: Collection[str]) -> _Header
 
 
 def workbook_records(file: Path, known: Collection[str], wanted: str | None) -> list[Record]:
-    """The rows of the wanted sheet, or of the first visible one that has a header."""
+    """Returns the rows of the wanted sheet, or of the first visible one that has a header."""
     try:
         with file.open("rb") as stream, warnings.catch_warnings(action="ignore", category=UserWarning):  # of styles
             book = openpyxl.load_workbook(stream, read_only=True, data_only=True)
@@ -217,7 +217,7 @@ def _value(cell: Any) -> Any:
 
 
 def plain_cell(value: Any) -> Any:
-    """A cell's value, whatever its format shows. Dates and times are text, in ISO form."""
+    """Returns a cell's value, whatever its format shows. Dates and times are text, in ISO form."""
     if isinstance(value, str):
         return unescape(value)
     if isinstance(value, float):

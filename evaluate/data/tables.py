@@ -101,7 +101,7 @@ def parquet_records(file: Path, prefix: str = "") -> Iterator[Record]:
 
 
 def data_file(path: Path, preferred: Sequence[Path] = ()) -> Path:
-    """The file itself, or the one data file in a folder or in its data/, or a name for its Parquet shards."""
+    """Returns the file itself, or the one data file in a folder or in its data/, or a name for its Parquet shards."""
     if not path.is_dir():
         return path
     files = sorted(file for file in path.iterdir() if file.suffix.lower() in SUFFIXES and file.is_file())

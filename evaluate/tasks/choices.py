@@ -28,7 +28,7 @@ def options_in(instruction: str) -> list[str]:
 
 
 def chosen(reply: str, options: Sequence[str]) -> int | None:
-    """The index of the one option that the reply names, or None if it names none or several."""
+    """Returns the index of the one option that the reply names, or None if it names none or several."""
     verdicts = [reply[found.end() :].split("\n")[0] for found in _VERDICT.finditer(reply)]
     for text in [*reversed(verdicts), reply]:
         if named := _named(text.strip(), options):

@@ -32,22 +32,22 @@ class Solver(Protocol):
     def helpers(self) -> Helpers: ...
 
     async def answer(self, question: Question) -> str:
-        """The student's answer, or "" when it gave none that can be used."""
+        """Returns the student's answer, or "" when it gave none that can be used."""
 
     async def clarify(self, question: Question) -> str:
-        """The instruction in clear words, for a task that carries it out by other means."""
+        """Returns the instruction in clear words, for a task that carries it out by other means."""
 
     async def reword(self, question: Question) -> str:
-        """The first half of `answer`: the rewrite, or the instruction if the strategy reasons instead."""
+        """Does the first half of `answer`. Returns the rewrite, or the instruction if the strategy reasons instead."""
 
     async def decide(self, question: Question) -> str:
-        """The second half of `answer`: any reasoning, and no rewriting."""
+        """Does the second half of `answer`: any reasoning, and no rewriting."""
 
     async def affirm(self, question: Question) -> float:
-        """How likely the student finds the answer yes, from 0 to 1, in one call."""
+        """Returns how likely the student finds the answer yes, from 0 to 1, in one call."""
 
     def framed(self, question: Question) -> str:
-        """The question in the strategy's frame, for a model other than the student."""
+        """Returns the question in the strategy's frame, for a model other than the student."""
 
     def note_unparsed(self) -> None:
         """Count this row among those with a reply that could not be read."""
@@ -77,7 +77,7 @@ class Measure(NamedTuple):
     weight: float = 1.0
 
     def as_wrong(self) -> "Measure":
-        """The same row's measure, had it got no answer."""
+        """Returns the same row's measure, had it got no answer."""
         return Measure(0.0, self.weight)
 
 
@@ -124,15 +124,15 @@ class Task(BaseModel):
 
     @abstractmethod
     def read_target(self, fields: dict[str, Any]) -> Any:
-        """A row's target, or None if it has no label. Raises ValueError with the cause and the remedy."""
+        """Returns a row's target, or None if it has no label. Raises ValueError with the cause and the remedy."""
 
     @abstractmethod
     def write_target(self, target: Any) -> dict[str, Any]:
-        """The columns, as JSON values, from which `read_target` gives this target again."""
+        """Returns the columns, as JSON values, from which `read_target` gives this target again."""
 
     @abstractmethod
     async def measure(self, sample: Sample, prediction: Any, helpers: Helpers) -> dict[str, Measure]:
-        """The row's measures by name, `metric` among them. Called only for rows that `can_score`."""
+        """Returns the row's measures by name, `metric` among them. Called only for rows that `can_score`."""
 
     needs_image: ClassVar[bool] = True
 
@@ -146,7 +146,7 @@ class Task(BaseModel):
         raise UserError(f"task={self.name} has no built-in set. Set data.path to your rows.")
 
     def first_builtin(self, folder: Path, seed: int, rows: int | None) -> Path:
-        """The set as the first release wrote it, on which its run folders resume."""
+        """Writes the set as the first release did, since that release's run folders resume on it."""
         return self.builtin(folder, seed, rows or _FIRST_BUILTIN_ROWS.get(self.name))
 
     def read(self, path: Path, columns: Columns) -> Table:
@@ -162,11 +162,11 @@ class Task(BaseModel):
         return None
 
     def own_images(self, setting: Any) -> tuple[Picture, ...]:
-        """The images of a row that names none."""
+        """Returns the images of a row that names none."""
         return ()
 
     def read_prediction(self, value: Any) -> Any:
-        """A prediction from a file. Raises ValueError with the cause and the remedy."""
+        """Reads a prediction from a file. Raises ValueError with the cause and the remedy."""
         return value
 
     def check(self, sample: Sample) -> None:
@@ -193,27 +193,27 @@ class Task(BaseModel):
         return sample.target is not None or not self.needs_targets
 
     def helpers(self, cache_dir: Path | None) -> dict[str, Model]:
-        """Its own models by role, unloaded. A run caches and counts their calls."""
+        """Returns its own models by role, unloaded. A run caches and counts their calls."""
         return {}
 
     def fingerprint(self) -> str:
-        """What the config only names, such as the text of a rubric, so that a run notices a change in it."""
+        """Returns what the config only names, such as the text of a rubric, so that a run notices a change in it."""
         return ""
 
     def fitted(self, samples: Sequence[Sample]) -> "Task":
-        """The task as it runs on these rows, with `most_calls` as tight as they allow."""
+        """Returns the task as it runs on these rows, with `most_calls` as tight as they allow."""
         return self
 
     def most_calls(self, per_question: int) -> int:
-        """The most student calls for a row, given a strategy's most for one question."""
+        """Returns the most student calls for a row, given a strategy's most for one question."""
         return per_question
 
     def pictures(self, sample: Sample) -> Sequence[Picture]:
-        """All that a model may be shown for the row, unchecked ones included."""
+        """Returns all that a model may be shown for the row, unchecked ones included."""
         return sample.all_images
 
     def warnings(self, samples: Sequence[Sample]) -> list[str]:
-        """Reasons to doubt the scores on these rows."""
+        """Returns reasons to doubt the scores on these rows."""
         return []
 
     noun: ClassVar[str] = "question"
@@ -240,18 +240,18 @@ class Task(BaseModel):
         return True
 
     def style(self, samples: Sequence[Sample], has_system: bool) -> Style:
-        """`frames` and `max_tokens`, or others where those would override the style of the user's own answers.
+        """Returns `frames` and `max_tokens`, or others where those would override the style of the user's own answers.
 
         `has_system` says whether the user's prompt has a system text.
         """
         return Style(self.frames, self.max_tokens)
 
     def wordings(self, sample: Sample) -> list[tuple[str, str]]:
-        """Each text of the row that is clarified on its own, with its `clear` label or ""."""
+        """Returns each text of the row that is clarified on its own, with its `clear` label or ""."""
         return [(sample.instruction, sample.clear)]
 
     async def solve(self, sample: Sample, solver: Solver) -> Any:
-        """A prediction, as a JSON value. The solver must be shown no label."""
+        """Returns a prediction, as a JSON value. The solver must be shown no label."""
         return await solver.answer(sample.question)
 
     def can_read(self, prediction: Any) -> bool:
@@ -264,31 +264,31 @@ class Task(BaseModel):
     """How to read the pictures of `illustrate`."""
 
     def tags(self, sample: Sample) -> Sequence[str]:
-        """The names of the slices to report the row under."""
+        """Returns the names of the slices to report the row under."""
         return ()
 
     def baselines(self, samples: Sequence[Sample], helpers: Helpers) -> dict[str, list[Any]]:
-        """Predictions that take no student, by name: one for each row, in order."""
+        """Returns predictions that take no student, by name: one for each row, in order."""
         return {}
 
     def reference(self, sample: Sample) -> str:
-        """The right result in a few words, or "" for a row without a target."""
+        """Returns the right result in a few words, or "" for a row without a target."""
         return "" if sample.target is None else self.in_words(sample, sample.target)
 
     def in_words(self, sample: Sample, prediction: Any) -> str:
-        """A prediction in a few words."""
+        """Returns a prediction in a few words."""
         return str(prediction)
 
     def answer_in(self, reply: str) -> str:
-        """The part of a reply in text that is compared with the references."""
+        """Returns the part of a reply in text that is compared with the references."""
         return reply
 
     def as_reply(self, answer: str) -> str:
-        """A reply from which `answer_in` gives this answer."""
+        """Returns a reply from which `answer_in` gives this answer."""
         return answer
 
     def illustrate(self, sample: Sample, prediction: Any) -> Image | None:
-        """A picture of what happened, where the photo alone does not show it."""
+        """Returns a picture of what happened, where the photo alone does not show it."""
         return None
 
     async def respond(self, sample: Sample, solver: Solver) -> Response:
@@ -297,9 +297,9 @@ class Task(BaseModel):
         return Response(self.in_words(sample, prediction), prediction, self.illustrate(sample, prediction))
 
     def keep(self, prediction: Any, folder: Path) -> Any:
-        """The prediction as a run writes it, with any file that it names copied into the run's folder."""
+        """Returns the prediction as a run writes it, with any file that it names copied into the run's folder."""
         return prediction
 
     def submission(self, samples: Sequence[Sample], predictions: Sequence[Any]) -> Any:
-        """The official results file as a JSON value, or None. The prediction of a failed row is None."""
+        """Returns the official results file as a JSON value, or None. The prediction of a failed row is None."""
         return None

@@ -37,7 +37,7 @@ def credit_of(task: Task) -> float:
 
 
 def by_own_metric(task: Task) -> Task:
-    """The task with the same measures, led by the one that gives no credit for declining."""
+    """Returns the task with the same measures, led by the one that gives no credit for declining."""
     return cast(Task, replace(task, by_utility=False)) if isinstance(task, _Abstaining) else task
 
 
@@ -126,7 +126,7 @@ MetricFunction = Callable[[Any, Any], Any]
 
 
 def with_metric(task: Task, function: MetricFunction) -> Task:
-    """The task with the function as its metric, under the function's name. Rows need no target."""
+    """Returns the task with the function as its metric, under the function's name. Rows need no target."""
     try:
         inspect.signature(function).bind("row", "prediction")
     except TypeError as error:

@@ -174,7 +174,7 @@ class Synthesis(Task):
         return {"checks": [question if yes else {"question": question, "answer": "no"} for question, yes in target]}
 
     def read_prediction(self, value: Any) -> str:
-        """An image's path, from the working directory."""
+        """Reads an image's path, which starts from the working directory."""
         try:
             return Picture.of(Path(text_of(value, "prediction")).absolute()).name
         except UserError as error:

@@ -36,10 +36,19 @@ def test_a_models_own_ways_of_declining_count(text):
 @pytest.mark.parametrize(
     "text",
     [
-        *("", "No", "none", "nothing", "0", "Unknown Pleasures", "a can opener", "No, it cannot fly."),
+        "",
+        "No",
+        "none",
+        "nothing",
+        "0",
+        "Unknown Pleasures",
+        "a can opener",
+        "No, it cannot fly.",
         "I can't tell for sure, but it looks like a beagle.",
         "It's hard to say; probably 12.",
-        *("I cannot see any damage.", "I can't make out a crack.", "I cannot see anything wrong."),
+        "I cannot see any damage.",
+        "I can't make out a crack.",
+        "I cannot see anything wrong.",
         'The sign says "I don\'t know".',
     ],
 )

@@ -17,7 +17,8 @@ def measures(values):
 def paired(fixed, broken, photos):
     """One yes-or-no row for each photo."""
     same = [0] * (photos - fixed - broken)
-    first, second = [1] * fixed + [0] * broken + same, [0] * fixed + [1] * broken + same
+    first = [1] * fixed + [0] * broken + same
+    second = [0] * fixed + [1] * broken + same
     return difference(measures(first), measures(second), list(map(str, range(photos))))
 
 
@@ -123,12 +124,17 @@ def areas(rng, groups):
 
 @pytest.mark.parametrize("draw", [rare_loss, small_gains_and_rare_ruin, whole_photos_flip, areas])
 def test_the_interval_seldom_lies_to_one_side_of_the_truth(draw):
-    rng, above, below = np.random.default_rng(0), 0, 0
+    rng = np.random.default_rng(0)
+    above = 0
+    below = 0
     for photos in [10, 25, 60] * 200:
         groups = np.repeat(np.arange(photos), rng.geometric(0.5, photos))
         first, second, truth = draw(rng, groups)
         found = difference(first, second, groups)
-        above, below = above + found.is_above(truth), below + found.is_below(truth)
+        if found.is_above(truth):
+            above += 1
+        if found.is_below(truth):
+            below += 1
     assert max(above, below) <= 0.04 * 600
 
 

@@ -79,7 +79,7 @@ class Ris(Task):
     proposer: Proposer = Proposer()
     segmenter: Any = None
     masks_on: Literal["upright", "stored"] = "upright"
-    """For a photo with an EXIF turn, where the mask's own size does not tell."""
+    """This says which way up masks were drawn on a photo with an EXIF turn, where their own size does not tell."""
 
     _most_given: int = PrivateAttr(0)
 
@@ -270,6 +270,6 @@ async def _by_marks(asked: Question, regions: list[dict[str, Any]], solver: Solv
 
 
 def _mark(reply: str) -> int:
-    """The one number that the reply gives, in brackets if it has any such, or 0."""
+    """Returns the one number that the reply gives, in brackets if it has any such, or 0."""
     numbers = set(re.findall(r"\[(\d{1,4})\]", reply) or re.findall(r"(?<![\w.-])\d{1,4}\b(?!\.\d)", reply))
     return int(numbers.pop()) if len(numbers) == 1 else 0

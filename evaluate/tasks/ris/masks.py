@@ -121,7 +121,7 @@ def _as_json(rle: Any) -> dict[str, Any]:
 
 
 def extent(*segmentations: Segmentation) -> Size:
-    """The size of the first RLE, or else the smallest that holds the polygons."""
+    """Returns the size of the first RLE, or else the smallest that holds the polygons."""
     if rle := next((one for one in segmentations if isinstance(one, dict)), None):
         return rle["size"][1], rle["size"][0]
     polygons = [polygon for one in segmentations if isinstance(one, list) for polygon in one]
@@ -159,7 +159,7 @@ def area(rle: dict[str, Any]) -> int:
 
 
 def overlap(first: Segmentation, second: Segmentation, size: Size) -> tuple[int, int]:
-    """The pixels in both, and those in either."""
+    """Counts the pixels in both masks, and those in either."""
     pair = [as_rle(first, size), as_rle(second, size)]
     return area(coco.merge(pair, intersect=True)), area(coco.merge(pair, intersect=False))
 
@@ -233,7 +233,7 @@ def _deepest_point(mask: Mask) -> tuple[int, int]:
 
 @functools.lru_cache(maxsize=128)
 def crops(photo: Picture, regions: str) -> list[Picture]:
-    """Each region's box with a margin, on a grey square, since a model would stretch it."""
+    """Returns each region's box with a margin, on a grey square, since a model would stretch it."""
     image, masks = _regions(photo, regions)
     made = []
     for mask in masks:

@@ -23,7 +23,10 @@ class Segmenter(Protocol):
     """A model such as LISA. It is pickled on its way to a worker, so it loads its weights on first use."""
 
     def segment(self, image: Image, phrase: str) -> Any:
-        """An array of the image's height and width that is true, or above 0.5, on the object. None for no object."""
+        """Returns an array of the image's height and width that is true, or above 0.5, on the object.
+
+        None for no object.
+        """
 
 
 class SegmenterModel:

@@ -67,7 +67,7 @@ def _refcoco(file: Path) -> list[Record]:
 
 
 def regions_of(file: Path, image: str) -> list[Any]:
-    """The segmentations in a COCO file for an image, which is found by its name or by the id that ends its name."""
+    """Returns an image's masks in a COCO file. The image is found by its name, or by the id that ends its name."""
     by_key = _coco_regions(file, file.stat().st_mtime_ns)
     name = Path(image).name
     number = re.search(r"(\d+)\.\w+$", name)

@@ -315,6 +315,6 @@ def _option(answer: str, options: Sequence[str]) -> int | None:
 
 
 def _median_words(samples: Sequence[Sample]) -> float:
-    """The length of a row's shortest reference, at the median of the rows that have any."""
+    """Returns the length of a row's shortest reference, at the median of the rows that have any."""
     lengths = [min(map(metrics.word_count, sample.target)) for sample in samples if sample.target is not None]
     return statistics.median(lengths) if lengths else 0

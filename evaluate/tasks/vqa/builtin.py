@@ -135,7 +135,7 @@ def _row(text: str, answer: str, ambiguity: str, rng: random.Random) -> dict[str
 
 
 def _in_shorthand(made: Scene, rng: random.Random) -> list[dict[str, Any]]:
-    """A row for each word. It has no `clear` label, so the teacher has to find out what the word means."""
+    """Returns a row for each word. It has no `clear` label, so the teacher has to find out what the word means."""
     first = rng.choice(made.things)
     second = rng.choice(made.things)
     asked = {

@@ -94,7 +94,7 @@ class Extraction(Task):
         return measures | {FIELD + objects.name_of(path): Measure(score) for path, score in by_field.items()}
 
     def baselines(self, samples: Sequence[Sample], helpers: Helpers) -> dict[str, list[Any]]:
-        """One object for all rows, with each field's commonest value."""
+        """Returns one object for all rows, with each field's commonest value."""
         counts: dict[objects.Path, Counter[str]] = {}
         for sample in samples:
             for path, value in objects.leaves(sample.target or {}).items():

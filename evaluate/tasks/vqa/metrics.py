@@ -64,7 +64,11 @@ _ENDINGS = {
 _CONTRACTIONS = [
     *(f"{stem}n't" for stem in _NEGATED),
     *(f"{stem}'{ending}" for ending, stems in _ENDINGS.items() for stem in stems.split()),
-    *("i'm", "i've", "ma'am", "o'clock", "y'all"),
+    "i'm",
+    "i've",
+    "ma'am",
+    "o'clock",
+    "y'all",
 ]
 _WORDS = _NUMBERS | {"none": "0"} | {word.replace("'", ""): word for word in _CONTRACTIONS}
 _ARTICLES = ("a", "an", "the")
@@ -195,7 +199,7 @@ def normalise(answer: str) -> str:
 
 
 def submitted(answer: str) -> str:
-    """What is compared with ten references. The answer "A" is more than an article."""
+    """Returns what is compared with ten references. The answer "A" is more than an article."""
     return normalise(answer) or answer.strip().lower()
 
 
@@ -214,7 +218,7 @@ def own_words(answer: str) -> tuple[str, ...]:
 
 
 def label_of(answer: str) -> str:
-    """One text for all the spellings of an answer, such as "Pink-Lady" and "pink lady."."""
+    """Returns one text for all the spellings of an answer, such as "Pink-Lady" and "pink lady."."""
     return " ".join(own_words(answer))
 
 
@@ -277,7 +281,7 @@ def bleu1(answer: str, references: Sequence[str]) -> float:
 
 
 def token_f1(answer: str, references: Sequence[str]) -> float:
-    """The best overlap of words with any reference."""
+    """Returns the best overlap of words with any reference."""
     words, others = _words(answer, references)
     return max(2 * (Counter(words) & Counter(other)).total() / max(1, len(words) + len(other)) for other in others)
 

@@ -26,7 +26,7 @@ def name_of(path: Path) -> str:
 
 
 def leaves(content: dict[str, Any], above: Path = ()) -> dict[Path, Any]:
-    """Each field's value. An object inside gives fields of its own, and a list is one field."""
+    """Returns each field's value. An object inside gives fields of its own, and a list is one field."""
     found: dict[Path, Any] = {}
     for key, value in content.items():
         if isinstance(value, dict) and value:

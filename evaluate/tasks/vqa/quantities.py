@@ -87,6 +87,6 @@ def _decimals(number: Decimal) -> int:
 
 
 def members_of(reference: str) -> str:
-    """What stands between the braces of a set such as "{dent, rust}", or "" for any other answer."""
+    """Returns what stands between the braces of a set such as "{dent, rust}", or "" for any other answer."""
     found = re.fullmatch(r"\{([^{}:]+,[^{}:]+)\}", reference)
     return found[1].strip() if found else ""

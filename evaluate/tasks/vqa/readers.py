@@ -78,7 +78,7 @@ def _answer_text(written: Any) -> str:
 
 
 def read_object(fields: dict[str, Any], names: Sequence[str] | None) -> dict[str, Any] | None:
-    """The object in `answers`, or else the columns with these `names`. None where the row has neither.
+    """Returns the object in `answers`, or else the columns with these `names`. None where the row has neither.
 
     With `names`, only those keys of an object count. A name such as `vendor.name` leads into an object.
     """

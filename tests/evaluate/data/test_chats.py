@@ -28,7 +28,8 @@ def data_url(data):
     return f"data:image/png;base64,{base64.b64encode(data).decode()}"
 
 
-SYSTEM, OPENING = turn("system", "Be kind."), [turn("user", "what is this", "0.png"), turn("assistant", "A mug.")]
+SYSTEM = turn("system", "Be kind.")
+OPENING = [turn("user", "what is this", "0.png"), turn("assistant", "A mug.")]
 CHAT = [SYSTEM, *OPENING, turn("user", "and the colour")]
 
 
@@ -56,7 +57,8 @@ def read(tmp_path):
     ],
 )
 def test_each_layout_gives_the_same_row(read, tmp_path, line):
-    data, photo = read([line]), Picture.of(tmp_path / "log/0.png")
+    data = read([line])
+    photo = Picture.of(tmp_path / "log/0.png")
     (row,) = data.samples
     assert (data.system, row.id, row.instruction) == ("Be kind.", "1", "and the colour")
     assert (row.images, row.target) == ((photo,), None)
@@ -68,7 +70,8 @@ def test_each_layout_gives_the_same_row(read, tmp_path, line):
 
 @pytest.mark.parametrize("name", ["again.jsonl", "again.csv"])
 def test_a_turn_keeps_its_order_and_a_photo_that_is_shown_again(read, tmp_path, name):
-    first, second = turn("user", "Before:", "0.png")["content"], turn("user", "After:", "1.png")["content"]
+    first = turn("user", "Before:", "0.png")["content"]
+    second = turn("user", "After:", "1.png")["content"]
     last = {"role": "user", "name": "ann", "content": [*first, *second, {"type": "text", "text": "any better?"}]}
     data = read([{"messages": [*OPENING, last]}, {"messages": [*OPENING, turn("user", "this again", "0.png")]}])
     again = read([to_row(row, tmp_path / "log", Vqa()) for row in data.as_read.values()], name)

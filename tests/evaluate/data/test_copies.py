@@ -16,7 +16,8 @@ def scene(number):
     dice = random.Random(number)
     image = Image.new("RGB", (320, 240), "white")
     for _ in range(6):
-        left, top = dice.randrange(240), dice.randrange(160)
+        left = dice.randrange(240)
+        top = dice.randrange(160)
         ImageDraw.Draw(image).ellipse((left, top, left + 80, top + 80), tuple(dice.choices(range(256), k=3)))
     return image
 

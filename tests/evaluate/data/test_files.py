@@ -125,10 +125,12 @@ def photo(mode, kind, **options):
     )
     if mode == "RGBA":
         image.paste((0, 0, 0, 0), (32, 0, 64, 32))
-    exif, file = Image.Exif(), io.BytesIO()
+    exif = Image.Exif()
+    file = io.BytesIO()
     exif[0x010F] = "a camera's maker"
     if options.pop("turned", False):
-        image, exif[0x0112] = image.rotate(90, expand=True), 6
+        image = image.rotate(90, expand=True)
+        exif[0x0112] = 6
     pillow_heif.register_heif_opener()
     image.save(file, kind, exif=exif.tobytes(), **options)
     return file.getvalue()
@@ -162,7 +164,8 @@ TEXT = (
 @SEEDED
 @given(st.lists(st.fixed_dictionaries({"id": TEXT, "instruction": TEXT}), min_size=1, max_size=4))
 def test_any_text_comes_back_from_a_csv_and_is_no_formula(tmp_path, rows):
-    (tmp_path / "rows.csv").write_text(text := csv_text(rows))
+    text = csv_text(rows)
+    (tmp_path / "rows.csv").write_text(text)
     assert [record.fields for record in read_records(tmp_path / "rows.csv", ["id"])] == rows
     assert not any(cell[0] in "=+-@" for row in csv.reader(io.StringIO(text)) for cell in row)
 

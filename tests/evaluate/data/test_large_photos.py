@@ -14,7 +14,8 @@ from tests.scripted import Endpoint, completion
 @pytest.fixture
 def decoded(monkeypatch):
     """The longer side at which each JPEG was decoded."""
-    sides, decode = [], JpegImagePlugin.JpegImageFile.load
+    sides = []
+    decode = JpegImagePlugin.JpegImageFile.load
 
     def counted(image):
         if image.tile:
@@ -26,7 +27,8 @@ def decoded(monkeypatch):
 
 
 def test_a_large_photo_is_checked_and_scaled_once_at_reduced_size_for_all_runs(tmp_path, decoded):
-    photo, exif = Image.new("RGB", (4000, 3000), "blue"), Image.Exif()
+    photo = Image.new("RGB", (4000, 3000), "blue")
+    exif = Image.Exif()
     photo.paste("red", (0, 0, 2000, 3000))
     exif[0x0112] = 6  # a viewer turns it clockwise, so that its left is on top
     photo.save(tmp_path / "a.jpg", exif=exif)

@@ -65,7 +65,8 @@ def read(tmp_path):
 def test_a_merged_cell_holds_for_all_its_rows(book, read):
     book.active["D2"] = "yes"
     book.active.merge_cells("D2:D3")
-    book.active["C3"], book.active["C3"].number_format = 0.5, "0%"
+    book.active["C3"] = 0.5
+    book.active["C3"].number_format = "0%"
     book.active.merge_cells("C3:C9")
     assert [(row.private, *row.target) for row in read(book)] == [(True, "red"), (True, "0.5"), (False, "0.5")]
 
@@ -73,7 +74,8 @@ def test_a_merged_cell_holds_for_all_its_rows(book, read):
 def test_an_error_value_is_a_bad_row_where_its_column_is_used(book, read):
     book.active["E2"] = "#DIV/0!"
     assert len(read(book)) == 3
-    book.active["C3"], book.active["D4"] = "#N/A", "#REF!"
+    book.active["C3"] = "#N/A"
+    book.active["D4"] = "#REF!"
     with pytest.raises(UserError, match=r"(?s)row 3: cell C3 shows the error #N/A.*row 4: cell D4"):
         read(book)
 

@@ -57,7 +57,8 @@ def test_an_exception_names_the_row_and_a_wrong_signature_is_refused_at_once():
 
 def test_the_fingerprint_follows_the_code_and_its_constants(tmp_path):
     def fingerprint(source):
-        (file := tmp_path / f"{digest(source)}.py").write_text(f"from functools import partial\n{source}")
+        file = tmp_path / f"{digest(source)}.py"
+        file.write_text(f"from functools import partial\n{source}")
         return with_metric(Vqa(), runpy.run_path(str(file))["f"]).fingerprint()
 
     source = "N = 3\ndef g(x, k): return len(x) > N + k\nf = partial(lambda r, p, k: any(g(w, k) for w in p), k=1)"

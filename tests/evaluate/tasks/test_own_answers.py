@@ -71,24 +71,49 @@ def test_only_what_changes_a_meaning_counts(metric):
 
 
 STATED = [
-    *(("Answer: B", "B"), ("The answer is **red**.", "red"), ("<answer>4</answer>", "4"), ("2 dogs", "2")),
-    *(("The mug is red.", "red"), ("It is a red mug. It stands on a white table.", "red"), ("Yes, it is.", "yes")),
-    *(
-        ("The mug on the white table is red.", "red"),
-        ("There are two dogs in the photo.", "2"),
-        ("No, it isn't.", "no"),
-    ),
-    *(("The man is holding a tennis racket.", "tennis racket"), ("The table is made of wood.", "wood")),
-    *(("A dog is on the sofa.", "dog"), ("The mug is red and has a handle.", "red"), ("He is surfing.", "surfing")),
+    ("Answer: B", "B"),
+    ("The answer is **red**.", "red"),
+    ("<answer>4</answer>", "4"),
+    ("2 dogs", "2"),
+    ("The mug is red.", "red"),
+    ("It is a red mug. It stands on a white table.", "red"),
+    ("Yes, it is.", "yes"),
+    ("The mug on the white table is red.", "red"),
+    ("There are two dogs in the photo.", "2"),
+    ("No, it isn't.", "no"),
+    ("The man is holding a tennis racket.", "tennis racket"),
+    ("The table is made of wood.", "wood"),
+    ("A dog is on the sofa.", "dog"),
+    ("The mug is red and has a handle.", "red"),
+    ("He is surfing.", "surfing"),
 ]
 NOT_STATED = [
-    *(("C", "A, C"), ("1", "A-1"), ("red or blue", "red"), ("not red", "red"), ("red, blue, green", "red")),
-    *(("The mug is not red.", "red"), ("It is red or blue.", "blue"), ("It is red and blue.", "red")),
-    *(("It is red, blue.", "blue"), ("The mug on the white table is red.", "white"), ("It is dark red.", "red")),
-    *(("It is a hot dog.", "dog"), ("It is a dog bed.", "dog"), ("It is a cat, a dog.", "dog"), ("Is it red?", "red")),
-    *(("The cat is bigger than the dog.", "dog"), ("The cat is next to the dog.", "dog"), ("It might be red.", "red")),
-    *(("There are 2 cats and 3 dogs.", "2"), ("No idea.", "no"), ("Yes or no", "yes"), ("Yes, no", "yes")),
-    *(("2 dozens", "2"), ("It isn't red.", "red"), ("There is no dog.", "dog"), ("Answer: B or C", "B")),
+    ("C", "A, C"),
+    ("1", "A-1"),
+    ("red or blue", "red"),
+    ("not red", "red"),
+    ("red, blue, green", "red"),
+    ("The mug is not red.", "red"),
+    ("It is red or blue.", "blue"),
+    ("It is red and blue.", "red"),
+    ("It is red, blue.", "blue"),
+    ("The mug on the white table is red.", "white"),
+    ("It is dark red.", "red"),
+    ("It is a hot dog.", "dog"),
+    ("It is a dog bed.", "dog"),
+    ("It is a cat, a dog.", "dog"),
+    ("Is it red?", "red"),
+    ("The cat is bigger than the dog.", "dog"),
+    ("The cat is next to the dog.", "dog"),
+    ("It might be red.", "red"),
+    ("There are 2 cats and 3 dogs.", "2"),
+    ("No idea.", "no"),
+    ("Yes or no", "yes"),
+    ("Yes, no", "yes"),
+    ("2 dozens", "2"),
+    ("It isn't red.", "red"),
+    ("There is no dog.", "dog"),
+    ("Answer: B or C", "B"),
 ]
 
 
@@ -118,14 +143,16 @@ def row(*answers, name="1", **more):
 
 
 def test_a_submission_is_exact_where_the_official_script_does_not_normalise():
-    answers, unanimous = ["Two.", "The dog", "Yes!", "A", None], ["2", "dog", "yes", "a", ""]
+    answers = ["Two.", "The dog", "Yes!", "A", None]
+    unanimous = ["2", "dog", "yes", "a", ""]
     lines = Vqa().submission([row(name=str(n)) for n in range(5)], answers)
     assert lines == [{"question_id": n, "answer": answer} for n, answer in enumerate(unanimous)]
     assert Vqa().submission([row(name="VizWiz_test_07")], ["x"]) == [{"image": "VizWiz_test_07.jpg", "answer": "x"}]
 
 
 def test_rows_with_and_without_answers_mix():
-    rows, task = [row(), row("red")], Vqa()
+    rows = [row(), row("red")]
+    task = Vqa()
     assert [task.can_score(one) for one in rows] == [False, True]
     assert (task.baselines(rows, {}), task.baselines(rows[:1], {})) == ({"constant": ["red", "red"]}, {})
     assert (task.warnings(rows), task.warnings(rows[:1]), task.submission(rows, ["a", "b"])) == ([], [], None)
@@ -135,7 +162,8 @@ def test_rows_with_and_without_answers_mix():
 def test_without_a_reference_the_judge_sees_the_images_and_the_earlier_turns():
     earlier = Picture(b"earlier")
     sample = row(history=(Turn("user", "see this", (earlier,)), Turn("assistant", "a mug")))
-    task, judge = Vqa(metric="judge"), replying("yes", "no")
+    task = Vqa(metric="judge")
+    judge = replying("yes", "no")
     assert task.can_score(sample)
     assert run(task.measure(sample, "red", {"judge": judge})) == {"judge": (1, 1)}
     run(task.measure(replace(sample, target=("blue",)), "red", {"judge": judge}))

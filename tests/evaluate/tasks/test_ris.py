@@ -66,7 +66,8 @@ def test_a_mask_survives_rle_and_turns_as_its_photo_does(mask, orientation):
 
 @pytest.mark.parametrize("drawn", [box(30, 0, 40, 10), box(10, 30, 20, 40)], ids=["stored", "upright"])
 def test_a_mask_stays_on_its_object_in_a_turned_photo(tmp_path, drawn):
-    image, exif = Image.new("RGB", (40, 20)), Image.Exif()
+    image = Image.new("RGB", (40, 20))
+    exif = Image.Exif()
     image.paste("white", (30, 0, 40, 10))
     exif[0x0112] = 6
     (row,) = rows_in(tmp_path, [drawn], image=image, exif=exif, regions=[[box(0, 0, 10, 10)], [drawn]])
@@ -135,7 +136,8 @@ def test_detr_finds_a_real_object_without_timm(shared, tmp_path):
     from evaluate.tasks.ris.proposals import _load_detector
 
     name = Ris().proposer.detector
-    model, images = _load_detector(name).eval(), transformers.AutoImageProcessor.from_pretrained(name, backend="pil")
+    model = _load_detector(name).eval()
+    images = transformers.AutoImageProcessor.from_pretrained(name, backend="pil")
     photo = Image.open(shared / "ris/images/COCO_train2014_000000100667.jpg")
     outputs = model(**images(photo, size={"shortest_edge": 320, "longest_edge": 480}, return_tensors="pt"))
     labels = images.post_process_object_detection(outputs, 0.9)[0]["labels"]

@@ -77,7 +77,8 @@ def test_the_references_and_the_submission_of_the_built_in_houses(tmp_path):
 
 
 def test_the_instruction_is_clarified_once_from_the_first_view_and_the_steps_are_limited(tmp_path):
-    student, rows = replying("walk on", "A"), episode(tmp_path)
+    student = replying("walk on", "A")
+    rows = episode(tmp_path)
     (outcomes,) = Evaluator(Vln(agent="choice", max_steps=3), student).score([Empirical(prompt=PLAIN)], rows)
     assert outcomes["5_0"].prediction == list("abab")
     texts = [request.turns[0].text for request in student.requests]

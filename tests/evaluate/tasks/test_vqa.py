@@ -58,7 +58,8 @@ def row(*answers, name="1"):
 
 def test_the_judge_gets_the_rubric_and_an_unclear_verdict_is_a_failure(tmp_path):
     (tmp_path / "rubric.txt").write_text("Only {colours} count.")
-    task, judge = Vqa(metric="judge", rubric=tmp_path / "rubric.txt"), replying("Yes.", "no", "Perhaps")
+    task = Vqa(metric="judge", rubric=tmp_path / "rubric.txt")
+    judge = replying("Yes.", "no", "Perhaps")
     outcomes = score_predictions(task, [row("red", name=name) for name in "abc"], ["x", "y", "z"], {"judge": judge})
     assert [outcome.score("judge") for outcome in outcomes.values()] == [1, 0, None]
     assert judge.requests[0].turns[0].text.startswith("Only {colours} count.")
@@ -140,6 +141,7 @@ def test_the_baseline_gives_each_kind_of_request_its_commonest_answer():
 
 
 def test_macro_f1_counts_a_rare_label_as_much_as_a_common_one_whatever_its_spelling():
-    task, rows = Vqa(metric="macro_f1"), _fields()[20:]
+    task = Vqa(metric="macro_f1")
+    rows = _fields()[20:]
     scores = summarise(score_predictions(task, rows, ["casual."] * len(rows), None), rows, task)["general"]
     assert (scores["score"], scores["metrics"]["accuracy"]) == pytest.approx((0.9 / 1.9, 0.9))
