@@ -56,12 +56,9 @@ def _padded(text: str) -> str:
 def around(text: str, phrase: str) -> tuple[str, str]:
     """Returns what stands before and after a phrase that the text has, as it was typed."""
     text, spans = _spans(text)
-    wanted = words(phrase)
-    found = words(text)
+    wanted, found = words(phrase), words(text)
     first = next(at for at in range(len(found)) if found[at : at + len(wanted)] == wanted)
-    start, _ = spans[first]
-    _, end = spans[first + len(wanted) - 1]
-    return text[:start], text[end:]
+    return text[: spans[first][0]], text[spans[first + len(wanted) - 1][1] :]
 
 
 def without_edges(text: str, unwanted: Collection[str]) -> str:
@@ -73,25 +70,21 @@ def without_edges(text: str, unwanted: Collection[str]) -> str:
 
 def _spans(text: str) -> tuple[str, list[tuple[int, int]]]:
     """Returns the text with its accents composed, and where each of its words starts and ends."""
-    composed = unicodedata.normalize("NFC", text)
-    lower = unicodedata.normalize("NFC", text.lower())
-    spans = []
-    end = 0
-    for word in words(composed):
+    text, lower = (unicodedata.normalize("NFC", one) for one in (text, text.lower()))
+    spans, end = [], 0
+    for word in words(text):
         start = lower.index(word, end)
-        end = start + len(word)
-        spans.append((start, end))
-    spans_fit = len(composed) == len(lower)  # a few letters are longer in lower case
-    return composed if spans_fit else lower, spans
+        spans.append((start, end := start + len(word)))
+    return text if len(text) == len(lower) else lower, spans
 
 
 def spaced_words(text: str) -> list[str]:
-    """Returns runs of letters and digits: the words by which an experience of format 1 decides."""
+    """Returns the runs of letters and digits, which are the words by which an experience of format 1 decides."""
     return re.findall(r"\w+", text.lower())
 
 
 def unspaced_characters(text: str) -> int:
-    """Returns how many characters are of a script without spaces."""
+    """Counts the characters that are of a script without spaces."""
     return len(_UNSPACED.findall(text))
 
 
