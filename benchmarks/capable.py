@@ -68,15 +68,16 @@ class Bench:
         subprocess.run([sys.executable, "-m", f"pipelines.{command}", *settings, *keys], check=True)
         return output
 
-    def gepa(self, rows_file: Path, ours: Path) -> Path:
-        """GEPA from the usual prompt, with as many student calls as our run took to learn. Returns its experience."""
+    def gepa(self, rows_file: Path, ours: Path, times: int) -> Path:
+        """GEPA from the usual prompt, with so many times the student calls that our run took. Returns its experience."""
         from benchmarks.gepa_adapter import optimise
 
         rows = load(Vqa(), DataSpec(path=rows_file, images=self.data), 0, self.cache).samples
         train = [row for row in rows if row.split == "train"]
         validation = [row for row in rows if row.split == "validation"]
         store = ReplyStore(self.cache)
-        student = MeteredModel(CachedModel(HostedModel(**self.models["student"]), store), _learning_calls(ours))
+        budget = times * _learning_calls(ours)
+        student = MeteredModel(CachedModel(HostedModel(**self.models["student"]), store), budget)
         teacher = CachedModel(HostedModel(**self.models["teacher"]), store)
         experience = Experience.load(ours / "experience.json")
         prompt = experience.direct_prompt()
@@ -85,7 +86,7 @@ class Bench:
         problem = Problem(params, evaluator, teacher, train, validation, lambda: int(student.calls_left()))
         strategy = optimise(problem, prompt, _GEPA_REFLECTIONS)
         print(f"GEPA took {student.tally().calls} student calls, and our search {_learning_calls(ours)}.")
-        file = self.folder / f"{ours.name}-gepa.json"
+        file = self.folder / f"{ours.name}-gepa-{times}.json"
         experience.changed(strategy=strategy).save(file)
         return file
 
@@ -106,12 +107,12 @@ def _of_each_label(rows: Sequence[Row], split: str, count: int) -> list[Row]:
     return [row for with_label in by_label.values() for row in with_label[:count]]
 
 
-def _against_gepa(bench: Bench, name: str, splits: dict[str, list[Row]]) -> None:
+def _against_gepa(bench: Bench, name: str, splits: dict[str, list[Row]], budgets: Sequence[int]) -> None:
     rows = bench.write(name, splits)
     ours = bench.run("optimize", name, *bench.keys_of(rows))
-    gepa = bench.gepa(rows, ours)
+    files = [ours / "experience.json", *(bench.gepa(rows, ours, times) for times in budgets)]
     test = bench.write(f"{name}-test", {"test": splits["test"]})
-    entries = f"experience=[{ours / 'experience.json'},{gepa}]"
+    entries = f"experience=[{','.join(map(str, files))}]"
     bench.run("evaluate", f"{name}-against-gepa", *bench.keys_of(test), "strategies=[direct]", entries)
 
 
@@ -119,12 +120,14 @@ def grocery(bench: Bench) -> None:
     """Four photos of each product to learn from, and three to test on."""
     rows = bench.rows_in("grocery/rows.jsonl")
     counts = {"train": 3, "validation": 1, "test": 3}
-    _against_gepa(bench, "grocery", {split: _of_each_label(rows, split, count) for split, count in counts.items()})
+    splits = {split: _of_each_label(rows, split, count) for split, count in counts.items()}
+    _against_gepa(bench, "grocery", splits, budgets=(1, 2))
 
 
 def receipts(bench: Bench) -> None:
     rows = bench.rows_in("receipts/fields.jsonl")
-    _against_gepa(bench, "receipts", {"train": rows[:48], "validation": rows[48:64], "test": rows[64:96]})
+    splits = {"train": rows[:48], "validation": rows[48:64], "test": rows[64:96]}
+    _against_gepa(bench, "receipts", splits, budgets=(1,))
 
 
 def _vague_splits(bench: Bench) -> dict[str, list[Row]]:
