@@ -17,6 +17,8 @@ MOST_PHOTOS = 60
 _ROW_TEXTS = ("instruction", "sent", "caption_0", "caption_1")
 _FIXED_FROM = 10
 """A text that so many rows share is a fixed instruction, and says nothing about one row."""
+_SHORTEST_REPLY = 4
+"""In words. A shorter reply, such as a label, may also be part of a prompt."""
 _BLANK = "§"
 _TASK = """\
 # Requests to answer
@@ -103,8 +105,8 @@ class Sorter:
     def prompt_of(self, asked: Asked) -> str:
         if asked.is_for_the_teacher:  # which is shown references
             return asked.key
-        # A reply of one word, such as a label, may also be a word of the prompt.
-        replies = {reply for photo in asked.photos for reply in self._replies.get(photo, ()) if " " in reply}
+        said = {reply for photo in asked.photos for reply in self._replies.get(photo, ())}
+        replies = {reply for reply in said if len(reply.split()) >= _SHORTEST_REPLY}
         text = _any_of(replies).sub(_BLANK, asked.text)
         text = self._row_texts.sub(_BLANK, text)
         text = re.sub(r"\b\d+\b", _BLANK, text)  # such as how many regions a photo has

@@ -15,7 +15,6 @@ from evaluate.data.chats import conversation_columns, next_image
 from evaluate.data.images import Picture
 from evaluate.data.paths import ImageFolder
 from evaluate.data.privacy import is_mark
-from evaluate.data.privacy import is_private as is_private
 from evaluate.data.records import Record, Table, listed, refuse, shortened
 from evaluate.data.sample import SPLIT_NAMES, Sample
 from evaluate.messages import Turn, latest_images, read_turns

@@ -7,7 +7,6 @@ from typing import Any
 
 from evaluate.models.protocol import Failure, Reply, Request, Result, Usage
 from evaluate.models.service_errors import NO_LOGPROBS, OUT_OF_ROOM, excerpt, read_error_in_body
-from evaluate.models.service_errors import read_error as read_error
 from evaluate.models.thoughts import END_OF_TURN, answer_logprob, without_thoughts
 from evaluate.replies import field_logprobs, json_object
 

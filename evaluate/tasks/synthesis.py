@@ -24,10 +24,10 @@ from evaluate.data.rows import renamed
 from evaluate.data.sample import Sample
 from evaluate.errors import UserError
 from evaluate.files import write_atomically
-from evaluate.models.completions import excerpt, read_error, read_error_in_body
 from evaluate.models.endpoint import Endpoint
 from evaluate.models.lockstep import CallFailed, call, gather
 from evaluate.models.protocol import Abilities, Failure, Model, ModelInfo, Reply, Request, Result, Tariff, Turn, Usage
+from evaluate.models.service_errors import excerpt, read_error, read_error_in_body
 from evaluate.tasks.choices import affirmed, holds
 from evaluate.tasks.drawing import VAGUE_KINDS, named, scene, vaguely_named, write_scenes
 from evaluate.tasks.protocol import Helpers, Measure, Question, Solver, Task

@@ -8,7 +8,8 @@ from typing import Any
 from pydantic_core import from_json, to_json
 
 from evaluate.data.images import Picture
-from evaluate.data.rows import MAX_INSTRUCTION, is_private
+from evaluate.data.privacy import is_private
+from evaluate.data.rows import MAX_INSTRUCTION
 from evaluate.messages import Question, Turn, read_turns
 from pipelines.proxy import photos, responses
 from pipelines.proxy.access import ApiError

@@ -7,8 +7,8 @@ import pytest
 from evaluate.data.images import Picture
 from evaluate.messages import Question
 from evaluate.models import Failure
-from evaluate.models.completions import read_error
 from evaluate.models.lockstep import run
+from evaluate.models.service_errors import read_error
 from optimize.lessons.drafting.edits import Pattern, edit
 from optimize.strategies.composed import Composed
 from optimize.strategies.parts.lessons import Lesson, Lessons
