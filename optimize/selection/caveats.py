@@ -10,10 +10,11 @@ from optimize.selection.verdict import Verdict
 from optimize.strategies.parts.lessons import Lesson
 
 _ENOUGH_RATINGS = 10
+"""Fewer ratings cannot show a judge to be unreliable."""
 _LEAST_KAPPA = 0.2
 """Below this, agreement is commonly called slight."""
 _LEAST_AGREEMENT = 0.6
-"""In the place of kappa, which is 0 wherever all ratings are alike."""
+"""This takes the place of kappa, which is 0 wherever all ratings are alike."""
 
 
 def about_agreement(agreed: int, tested: int) -> str:
@@ -34,7 +35,7 @@ def about_authors(lessons: Sequence[Lesson], rows: Sequence[Sample]) -> list[str
 
 
 def as_judged(verdict: Verdict, agreement: Mapping[str, Any]) -> Verdict:
-    """For scores by comments. Nothing is deployed on the word of a judge that does not agree with the ratings."""
+    """Amends a verdict that a judge measured. Nothing is deployed if the judge disagrees with the ratings."""
     said = (
         "A judge measured this. On the vague rows, which are those with a comment, it says whether the new reply meets "
         "the comment. On the general rows it says whether the reply is as good as the one that was rated good."
@@ -42,11 +43,14 @@ def as_judged(verdict: Verdict, agreement: Mapping[str, Any]) -> Verdict:
     rows = agreement["rows"]
     if not rows:
         return replace(verdict, caveats=(f"{said} No logged reply could check the judge.", *verdict.caveats))
-    has_both_ratings = 0 < agreement["good"] < rows
     said += f" It agrees with the ratings on {agreement['agreement']:.0%} of {rows} logged replies"
-    said += f" (Cohen's kappa {agreement['kappa']:.2f})." if has_both_ratings else "."
-    verdict = replace(verdict, caveats=(said, *verdict.caveats))
-    is_reliable = agreement["kappa"] >= _LEAST_KAPPA if has_both_ratings else agreement["agreement"] >= _LEAST_AGREEMENT
+    has_both_ratings = 0 < agreement["good"] < rows
+    if has_both_ratings:
+        said += f" (Cohen's kappa {agreement['kappa']:.2f})"
+        is_reliable = agreement["kappa"] >= _LEAST_KAPPA
+    else:
+        is_reliable = agreement["agreement"] >= _LEAST_AGREEMENT
+    verdict = replace(verdict, caveats=(f"{said}.", *verdict.caveats))
     if rows < _ENOUGH_RATINGS or is_reliable:
         return verdict
     why = f"the judge agrees with the ratings on only {agreement['agreement']:.0%} of {rows} logged replies."

@@ -13,7 +13,7 @@ from evaluate.tasks.vqa.metrics import label_of
 
 _NEARLY_ALL = 0.8
 _FEWEST_WRONG = 5
-"""Fewer show no cause."""
+"""Fewer wrong rows show no cause."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,24 +23,25 @@ class Tried:
     labels: bool = False
     """Whether it looked for the users' labels."""
     classifier: bool = False
-    """Whether the student allowed one."""
+    """Whether the student allowed a classifier."""
     teacher: bool = False
     capable_teacher: bool = False
 
 
 def diagnosis(answers: Sequence[Graded], tried: Tried) -> str:
-    """Two sentences, or "" where there are too few mistakes or no references."""
+    """Returns the cause and the next step, or "" where there are too few mistakes or no references."""
     answers = [answer for answer in answers if answer.wanted]
     wrong = [answer for answer in answers if answer.is_wrong]
-    if len(wrong) < _FEWEST_WRONG and not _has_one_reference(answers):
-        return ""
     if _has_one_reference(answers):
         commonest = Counter(answer.wanted for answer in answers).most_common(1)[0][0]
         remedy = "Add rows with other answers, or use metric=macro_f1."
         return f'Nearly all rows want "{commonest}", which is hard to beat. {remedy}'
-    if 2 * sum(answer.said == NO_ANSWER for answer in wrong) > len(wrong):
+    if len(wrong) < _FEWEST_WRONG:
+        return ""
+    if sum(answer.said == NO_ANSWER for answer in wrong) > len(wrong) / 2:
         return "Most wrong rows got no answer that could be read. See the replies in the report, and the warnings."
-    if 2 * len(own_words := _in_own_words(answers)) > len(wrong):
+    own_words = _in_own_words(answers)
+    if len(own_words) > len(wrong) / 2:
         return f"The model answers in other words than your labels, {_example(own_words)}. {_for_labels(tried)}"
     said, count = Counter(label_of(answer.said) for answer in answers).most_common(1)[0]
     if count >= _NEARLY_ALL * len(answers):
@@ -60,7 +61,7 @@ def _has_one_reference(answers: Sequence[Graded]) -> bool:
 
 
 def _in_own_words(answers: Sequence[Graded]) -> list[Graded]:
-    """The wrong answers that are none of their kind's labels, where it has any."""
+    """Returns the wrong answers that are none of their kind's labels, where it has any."""
     found = []
     for of_one_kind in by_kind(answers).values():
         if labels := labels_of(of_one_kind):
@@ -92,7 +93,7 @@ def _for_the_rest(tried: Tried) -> str:
 def what_goes_wrong(
     task: Task, rows: Sequence[Sample], ours: Outcomes, direct: Outcomes, kinds: dict[str, str], tried: Tried
 ) -> dict[str, Any]:
-    """The `mistakes` and the `diagnosis` of summary.json. `direct` are the outcomes of the user's prompt, if any."""
+    """Returns `mistakes` and `diagnosis` for summary.json. `direct` are the outcomes of the user's prompt, if any."""
     answers = graded(task, rows, ours, kinds)
     found = mistakes(answers, graded(task, rows, direct, kinds))
     if not task.answers_in_text:  # a mask or a route has no words to compare

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from evaluate.statistics import Estimate
-from optimize.selection.verdict import Evidence, Verdict
+from optimize.selection.evidence import Evidence
+from optimize.selection.verdict import Verdict
 
 _FRAME = "the answer frame"
 _RIVALS = {
@@ -18,13 +19,6 @@ _REMEDIES = {
     "baseline failed": "Put right what makes your prompt's calls fail, and run again.",
     "too few photos": "Run again with more photos.",
     "judge unreliable": "Name a stronger judge, and run again.",
-}
-_AGAINST = {
-    "error limit": "it is not shown to keep to your limit on the error. {keep}. Learn again with more photos, a "
-    "stronger student or a higher abstain.max_error.",
-    "harmed": "it harms {harmed}. {keep}, and learn again with more such rows.",
-    "fails": "its calls fail on too many rows. {keep}. predictions.jsonl has the errors.",
-    "no better than a baseline": "a baseline that takes no model does as well. {keep}.",
 }
 
 
@@ -40,15 +34,21 @@ def in_points(found: Estimate) -> str:
 
 
 def as_json(verdict: Verdict, diagnosis: str = "") -> dict[str, Any]:
-    """For summary.json. The first of its sentences can stand alone, as a headline."""
+    """Returns the verdict as summary.json has it. The first of its sentences can stand alone, as a headline."""
     said = sentences(verdict)
-    gains = {f"gain over {rival}": count for rival, count in verdict.more_for_gains().items()}
+    for_gains = {f"gain over {rival}": count for rival, count in verdict.more_for_gains().items()}
+    for_safety = {f"{name} rows": count for name, count in verdict.more_for_safety().items()}
     return {
-        **{name: getattr(verdict, name) for name in ("action", "reason", "keeps", "gain", "champion", "cap")},
+        "action": verdict.action,
+        "reason": verdict.reason,
+        "keeps": verdict.keeps,
+        "gain": verdict.gain,
+        "champion": verdict.champion,
+        "cap": verdict.cap,
         **verdict.selected.as_json(),
         "frame": verdict.frame.as_json() if verdict.frame else None,
         "caveats": list(verdict.caveats),
-        "more_images": gains | {f"{name} rows": count for name, count in verdict.more_for_safety().items()},
+        "more_images": for_gains | for_safety,
         "text": " ".join(said),
         "sentences": said,
         "advice": _with_next_step(verdict, diagnosis),
@@ -71,17 +71,12 @@ def advice(verdict: Verdict) -> str:
     if verdict.withheld:
         return f"Change nothing yet. {_REMEDIES[str(verdict.flaw)]}"
     if verdict.champion:
-        frame = "the answer frame: a new template around the instruction, which takes no extra call"
-        deploy = f"Deploy {frame if verdict.action == 'deploy frame' else verdict.subject}."
-        if unsure := [name for name, safety in verdict.in_question.safety.items() if safety == "undetermined"]:
-            return f"{deploy} A loss on the {_listed(unsure)} rows is neither shown nor ruled out, so watch them."
-        return deploy
-    keep = f"Keep {_RIVALS['incumbent']}" if verdict.keeps == "incumbent" else "Keep your prompt"
+        return _advice_to_deploy(verdict)
+    keep = f"Keep {_RIVALS[verdict.keeps]}"
     if verdict.incumbent_does_harm:
         keep += f", not {_RIVALS['incumbent']}, which does worse"
-    if verdict.reason in _AGAINST:
-        harmed = _harmed(verdict.selected)
-        return "Do not deploy it: " + _AGAINST[str(verdict.reason)].format(keep=keep, harmed=harmed)
+    if objection := _objection(verdict, keep):
+        return f"Do not deploy it: {objection}"
     if verdict.cap:
         return f"{keep} for now."
     if verdict.reason == "incumbent stands":
@@ -93,19 +88,91 @@ def advice(verdict: Verdict) -> str:
     return f"{keep}: any gain is too small to prove on a data set of a practical size."
 
 
+def _advice_to_deploy(verdict: Verdict) -> str:
+    if verdict.action == "deploy frame":
+        deploy = "Deploy the answer frame: a new template around the instruction, which takes no extra call."
+    else:
+        deploy = f"Deploy {verdict.subject}."
+    unsure = [name for name, safety in verdict.in_question.safety.items() if safety == "undetermined"]
+    if unsure:
+        return f"{deploy} A loss on the {_listed(unsure)} rows is neither shown nor ruled out, so watch them."
+    return deploy
+
+
+def _objection(verdict: Verdict, keep: str) -> str:
+    """Gives a grave reason not to deploy, and what to do instead. It is "" for any other reason."""
+    match verdict.reason:
+        case "error limit":
+            remedy = "Learn again with more photos, a stronger student or a higher abstain.max_error."
+            return f"it is not shown to keep to your limit on the error. {keep}. {remedy}"
+        case "harmed":
+            return f"it harms {_harmed(verdict.selected)}. {keep}, and learn again with more such rows."
+        case "fails":
+            return f"its calls fail on too many rows. {keep}. predictions.jsonl has the errors."
+        case "no better than a baseline":
+            return f"a baseline that takes no model does as well. {keep}."
+    return ""
+
+
 def sentences(verdict: Verdict) -> list[str]:
     if verdict.withheld:
         return [f"No verdict: {verdict.withheld}", *verdict.caveats]
     evidence = verdict.in_question
-    name = _FRAME if evidence is verdict.frame or verdict.only_a_frame else verdict.subject
-    if name == "the experience" and "incumbent" in evidence.over:
-        name = "the new experience"
-    said = _gains(verdict, evidence, name)
+    name = _name_of_the_contender(verdict)
+    said = []
     if verdict.unmet_limit:
-        said.insert(0, verdict.unmet_limit)
+        said.append(verdict.unmet_limit)
+    if fault := _grave(verdict.reason, evidence):
+        said.append(f"{_capital(name)} {fault}.")
+    said += _gains(verdict, evidence, name)
+    said += _against_the_frame(verdict, evidence)
     if verdict.doubt:
         said.append(verdict.doubt)
     said += _safety(evidence)
+    said += _shortcomings(evidence, name)
+    said += verdict.caveats
+    if verdict.cap:
+        said.append(_stopped_at(verdict.cap))
+    return said + _more_photos(verdict)
+
+
+def _name_of_the_contender(verdict: Verdict) -> str:
+    evidence = verdict.in_question
+    if evidence is verdict.frame or verdict.only_a_frame:
+        return _FRAME
+    if verdict.subject == "the experience" and "incumbent" in evidence.over:
+        return "the new experience"
+    return verdict.subject
+
+
+def _gains(verdict: Verdict, evidence: Evidence, name: str) -> list[str]:
+    """States the leads over what the user has. The one that decides comes first."""
+    said = []
+    if "incumbent" in evidence.over:
+        said.append(_lead(verdict, name, "incumbent", evidence))
+    general = evidence.slices["general"]
+    if general and evidence is verdict.frame and evidence.wins_on_general_rows:
+        said.append(f"The answer frame is proven better than your prompt on clear instructions ({in_points(general)}).")
+        said.append(f"On vague ones it does about as well ({in_points(evidence.over['direct'])}).")
+    else:
+        said.append(_lead(verdict, name, "direct", evidence))
+    return said
+
+
+def _against_the_frame(verdict: Verdict, evidence: Evidence) -> list[str]:
+    """Compares the selected candidate with the frame alone, and says why the other one is not advised."""
+    if not verdict.frame or verdict.only_a_frame:
+        return []
+    said = [_lead(verdict, verdict.subject, "framed", verdict.selected)]
+    if evidence is verdict.frame and verdict.selected.obstacle == "harmed":
+        said.append(f"{_capital(verdict.subject)} harms {_harmed(verdict.selected)}.")
+    if evidence is verdict.selected and verdict.gain == "frame only":
+        said.append(_why_not_the_frame(verdict, verdict.frame))
+    return said
+
+
+def _shortcomings(evidence: Evidence, name: str) -> list[str]:
+    said = []
     if evidence.failures:
         rows = counted(evidence.failures, "row")
         said.append(f"{_capital(name)} fails on {rows} that your prompt answers. Each counts as a wrong answer.")
@@ -113,32 +180,16 @@ def sentences(verdict: Verdict) -> list[str]:
         if not lead.is_above(0.0):
             verb = "is" if lead.value <= 0 else "may be"
             said.append(f"{_capital(name)} {verb} no better than {_rival(baseline)} ({in_points(lead)}).")
-    said += [*verdict.caveats, *([_stopped_at(verdict.cap)] if verdict.cap else [])]
-    for rival, count in verdict.more_for_gains().items():
-        said.append(f"If the lead over {_rival(rival)} holds, about {count:,} more photos would prove it.")
-    for slice_name, count in verdict.more_for_safety().items():
-        said.append(f"If the {slice_name} rows go on like this, about {count:,} more photos would show them safe.")
     return said
 
 
-def _gains(verdict: Verdict, evidence: Evidence, name: str) -> list[str]:
-    """The lead that decides comes first."""
-    said = [_lead(verdict, name, "direct", evidence)]
-    general = evidence.slices["general"]
-    if general and evidence is verdict.frame and evidence.wins_on_general_rows:
-        said = [
-            f"The answer frame is proven better than your prompt on clear instructions ({in_points(general)}).",
-            f"On vague ones it does about as well ({in_points(evidence.over['direct'])}).",
-        ]
-    if "incumbent" in evidence.over:
-        said.insert(0, _lead(verdict, name, "incumbent", evidence))
-    if verdict.frame and not verdict.only_a_frame:
-        said.append(_lead(verdict, verdict.subject, "framed", verdict.selected))
-        if evidence is verdict.frame and verdict.selected.obstacle == "harmed":
-            said.append(f"{_capital(verdict.subject)} harms {_harmed(verdict.selected)}.")
-        if evidence is verdict.selected and verdict.gain == "frame only":
-            said.append(_why_not_the_frame(verdict, verdict.frame))
-    return [f"{_capital(name)} {fault}.", *said] if (fault := _grave(verdict.reason, evidence)) else said
+def _more_photos(verdict: Verdict) -> list[str]:
+    said = []
+    for rival, count in verdict.more_for_gains().items():
+        said.append(f"If the lead over {_rival(rival)} holds, about {count:,} more photos would prove it.")
+    for name, count in verdict.more_for_safety().items():
+        said.append(f"If the {name} rows go on like this, about {count:,} more photos would show them safe.")
+    return said
 
 
 def _lead(verdict: Verdict, name: str, rival: str, evidence: Evidence) -> str:
@@ -207,12 +258,12 @@ def _listed(names: Sequence[str]) -> str:
 
 
 def _capital(text: str) -> str:
-    """A name such as `cot` keeps its spelling."""
+    """Capitalises only a leading article, so that a name such as `cot` keeps its spelling."""
     return "The " + text.removeprefix("the ") if text.startswith("the ") else text
 
 
 def _grave(obstacle: str | None, evidence: Evidence) -> str:
-    """What is said of a contender that more photos would not help, or ""."""
+    """Says what is wrong with a contender that more photos would not help. It is "" for any other."""
     return {
         "harmed": f"harms {_harmed(evidence)}",
         "fails": "fails on over a tenth of the rows",
