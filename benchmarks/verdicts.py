@@ -21,11 +21,13 @@ TESTS = 5
 EQUAL = {10: 40, 40: 40, 100: 30, 200: 30}
 """For each number of photos, the number of searches."""
 LOSING = {10: 6, 40: 6, 100: 5, 200: 4, 800: 2}
+"""The same, where the clear rows lose."""
 GAINS = {
     0.05: {40: 10, 100: 12, 200: 12, 400: 8, 800: 4, 1600: 2},
     0.1: {40: 10, 100: 12, 200: 12, 400: 6, 800: 2},
     0.2: {40: 10, 100: 10, 200: 6, 400: 2},
 }
+"""The same, for each true gain of rewriting."""
 
 
 def runs(

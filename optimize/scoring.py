@@ -1,6 +1,7 @@
 """Runs strategies on rows, and stops a run whose first replies could never match the references."""
 
 import logging
+import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -23,13 +24,18 @@ from optimize.strategies.protocol import DISAMBIGUATOR, SECOND_MODEL, Dialogue, 
 
 log = logging.getLogger(__name__)
 _SHARD_ROWS = 96
-
+"""At least so many rows run in lockstep, so that their calls fill a model's batches."""
+_ROWS_PER_CONNECTION = 8
+"""A hosted model gets so many rows at a time for each of its connections, so that none waits for work."""
+FORM_ROWS = 6
+"""The form of the replies is checked on so many rows."""
+_BY_WORDS = ("accuracy", "macro_f1", "bleu1", "token_f1")
+"""The metrics that compare words. Any other may take replies of any form."""
+_EXACT = ("accuracy", "macro_f1")
 
 Executor = Callable[[Sequence[Callable[[], Any]]], list[Any]]
 """Calls each of the functions, which can be pickled, and returns their results in order."""
-FORM_ROWS = 6
 K = TypeVar("K")
-_BY_WORDS = ("accuracy", "macro_f1", "bleu1", "token_f1")
 
 
 def in_turn(jobs: Sequence[Callable[[], Any]]) -> list[Any]:
@@ -47,16 +53,16 @@ class Evaluator:
     max_failed_share: float = 0.1
 
     def most_calls(self, strategies: Sequence[Strategy]) -> int:
-        """For one row."""
+        """Returns the most calls that the strategies make together on one row."""
         return sum(self.task.most_calls(strategy.max_calls) for strategy in strategies)
 
     def with_second_model(self, model: Model) -> "Evaluator":
-        """For an experience's own disambiguator. What the student was to rewrite stays with the student."""
+        """Adds an experience's own disambiguator. What the student was to rewrite stays with the student."""
         helpers = {role: one for role, one in self.helpers.items() if role != DISAMBIGUATOR}
         return replace(self, helpers=helpers | {SECOND_MODEL: model})
 
     async def attempt(self, strategy: Strategy, sample: Sample) -> Outcome:
-        """No row meets a part that has learned from its group."""
+        """Answers and measures one row. No row meets a part that has learned from its group."""
         dialogue = Dialogue(self.student, self.helpers)
         strategy = strategy.without(sample.group) if isinstance(strategy, Composed) else strategy
         try:
@@ -64,32 +70,46 @@ class Evaluator:
         except CallFailed as error:
             return Outcome(steps=tuple(dialogue.steps), failure=error.failure)
         outcome = await measured(self.task, sample, prediction, self.helpers)
-        unparsed = outcome.unparsed or dialogue.unparsed
-        outcome = replace(outcome, steps=tuple(dialogue.steps), unparsed=unparsed, decision=dialogue.decision)
-        return replace(outcome, lessons=tuple(dict.fromkeys(dialogue.lessons)), by_rule=tuple(dialogue.by_rule))
+        return replace(
+            outcome,
+            steps=tuple(dialogue.steps),
+            unparsed=outcome.unparsed or dialogue.unparsed,
+            decision=dialogue.decision,
+            lessons=tuple(dict.fromkeys(dialogue.lessons)),
+            by_rule=tuple(dialogue.by_rule),
+        )
 
     def score(self, strategies: Sequence[Strategy], samples: Sequence[Sample]) -> list[Outcomes]:
-        """Each strategy's outcomes, on the same rows."""
+        """Returns each strategy's outcomes on the same rows."""
         return self.score_each([(strategy, samples) for strategy in strategies])
 
     def score_each(self, entries: Sequence[tuple[Strategy, Sequence[Sample]]]) -> list[Outcomes]:
-        """Each on rows of its own."""
-        return _score_each([(self, strategy, rows) for strategy, rows in entries])
+        """Returns each strategy's outcomes on rows of its own."""
+        return _score_jobs([_Job(self, strategy, rows) for strategy, rows in entries])
 
 
-def _score_each(entries: Sequence[tuple[Evaluator, Strategy, Sequence[Sample]]]) -> list[Outcomes]:
-    """The work is cut by image, so that all requests about one travel together."""
-    samples = {sample.id: sample for *_, rows in entries for sample in rows}.values()
+@dataclass(frozen=True, slots=True)
+class _Job:
+    evaluator: Evaluator
+    strategy: Strategy
+    rows: Sequence[Sample]
+
+
+def _score_jobs(jobs: Sequence[_Job]) -> list[Outcomes]:
+    """Returns each job's outcomes. The work is cut by image, so that all requests about one travel together."""
+    if not jobs:
+        return []
+    samples = {row.id: row for job in jobs for row in job.rows}.values()
     ordered = sorted(samples, key=lambda sample: [image.digest for image in sample.images])
-    infos = [evaluator.student.info() for evaluator, *_ in entries[:1]]
-    size = max([_SHARD_ROWS, *(max(8 * info.concurrency, info.batch_size) for info in infos)])
-    found: list[Outcomes] = [{} for _ in entries]
+    info = jobs[0].evaluator.student.info()
+    size = max(_SHARD_ROWS, _ROWS_PER_CONNECTION * info.concurrency, info.batch_size)
+    found: list[Outcomes] = [{} for _ in jobs]
     for first in range(0, len(ordered), size):
         shard = {row.id for row in ordered[first : first + size]}
-        due = [(at, row) for at, (*_, rows) in enumerate(entries) for row in rows if row.id in shard]
-        outcomes = run(gather(entries[at][0].attempt(entries[at][1], row) for at, row in due))
-        for (at, row), outcome in zip(due, outcomes, strict=True):
-            found[at][row.id] = outcome
+        due = [(number, row) for number, job in enumerate(jobs) for row in job.rows if row.id in shard]
+        outcomes = run(gather(jobs[number].evaluator.attempt(jobs[number].strategy, row) for number, row in due))
+        for (number, row), outcome in zip(due, outcomes, strict=True):
+            found[number][row.id] = outcome
     return found
 
 
@@ -99,34 +119,47 @@ def score_within(
     calls_left: Callable[[], float] | None = None,
     judged: bool = False,
 ) -> tuple[dict[K, Outcomes], list[Sample]]:
-    """Each entry's outcomes, and the rows that they are for: all, or under caps the whole groups that fit.
+    """Returns each entry's outcomes, and the rows that they are for: all, or under caps the whole groups that fit.
 
     Too many failed rows raise. Where a verdict or a regression gate is to follow, which counts an entry's failures
     against it, `judged` lets only an outage raise.
     """
-    outcomes: list[Outcomes] = [{} for _ in entries]
-    groups, worst = _in_fair_order(samples), sum(evaluator.most_calls([one]) for evaluator, one in entries.values())
+    outcomes: dict[K, Outcomes] = {name: {} for name in entries}
+    done: set[str] = set()
+    groups = _in_fair_order(samples)
+    worst = sum(evaluator.most_calls([strategy]) for evaluator, strategy in entries.values())
     while groups and entries:
-        block, room = groups.pop(0), calls_left() if calls_left else None
-        # What a call costs is not known at first, so the blocks start small.
-        while groups and (room is None or len(block) + len(groups[0]) <= min(room / worst, len(outcomes[0]))):
-            block += groups.pop(0)
+        # What a call costs is not known at first, so under a cap a block is no larger than all before it.
+        room = min(calls_left() / worst, len(done)) if calls_left else math.inf
+        block = _take_groups(groups, room)
         try:
-            found = _score_each([(evaluator, strategy, block) for evaluator, strategy in entries.values()])
+            found = _score_jobs([_Job(evaluator, strategy, block) for evaluator, strategy in entries.values()])
         except CapReached as error:
-            if not outcomes[0]:
+            if not done:
                 raise UserError(f"No row could be scored: {error}") from None
-            log.warning("Only %d of %d rows are scored: %s", len(outcomes[0]), len(samples), error)
+            log.warning("Only %d of %d rows are scored: %s", len(done), len(samples), error)
             break
-        outcomes = [known | new for known, new in zip(outcomes, found, strict=True)]
-    for (evaluator, _), one in zip(entries.values(), outcomes, strict=True):
-        failures = [o.failure for o in one.values() if o.failure and (o.failure.retryable or not judged)]
-        check_failures(failures, len(one), evaluator.max_failed_share)
-    return dict(zip(entries, outcomes, strict=True)), [sample for sample in samples if sample.id in outcomes[0]]
+        done.update(row.id for row in block)
+        for name, new in zip(entries, found, strict=True):
+            outcomes[name] |= new
+    for name, (evaluator, _) in entries.items():
+        failures = [outcome.failure for outcome in outcomes[name].values() if outcome.failure]
+        if judged:
+            failures = [failure for failure in failures if failure.retryable]
+        check_failures(failures, len(outcomes[name]), evaluator.max_failed_share)
+    return outcomes, [sample for sample in samples if sample.id in done]
+
+
+def _take_groups(groups: list[list[Sample]], room: float) -> list[Sample]:
+    """Removes the first group, and as many more as fit into so many rows. Returns their rows."""
+    block = groups.pop(0)
+    while groups and len(block) + len(groups[0]) <= room:
+        block += groups.pop(0)
+    return block
 
 
 def _in_fair_order(samples: Sequence[Sample]) -> list[list[Sample]]:
-    """The groups, so that any first few are a random sample with both kinds of row, however the file is sorted."""
+    """Orders the groups so that any first few are a random sample with both kinds of row, whatever the file's order."""
     groups = sorted(by_group(samples).values(), key=lambda rows: digest(rows[0].group))
     vague = [rows for rows in groups if any(row.ambiguous for row in rows)]
     clear = [rows for rows in groups if not any(row.ambiguous for row in rows)]
@@ -134,37 +167,75 @@ def _in_fair_order(samples: Sequence[Sample]) -> list[list[Sample]]:
     return [rows for _, rows in sorted(placed, key=lambda pair: pair[0])]
 
 
+@dataclass(frozen=True, slots=True)
+class _Pair:
+    """A reply, and the reference that it should match."""
+
+    reply: str
+    reference: str
+
+    def as_example(self) -> str:
+        return f"such as {self.reply!r:.120} against {self.reference!r:.60}"
+
+    def wraps_the_reference(self) -> bool:
+        if not self.reference:
+            return False
+        return has_phrase(" ".join(own_words(self.reply)), " ".join(own_words(self.reference)))
+
+
 def check_form(evaluator: Evaluator, strategy: Strategy, rows: Sequence[Sample], stays: bool = False) -> None:
-    """On the first of the rows. With `stays`, no other prompt will ask for a shorter answer than the user's."""
-    task, rows = evaluator.task, rows[:FORM_ROWS]
+    """Raises if the replies to the first of the rows have a form that could never match the references.
+
+    With `stays`, no other prompt will ask for a shorter answer than the user's.
+    """
+    task = evaluator.task
     if task.has_fields:  # naming them is the experience's job
         return
-    if not (task.answers_in_text and by_own_metric(task).metric in _BY_WORDS):  # other metrics may take any form
+    metric = by_own_metric(task).metric
+    if not (task.answers_in_text and metric in _BY_WORDS):
         return
+    rows = rows[:FORM_ROWS]
     (outcomes,) = evaluator.score([strategy], rows)
-    pairs = [(outcomes[row.id].prediction, task.reference(row)) for row in rows]
-    if not (pairs := [(reply, reference) for reply, reference in pairs if reply]):
+    pairs = [_Pair(outcomes[row.id].prediction, task.reference(row)) for row in rows if outcomes[row.id].prediction]
+    if not pairs:
         return
-    field, (reply, reference) = getattr(task, "answer_field", None), pairs[0]
-    example = f"such as {reply!r:.120} against {reference!r:.60}"
-    names = Counter(name for reply, _ in pairs for name in fields_of(reply))
-    for reply, right in pairs:
-        names.update(name for name, value in fields_of(reply).items() if own_words(value) == own_words(right))
-    if field and field not in names:
-        has = f"They have: {', '.join(names)}." if names else f"They are not JSON, {example}."
-        raise UserError(f"None of the first {len(pairs)} replies has task.answer_field={field}. {has} Correct the key.")
-    if field:
+    if answer_field := getattr(task, "answer_field", None):
+        _check_answer_field(answer_field, pairs)
         return
-    if names and all(object_in(reply) and not json_object(reference) for reply, reference in pairs):
+    _check_for_json(pairs)
+    if stays and metric in _EXACT and not any(outcomes[row.id].score("accuracy") for row in rows):
+        _check_for_wrapping(pairs)
+
+
+def _field_names(pairs: Sequence[_Pair]) -> Counter[str]:
+    """Counts the fields of the JSON replies. One that holds the right answer counts twice."""
+    names = Counter(name for pair in pairs for name in fields_of(pair.reply))
+    for pair in pairs:
+        right = own_words(pair.reference)
+        names.update(name for name, value in fields_of(pair.reply).items() if own_words(value) == right)
+    return names
+
+
+def _check_answer_field(name: str, pairs: Sequence[_Pair]) -> None:
+    names = _field_names(pairs)
+    if name not in names:
+        has = f"They have: {', '.join(names)}." if names else f"They are not JSON, {pairs[0].as_example()}."
+        raise UserError(f"None of the first {len(pairs)} replies has task.answer_field={name}. {has} Correct the key.")
+
+
+def _check_for_json(pairs: Sequence[_Pair]) -> None:
+    names = _field_names(pairs)
+    if names and all(object_in(pair.reply) and not json_object(pair.reference) for pair in pairs):
         raise UserError(
-            f"The replies are JSON and the references are not, {example}, so every row would score 0. Name the "
-            f"field that holds the answer: task.answer_field={names.most_common(1)[0][0]}. "
+            f"The replies are JSON and the references are not, {pairs[0].as_example()}, so every row would score 0. "
+            f"Name the field that holds the answer: task.answer_field={names.most_common(1)[0][0]}. "
             f"They have: {', '.join(names)}."
         )
-    wrapped = sum(has_phrase(*(" ".join(own_words(one)) for one in pair)) for pair in pairs if pair[1])
-    is_exact = by_own_metric(task).metric in ("accuracy", "macro_f1")
-    if stays and is_exact and 2 * wrapped >= FORM_ROWS and not any(outcomes[row.id].score("accuracy") for row in rows):
+
+
+def _check_for_wrapping(pairs: Sequence[_Pair]) -> None:
+    if sum(pair.wraps_the_reference() for pair in pairs) >= FORM_ROWS / 2:
         raise UserError(
-            f"The replies hold the references among other words, {example}, and accuracy finds no answer in them. "
-            "Use metric=token_f1 or metric=judge, or allow shorter answers with prompt.short_frames=true."
+            f"The replies hold the references among other words, {pairs[0].as_example()}, and accuracy finds no answer "
+            "in them. Use metric=token_f1 or metric=judge, or allow shorter answers with prompt.short_frames=true."
         )

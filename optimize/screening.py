@@ -21,7 +21,13 @@ from optimize.strategies.protocol import Dialogue
 
 TYPES = ("ellipsis", "colloquialism", "subjectivity", "relativity", "other")
 MOST_CALLS = 5
+"""The most calls that one row takes: four for a label in steps, and one for a drafted answer."""
 _ATTEMPTS = 2
+_RETRY_TEMPERATURE = 0.7
+"""The first attempt is greedy, so a second one must sample to differ."""
+_FORM_TOKENS = 200
+"""The room for the form, beyond that for the instruction in clear words."""
+_REASON_TOKENS = 24
 _TYPED = (
     ("and the keys", "ellipsis"),
     ("what's that contraption", "colloquialism"),
@@ -58,10 +64,14 @@ class Screener:
         info = self.teacher.info()
         question = row.question if info.abilities.images else row.question.without_images()
         try:
-            label = await (self._in_steps if info.small and info.abilities.continuations else self._at_once)(question)
+            if info.small and info.abilities.continuations:
+                label = await self._in_steps(question)
+            else:
+                label = await self._at_once(question)
             if self.drafting and row.target is None:
                 request = self.drafting.request(question, label.clear or None)
-                return replace(label, answer=(await Dialogue(self.teacher).text("answer", request)).rstrip("."))
+                answer = await Dialogue(self.teacher).text("answer", request)
+                return replace(label, answer=answer.rstrip("."))
         except CallFailed as error:
             return error.failure
         return label
@@ -74,56 +84,89 @@ class Screener:
         before = dict.fromkeys(one for turn in question.history for one in turn.images if one not in question.images)
         turns = (Turn("user", text, (*before, *question.images)),)
         for attempt in range(_ATTEMPTS):
-            reply = await call(self.teacher, Request(turns, 200 + len(quoted) // 2, 0.7 * attempt, attempt))
+            request = Request(turns, _FORM_TOKENS + len(quoted) // 2, _RETRY_TEMPERATURE * attempt, attempt)
+            reply = await call(self.teacher, request)
             if label := read_label(reply.text):
                 return label
         raise CallFailed(Failure("malformed", f"the teacher's reply is no label: {reply.text[:200]!r}"))
 
     async def _in_steps(self, question: Question) -> Label:
-        """For a teacher that cannot fill in a form, or say reliably what is vague.
-
-        After examples of which some are clear already, it changes a vague instruction and repeats a clear one.
-        """
-        shown = [Example(instruction=vague, clear=clear) for vague, clear in self.task.examples]
-        for number, example in enumerate(shown[::2]):
-            shown.insert((3 * number + 5) % len(shown), Example(instruction=example.clear, clear=example.clear))
-        dialogue, noun = Dialogue(self.teacher), self.task.noun
-        base = Prompt(template=self.task.frames[0], noun=noun)
-        request = FewShotRewriter(examples=tuple(shown)).request(Question(question.instruction, ()), base)
-        if words(await dialogue.text("repeat", request)) == words(question.instruction):
+        """Asks a teacher that cannot fill in a form, or say reliably what is vague, for one thing at a time."""
+        dialogue = Dialogue(self.teacher)
+        base = Prompt(template=self.task.frames[0], noun=self.task.noun)
+        if await self._is_clear(question.instruction, base, dialogue):
             return Label(False)
-        turns = []
-        for text, kind in [*_TYPED, (question.instruction, "")]:
-            turns += [Turn("user", fill(prompt("screen_type"), instruction=text)), Turn("assistant", kind)]
-        scores = (await dialogue.ask("type", Request(tuple(turns[:-1]), continuations=TYPES))).scores
-        opening = f"The {noun} does not say"
-        turn = Turn("user", fill(prompt("screen_reason"), instruction=question.instruction, noun=noun))
-        reason = await dialogue.text("reason", Request((turn,), 24, stop=(".", "\n"), start=opening))
+        kind = await self._type_of(question.instruction, dialogue)
+        reason = await self._reason(question.instruction, dialogue)
         rewriter = FewShotRewriter(examples=starter(self.task))
         clear = await dialogue.text("rewrite", rewriter.request(question, base))
-        return Label(True, TYPES[scores.index(max(scores))], reason and f"{opening}{reason}.", clear)
+        return Label(True, kind, reason, clear)
+
+    async def _is_clear(self, instruction: str, base: Prompt, dialogue: Dialogue) -> bool:
+        """After examples of which some are clear already, it changes a vague instruction and repeats a clear one."""
+        shown = list(starter(self.task))
+        for number, example in enumerate(shown[::2]):
+            place = (3 * number + 5) % len(shown)  # scattered, so that the order gives nothing away
+            shown.insert(place, Example(instruction=example.clear, clear=example.clear))
+        request = FewShotRewriter(examples=tuple(shown)).request(Question(instruction, ()), base)
+        return words(await dialogue.text("repeat", request)) == words(instruction)
+
+    async def _type_of(self, instruction: str, dialogue: Dialogue) -> str:
+        turns = []
+        for example, kind in _TYPED:
+            turns += [Turn("user", fill(prompt("screen_type"), instruction=example)), Turn("assistant", kind)]
+        turns.append(Turn("user", fill(prompt("screen_type"), instruction=instruction)))
+        reply = await dialogue.ask("type", Request(tuple(turns), continuations=TYPES))
+        return TYPES[reply.scores.index(max(reply.scores))]
+
+    async def _reason(self, instruction: str, dialogue: Dialogue) -> str:
+        opening = f"The {self.task.noun} does not say"
+        turn = Turn("user", fill(prompt("screen_reason"), instruction=instruction, noun=self.task.noun))
+        rest = await dialogue.text("reason", Request((turn,), _REASON_TOKENS, stop=(".", "\n"), start=opening))
+        return f"{opening}{rest}." if rest else ""
 
 
 def read_label(reply: str) -> Label | None:
-    """From the first JSON object in the reply that says whether the row is ambiguous."""
-    for start in (found.start() for found in re.finditer(r"\{", reply)):
+    """Reads the first JSON object in the reply that says whether the row is ambiguous."""
+    for brace in re.finditer(r"\{", reply):
         try:
-            fields = json.JSONDecoder().raw_decode(reply, start)[0]
+            fields = json.JSONDecoder().raw_decode(reply, brace.start())[0]
         except (ValueError, RecursionError):
             continue
-        said = str(fields.get("ambiguous")).lower()
-        if (ambiguous := {"true": True, "false": False}.get(said, affirmed(said))) is not None:
-            kind, reason, clear = (str(fields.get(key) or "").strip() for key in ("type", "reason", "clear"))
-            kind = kind.lower() if kind.lower() in TYPES else "other"
-            return Label(True, kind, reason, clear) if ambiguous else Label(False, reason=reason)
+        if label := _label_in(fields):
+            return label
     return None
 
 
+def _label_in(fields: dict[str, Any]) -> Label | None:
+    def text(key: str) -> str:
+        return str(fields.get(key) or "").strip()
+
+    said = str(fields.get("ambiguous")).lower()
+    ambiguous = {"true": True, "false": False}.get(said, affirmed(said))
+    if ambiguous is None:
+        return None
+    if not ambiguous:
+        return Label(False, reason=text("reason"))
+    kind = text("type").lower()
+    return Label(True, kind if kind in TYPES else "other", text("reason"), text("clear"))
+
+
 def agreement(pairs: Sequence[tuple[Sample, Label]]) -> dict[str, Any]:
-    """With the labels that the rows came with."""
-    given, found = [row.ambiguous for row, _ in pairs], [label.ambiguous for _, label in pairs]
-    both, agreed = sum(row.ambiguous and label.ambiguous for row, label in pairs), agreement_of(given, found)
-    types = [row.ambiguity == label.ambiguity for row, label in pairs if row.ambiguity and label.ambiguous]
-    shares = {"precision": (both, sum(found)), "recall": (both, sum(given)), "type": (sum(types), len(types))}
-    figures = {name: part / whole if whole else None for name, (part, whole) in shares.items()}
-    return {"ambiguous": agreed["agreement"], "kappa": agreed["kappa"], **figures}
+    """Measures how well the teacher's labels agree with those that the rows came with."""
+    given = [row.ambiguous for row, _ in pairs]
+    found = [label.ambiguous for _, label in pairs]
+    agreed = agreement_of(given, found)
+    both = sum(row.ambiguous and label.ambiguous for row, label in pairs)
+    same_type = [row.ambiguity == label.ambiguity for row, label in pairs if row.ambiguity and label.ambiguous]
+    return {
+        "ambiguous": agreed["agreement"],
+        "kappa": agreed["kappa"],
+        "precision": _share(both, sum(found)),
+        "recall": _share(both, sum(given)),
+        "type": _share(sum(same_type), len(same_type)),
+    }
+
+
+def _share(part: int, whole: int) -> float | None:
+    return part / whole if whole else None

@@ -25,17 +25,19 @@ CALLS = {"none": 0, "noised": 0, "ambiguous": 1, "extra": 3}
 """Student calls for each sample."""
 _NOISE = 0.25
 """The chance that a word is deleted or changed."""
+_OTHER_WORDS = 8
+"""A changed word becomes one of so many, which are drawn from all the instructions."""
 
 
 def drawn(rows: Sequence[Sample], count: int, seed: int) -> list[Sample]:
-    """Whole shuffled passes over the rows."""
+    """Draws so many rows, in whole shuffled passes over them."""
     rng = random.Random(seed)
     passes = math.ceil(count / len(rows))
     return [row for _ in range(passes) for row in rng.sample(list(rows), len(rows))][:count]
 
 
 def as_it_is(task: Task, row: Sample) -> Sample:
-    """A sample to train on: a row whose target is the reply to learn."""
+    """Makes a sample to train on, which is a row whose target is the reply to learn."""
     return replace(row, target=task.as_reply(task.reference(row)))
 
 
@@ -45,8 +47,10 @@ def noised(task: Task, rows: Sequence[Sample], seed: int) -> list[Sample]:
 
     def spoiled(instruction: str) -> str:
         own = instruction.split()
-        hit = {rng.randrange(len(own)), *(index for index in range(len(own)) if rng.random() < _NOISE)}
-        others = [word for word in rng.sample(vocabulary, min(8, len(vocabulary))) if word not in own] or ["thing"]
+        hit = {rng.randrange(len(own))}  # at least one word
+        hit.update(index for index in range(len(own)) if rng.random() < _NOISE)
+        sampled = rng.sample(vocabulary, min(_OTHER_WORDS, len(vocabulary)))
+        others = [word for word in sampled if word not in own] or ["thing"]
         kept = []
         for index, word in enumerate(own):
             if index not in hit:
@@ -59,19 +63,22 @@ def noised(task: Task, rows: Sequence[Sample], seed: int) -> list[Sample]:
 
 
 def by_the_student(evaluator: Evaluator, base: Prompt, rows: Sequence[Sample], seed: int, extra: bool) -> list[Sample]:
-    """Each row's instruction made vague. With `extra`, the student first makes up a question and its answer."""
+    """Makes each row's instruction vague. With `extra`, the student first makes up a question and its answer."""
     task = evaluator.task
 
     async def demonstration(number: int, row: Sample) -> Sample | Failure | None:
-        dialogue, own_seed = Dialogue(evaluator.student), seed * len(rows) + number
-        clear, answer = row.instruction, task.as_reply(task.reference(row))
+        dialogue = Dialogue(evaluator.student)
+        own_seed = seed * len(rows) + number
+        clear = row.instruction
+        answer = task.as_reply(task.reference(row))
         try:
             if extra:
                 turns = (Turn("user", prompt("invent"), row.images),)
-                clear = await dialogue.text("invent", Request(turns, 32, 1.0, own_seed, stop=("\n",)))
+                clear = await dialogue.text("invent", Request(turns, 32, temperature=1.0, seed=own_seed, stop=("\n",)))
                 if not clear.endswith("?"):
                     return None
-                answer = (await dialogue.text("answer", base.request(Question(clear, row.images)))).rstrip(".").lower()
+                reply = await dialogue.text("answer", base.request(Question(clear, row.images)))
+                answer = reply.rstrip(".").lower()
             vague = await dialogue.text("blur", _blurring(task, clear, own_seed))
         except CallFailed as error:
             return error.failure
@@ -81,7 +88,8 @@ def by_the_student(evaluator: Evaluator, base: Prompt, rows: Sequence[Sample], s
 
     made = run(gather(demonstration(number, row) for number, row in enumerate(rows)))
     check_failures([one for one in made if isinstance(one, Failure)], len(rows), evaluator.max_failed_share)
-    if not (demonstrations := [one for one in made if isinstance(one, Sample)]):
+    demonstrations = [one for one in made if isinstance(one, Sample)]
+    if not demonstrations:
         raise UserError("The student made no usable sample. Raise samples, or choose another augmentation.")
     if lost := len(rows) - len(demonstrations):
         log.info("%d of %d samples failed, were cut off or were no question.", lost, len(rows))
@@ -93,4 +101,4 @@ def _blurring(task: Task, instruction: str, seed: int) -> Request:
     for vague, clear in task.examples:
         turns += [Turn("user", fill(prompt("blur"), instruction=clear)), Turn("assistant", vague)]
     turns.append(Turn("user", fill(prompt("blur"), instruction=instruction)))
-    return Request(tuple(turns), 16 + len(instruction) // 4, 0.7, seed, stop=("\n",))
+    return Request(tuple(turns), 16 + len(instruction) // 4, temperature=0.7, seed=seed, stop=("\n",))

@@ -38,12 +38,12 @@ class Lora(Frozen):
 @dataclass(frozen=True, slots=True)
 class TrainingState:
     losses: tuple[float, ...] = ()
-    """One for each step so far."""
+    """The loss of each step so far."""
     seconds: float = 0.0
     peak_bytes: int = 0
-    """Of the GPU, or else of the process."""
+    """The most memory in use: of the GPU, or else of the process."""
     tensors: bytes = b""
-    """The adapter's and the optimiser's, as safetensors."""
+    """The adapter's and the optimiser's tensors, as safetensors."""
     files: dict[str, bytes] = field(default_factory=dict)
     """The adapter folder as peft writes it."""
 
@@ -59,7 +59,7 @@ class AdapterCard(Frozen):
 
     @classmethod
     def find(cls, folder: Path) -> tuple[Path, "AdapterCard"]:
-        """In an adapter's folder or its run's. An adapter from elsewhere has no card, and gets a bare one."""
+        """Finds the card in an adapter's folder or its run's. An adapter from elsewhere gets a bare one."""
         folder = (folder / "adapter" if (folder / "adapter").is_dir() else folder).absolute()
         if not (folder / "adapter_config.json").is_file():
             raise UserError(f"adapter: {folder} has no adapter_config.json. Give the folder that finetune wrote.")
@@ -87,7 +87,7 @@ def save_checkpoint(progress: TrainingState, file: Path) -> None:
 
 
 def load_checkpoint(file: Path) -> TrainingState:
-    """No progress where there is no file, or a damaged one."""
+    """Returns no progress where there is no file, or a damaged one."""
     if not file.exists():
         return TrainingState()
     try:

@@ -26,8 +26,11 @@ from evaluate.models.protocol import Request
 from optimize.baselines.lora import Lora, TrainingState
 
 _WARM_UP = 0.05
+"""The share of the steps over which the learning rate rises. It then falls to 0."""
 _KEPT_IMAGES = 256
-
+"""The most sets of images whose features are remembered."""
+_IGNORED = -100
+"""The label that PyTorch's cross entropy leaves out."""
 
 Batch = Sequence[tuple[Request, str]]
 """Prompts, each with its answer."""
@@ -36,27 +39,33 @@ Batch = Sequence[tuple[Request, str]]
 def train(
     student: LocalModel, lora: Lora, seed: int, total: int, before: TrainingState, steps: Sequence[Batch]
 ) -> TrainingState:
-    """The same losses and weights, wherever the stretches were cut."""
+    """Trains for one stretch. The losses and weights are the same wherever the stretches are cut."""
     trainer = _trainer(student.model_dump_json(), lora, seed)
     trainer.restore(before)
-    began, losses = time.monotonic(), list(before.losses)
+    began = time.monotonic()
+    losses = list(before.losses)
     for batch in steps:
         torch.manual_seed(seed * 1_000_003 + len(losses))  # for dropout
-        rate = min((len(losses) + 1) / max(1, _WARM_UP * total), 1 - len(losses) / total)
+        rising = (len(losses) + 1) / max(1, _WARM_UP * total)
+        falling = 1 - len(losses) / total
         try:
-            losses.append(trainer.step(batch, lora.learning_rate * rate))
+            losses.append(trainer.step(batch, lora.learning_rate * min(rising, falling)))
         except torch.OutOfMemoryError:
             raise UserError("Training ran out of memory. Lower lora.batch_size, and raise lora.accumulation.") from None
         except RejectedInput as error:
             raise UserError(f"A sample of step {len(losses) + 1} cannot be learned: {error}. Remove its row.") from None
         if not math.isfinite(losses[-1]):
             raise UserError(f"The loss is {losses[-1]} at step {len(losses)}. Lower lora.learning_rate.")
-    if trainer.model.device.type == "cuda":
-        peak = torch.cuda.max_memory_allocated(trainer.model.device)
-    else:
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    peak = max(_peak_bytes(trainer.model.device), before.peak_bytes)
     seconds = before.seconds + time.monotonic() - began
-    return TrainingState(tuple(losses), seconds, max(peak, before.peak_bytes), trainer.tensors(), trainer.files())
+    return TrainingState(tuple(losses), seconds, peak, trainer.tensors(), trainer.files())
+
+
+def _peak_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    unit = 1 if sys.platform == "darwin" else 1024  # Linux counts in kilobytes
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
 @functools.lru_cache(maxsize=1)
@@ -75,8 +84,10 @@ class Trainer:
     """Adapts the language model's linear layers. The vision tower stays frozen."""
 
     def __init__(self, model: Any, processor: Any, lora: Lora, seed: int, image_size: int | None = None) -> None:
-        self._lora, self._template, decoder = lora, ChatTemplate(processor, image_size), model.get_decoder()
+        self._lora = lora
+        self._template = ChatTemplate(processor, image_size)
         self._inputs = BatchedGenerate(model, self._template).inputs
+        decoder = model.get_decoder()
         prefix = next(name for name, module in model.named_modules() if module is decoder)
         linear = {name.rpartition(".")[2] for name, one in decoder.named_modules() if isinstance(one, torch.nn.Linear)}
         # Servers such as SGLang take names alone, and a vision tower has layers of the same names.
@@ -97,7 +108,8 @@ class Trainer:
 
     def _remember_images(self, model: Any) -> None:
         """On a CPU the vision tower costs more than the rest of a step, and the same photos come again."""
-        encode, known = model.get_image_features, dict[tuple[str, ...], Any]()
+        encode = model.get_image_features
+        known: dict[tuple[str, ...], Any] = {}
 
         def remembered(*arguments: Any, **options: Any) -> Any:
             features = known.get(self._images) or encode(*arguments, **options)
@@ -108,9 +120,10 @@ class Trainer:
         model.get_image_features = remembered
 
     def step(self, batch: Batch, rate: float) -> float:
-        """The mean loss of the batch's answer tokens, before the update."""
+        """Updates the weights, and returns the mean loss that the batch's answer tokens had before."""
         lengths = [self._answer_tokens(request, answer) for request, answer in batch]
-        total, size = 0.0, self._lora.batch_size
+        size = self._lora.batch_size
+        total = 0.0
         for first in range(0, len(batch), size):
             loss = self.loss(batch[first : first + size], lengths[first : first + size]) / sum(lengths)
             loss.backward()
@@ -127,14 +140,15 @@ class Trainer:
         return len(whole) - shared_length(prompt, whole)
 
     def loss(self, batch: Batch, lengths: Sequence[int]) -> Any:
-        """Summed over the answers' tokens. Padding is on the left, so those are the last of each row."""
+        """Sums the loss over the answers' tokens. Padding is on the left, so those are the last of each row."""
         requests, answers = zip(*batch, strict=True)
         self._images = tuple(image.digest for request in requests for image in request.images)
-        inputs, longest = self._inputs(requests, answers, ended=True), max(lengths)
+        inputs = self._inputs(requests, answers, ended=True)
+        longest = max(lengths)
         logits = self.model(**inputs, logits_to_keep=longest + 1, use_cache=False).logits[:, -longest - 1 : -1]
         labels = inputs["input_ids"][:, -longest:].clone()
         for row, length in enumerate(lengths):
-            labels[row, : longest - length] = -100
+            labels[row, : longest - length] = _IGNORED
         return torch.nn.functional.cross_entropy(logits.float().transpose(1, 2), labels, reduction="sum")
 
     def tensors(self) -> bytes:

@@ -34,30 +34,42 @@ PARTS: dict[str, Any] = {}
 MODELS: dict[str, Any] = {}
 
 
+def _client(base_url: str, settings: dict[str, Any]) -> Any:
+    """OpenAI's key goes only to OpenAI. Any other endpoint gets a key only where `api_key_env` names one."""
+    variable = settings.get("api_key_env")
+    if not variable and base_url == "https://api.openai.com/v1":
+        variable = "OPENAI_API_KEY"
+    options: dict[str, Any] = {"api_key": os.environ[variable] if variable else "no-key", "max_retries": 5}
+    if settings.get("api_version") and not base_url.endswith("/v1"):
+        return openai.AzureOpenAI(azure_endpoint=base_url, api_version=settings["api_version"], **options)
+    return openai.OpenAI(base_url=base_url, **options)
+
+
 class ChatModel:
     def __init__(self, name: str, base_url: str | None = None, client: Any = None, **settings: Any) -> None:
         if not (client or base_url):
             raise ValueError(f"Give base_url: the address of a server for {name}.")
-        variable = settings.get("api_key_env") or "OPENAI_API_KEY" * (base_url == "https://api.openai.com/v1")
-        options: dict[str, Any] = {"api_key": os.environ[variable] if variable else "no-key", "max_retries": 5}
-        if (version := settings.get("api_version")) and base_url and not base_url.endswith("/v1"):
-            client = client or openai.AzureOpenAI(azure_endpoint=base_url, api_version=version, **options)
-        self.client: Any = client or openai.OpenAI(base_url=base_url, **options)
-        self.name, self.settings = name, settings
-        self.limit, self.room = "max_tokens", settings.get("reasoning_tokens", 0)
+        self.client: Any = client or _client(str(base_url), settings)
+        self.name = name
+        self.settings = settings
+        self.limit = "max_tokens"
+        self.room = settings.get("reasoning_tokens", 0)
         own = {key: settings[key] for key in ("reasoning_effort", "repetition_penalty") if settings.get(key)}
         self.parameters = {"temperature": 0.0, **own, **(settings.get("extra_body") or {})}
 
     def ask(
         self, messages: list[Any], max_tokens: int, logprobs: bool = False, one_line: bool = False
     ) -> tuple[str, float]:
-        """The reply, which is "" if it was cut off, and its probability."""
-        body = {self.limit: max_tokens + self.room, **self.parameters, **({"logprobs": True} if logprobs else {})}
+        """Returns the reply, which is "" if it was cut off, and its probability."""
+        body = {self.limit: max_tokens + self.room, **self.parameters}
+        if logprobs:
+            body["logprobs"] = True
         try:
             choice = self.client.chat.completions.create(model=self.name, messages=messages, extra_body=body).choices[0]
         except openai.OpenAIError as error:  # a model that reasons takes neither max_tokens nor a temperature
             if "max_completion_tokens" in str(error) and self.limit == "max_tokens":
-                self.limit, self.room = "max_completion_tokens", self.room or 4096
+                self.limit = "max_completion_tokens"
+                self.room = self.room or 4096
             elif "temperature" not in str(error) or self.parameters.pop("temperature", None) is None:
                 raise RuntimeError(str(error)) from error
             return self.ask(messages, max_tokens, logprobs, one_line)
@@ -70,21 +82,30 @@ class ChatModel:
         return text.partition("\n")[0].strip() if one_line else text, math.exp(logprob)
 
     def photo(self, image: Any) -> dict[str, Any]:
-        """Upright, scaled down, and without metadata, which can hold the place where it was taken."""
+        """Sends it upright, scaled down, and without metadata, which can hold the place where it was taken."""
         if isinstance(image, Image.Image):
-            _on_white(image).save(file := io.BytesIO(), "PNG", compress_level=1)
-            image = file.getvalue()
+            image = _encoded(_on_white(image), "PNG", compress_level=1)
         data = image if isinstance(image, bytes) else Path(image).read_bytes()
         side = self.settings.get("image_size", 1024)
-        size = (photo := Image.open(io.BytesIO(data))).size
-        if not (sent := max(size) <= side and without_metadata(photo, data)):
-            photo.draft(None, (math.ceil(size[0] * (share := min(1, side / max(size)))), math.ceil(size[1] * share)))
-            resampling = Image.Resampling.LANCZOS if photo.size == size else Image.Resampling.HAMMING
-            scaled = _on_white(photo)
-            scaled.thumbnail((side, side), resampling)
-            scaled.save(file := io.BytesIO(), "JPEG", quality=90)
-            sent = file.getvalue()
-        return {"type": "image_url", "image_url": {"url": as_address(sent)}}
+        photo = Image.open(io.BytesIO(data))
+        untouched = without_metadata(photo, data) if max(photo.size) <= side else None
+        return {"type": "image_url", "image_url": {"url": as_address(untouched or _scaled_down(photo, side))}}
+
+
+def _scaled_down(photo: Image.Image, side: int) -> bytes:
+    width, height = photo.size
+    share = min(1, side / max(width, height))
+    photo.draft(None, (math.ceil(width * share), math.ceil(height * share)))  # a JPEG can be decoded smaller
+    resampling = Image.Resampling.LANCZOS if photo.size == (width, height) else Image.Resampling.HAMMING
+    scaled = _on_white(photo)
+    scaled.thumbnail((side, side), resampling)
+    return _encoded(scaled, "JPEG", quality=90)
+
+
+def _encoded(photo: Image.Image, kind: str, **options: Any) -> bytes:
+    file = io.BytesIO()
+    photo.save(file, kind, **options)
+    return file.getvalue()
 
 
 def _on_white(photo: Image.Image) -> Image.Image:
@@ -96,13 +117,16 @@ class Query:
     """One request on its way to the model: in the frame, after a rewrite if the experience has one."""
 
     def __init__(self, models: dict[str, ChatModel], images: list[Any], instruction: str, history: Any) -> None:
-        self.models, self.student, self.instruction = models, models["student"], instruction
+        self.models = models
+        self.student = models["student"]
+        self.instruction = instruction
         self.history = [turn | {"content": self._scaled(turn["content"])} for turn in history]
         shown = [[part for part in turn["content"] or () if "image_url" in part] for turn in self.history]
         latest: list[Any] = next((photos for photos in reversed(shown) if photos), [])
         self.photos = [self.student.photo(image) for image in images if image is not None] or latest
         self.new_photos = [] if self.photos == latest else self.photos
-        self.template, self.synthesis = PROMPT["template"], PARTS["synthesis"]
+        self.template = PROMPT["template"]
+        self.synthesis = PARTS["synthesis"]
 
     def wording(self) -> str:
         return self.rewritten(PARTS["rewriters"][0]) if PARTS["rewriters"] else self.instruction
@@ -135,7 +159,8 @@ class Query:
     def _scaled(self, content: Any) -> Any:
         if isinstance(content, list):
             return list(map(self._scaled, content))
-        if isinstance(content, dict) and (url := content.get("image_url", {}).get("url", "")).startswith("data:"):
+        url = content.get("image_url", {}).get("url", "") if isinstance(content, dict) else ""
+        if url.startswith("data:"):
             scaled = self.student.photo(base64.b64decode(url.partition(",")[2]))
             return content | {"image_url": content["image_url"] | scaled["image_url"]}
         return content
@@ -143,7 +168,7 @@ class Query:
 
 class WithLessons(Query):
     def wording(self) -> str:
-        """Also puts the lessons that the model is to read before the frame."""
+        """Returns the wording to answer, and puts the lessons that the model is to read before the frame."""
         part: Any = SimpleNamespace(**PARTS["lessons"], lessons=[SimpleNamespace(**one) for one in LESSONS])
         applied = told = matching(part, self.instruction)
         wording = self.instruction
@@ -169,7 +194,8 @@ class WithLessons(Query):
         """A map turns the model's words into the users' label."""
         answer = super().answer()
         for lesson, labels in self.labels.items():
-            if (label := PARTS["maps"].get(lesson, {}).get(" ".join(words(answer)))) in labels:
+            label = PARTS["maps"].get(lesson, {}).get(" ".join(words(answer)))
+            if label in labels:
                 return str(label)
         return answer
 
@@ -186,7 +212,8 @@ class WithExamples(Query):
         return [one for one in self.history if one["role"] == "user" or (one["role"] == "assistant" and one["content"])]
 
     def is_vague(self) -> bool:
-        if not (gate := PARTS["vagueness"]):
+        gate = PARTS["vagueness"]
+        if not gate:
             return True
         features = vagueness_features(self.instruction, bool(self.earlier), gate["by_character"])
         return bool(sum(value * gate["weights"].get(name, 0) for name, value in features.items()) > gate["threshold"])
@@ -195,45 +222,73 @@ class WithExamples(Query):
         return super().wording() if self.is_vague() else self.instruction
 
     def answer(self) -> str:
-        answer_to, unsure, wordings = functools.cache(self.answer_to), PARTS["unsure_below"], [self.instruction]
-        if self.is_vague() and PARTS["rewriters"] and not (unsure and answer_to(self.instruction)[1] >= unsure):
-            wordings = wordings * PARTS["keep_original"] + [self.rewritten(one) for one in PARTS["rewriters"]]
-        answers, votes = list(map(answer_to, wordings)), dict[str, list[Any]]()
-        for text, probability in (one for one in answers if one[0] and PARTS["vote"]):
-            vote = votes.setdefault(" ".join(words(text)) or text, [text, 0])
-            vote[1] += probability if PARTS["vote"] == "confidence" else 1
-        return str(max(votes.values(), key=lambda vote: vote[1], default=answers[0])[0])
+        answer_to = functools.cache(self.answer_to)
+        wordings = [self.instruction]
+        if self.is_vague() and PARTS["rewriters"]:
+            is_sure = PARTS["unsure_below"] and answer_to(self.instruction)[1] >= PARTS["unsure_below"]
+            if not is_sure:
+                rewrites = [self.rewritten(part) for part in PARTS["rewriters"]]
+                wordings = [self.instruction, *rewrites] if PARTS["keep_original"] else rewrites
+        answers = [answer_to(wording) for wording in wordings]
+        return _most_voted(answers) if PARTS["vote"] else answers[0][0]
 
     def rewritten(self, part: dict[str, Any]) -> str:
         if "examples" not in part:
             return super().rewritten(part)
-        examples, by_text, quoted = part["examples"], part["follow_ups_by_text"], ""
-        alike = [one for one in examples if by_text and bool(one["earlier"]) == bool(self.earlier)]
-        if part["nearest"]:
-            near = functools.partial(similarity, self.instruction, by_character=part["by_character"])
-            examples = sorted(examples, key=lambda one: (one in alike, near(one["instruction"])))[-part["nearest"] :]
+
+        def asked(earlier: str, instruction: str) -> dict[str, Any]:
+            return self.turn(earlier + fill(part["template"], instruction=instruction, noun=PROMPT["noun"]), [])
+
+        turns = []
+        for example in self.shown(part):
+            turns.append(asked(example["earlier"], example["instruction"]))
+            turns.append({"role": "assistant", "content": example["clear"]})
+        turns.append(asked(self.quoted_history(), self.instruction))
+        turns[0]["content"] = f"{part['experience']}\n{turns[0]['content']}".lstrip()
+        is_blind = (part["follow_ups_by_text"] and self.earlier) or part.get("with_image") is False
+        with_photos = 0 if part["nearest"] else -1
+        turns[with_photos] = self.turn(turns[with_photos]["content"], [] if is_blind else self.photos)
+        system = [turn for turn in self.history if turn["role"] in ("system", "developer")]
+        length = 2 * len(self.instruction) if part["by_character"] else len(self.instruction) // 4
+        model = self.models["disambiguator" if "with_image" in part else "student"]
+        rewrite, _ = model.ask(self.with_system([*system, *turns]), part["max_tokens"] + length, one_line=True)
+        return rewrite or self.instruction
+
+    def shown(self, part: dict[str, Any]) -> list[Any]:
+        """Picks the examples: the nearest, or all. Those of the request's own kind, follow-up or not, may go first."""
+        examples: list[Any] = part["examples"]
+        alike = [one for one in examples if part["follow_ups_by_text"] and bool(one["earlier"]) == bool(self.earlier)]
+        if not part["nearest"]:
+            return alike or examples
+        near = functools.partial(similarity, self.instruction, by_character=part["by_character"])
+        return sorted(examples, key=lambda one: (one in alike, near(one["instruction"])))[-part["nearest"] :]
+
+    def quoted_history(self) -> str:
+        quoted = ""
         for turn in self.earlier:
             parts = turn["content"] if isinstance(turn["content"], list) else [{"text": turn["content"]}]
             said = "\n".join(filter(None, (one.get("text") for one in parts)))
             quoted += f"Earlier, the {turn['role']}: {said}\n"
-        own, turns = {"earlier": quoted, "instruction": self.instruction, "clear": ""}, list[Any]()
-        for one in [*(examples if part["nearest"] else alike or examples), own]:
-            asked = one["earlier"] + fill(part["template"], instruction=one["instruction"], noun=PROMPT["noun"])
-            turns += [self.turn(asked if turns else f"{part['experience']}\n{asked}".lstrip(), [])]
-            turns += [{"role": "assistant", "content": one["clear"]}] * (one is not own)
-        at, is_blind = 0 if part["nearest"] else -1, (by_text and self.earlier) or part.get("with_image") is False
-        turns[at] = self.turn(turns[at]["content"], [] if is_blind else self.photos)
-        turns = self.with_system([*(turn for turn in self.history if turn["role"] in ("system", "developer")), *turns])
-        room = part["max_tokens"] + (2 * len(self.instruction) if part["by_character"] else len(self.instruction) // 4)
-        model = self.models["disambiguator" if "with_image" in part else "student"]
-        return model.ask(turns, room, one_line=True)[0] or self.instruction
+        return quoted
+
+
+def _most_voted(answers: list[tuple[str, float]]) -> str:
+    """Answers with the same words vote together, and the earlier one wins a tie."""
+    first_texts: dict[str, str] = {}
+    votes: dict[str, float] = {}
+    for text, probability in answers:
+        if text:
+            first = first_texts.setdefault(" ".join(words(text)) or text, text)
+            votes[first] = votes.get(first, 0) + (probability if PARTS["vote"] == "confidence" else 1)
+    return max(votes, key=votes.__getitem__, default="")
 
 
 class Experience:
     def __init__(self, model: str | None = None, base_url: str | None = None, **settings: Any) -> None:
-        """By default, the models in MODELS. `settings` may hold `client`, `api_key_env`, and keys like those."""
-        given = {"disambiguator": settings.pop("disambiguator", None) or {}}
-        given["student"] = {key: one for key, one in ({"name": model, "base_url": base_url} | settings).items() if one}
+        """It uses the models in MODELS by default. `settings` may hold their keys, `client` and `api_key_env`."""
+        disambiguator = settings.pop("disambiguator", None) or {}
+        student = {key: value for key, value in ({"name": model, "base_url": base_url} | settings).items() if value}
+        given = {"student": student, "disambiguator": disambiguator}
         self.models = {role: ChatModel(**own | given[role]) for role, own in MODELS.items()}
 
     def answer(self, image: Any, instruction: str, history: Any = ()) -> str:
@@ -241,7 +296,7 @@ class Experience:
         return self._request(image, instruction, history).answer()
 
     def clarify(self, image: Any, instruction: str, history: Any = ()) -> str:
-        """The instruction in clear words, for a segmenter, an agent or a generator of your own."""
+        """Returns the instruction in clear words, for a segmenter, an agent or a generator of your own."""
         return self._request(image, instruction, history).clarify()
 
     def _request(self, image: Any, instruction: str, history: Any) -> Query:
@@ -255,8 +310,11 @@ def main() -> None:
     for option in ("--model", "--base-url", "--api-key-env", "--api-version", "--disambiguator"):
         parser.add_argument(option, type=json.loads if option == "--disambiguator" else str)
     given = vars(parser.parse_args())
-    request = given.pop("image"), given.pop("instruction")
+    images = given.pop("image")
+    instruction = given.pop("instruction")
     try:
-        print(getattr(Experience(**given), "answer" if PARTS["task"] == "vqa" else "clarify")(*request))
+        experience = Experience(**given)
+        respond = experience.answer if PARTS["task"] == "vqa" else experience.clarify
+        print(respond(images, instruction))
     except (RuntimeError, ValueError, OSError) as error:
         parser.exit(1, f"error: {error}\n")

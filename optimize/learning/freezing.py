@@ -6,11 +6,12 @@ from typing import Any
 
 from evaluate.models import ModelInfo
 from evaluate.tasks.protocol import Task
-from optimize.experience import Experience, Source, as_one_prompt, second_model_parts
+from optimize.experience import Experience, Source, second_model_parts
 from optimize.learning.protocol import Findings
 from optimize.selection.leaderboard import Candidate
 from optimize.strategies.composed import lessons_of
 from optimize.strategies.empirical import advice_in
+from optimize.strategies.one_prompt import as_one_prompt
 from optimize.strategies.parts.lessons import Lesson
 from optimize.strategies.parts.rules import notes
 from optimize.teacher.reflection import Reflection
@@ -31,7 +32,12 @@ class Freezer:
 
     def __call__(self, candidate: Candidate) -> Experience:
         second = self.disambiguator if second_model_parts(candidate.strategy) else None
-        seen, run_id = tuple(sorted(self.learned_from)), self.summary["run_id"]
+        source = Source(
+            run_id=self.summary["run_id"],
+            candidate=candidate.name,
+            data_hash=self.data_hash,
+            learned_from=tuple(sorted(self.learned_from)),
+        )
         experience = Experience(
             task=self.task.name,
             task_settings=self.task.model_dump(mode="json", include=set(self.task.frozen_keys), exclude_none=True),
@@ -40,7 +46,7 @@ class Freezer:
             needs=tuple(sorted(candidate.strategy.needs)),
             student=self.student.identity | self.student.connection,
             disambiguator=second.identity | second.connection if second else None,
-            source=Source(run_id=run_id, candidate=candidate.name, data_hash=self.data_hash, learned_from=seen),
+            source=source,
         )
         return experience.with_scores(self._scores(candidate))
 
@@ -71,25 +77,42 @@ def _selection_rows(findings: Findings) -> str:
 
 
 def marked_reflections(findings: Findings) -> list[Reflection]:
-    """The teacher's rounds, each saying whether the selected candidate holds what it wrote, or builds on it."""
-    strategy = findings.selected.strategy
+    """Returns the teacher's rounds, each marked with whether the selected candidate holds it or builds on it."""
     accepted = [one for one in findings.reflections if one.status == "accepted"]
-    lessons = lessons_of(strategy)
-    texts = {lesson.text for lesson in lessons}
-    held = [one for one in accepted if one.sample_ids and not texts.isdisjoint(one.after.split("\n"))]
-    held += [one for one in accepted if texts and one.after == notes(lessons)]
-    wrote_it = [one for one in accepted if one.after == advice_in(strategy)]
-    if last := next((one for one in wrote_it if findings.selected.seed in (None, one.chain)), None):
-        held += [one for one in accepted if one.chain == last.chain and one.round <= last.round]
+    held = _held_as_lessons(accepted, findings.selected) + _held_as_advice(accepted, findings.selected)
     return [replace(one, in_experience=one in held) for one in findings.reflections]
 
 
+def _held_as_lessons(accepted: list[Reflection], selected: Candidate) -> list[Reflection]:
+    """Returns the rounds that drafted one of its lessons, or that summarised them all."""
+    lessons = lessons_of(selected.strategy)
+    texts = {lesson.text for lesson in lessons}
+    drafts = [one for one in accepted if one.sample_ids and not texts.isdisjoint(one.after.split("\n"))]
+    summaries = [one for one in accepted if lessons and one.after == notes(lessons)]
+    return drafts + summaries
+
+
+def _held_as_advice(accepted: list[Reflection], selected: Candidate) -> list[Reflection]:
+    """Returns the round that wrote its advice, and the earlier rounds of that chain."""
+    advice = advice_in(selected.strategy)
+    for last in accepted:
+        if last.after == advice and selected.seed in (None, last.chain):
+            return [one for one in accepted if one.chain == last.chain and one.round <= last.round]
+    return []
+
+
 def learning_summary(findings: Findings) -> dict[str, Any]:
-    """That part of summary.json."""
-    leaderboard, reflections = findings.leaderboard, marked_reflections(findings)
+    """Returns the part of summary.json that says how the selected candidate was learned."""
+    leaderboard = findings.leaderboard
+    reflections = marked_reflections(findings)
     candidates = [
-        {"name": one.name, "kind": one.kind, **leaderboard.standing(one)}
-        | {"calls_spent": leaderboard.spent.get(one), "note": leaderboard.notes.get(one, "")}
+        {
+            "name": one.name,
+            "kind": one.kind,
+            **leaderboard.standing(one),
+            "calls_spent": leaderboard.spent.get(one),
+            "note": leaderboard.notes.get(one, ""),
+        }
         for one in leaderboard.candidates
     ]
     return {

@@ -30,8 +30,10 @@ _MOST_ROWS = 400
 
 
 def chain(first: Empirical, student: Model, teacher: Teacher, samples: Sequence[Sample], seed: int) -> list[Reflection]:
-    """A round for each sample."""
-    strategy, rounds = first, []
+    """Runs one chain of the paper's loop, with a round for each sample."""
+    strategy = first
+    noun = first.prompt.noun
+    rounds = []
     for number, sample in enumerate(samples, 1):
         question = sample.question
         try:  # equation 3: the student reasons under the current experience
@@ -39,11 +41,11 @@ def chain(first: Empirical, student: Model, teacher: Teacher, samples: Sequence[
         except CallFailed as error:
             if error.failure.retryable:
                 raise UserError(f"The student gives no reply ({error}). The same command resumes the run.") from None
-            same, reason = strategy.experience, f"the student's call failed ({error})"
+            same = strategy.experience
+            reason = f"the student's call failed ({error})"
             rounds.append(Reflection(seed, number, sample.id, "", same, same, "rejected", ((reason, ""),)))
             continue
-        case = Case(sample.id, sample.images, sample.instruction, reply.text, history=sample.history)
-        case = replace(case, noun=first.prompt.noun)
+        case = Case(sample.id, sample.images, sample.instruction, reply.text, history=sample.history, noun=noun)
         reflection = run(teacher.reflect(strategy.experience, case, seed, number))  # equation 4
         strategy = strategy.changed(experience=reflection.after)  # equation 6
         rounds.append(reflection)
@@ -51,8 +53,8 @@ def chain(first: Empirical, student: Model, teacher: Teacher, samples: Sequence[
 
 
 def run_chains(problem: Problem, first: Empirical) -> list[Candidate]:
-    """Every round's experience, from independent chains that each draw distinct training rows."""
-    params, student = problem.params, problem.evaluator.student
+    """Returns every round's experience, from independent chains that each draw distinct training rows."""
+    params = problem.params
     train = [*problem.train, *(row for row in problem.unscored if row.split == "train")]  # it needs no reference
     rows = [row for row in target_rows(train) if not row.private]
     rounds = min(params.rounds, len(rows), problem.calls_left() // params.seeds)
@@ -63,10 +65,17 @@ def run_chains(problem: Problem, first: Empirical) -> list[Candidate]:
         samples = random.Random(seed).sample(rows, rounds)
         return samples[:1] * rounds if params.ablation.one_sample else samples
 
-    seeds, teacher = range(params.seed, params.seed + params.seeds), params.teacher(problem.teacher)
+    student = problem.evaluator.student
+    teacher = params.teacher(problem.teacher)
+    seeds = range(params.seed, params.seed + params.seeds)
     chains = problem.evaluator.executor([partial(chain, first, student, teacher, drawn(seed), seed) for seed in seeds])
-    found = [(one, first.changed(experience=one.after)) for one in itertools.chain(*chains)]
-    return [Candidate(f"seed {r.chain} round {r.round}", "learned", one, r.chain, r.round, r) for r, one in found]
+    return [_candidate(first, reflection) for reflection in itertools.chain(*chains)]
+
+
+def _candidate(first: Empirical, reflection: Reflection) -> Candidate:
+    name = f"seed {reflection.chain} round {reflection.round}"
+    strategy = first.changed(experience=reflection.after)
+    return Candidate(name, "learned", strategy, reflection.chain, reflection.round, reflection)
 
 
 class Paper:
@@ -105,18 +114,18 @@ class Paper:
         details["seeds"] = over_seeds(leaderboard, last)
         selected = leaderboard.gate(finalists)
         doubtful = doubtful_references(leaderboard, selected)
-        tried = Tried(
-            teacher=problem.params.reflects, capable_teacher=not problem.params.teacher(problem.teacher).is_guided
-        )
+        teacher = problem.params.teacher(problem.teacher)
+        tried = Tried(teacher=problem.params.reflects, capable_teacher=not teacher.is_guided)
         return Findings(leaderboard, selected, reflections, details, doubtful=doubtful, tried=tried)
 
 
 def over_seeds(leaderboard: Leaderboard, last: Sequence[Candidate]) -> dict[str, Any]:
-    """The paper's table, of each chain's last experience. Its t-test knows nothing of variation over rows."""
+    """Makes the paper's table of each chain's last experience. Its t-test knows nothing of variation over rows."""
     table: dict[str, Any] = {}
     for kind, rows in kinds(leaderboard.rows).items():
         rows = [row for row in rows if all(row.id in leaderboard.outcomes[candidate] for candidate in last)]
-        scores = [score for candidate in last if (score := leaderboard.mean(candidate, rows)) is not None]
+        means = [leaderboard.mean(candidate, rows) for candidate in last]
+        scores = [mean for mean in means if mean is not None]
         if not scores:
             continue
         others = {"direct": leaderboard.direct, "framed": leaderboard.framed}
@@ -125,11 +134,17 @@ def over_seeds(leaderboard: Leaderboard, last: Sequence[Candidate]) -> dict[str,
 
 
 def seed_figures(scores: Sequence[float], others: dict[str, float]) -> dict[str, Any]:
-    figures: dict[str, Any] = {"scores": list(scores), "mean": statistics.fmean(scores)}
-    figures |= {"max": max(scores), "min": min(scores), "t_test": "variation over seeds only"}
-    figures["variance"] = statistics.variance(scores) if len(scores) > 1 else None
+    figures: dict[str, Any] = {
+        "scores": list(scores),
+        "mean": statistics.fmean(scores),
+        "max": max(scores),
+        "min": min(scores),
+        "t_test": "variation over seeds only",
+        "variance": statistics.variance(scores) if len(scores) > 1 else None,
+    }
     for name, base in others.items():
-        figures |= {name: base, f"p_against_{name}": t_test([score - base for score in scores])}
+        figures[name] = base
+        figures[f"p_against_{name}"] = t_test([score - base for score in scores])
     return figures
 
 
@@ -140,7 +155,7 @@ class Arm(Ablation):
 
 
 def last_experiences(problem: Problem, arm: Arm) -> list[Empirical]:
-    """One for each seed. An arm has the run's ablations, and its own on top."""
+    """Returns the last experience of each seed. An arm has the run's ablations, and its own on top."""
     ablation = problem.params.ablation.changed(**arm.model_dump(exclude={"rounds"}, exclude_unset=True))
     params = problem.params.changed(rounds=arm.rounds, ablation=ablation)
     first = params.empirical(params.prompt)
@@ -149,7 +164,7 @@ def last_experiences(problem: Problem, arm: Arm) -> list[Empirical]:
 
 
 def averaged(seeds: Sequence[Outcomes]) -> Outcomes:
-    """Each row's mean over the seeds, with the first seed's prediction. A row that failed for one has failed."""
+    """Averages each row over the seeds, and keeps the first one's prediction. A row that failed for one has failed."""
 
     def mean(outcomes: list[Outcome]) -> Outcome:
         if failed := next((outcome for outcome in outcomes if outcome.failure), None):
@@ -179,6 +194,10 @@ def _with_additive_measures(outcomes: Outcomes) -> Outcomes:
 def arm_figures(seeds: Sequence[Outcomes], direct: Outcomes, samples: Sequence[Sample], metric: str) -> dict[str, Any]:
     table = {}
     for kind, rows in kinds(scored(samples, direct, *seeds)).items():
-        base, *scores = (ratio([outcomes[row.id].measures[metric] for row in rows]) for outcomes in (direct, *seeds))
-        table[kind] = seed_figures(scores, {"direct": base})
+        scores = [_score(outcomes, rows, metric) for outcomes in seeds]
+        table[kind] = seed_figures(scores, {"direct": _score(direct, rows, metric)})
     return table
+
+
+def _score(outcomes: Outcomes, rows: Sequence[Sample], metric: str) -> float:
+    return ratio([outcomes[row.id].measures[metric] for row in rows])

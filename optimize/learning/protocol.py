@@ -1,6 +1,5 @@
 """What a method is given, how many calls it may make, and what it finds."""
 
-import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -26,6 +25,11 @@ from optimize.strategies.parts.lessons import Lesson
 from optimize.strategies.protocol import Strategy
 from optimize.teacher.reflection import GUIDED_DRAFTS, Reflection, Teacher, UpToCap
 
+_RARE_KIND = 6
+"""However rare the vague or the clear rows are, they may fill one in so many places of a leaderboard."""
+_LIKELY_TEST_CALLS = 3
+"""A test row mostly takes so many answers, since the entries share calls."""
+
 
 class Teaching(Frozen):
     form: Literal["auto", "free", "guided"] = "auto"
@@ -34,8 +38,9 @@ class Teaching(Frozen):
     """The length past which an experience is summarised."""
 
     def most_calls(self, rounds: int) -> int:
-        """A reflection and a summary in each round, from as many drafts as either form takes."""
-        return rounds * 2 * self.attempts * (1 if self.form == "free" else GUIDED_DRAFTS)
+        """Each round has a reflection and a summary, each from as many drafts as either form takes."""
+        drafts = 1 if self.form == "free" else GUIDED_DRAFTS
+        return rounds * 2 * self.attempts * drafts
 
 
 class Ablation(Frozen):
@@ -61,9 +66,9 @@ class Hyperparameters(Frozen):
     """Answer frames to try besides the user's own. Without any, its answer style is kept."""
     rounds: int = Field(3, ge=0)
     lessons: tuple[Lesson, ...] = ()
-    """The user's own."""
+    """The user's own lessons."""
     rejected: tuple[Lesson, ...] = ()
-    """Those that a person has rejected in an earlier experience."""
+    """The lessons that a person has rejected in an earlier experience."""
     seeds: int = Field(3, ge=1)
     seed: int = 0
     teaching: Teaching = Teaching()
@@ -83,11 +88,18 @@ class Hyperparameters(Frozen):
         return bool(self.rounds) and not self.ablation.no_reflection
 
     def teacher(self, model: Model) -> Teacher:
-        info, teaching = model.info(), self.teaching
-        is_guided = teaching.form == "guided" or (teaching.form == "auto" and info.small and info.abilities.start)
-        sees, summarises = not self.ablation.no_teacher_image, not self.ablation.no_summary
-        limits = teaching.attempts, teaching.max_tokens
-        return Teacher(UpToCap(model), is_guided, *limits, sees, summarises, self.keep_style)
+        info = model.info()
+        form = self.teaching.form
+        is_guided = form == "guided" or (form == "auto" and info.small and info.abilities.start)
+        return Teacher(
+            UpToCap(model),
+            is_guided,
+            attempts=self.teaching.attempts,
+            max_tokens=self.teaching.max_tokens,
+            sees=not self.ablation.no_teacher_image,
+            summarises=not self.ablation.no_summary,
+            keep_style=self.keep_style,
+        )
 
     def empirical(self, prompt: Prompt, experience: str = FIRST_EXPERIENCE) -> Empirical:
         strategy = Empirical(prompt=prompt, experience=experience)
@@ -95,11 +107,15 @@ class Hyperparameters(Frozen):
 
 
 def first_part(rows: Sequence[Sample], most: int) -> list[Sample]:
-    """About `most` rows, vague and clear in their shares. A rare kind gets more than its share."""
+    """Returns about `most` of the first rows, vague and clear in their shares. A rare kind gets more than its share."""
     totals = Counter(row.ambiguous for row in rows)
-    room = {kind: max(math.ceil(most * total / len(rows)), most // 6) for kind, total in totals.items()}
-    places = {kind: itertools.count() for kind in room}
-    return [row for row in rows if next(places[row.ambiguous]) < room[row.ambiguous]]
+    room = {kind: max(math.ceil(most * total / len(rows)), most // _RARE_KIND) for kind, total in totals.items()}
+    taken = []
+    for row in rows:
+        if room[row.ambiguous] > 0:
+            room[row.ambiguous] -= 1
+            taken.append(row)
+    return taken
 
 
 @dataclass(frozen=True, slots=True)
@@ -118,14 +134,14 @@ class Problem:
     start: Plain | None = None
     """The strategy of the experience to continue from."""
     strategies: Mapping[str, Plain] = field(default_factory=dict)
-    """The user's own, to compete with what is learned."""
+    """The user's own strategies, which compete with what is learned."""
     on_scored: Callable[[Leaderboard], None] | None = None
     on_stage: Callable[[str], None] = lambda stage: None
     known: frozenset[str] = frozenset()
     """The ids of the rows that `start` has learned from."""
 
     def leaderboard(self, rows: Sequence[Sample], most: int | None = None) -> Leaderboard:
-        """The rows go in whole groups and a seeded order, so that any first part of them is a fair sample.
+        """Starts a leaderboard, with whole groups in a seeded order, so that any first part is a fair sample.
 
         Of more than `most` rows, it takes such a part.
         """
@@ -137,7 +153,7 @@ class Problem:
         return leaderboard
 
     def has_no_answer(self, row: Sample) -> bool:
-        """No wording helps such a question."""
+        """Whether the reference says that there is no answer. No wording helps such a question."""
         reference = self.evaluator.task.reference(row)
         return bool(reference) and (self.params.abstention or Abstention()).is_declining(reference)
 
@@ -146,7 +162,7 @@ class Problem:
         return [Candidate(f"frame {number}", "frame", Direct(prompt=one)) for number, one in enumerate(prompts, 1)]
 
     def own_candidates(self, prompt: Prompt) -> list[Candidate]:
-        """The user's strategies in this frame. Their parts are fitted on the training rows, and cross-fitted."""
+        """Returns the user's strategies in this frame, with their parts cross-fitted on the training rows."""
         rows = [row for row in (*self.train, *self.unscored) if row.split == "train" and not row.private]
         candidates = []
         for name, given in self.strategies.items():
@@ -163,7 +179,7 @@ class Findings:
     selected: Candidate
     reflections: list[Reflection]
     details: dict[str, Any] = field(default_factory=dict)
-    """More for summary.json."""
+    """Further entries for summary.json."""
     pasteable: Candidate | None = None
     """The best candidate that is one prompt, where that is not the frame."""
     prompted: Candidate | None = None
@@ -189,7 +205,7 @@ class Needs:
     student: int
     teacher: int
     per_request: int
-    """By the winner, on each test row."""
+    """The calls that the winner makes on each test row."""
     likely: int
     """How many student calls it mostly makes."""
     likely_teacher: int
@@ -201,7 +217,7 @@ class Method(Protocol):
     """A way to learn. It sees no test row, and shows the teacher only training rows that are not private."""
 
     def needs(self, params: Hyperparameters, train: Sequence[Sample], validation: Sequence[Sample]) -> Needs:
-        """For the plan, before any call is made."""
+        """Counts its calls for the plan, before any call is made."""
 
     def learn(self, problem: Problem) -> Findings:
         """Keeps within `problem.calls_left`, and returns the best so far when that runs out."""
@@ -212,10 +228,10 @@ class Plan:
     splits: dict[str, list[Sample]]
     learning_calls: int
     test_calls: int
-    """Set aside first, so that no budget leaves a winner untested."""
+    """These are set aside first, so that no budget leaves a winner untested."""
     needs: Needs
     likely_calls: int
-    """Of the student, to learn and to test."""
+    """The student calls that learning and testing are likely to take."""
     is_capped: bool
     """Whether the user's budget has lowered `learning_calls`."""
 
@@ -234,9 +250,46 @@ def make_plan(
     start: Strategy | None = None,
     labelling_calls: int = 0,
 ) -> Plan:
-    """`rivals` are the user's own strategies, and `start` is the incumbent. Labels are made before all else."""
+    """Plans the student's calls, and refuses a run that its rows or its budget cannot carry.
+
+    `rivals` are the user's own strategies, and `start` is the incumbent. Labels are made before all else.
+    """
+    _check_rows(target_rows(samples), params.rounds)
     splits = {name: [sample for sample in samples if sample.split == name] for name in SPLITS}
-    targets = target_rows(samples)
+    needs = method.needs(params, splits["train"], splits["validation"])
+    plain = task.most_calls(1)
+    incumbent = task.most_calls(start.max_calls) if start else 0
+
+    prompts = 2 if params.frames else 1  # the user's own, and the best frame
+    per_test_row = plain * (prompts + needs.beside) + _winners_calls(task, needs, rivals) + incumbent
+    test_calls = per_test_row * len(splits["test"])
+
+    for_the_frames = plain * (1 + len(params.frames)) * min(MIN_ROWS, len(splits["validation"]))
+    least = test_calls + labelling_calls + for_the_frames
+    if budget is not None and budget < least:
+        raise UserError(
+            f"budget.student_calls={budget} is too small: testing takes up to {test_calls} calls, and choosing a "
+            f"frame {least - test_calls}. Give at least {least}, or lower data.limit."
+        )
+
+    per_learning_row = incumbent + sum(task.most_calls(rival.max_calls) for rival in rivals)
+    learning_rows = len(splits["train"]) + len(splits["validation"])
+    wanted = labelling_calls + plain * needs.student + per_learning_row * learning_rows
+    learning_calls = min(wanted, budget - test_calls) if budget else wanted
+
+    # Making the labels shares about half of its calls with the frames.
+    likely_to_learn = min(learning_calls, labelling_calls // 2 + plain * needs.likely)
+    likely_to_test = min(test_calls, _LIKELY_TEST_CALLS * plain * len(splits["test"]))
+    return Plan(splits, learning_calls, test_calls, needs, likely_to_learn + likely_to_test, learning_calls < wanted)
+
+
+def _winners_calls(task: Task, needs: Needs, rivals: Sequence[Strategy]) -> int:
+    """Returns the most calls that the winner may make on a row, whether it is learned or the user's own."""
+    learned = needs.per_request if task.asks_once else min(2, needs.per_request)
+    return task.most_calls(max([learned, *(rival.max_calls for rival in rivals)]))
+
+
+def _check_rows(targets: Sequence[Sample], rounds: int) -> None:
     for name in SPLITS:
         if not any(row.split == name for row in targets):
             raise UserError(
@@ -244,26 +297,9 @@ def make_plan(
                 "on at least 3 photos or groups, and a verdict on about 40. Add rows, raise data.limit, "
                 "or use data.split=all."
             )
-    if params.rounds > (available := sum(row.split == "train" and not row.private for row in targets)):
+    available = sum(row.split == "train" and not row.private for row in targets)
+    if rounds > available:
         raise UserError(
-            f"rounds={params.rounds} needs as many training rows for the teacher, and there are {available}. "
+            f"rounds={rounds} needs as many training rows for the teacher, and there are {available}. "
             f"Add rows, or set rounds={max(1, available)}."
         )
-    needs = method.needs(params, splits["train"], splits["validation"])
-    plain = task.most_calls(1)
-    learned = needs.per_request if task.asks_once else min(2, needs.per_request)
-    winner = task.most_calls(max([learned, *(rival.max_calls for rival in rivals)]))
-    incumbent = task.most_calls(start.max_calls) if start else 0
-    test_calls = len(splits["test"]) * (plain * (1 + bool(params.frames) + needs.beside) + winner + incumbent)
-    least = test_calls + labelling_calls + plain * (1 + len(params.frames)) * min(MIN_ROWS, len(splits["validation"]))
-    if budget is not None and budget < least:
-        raise UserError(
-            f"budget.student_calls={budget} is too small: testing takes up to {test_calls} calls, and choosing a "
-            f"frame {least - test_calls}. Give at least {least}, or lower data.limit."
-        )
-    given = incumbent + sum(task.most_calls(rival.max_calls) for rival in rivals)
-    wanted = labelling_calls + plain * needs.student + given * (len(splits["train"]) + len(splits["validation"]))
-    learning_calls = min(wanted, (budget or math.inf) - test_calls)
-    likely = min(learning_calls, labelling_calls // 2 + plain * needs.likely)  # labels share calls with the frames
-    likely += min(test_calls, 3 * plain * len(splits["test"]))
-    return Plan(splits, int(learning_calls), test_calls, needs, int(likely), learning_calls < wanted)

@@ -12,11 +12,14 @@ from evaluate.files import digest
 from optimize.strategies.parts.lessons import Lesson, Lessons
 
 log = logging.getLogger(__name__)
-_ROWS_PER_LESSON, _SAMPLED = 8, 0.125
+_ROWS_PER_LESSON = 8
+"""An old lesson is tested again on so many of the rows that it applies to."""
+_SAMPLED = 0.125
+"""The share of the other known groups that is revisited, to notice any harm there."""
 
 
 def hashes_of(row: Sample) -> list[str]:
-    """By which an experience knows a row again: its images, or without any, its instruction."""
+    """Returns the hashes by which an experience knows a row again: of its images, or else of its instruction."""
     return [image.digest for image in row.telling_images] or [digest(row.instruction)]
 
 
@@ -29,13 +32,16 @@ def with_unseen_test(
     """
     known = set(learned_from)
     seen = {row.group for row in rows if not known.isdisjoint(hashes_of(row))}
-    groups = shuffled_groups(rows, seed)
     tested = {row.group for row in rows if row.split == "test"}
-    leaving = [group[0].group for group in groups if group[0].group in seen & tested]
-    spare = [group[0] for group in groups if group[0].group not in {*seen, *tested, *fixed}]
+    first_rows = [group[0] for group in shuffled_groups(rows, seed)]
+    leaving = [row.group for row in first_rows if row.group in seen and row.group in tested]
+    unavailable = {*seen, *tested, *fixed}
+    spare = [row for row in first_rows if row.group not in unavailable]
+    # A group that finds no partner is dealt to train and validation, in their usual shares.
     moves = dict(zip(leaving, cycle(("train", "train", "validation")), strict=False))
-    for group, other in zip(leaving, spare, strict=False):
-        moves |= {group: other.split, other.group: "test"}
+    for group, partner in zip(leaving, spare, strict=False):
+        moves[group] = partner.split
+        moves[partner.group] = "test"
     if overruled := set(leaving) & set(fixed):
         log.warning("%d photos or groups leave your test split, since start learned from them.", len(overruled))
     moved = [replace(row, split=moves.get(row.group, row.split)) for row in rows]
@@ -47,16 +53,26 @@ def with_unseen_test(
 def rows_to_revisit(
     rows: Sequence[Sample], known: Collection[str], old: Lessons, given: Sequence[Lesson]
 ) -> list[Sample]:
-    """All new rows. Of the known ones: a few for each old lesson, the vague ones that none explains, those that the
-    `given` lessons are about, and a sample of the rest."""
-    kept, counts = [], Counter[str]()
+    """Returns all new rows, and some known ones.
+
+    Those are a few for each old lesson, the vague ones that no lesson explains, the ones that the `given` lessons are
+    about, and a sample of the rest.
+    """
+    kept = []
+    counts = Counter[str]()
     for row in sorted(rows, key=lambda row: (row.id in known, digest(row.group))):
         matched = [lesson.id for lesson in old.matching(row.instruction) if lesson.when]
         counts.update(matched)
         is_open = row.ambiguous and not matched and any(lesson.when for lesson in old.lessons)
         is_evidence = any(counts[name] <= _ROWS_PER_LESSON for name in matched)
-        is_sampled = not matched and int(digest(row.group)[:2], 16) < 256 * _SAMPLED
+        is_sampled = not matched and _is_sampled(row.group)
         is_given = any(lesson.phrase_in(row.instruction) for lesson in given)
         if row.id not in known or is_open or is_evidence or is_sampled or is_given:
             kept.append(row)
     return kept
+
+
+def _is_sampled(group: str) -> bool:
+    """The group's hash decides, so that every run takes the same sample."""
+    first_byte = int(digest(group)[:2], 16)
+    return first_byte / 256 < _SAMPLED

@@ -115,7 +115,7 @@ class Candidate:
     name: str
     kind: Literal["direct", "frame", "lessons", "learned", "incumbent"]
     scored: Plain
-    """The strategy as it is scored. Its parts may be cross-fitted, since they have learned from the rows that it is scored on."""
+    """The strategy as it is scored. Its parts may be cross-fitted, since they have learned from the same rows."""
     seed: int | None = None
     round: int | None = None
     reflection: Reflection | None = None

@@ -33,9 +33,10 @@ def stored(value: BaseModel) -> dict[str, Any]:
 
 
 def from_stored(content: dict[str, Any], base: type[M]) -> M:
-    """Of several classes with the name, it takes that of the stored module, and else the one defined last."""
+    """Builds a stored value. Of several classes with its name, the stored module's wins, and else the last defined."""
     _import_built_in()
-    name, module = content.get("class"), content.get("module")
+    name = content.get("class")
+    module = content.get("module")
     named = [kind for kind in _family(base) if kind.__name__ == name and is_built_in(kind) == (module is None)]
     if not named:
         if module is None:
@@ -44,7 +45,8 @@ def from_stored(content: dict[str, Any], base: type[M]) -> M:
             f"The experience needs your own class {name}, which was in {module}. Import that before you load it; "
             "for a command, add --import MODULE."
         )
-    kind = ([kind for kind in named if kind.__module__ == module] or named)[-1]
+    of_that_module = [kind for kind in named if kind.__module__ == module]
+    kind = (of_that_module or named)[-1]
     return kind.model_validate({key: value for key, value in content.items() if key not in ("class", "module")})
 
 
@@ -81,11 +83,12 @@ class Composed(Plain):
     keep_original: bool = False
     """Whether the original is answered beside its rewrites. It comes first, and so wins a tie."""
     parts: tuple[Annotated[Part, BeforeValidator(_part), PlainSerializer(_stored)], ...]
-    """Those of one kind work in their order."""
+    """The parts of one kind work in their order."""
 
     async def answer(self, question: Question, dialogue: Dialogue) -> str:
         fields = part_in(self, Fields)
-        if not (fields and (form := fields.form_for(question.instruction))):
+        form = fields.form_for(question.instruction) if fields else None
+        if not (fields and form):
             return await self._answer(question, dialogue)
         lessons = lessons_in(self) or Lessons()
         if fields.asking == "in one call":
@@ -97,7 +100,7 @@ class Composed(Plain):
         return as_object(dict(zip(form.fields, answers, strict=True)), labels)
 
     async def answer_field(self, field: Field, question: Question, dialogue: Dialogue) -> str:
-        """The answer, in words, about one field of what the question asks for."""
+        """Returns the answer, in words, about one field of what the question asks for."""
         (fields,) = self.parts_of(Fields)
         in_its_frame = self.changed(prompt=fields.prompt_for(field, self.prompt))
         about_it = Dialogue(dialogue.student, dialogue.helpers, field.name)
@@ -115,6 +118,7 @@ class Composed(Plain):
             rewrites = await gather(rewriter.rewrite(attempt) for rewriter in self.rewriters)
             rewrites = [rewrite or question.instruction for rewrite in rewrites]
             attempt.wordings = [question.instruction, *rewrites] if self.keep_original else rewrites
+        # The distinct wordings are asked together. The attempt keeps the answers, so the next line makes no call.
         await gather(map(attempt.answer, dict.fromkeys(attempt.wordings)))
         answers = [await attempt.answer(wording) for wording in attempt.wordings]
         for chooser in self.parts_of(Chooser):
@@ -132,16 +136,16 @@ class Composed(Plain):
         return f"{phrase} ({' '.join(attempt.told)})" if attempt.told else phrase
 
     def in_one_call(self) -> Self:
-        """Where it asks field by field: the same lessons, for a student that has to write the whole object itself."""
+        """Returns it with the same lessons, but asking for the whole object at once and not field by field."""
         parts = [part.changed(asking="in one call") if isinstance(part, Fields) else part for part in self.parts]
         return self.changed(parts=tuple(parts))
 
     def without(self, group: str) -> Self:
-        """As it would be, had it never learned from that group."""
+        """Returns it as it would be, had it never learned from that group."""
         return self.changed(parts=tuple(part.without(group) for part in self.parts))
 
     def parts_of(self, kind: Callable[..., P]) -> list[P]:
-        """`kind` is a class of parts, which may be abstract."""
+        """Returns its parts of that class, which may be abstract."""
         return [cast(P, part) for part in self.parts if isinstance(part, cast(type, kind))]
 
     @property
@@ -167,10 +171,14 @@ class Composed(Plain):
         return is_plain and not (reads_it or self.keep_original or "logprob" in self.needs)
 
     def sections(self, whole: bool = False) -> dict[str, str]:
-        total, seen, sections = Counter(part.title for part in self.parts), Counter[str](), {}
+        total = Counter(part.title for part in self.parts)
+        seen = Counter[str]()
+        sections = {}
         for part in self.parts:
             seen[part.title] += 1
-            title = part.title if self.rewriters or not isinstance(part, Gate) else "when to ask again"
+            title = part.title
+            if isinstance(part, Gate) and not self.rewriters:
+                title = "when to ask again"
             if total[part.title] > 1:
                 title += f" {seen[part.title]}"
             sections[title] = part.describe(self.prompt, whole)
@@ -178,8 +186,10 @@ class Composed(Plain):
 
     @property
     def rewriters(self) -> list[Rewriter]:
-        """With nothing to choose among their answers, only the first is of use."""
-        return self.parts_of(Rewriter)[: None if any(chooser.ranks for chooser in self.parts_of(Chooser)) else 1]
+        """The rewriters that work. With nothing to choose among their answers, only the first is of use."""
+        rewriters = self.parts_of(Rewriter)
+        is_ranked = any(chooser.ranks for chooser in self.parts_of(Chooser))
+        return rewriters if is_ranked else rewriters[:1]
 
     @property
     def _answerer(self) -> Answerer:
@@ -204,7 +214,7 @@ async def _passes(attempt: Attempt, gates: list[Gate]) -> bool:
 
 
 def part_in(strategy: object, kind: type[P]) -> P | None:
-    """Its first part of that class."""
+    """Returns the strategy's first part of that class."""
     return next(iter(strategy.parts_of(kind)), None) if isinstance(strategy, Composed) else None
 
 
@@ -217,5 +227,5 @@ def lessons_of(strategy: Plain | None) -> tuple[Lesson, ...]:
 
 
 def quoted_in(strategy: Plain) -> list[tuple[str, str]]:
-    """The pairs of an instruction and its clear wording that it holds."""
+    """Returns the pairs of an instruction and its clear wording that the strategy holds."""
     return [pair for part in getattr(strategy, "parts", ()) for pair in part.quoted]

@@ -19,7 +19,7 @@ def _decision(thought: Thought, question: Question, dialogue: Dialogue) -> str:
 
 
 class DescribeDecide(Reasoning):
-    """Both in one turn."""
+    """Describes and decides in one turn."""
 
     async def think(self, question: Question, dialogue: Dialogue) -> Thought:
         return await self._open(prompt("describe_decide"), question, "reasoning", dialogue)
@@ -32,7 +32,7 @@ class DescribeDecide(Reasoning):
 
 
 class DescribeThen(Reasoning):
-    """In two turns (section 3.2)."""
+    """Describes in one turn, and decides in a second (section 3.2)."""
 
     analyse: bool
     """Whether the second turn reasons before it answers."""
@@ -44,9 +44,11 @@ class DescribeThen(Reasoning):
 
     async def answer(self, question: Question, dialogue: Dialogue) -> str:
         description = inert((await self.think(question, dialogue)).text)
-        informed, role = replace(question, before=f"Image description: {description}\n{question.before}"), "student"
+        informed = replace(question, before=f"Image description: {description}\n{question.before}")
+        role = "student"
         if not self.image:
-            informed, role = informed.without_images(), DECIDER
+            informed = informed.without_images()
+            role = DECIDER
         if not self.analyse:
             return await dialogue.text("answer", self.prompt.request(informed), role)
         thought = await self._open(prompt("analyse"), informed, "reasoning", dialogue, role)

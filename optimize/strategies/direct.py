@@ -37,9 +37,11 @@ class Plain(Frozen):
         return type(self).answer is Plain.answer
 
     def sections(self, whole: bool = False) -> dict[str, str]:
-        """What it does, by title, for a person to read. Unless `whole`, long lists are cut short."""
+        """Says what it does, by title, for a person to read. Unless `whole`, long lists are cut short."""
         lines = [f"{name}: {value}" for name, value in self.model_dump(exclude={"prompt", "name"}).items()]
-        return ({type(self).__name__: "\n".join(lines)} if lines else {}) | self.prompt.sections()
+        if not lines:
+            return self.prompt.sections()
+        return {type(self).__name__: "\n".join(lines)} | self.prompt.sections()
 
     async def clarify(self, question: Question, dialogue: Dialogue) -> str:
         return question.instruction
@@ -55,6 +57,8 @@ class Direct(Plain):
 
 @dataclass(frozen=True, slots=True)
 class StrategySolver:
+    """A strategy with one row's dialogue, in the form in which a task uses it."""
+
     strategy: Strategy
     dialogue: Dialogue
 
@@ -78,12 +82,14 @@ class StrategySolver:
     async def affirm(self, question: Question) -> float:
         request = self.strategy.prompt.request(question)
         if self.dialogue.student.info().abilities.continuations:
-            yes, no = (await self.dialogue.ask("weigh", Request(request.turns, continuations=("Yes", "No")))).scores
-            return (1 + math.tanh((yes - no) / 2)) / 2
-        said = affirmed((await self.dialogue.ask("weigh", request)).text)
+            reply = await self.dialogue.ask("weigh", Request(request.turns, continuations=("Yes", "No")))
+            yes, no = reply.scores
+            return (1 + math.tanh((yes - no) / 2)) / 2  # the logistic function, in a form that cannot overflow
+        reply = await self.dialogue.ask("weigh", request)
+        said = affirmed(reply.text)
         if said is None:
             self.note_unparsed()
-        return float(bool(said))
+        return 1.0 if said else 0.0
 
     def framed(self, question: Question) -> str:
         return self.strategy.prompt.framed(question)

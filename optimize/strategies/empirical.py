@@ -34,7 +34,7 @@ class Empirical(_Rewriting):
 
     name: Literal["empirical"] = "empirical"
     synthesis: str | None = SYNTHESIS
-    """Without one, the rewrite takes the original's place."""
+    """The template for the synthesis. Without one, the rewrite takes the original's place."""
 
     @property
     def composed(self) -> Composed:
@@ -68,7 +68,7 @@ class Joint(_Rewriting):
 
 
 def as_composed(strategy: Plain | None) -> Composed | None:
-    """The same requests, from parts. None for a strategy that is not made of any."""
+    """Returns a strategy of parts that sends the same requests, or None where there is no such one."""
     if type(strategy) is Direct:
         return Composed(prompt=strategy.prompt, parts=())
     if type(strategy) is Empirical:
@@ -77,6 +77,6 @@ def as_composed(strategy: Plain | None) -> Composed | None:
 
 
 def advice_in(strategy: Plain | None) -> str:
-    """The teacher's experience that a strategy holds, or ""."""
+    """Returns the teacher's experience that a strategy holds, or ""."""
     holders = strategy.parts if isinstance(strategy, Composed) else [strategy]
     return next(filter(None, (getattr(holder, "experience", "") for holder in holders)), "")

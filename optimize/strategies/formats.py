@@ -11,7 +11,7 @@ import yaml
 from pydantic import BaseModel, Field
 
 from evaluate.errors import UserError
-from evaluate.files import read_text
+from evaluate.files import read_json, read_text
 from optimize.strategies.composed import Composed, from_stored, lessons_in, stored
 from optimize.strategies.direct import Direct, Plain
 from optimize.strategies.empirical import Empirical, as_composed
@@ -38,6 +38,7 @@ _HEADER = """\
 # Give a lesson `review: pinned` to keep it in later runs, or `review: rejected` to switch it off and keep it out.
 """
 _LONG = 20
+"""A mapping with more entries flows on in few lines of YAML, and so does a list of texts that are all shorter."""
 
 
 class Guarded(Frozen):
@@ -51,13 +52,17 @@ class Guarded(Frozen):
     sure: float | None = Field(None, gt=0, le=1)
 
     def composed(self) -> Composed:
-        gates = [self.screen, self.sure and ConfidenceGate(threshold=self.sure)]
-        parts = (*filter(None, gates), *self.rewriters, *_CHOOSERS[self.combine])
+        gates: list[Part] = []
+        if self.screen:
+            gates.append(self.screen)
+        if self.sure:
+            gates.append(ConfidenceGate(threshold=self.sure))
+        parts = (*gates, *self.rewriters, *_CHOOSERS[self.combine])
         return Composed(prompt=self.prompt, parts=parts, keep_original=self.combine != "rewrite")
 
 
 class ByClass(BaseModel, extra="allow"):
-    """Format 2: the name of a class, and its fields. The `parts` of `Composed` are stored in the same way."""
+    """Since format 2, a strategy is the name of a class and its fields. So is each of the `parts` of `Composed`."""
 
     kind: str = Field(alias="class")
     module: str | None = None
@@ -91,7 +96,7 @@ def lessons_first(content: dict[str, Any]) -> dict[str, Any]:
 
 
 def with_lessons_in_place(content: dict[str, Any]) -> dict[str, Any]:
-    """The other way: from an experience's file to its `strategy` and its `rejected` lessons."""
+    """Undoes `lessons_first`: puts a file's lessons into its `strategy`, and the rejected ones apart."""
     strategy = read_strategy(content["strategy"]) if isinstance(content["strategy"], dict) else content["strategy"]
     others = {key: value for key, value in content.items() if key != "lessons"}
     if "lessons" not in content:
@@ -103,13 +108,21 @@ def with_lessons_in_place(content: dict[str, Any]) -> dict[str, Any]:
 
 
 def with_lessons(strategy: Plain, lessons: tuple[Lesson, ...]) -> Plain:
-    """In the place of its own. Lessons that a person has added to a file without any get a part of their own."""
+    """Replaces the strategy's lessons. Those that a person adds to a file without any get a part of their own."""
     if not (lessons or lessons_in(strategy)):
         return strategy
     part = (lessons_in(strategy) or Lessons()).changed(lessons=lessons)
-    if not (composed := strategy if isinstance(strategy, Composed) else as_composed(strategy)):
+    composed = strategy if isinstance(strategy, Composed) else as_composed(strategy)
+    if not composed:
         raise UserError(f"{type(strategy).__name__} is not made of parts, and so takes no lessons. Remove them.")
     return composed.changed(parts=(part, *(one for one in composed.parts if not isinstance(one, Lessons))))
+
+
+def put_lessons_in_schema(schema: dict[str, Any]) -> None:
+    """Does to an experience's JSON schema what `lessons_first` does to its content."""
+    lesson = Lesson.model_json_schema()
+    lesson["properties"]["evidence"] = lesson.pop("$defs")["Counts"]
+    schema["properties"] = {"lessons": {"type": "array", "items": lesson}, **schema["properties"]}
 
 
 class _Readable(yaml.SafeDumper):
@@ -127,6 +140,14 @@ class _Readable(yaml.SafeDumper):
 
 def as_yaml(content: dict[str, Any]) -> str:
     return _HEADER + yaml.dump(content, Dumper=_Readable, sort_keys=False, allow_unicode=True, width=120)
+
+
+def is_yaml(file: Path) -> bool:
+    return file.suffix.lower() in (".yaml", ".yml")
+
+
+def read_content(file: Path) -> Any:
+    return read_yaml(file) if is_yaml(file) else read_json(file)
 
 
 def read_yaml(file: Path) -> Any:

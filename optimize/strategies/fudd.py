@@ -14,11 +14,14 @@ from optimize.strategies.protocol import DISAMBIGUATOR, Dialogue
 from optimize.strategies.reasoning import Reasoning, Thought
 
 _NAME_WORDS = 5
+"""An item with more words is a remark, and no name of an object."""
+_INTRODUCTION = re.compile(r"^[^,\n]*?(:|\bare\b)")
+_SEPARATOR = re.compile(r"[,;\n]|\band\b|\b\d+[.)]\s")
 
 
 def named_objects(reply: str, cut_off: bool) -> list[str]:
-    """The distinct items of a list, whether it has commas, numbers or bullets."""
-    items = re.split(r"[,;\n]|\band\b|\b\d+[.)]\s", re.sub(r"^[^,\n]*?(:|\bare\b)", "", reply))
+    """Returns the distinct items of a list, whether it has commas, numbers or bullets."""
+    items = _SEPARATOR.split(_INTRODUCTION.sub("", reply))
     whole = items[:-1] if cut_off else items
     names = [re.split(r":| - ", item.strip(" -*"))[0].strip(" *.\"'").lower() for item in whole]
     return list(dict.fromkeys(name for name in names if 0 < len(name.split()) <= _NAME_WORDS))
@@ -30,10 +33,11 @@ class Fudd(Reasoning):
 
     @property
     def max_calls(self) -> int:
-        return 2 + self.objects * (self.objects - 1) // 2
+        pairs = self.objects * (self.objects - 1) // 2
+        return 2 + pairs
 
     async def think(self, question: Question, dialogue: Dialogue) -> Thought:
-        """The reply in it is what tells the pairs apart."""
+        """Names the objects, and asks how each pair differs. The thought's reply holds those differences."""
         found = await self._open(prompt("fudd_objects"), question, "objects", dialogue, count=str(self.objects))
         names = named_objects(found.text, found.cut_off)[: self.objects]
         dialogue.unparsed |= len(names) < 2

@@ -10,6 +10,9 @@ from optimize.strategies.protocol import DISAMBIGUATOR, Dialogue
 from optimize.strategies.reasoning import Reasoning, Thought, final_answer, last_sentence, reward, tagged
 
 _SURE = 0.95
+"""A reward of at least this ends the reasoning."""
+_TURNS_PER_STEP = 4
+"""A step is a request to reason, the reasoning, a request to reflect, and the reflection."""
 
 
 class Instantial(Reasoning):
@@ -43,7 +46,9 @@ class Instantial(Reasoning):
         thought = await self.think(question, dialogue)
         found = final_answer(thought.text, thought.cut_off)
         if not self.synthesis:
-            return found or ("" if thought.cut_off else last_sentence(thought.text))
+            if found:
+                return found
+            return "" if thought.cut_off else last_sentence(thought.text)
         if found and DISAMBIGUATOR not in dialogue.helpers:
             return found
         dialogue.unparsed |= not found
@@ -51,7 +56,7 @@ class Instantial(Reasoning):
 
 
 class InstantialTurns(Reasoning):
-    """The same as separate calls. The conversation is the experience, which grows by equation 5."""
+    """Does what `Instantial` does, in separate calls. The conversation is the experience (equation 5)."""
 
     max_tokens: int = Field(96, ge=1)
     budget: int = Field(10, ge=1)
@@ -70,7 +75,8 @@ class InstantialTurns(Reasoning):
             if words(thought.text) in steps or not self.reflection:
                 break
             steps.append(words(thought.text))
-            thought = await self._go_on(thought, Turn("user", prompt("turns_reflect")), "reflection", dialogue)  # 4
+            turn = Turn("user", prompt("turns_reflect"))
+            thought = await self._go_on(thought, turn, "reflection", dialogue)  # equation 4
             score = reward(thought.text)
             dialogue.unparsed |= score is None
             if (score or 0) >= _SURE or not left:
@@ -85,5 +91,6 @@ class InstantialTurns(Reasoning):
         thought = await self.think(question, dialogue)
         if self.synthesis:
             return await self._conclude(thought, question, dialogue)  # equation 7
-        last = thought.turns[1::4][-1].text
+        reasonings = thought.turns[1::_TURNS_PER_STEP]
+        last = reasonings[-1].text
         return final_answer(last) or last_sentence(last)

@@ -14,10 +14,13 @@ from evaluate.results import Decision, Step
 from evaluate.tasks.protocol import Helpers, Question
 from optimize.prompts import fill
 
-DISAMBIGUATOR, DECIDER = "disambiguator", "decider"
-"""Roles that the student plays itself unless another model is given for them."""
+DISAMBIGUATOR = "disambiguator"
+DECIDER = "decider"
+"""The student plays these two roles itself, unless another model is given for them."""
 SECOND_MODEL = "second model"
 """The role of an experience's own disambiguator, which only the parts that were learned with it call."""
+_IN_ANSWER_TAGS = re.compile(r"(?s)<answer>((?:(?!<answer>).)*)</answer>")
+"""Some models wrap every answer in this way."""
 
 
 class Frozen(BaseModel):
@@ -38,13 +41,13 @@ class Prompt(Frozen):
     """What the other prompts call an instruction."""
 
     def turns(self, *turns: Turn) -> tuple[Turn, ...]:
-        """After the system text. A conversation that has one of its own keeps that instead."""
+        """Puts the system text before the turns. A conversation that has one of its own keeps that instead."""
         if not self.system or any(turn.role == "system" for turn in turns):
             return turns
         return Turn("system", self.system), *turns
 
     def chat(self, question: Question, text: str) -> tuple[Turn, ...]:
-        """The conversation so far, and then this text with the question's images."""
+        """Returns the conversation so far, and then this text with the question's images."""
         return self.turns(*question.history, *question.turns(text))
 
     def framed(self, question: Question, wording: str | None = None) -> str:
@@ -69,7 +72,7 @@ class Dialogue:
         self.unparsed = False
         """Whether a reply lacked what it was asked for."""
         self.lessons: list[str] = []
-        """The ids of those that applied."""
+        """The ids of the lessons that applied."""
         self.by_rule: list[str] = []
         """The rewrites that took no call, and so are no step."""
         self.decision: Decision | None = None
@@ -97,13 +100,13 @@ class Dialogue:
             return Decision("", "cut off")
         if not reply.text:
             return Decision("", "empty")
-        wrapped = re.fullmatch(r"(?s)<answer>((?:(?!<answer>).)*)</answer>", reply.text)  # as some models always do
+        wrapped = _IN_ANSWER_TAGS.fullmatch(reply.text)
         probability = None if reply.logprob is None else math.exp(reply.logprob)
         by_field = {name: math.exp(logprob) for name, logprob in reply.field_logprobs.items()}
         return Decision(wrapped[1].strip() if wrapped else reply.text, probability=probability, by_field=by_field)
 
     async def text(self, step: str, request: Request, role: str = "student") -> str:
-        """The reply's text, or "" when it was cut off."""
+        """Returns the reply's text, or "" when it was cut off."""
         return (await self.decide(step, request, role)).text
 
 
@@ -130,10 +133,10 @@ class Strategy(Protocol):
         """The most calls that it makes for one question. Budgets rely on this."""
 
     async def clarify(self, question: Question, dialogue: Dialogue) -> str:
-        """The instruction in clear words, or as it stands. It is never empty, and never the answer."""
+        """Returns the instruction in clear words, or as it stands. It is never empty, and never the answer."""
 
     async def answer(self, question: Question, dialogue: Dialogue) -> str:
-        """The answer alone, without any reasoning, or "" when the student gave none that can be used."""
+        """Returns the answer alone, without any reasoning, or "" when the student gave none that can be used."""
 
 
 def require_abilities(who: str, needs: frozenset[str], model: ModelInfo, role: str = "student") -> None:

@@ -17,32 +17,35 @@ from optimize.strategies.protocol import DISAMBIGUATOR, Dialogue
 _ANY_TAG = r"</?[A-Za-z][\w ]*>"
 _MARKED = re.compile(r"\b(?:final answer|answer)\**\s*(?:is\b\s*:?|:)[\s*]*([^\n]*)(\n)?", re.IGNORECASE)
 _BARE_WORDS = 4
+"""A reply of at most so many words is taken for the answer itself."""
 _REWRITE_TOKENS = 32
+"""The room for a rewrite, beyond the length of the instruction."""
 
 
 def tagged(reply: str, tag: str, cut_off: bool = False) -> str | None:
-    """The last such part that says anything. One that a cut-off reply left open does not count."""
+    """Returns the last part in that tag which says anything. One that a cut-off reply left open does not count."""
     name = tag.replace("_", "[ _]")
     opened = re.findall(rf"<\s*{name}\s*>(.*?)(?=({_ANY_TAG})|\Z)", reply, re.IGNORECASE | re.DOTALL)
     parts = [text for text, end in opened if end or not cut_off]
-    if not opened:
+    if not opened:  # a model may write only the closing tag
         parts = re.findall(rf"(?:^|>)([^<>\n]*)\s*</\s*{name}\s*>", reply, re.IGNORECASE | re.MULTILINE)
     return next((part.strip() for part in reversed(parts) if words(part)), None)
 
 
 def final_answer(reply: str, cut_off: bool = False) -> str | None:
-    """What stands in answer tags, or after "Answer:", or is all that the reply says."""
+    """Returns what stands in answer tags, or after "Answer:", or is all that the reply says."""
     if found := tagged(reply, "answer", cut_off):
         return found
     for text, ended in reversed(_MARKED.findall(reply)):
-        if words(answer := re.split(_ANY_TAG, text)[0].strip(' *"')) and (ended or not cut_off):
+        answer = re.split(_ANY_TAG, text)[0].strip(' *"')
+        if words(answer) and (ended or not cut_off):
             return answer
     bare = not cut_off and 0 < len(words(reply)) <= _BARE_WORDS and not re.search(rf"{_ANY_TAG}|:\s*$", reply)
     return reply.strip() if bare else None
 
 
 def reward(reply: str) -> float | None:
-    """A rating from 0 to 1: in its tags, after its name, or as the whole reply."""
+    """Reads a rating from 0 to 1: in its tags, after its name, or as the whole reply."""
     number = r"(\d*\.?\d+)"
     named = rf"(?:[Rr]eward\W+|\A\s*(?=[\d.\s]+\Z)){number}"
     found = re.search(number, tagged(reply, "reward") or "") or re.search(named, reply)
@@ -56,7 +59,7 @@ def last_sentence(reply: str) -> str:
 
 
 def inert(text: str) -> str:
-    """A user's text, changed so that a model's echo of it cannot pass for one of the reply's own tags."""
+    """Changes a user's text so that a model's echo of it cannot pass for one of the reply's own tags."""
     return re.sub(r"<(?=\s*/?\s*(answer|reward|clear))", "<\u200b", text, flags=re.IGNORECASE)
 
 
@@ -107,12 +110,13 @@ class Reasoning(Plain):
     async def _open(
         self, template: str, question: Question, step: str, dialogue: Dialogue, role: str = DISAMBIGUATOR, **more: str
     ) -> Thought:
-        posed, framed = inert(question.posed()), inert(self.prompt.framed(question))
+        posed = inert(question.posed())
+        framed = inert(self.prompt.framed(question))
         *before, turn = question.turns(fill(template, posed=posed, framed=framed, noun=self.prompt.noun, **more))
         return await self._go_on(Thought(history=(*question.history, *before)), turn, step, dialogue, role)
 
     async def _conclude(self, thought: Thought, question: Question, dialogue: Dialogue, role: str = "student") -> str:
-        """One more turn, which asks for the answer in the frame."""
+        """Takes one more turn, which asks for the answer in the frame."""
         turns = self.prompt.turns(*thought.history, *thought.turns, Turn("user", self.prompt.framed(question)))
         text = await dialogue.text("answer", Request(turns, self.prompt.max_tokens), role)
         return final_answer(text) or text

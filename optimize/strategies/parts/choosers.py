@@ -26,7 +26,7 @@ _LEAST_CHANCE = 0.02
 
 
 def alike(answers: list[Decision]) -> list[list[Decision]]:
-    """The answers that have a text, grouped by their words, in the order in which they first came."""
+    """Groups the answers that have a text by their words, in the order in which they first came."""
     groups: dict[str, list[Decision]] = {}
     for answer in answers:
         if answer.text:
@@ -35,7 +35,7 @@ def alike(answers: list[Decision]) -> list[list[Decision]]:
 
 
 class Vote(Chooser):
-    """The earlier answer wins a tie."""
+    """Takes the answer with the most votes, or the most probability. The earlier answer wins a tie."""
 
     by: Literal["majority", "confidence"]
 
@@ -70,14 +70,17 @@ class Likelihood(Chooser):
         distinct = [group[0] for group in alike(answers)]
         if len(distinct) < 2:
             return distinct or answers
-        options, counts = tuple(answer.text for answer in distinct), Counter(attempt.wordings)
+        options = tuple(answer.text for answer in distinct)
+        counts = Counter(attempt.wordings)
 
         async def logprobs(wording: str) -> list[float]:
             request = Request(attempt.answerer.request(attempt, wording).turns, continuations=options)
-            return [counts[wording] * score for score in (await attempt.dialogue.ask("weigh", request)).scores]
+            reply = await attempt.dialogue.ask("weigh", request)
+            return [counts[wording] * score for score in reply.scores]
 
         by_wording = await gather(map(logprobs, counts))
-        totals = dict(zip(distinct, map(sum, zip(*by_wording, strict=True)), strict=True))
+        by_answer = zip(*by_wording, strict=True)
+        totals = {answer: sum(scores) for answer, scores in zip(distinct, by_answer, strict=True)}
         return sorted(distinct, key=totals.__getitem__, reverse=True)
 
 
@@ -103,14 +106,15 @@ class Selector(Chooser):
     by_probability: bool = True
     """Without log-probabilities, each answer in the pool counts alike."""
     weights: dict[str, dict[str, float]] = Field(default_factory=dict)
-    """For each kind of answer, those of a linear classifier over the instruction's words."""
+    """For each kind of answer, the weights of a linear classifier over the instruction's words."""
 
     @property
     def needs(self) -> frozenset[str]:
         return frozenset({"logprob"}) if self.by_probability else frozenset()
 
     def most_calls(self, wordings: int) -> int:
-        return len(self.frames) + bool(self.kind_frames)
+        for_the_kind = 1 if self.kind_frames else 0
+        return len(self.frames) + for_the_kind
 
     def describe(self, prompt: Prompt, whole: bool) -> str:
         by = "probability" if self.by_probability else "votes"
@@ -123,8 +127,10 @@ class Selector(Chooser):
     async def choose(self, attempt: Attempt, answers: list[Decision]) -> list[Decision]:
         if not attempt.passed_gates:
             return answers
-        chances, frames = self.chances(attempt.question.instruction), list(self.frames)
-        if kind_frame := self.kind_frames.get(max(chances, key=chances.__getitem__, default="")):
+        chances = self.chances(attempt.question.instruction)
+        likeliest = max(chances, key=chances.__getitem__, default="")
+        frames = list(self.frames)
+        if kind_frame := self.kind_frames.get(likeliest):
             frames.append(kind_frame)
         requests = (attempt.in_frame(frame).request(attempt.question, logprob=attempt.logprob) for frame in frames)
         pool = answers + await gather(attempt.dialogue.decide("answer", request) for request in requests)
@@ -136,7 +142,7 @@ class Selector(Chooser):
         return [group[0] for group in sorted(alike(pool), key=worth, reverse=True)] or answers
 
     def chances(self, instruction: str) -> dict[str, float]:
-        """Of each kind of answer."""
+        """Returns the chance of each kind of answer."""
         features = _features(instruction)
         logits = {kind: sum(weights.get(name, 0.0) for name in features) for kind, weights in self.weights.items()}
         odds = {kind: math.exp(logit - max(logits.values())) for kind, logit in logits.items()}

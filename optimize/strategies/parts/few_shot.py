@@ -27,7 +27,7 @@ def is_follow_up(history: Sequence[Turn]) -> bool:
 
 
 def quoted_turns(history: Sequence[Turn]) -> str:
-    """As text inside a turn, where they cannot be taken for more examples."""
+    """Quotes the turns as text inside one turn, where they cannot be taken for more examples."""
     return "".join(f"Earlier, the {turn.role}: {turn.text}\n" for turn in history if turn.is_spoken)
 
 
@@ -43,7 +43,7 @@ class FewShotRewriter(Rewriter):
     max_tokens: int = Field(20, ge=1)
     """Room for a rewrite, beyond the length of the instruction."""
     by_character: bool = False
-    """For text without spaces between its words, of which each character may be a token or more."""
+    """Whether the text has no spaces between its words, so that each character may be a token or more."""
     follow_ups_by_text: bool = False
     """Whether a follow-up is rewritten without the image, and after examples of its own kind.
 
@@ -100,7 +100,7 @@ class FewShotRewriter(Rewriter):
 
 
 class SecondModelRewriter(FewShotRewriter):
-    """The experience names that model as its `disambiguator`. The student never stands in for it."""
+    """Another model rewrites, which the experience names as `disambiguator`. The student never stands in for it."""
 
     with_image: bool = False
 
@@ -116,7 +116,8 @@ class SecondModelRewriter(FewShotRewriter):
 
 
 def similarity(first: str, second: str, by_character: bool) -> float:
-    ours, theirs = _trigrams(first, by_character), _trigrams(second, by_character)
+    ours = _trigrams(first, by_character)
+    theirs = _trigrams(second, by_character)
     return len(ours & theirs) / max(1, len(ours | theirs))
 
 

@@ -29,7 +29,7 @@ class ConfidenceGate(Gate):
 
 
 class AgreementGate(Gate):
-    """For a student without log-probabilities, which counts as sure if another frame gets the same answer."""
+    """A student without log-probabilities counts as sure if another frame gets the same answer."""
 
     answers_original: ClassVar[bool] = True
 
@@ -44,7 +44,10 @@ class AgreementGate(Gate):
     async def should_rewrite(self, attempt: Attempt) -> bool:
         original = await attempt.answer(attempt.question.instruction)
         request = attempt.in_frame(self.frame).request(attempt.question)
-        return not original.text or words(original.text) != words(await attempt.dialogue.text("check", request))
+        if not original.text:
+            return True
+        again = await attempt.dialogue.text("check", request)
+        return words(original.text) != words(again)
 
 
 class VaguenessGate(Gate):
@@ -53,7 +56,7 @@ class VaguenessGate(Gate):
     threshold: float = 0
     weights: dict[str, float] = Field(default_factory=dict)
     by_character: bool = False
-    """For text without spaces between its words."""
+    """Whether the text has no spaces between its words."""
 
     def describe(self, prompt: Prompt, whole: bool) -> str:
         if "#follow-up" in self.weights:
@@ -64,18 +67,20 @@ class VaguenessGate(Gate):
         return self.vagueness(attempt.question.instruction, attempt.question.history) > self.threshold
 
     def vagueness(self, instruction: str, history: Sequence[Turn] = ()) -> float:
-        return sum(value * self.weights.get(name, 0.0) for name, value in self._features(instruction, history).items())
-
-    def _features(self, instruction: str, history: Sequence[Turn]) -> dict[str, float]:
-        return vagueness_features(instruction, is_follow_up(history), self.by_character)
+        features = vagueness_features(instruction, is_follow_up(history), self.by_character)
+        return sum(value * self.weights.get(name, 0.0) for name, value in features.items())
 
 
 def vagueness_features(instruction: str, follows: bool, by_character: bool) -> dict[str, float]:
-    """Case and the final mark are left out: people type them or not, whatever they ask."""
+    """Stored weights were fitted to these values. Case and the final mark are left out: people type them or not."""
     if by_character:
-        tokens, asks = words(instruction), is_question(instruction.rstrip("?\uff1f "))
+        tokens = words(instruction)
+        asks = is_question(instruction.rstrip("?\uff1f "))
     else:
-        tokens, asks = re.findall(r"\w+|[,']", instruction.lower()), opens_a_question(instruction)
-    found = dict.fromkeys([*tokens, *map(" ".join, pairwise(["^", *tokens, "$"]))], 1.0)
-    found |= {"#follow-up": 3.0} if follows else {}
+        tokens = re.findall(r"\w+|[,']", instruction.lower())
+        asks = opens_a_question(instruction)
+    pairs = [" ".join(pair) for pair in pairwise(["^", *tokens, "$"])]
+    found = dict.fromkeys([*tokens, *pairs], 1.0)
+    if follows:
+        found["#follow-up"] = 3.0
     return found | {"#bias": 3.0, "#question": 2.0 if asks else 0.0, "#short": 0.4 * max(0, 7 - len(tokens))}

@@ -30,7 +30,7 @@ class Part(Frozen):
         return frozenset()
 
     def most_calls(self, wordings: int) -> int:
-        """Its own calls for a question that is answered in so many wordings."""
+        """Returns its own calls for a question that is answered in so many wordings."""
         return 0
 
     @property
@@ -39,17 +39,19 @@ class Part(Frozen):
         return ()
 
     def describe(self, prompt: Prompt, whole: bool) -> str:
-        """For a person. Unless `whole`, long lists are cut short."""
+        """Describes the part for a person. Unless `whole`, long lists are cut short."""
         return "\n".join([type(self).__name__, *(f"{name}: {value}" for name, value in self)])
 
     def fit(self, rows: Sequence[Sample]) -> Self:
-        """The part after learning from the rows, with no call. By default it learns nothing."""
+        """Returns the part after learning from the rows, with no call. By default it learns nothing."""
         return self
 
     def cross_fit(self, rows: Sequence[Sample], fit: Callable[[Sequence[Sample]], Self] | None = None) -> Self:
-        """The part fitted on all the rows, with a version for each fold."""
-        fit, versions = fit or self.fit, dict[str, Self]()
-        if (whole := fit(rows)) is not self:
+        """Returns the part fitted on all the rows, with a version for each fold."""
+        fit = fit or self.fit
+        whole = fit(rows)
+        versions: dict[str, Self] = {}
+        if whole is not self:  # a part that learns nothing needs no versions
             for learned_from, held_out in folds(rows):
                 versions |= dict.fromkeys((row.group for row in held_out), fit(learned_from))
         return whole.with_versions(versions)
@@ -60,22 +62,24 @@ class Part(Frozen):
         return part
 
     def without(self, group: str) -> Self:
-        """As it would be, had it never seen that group."""
+        """Returns the part as it would be, had it never seen that group."""
         return cast(Self, self._held_out.get(group, self))
 
     def changed(self, **fields: Any) -> Self:
-        """In every version."""
+        """Changes the fields in every version."""
         versions = {group: part.changed(**fields) for group, part in self._held_out.items()}
         return super().changed(**fields).with_versions(versions)
 
 
 def folds(rows: Sequence[Sample]) -> list[tuple[list[Sample], list[Sample]]]:
-    """Each fold's rows to learn from, and those that it holds out. The groups are dealt in their order."""
+    """Returns each fold's rows to learn from, and those that it holds out. The groups are dealt in their order."""
     fold_of = {group: number % FOLDS for number, group in enumerate(dict.fromkeys(row.group for row in rows))}
-    return [
-        ([row for row in rows if fold_of[row.group] != fold], [row for row in rows if fold_of[row.group] == fold])
-        for fold in sorted(set(fold_of.values()))
-    ]
+    found = []
+    for fold in sorted(set(fold_of.values())):
+        learned_from = [row for row in rows if fold_of[row.group] != fold]
+        held_out = [row for row in rows if fold_of[row.group] == fold]
+        found.append((learned_from, held_out))
+    return found
 
 
 @dataclass(slots=True)
@@ -88,13 +92,13 @@ class Attempt:
     answerer: "Answerer"
     logprob: bool
     wordings: list[str] = field(default_factory=list)
-    """Those whose answers the choosers get, in the same order."""
+    """The wordings whose answers the choosers get, in the same order."""
     passed_gates: bool = False
     """Whether every gate has found the instruction worth more calls."""
     notes: str = ""
     """The lessons that stand before the frame."""
     told: list[str] = field(default_factory=list)
-    """The texts of those among them that apply to this instruction."""
+    """The texts of the lessons in `notes` that apply to this instruction."""
     settled: str | None = None
     """The wording to answer, where a lesson has told what the instruction means."""
     labels: dict[str, tuple[str, ...]] = field(default_factory=dict)
@@ -105,7 +109,7 @@ class Attempt:
         return self.prompt.model_copy(update={"template": self.notes + frame})
 
     async def answer(self, wording: str) -> Decision:
-        """The student's answer to a wording. Asking again costs no call."""
+        """Returns the student's answer to a wording. Asking again costs no call."""
         if wording not in self._answers:
             self._answers[wording] = await self.answerer.answer(self, wording)
         return self._answers[wording]
@@ -132,7 +136,7 @@ class Rewriter(Part):
 
     @abstractmethod
     async def rewrite(self, attempt: Attempt) -> str:
-        """The clear wording, or "" to leave the instruction as it is."""
+        """Returns the clear wording, or "" to leave the instruction as it is."""
 
 
 class Answerer(Part):
@@ -150,7 +154,7 @@ class Answerer(Part):
         return await attempt.dialogue.decide("answer", self.request(attempt, wording))
 
     def phrase(self, attempt: Attempt, wording: str) -> str:
-        """What `clarify` hands to a segmenter, an agent or a generator."""
+        """Returns what `clarify` hands to a segmenter, an agent or a generator."""
         return wording
 
 
@@ -163,4 +167,4 @@ class Chooser(Part):
 
     @abstractmethod
     async def choose(self, attempt: Attempt, answers: list[Decision]) -> list[Decision]:
-        """The answers that go on to the next chooser, the best first. There is always at least one."""
+        """Returns the answers that go on to the next chooser, the best first. There is always at least one."""

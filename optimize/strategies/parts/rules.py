@@ -23,7 +23,7 @@ _ARTICLES = frozenset("a an the this that these those my your our its".split())
 
 
 def phrase_in(lesson: "Lesson", instruction: str) -> str | None:
-    """The first of the lesson's words or phrases that the request has."""
+    """Returns the first of the lesson's words or phrases that the request has."""
     for phrase in lesson.when:
         looks_like_a_word = phrase.isupper() and not content_words(phrase)  # as "IT" and "NO" do
         if has_phrase(instruction, phrase) and (not looks_like_a_word or phrase in re.findall(r"\w+", instruction)):
@@ -32,13 +32,13 @@ def phrase_in(lesson: "Lesson", instruction: str) -> str | None:
 
 
 def rest_of(instruction: str, phrase: str, filler: Collection[str]) -> str:
-    """What a request says besides the phrase. Filler goes only at the edges, so that "hat for dogs" stays whole."""
+    """Returns what a request says besides the phrase. Only outer filler goes, so "hat for dogs" stays whole."""
     opened = re.sub(r"^\w(?![A-Z])", lambda first: first[0].lower(), instruction.strip())
     return " ".join(filter(None, (without_edges(side, filler) for side in around(opened, phrase))))
 
 
 def form_of(instruction: str, phrase: str, filler: Collection[str]) -> str | None:
-    """The request without its word and its thing, such as "need WORD for the THING". None if it is no shorthand."""
+    """Returns the request's shape, such as "need WORD for the THING", or None if it is no shorthand."""
     sides = around(instruction, phrase)
     things = [without_edges(side, filler) for side in sides]
     if all(map(content_words, things)) or any(map(_is_a_clause, things)):
@@ -111,7 +111,7 @@ def would_garble(part: "Lessons", lesson: "Lesson", instruction: str) -> bool:
 
 
 def rewritten(lesson: "Lesson", instruction: str, filler: Collection[str]) -> str | None:
-    """None where the lesson has no rule, or the request lacks what its wording needs."""
+    """Applies the lesson's rule. Returns None where it has no rule, or the request lacks what its wording needs."""
     phrase = phrase_in(lesson, instruction)
     if not (phrase and (lesson.wording or lesson.replacement)):
         return None
@@ -125,22 +125,26 @@ def rewritten(lesson: "Lesson", instruction: str, filler: Collection[str]) -> st
 
 
 def _following(before: str, text: str) -> str:
-    """Without a first word that would stand twice, so that "the {rest}" takes both "lamp" and "the lamp"."""
-    doubled = words(before)[-1:]
-    return around(text, doubled[0])[1].lstrip() if doubled and words(text)[:-1][:1] == doubled else text
+    """Drops a first word that would stand twice, so that "the {rest}" takes both "lamp" and "the lamp"."""
+    said = words(text)
+    if len(said) > 1 and words(before)[-1:] == said[:1]:
+        return around(text, said[0])[1].lstrip()
+    return text
 
 
 def matching(part: "Lessons", instruction: str) -> list["Lesson"]:
-    """The lessons that apply to a request. It is of one kind, so only the first list of labels does."""
+    """Returns the lessons that apply to a request. It is of one kind, so only the first list of labels does."""
     found = [lesson for lesson in part.lessons if applies(part, lesson, instruction)]
     further_lists = [lesson for lesson in found if lesson.labels][1:]
     return [lesson for lesson in found if lesson not in further_lists]
 
 
 def by_rule(part: "Lessons", instruction: str) -> tuple[str, list["Lesson"], list["Lesson"]]:
-    """The new wording, the lessons that are left for the prompt, and all that were used."""
-    wording, is_reworded = instruction, False
-    told, used = [], []
+    """Returns the new wording, the lessons that are left for the prompt, and all that were used."""
+    wording = instruction
+    is_reworded = False
+    told = []
+    used = []
     for lesson in sorted(matching(part, instruction), key=lambda lesson: bool(lesson.wording)):
         if lesson.wording and is_reworded:  # its word is part of what the first one asks about
             continue
@@ -149,14 +153,15 @@ def by_rule(part: "Lessons", instruction: str) -> tuple[str, list["Lesson"], lis
             continue
         used.append(lesson)
         if new_wording := rewritten(lesson, wording, part.filler):
-            wording, is_reworded = new_wording, bool(lesson.wording)
+            wording = new_wording
+            is_reworded = bool(lesson.wording)
         else:
             told.append(lesson)
     return wording, told, used
 
 
 def notes(lessons: Sequence["Lesson"]) -> str:
-    """The lines that go before a template. A lesson's text never becomes a placeholder of it."""
+    """Returns the lines that go before a template. A lesson's text never becomes a placeholder of it."""
     lines = [f"- {' '.join(lesson.text.split())}" for lesson in lessons if not lesson.labels]
     lines = ["Notes on how these users speak:", *lines, ""] if lines else []
     lists = [lesson for lesson in lessons if lesson.labels and lesson.listed]
