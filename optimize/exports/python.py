@@ -37,7 +37,7 @@ def as_python(experience: Experience, file_name: str) -> str:
     copied = _Copied()
     copied.add(standalone.__name__, query)
     copied.add(standalone.__name__, "main")
-    code = "\n\n".join(copied.definitions.values()).replace("return Query(", f"return {query}(")
+    code = copied.code().replace("return Query(", f"return {query}(")
     code = code.replace('"Lesson"', "Any").replace('"Lessons"', "Any")  # the file has neither class
 
     file_name = re.sub(r"[^\w.-]", "_", file_name)
@@ -62,7 +62,10 @@ def _data(experience: Experience, strategy: Composed) -> str:
     lines = ["LESSONS = ["]
     lines += [f"    {_all_fields(lesson)!r}," for lesson in lessons_of(strategy)]
     lines += ["]", f"PROMPT = {_fields(strategy.prompt)!r}", "PARTS = {"]
-    lines += [f"    {name!r}: {value!r}," for name, value in _parts(experience.task, strategy).items()]
+    parts = _parts(experience.task, strategy)
+    lines += [f"    {name!r}: {value!r}," for name, value in parts.items() if value]
+    unused = [f"{name!r}: {value!r}," for name, value in parts.items() if not value]
+    lines.append(f"    {' '.join(unused)}")
     lines += ["}", f"MODELS = {_models(experience)!r}"]
     return "\n".join(lines)
 
@@ -169,9 +172,13 @@ class _Copied:
         for used in ast.walk(node):
             if isinstance(used, ast.Name) and used.id != name:
                 self.add(module, used.id)
-        lines, _ = _parsed(module)
-        first = min(one.lineno for one in (node, *getattr(node, "decorator_list", ())))
-        self.definitions[f"{module}.{name}"] = "\n".join(lines[first - 1 : node.end_lineno])
+        self.definitions[f"{module}.{name}"] = _source_of(module, node)
+
+    def code(self) -> str:
+        """Returns the constants, which therefore cannot call a copied function, and then the other definitions."""
+        constants = [text for text in self.definitions.values() if not text.startswith(("def ", "class ", "@"))]
+        others = [text for text in self.definitions.values() if text not in constants]
+        return "\n\n".join(["\n".join(constants), *others])
 
     def import_blocks(self) -> list[str]:
         """Returns the imports of the standard library, and then the others."""
@@ -179,6 +186,16 @@ class _Copied:
         standard = [line for line in ordered if line.split()[1].partition(".")[0] in sys.stdlib_module_names]
         others = [line for line in ordered if line not in standard]
         return ["\n".join(standard), "\n".join(others)]
+
+
+def _source_of(module: str, node: ast.stmt) -> str:
+    """Returns a definition's text. Only `standalone` keeps its docstrings, since the rest speak of the package."""
+    lines, _ = _parsed(module)
+    first = min(one.lineno for one in (node, *getattr(node, "decorator_list", ())))
+    if module != standalone.__name__ and isinstance(node, ast.FunctionDef) and ast.get_docstring(node):
+        docstring = node.body[0]
+        return "\n".join(lines[first - 1 : docstring.lineno - 1] + lines[docstring.end_lineno : node.end_lineno])
+    return "\n".join(lines[first - 1 : node.end_lineno])
 
 
 def _defined_by(node: ast.stmt) -> list[str]:

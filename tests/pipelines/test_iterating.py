@@ -106,8 +106,10 @@ def test_a_winner_that_is_refused_on_the_test_rows_is_judged_and_not_deployed(ke
     rows = [row | {"split": "test"} if n >= 90 else row for n, row in enumerate(read(write_world(Path(), photos=48)))]
 
     def script(request):
-        number = int(re.findall(r"\d+", f"0 {request.turns[-1].text}")[-1])
-        return Failure("refused", "flagged") if number >= 30 and "Rewrite" in request.turns[-1].text else world(request)
+        last = request.turns[-1].text
+        number = int(re.findall(r"\d+", f"0 {last}")[-1])
+        rewrites_a_vague_row = "Rewrite" in last and "What colour is item" not in last
+        return Failure("refused", "flagged") if number >= 30 and rewrites_a_vague_row else world(request)
 
     keys["student"] = Scripted(script, EVERYTHING)
     verdict = visual_o1.optimize(rows, teacher=world_student(), rounds=1, seeds=1, **keys).summary["verdict"]
