@@ -45,8 +45,9 @@ from pipelines.config.compose import Config, listed
 from pipelines.config.entries import EvaluateSettings, Sources, entry_names, strategies_of
 from pipelines.config.rows import load_rows
 from pipelines.config.settings import make_model, student_for, terms_for_scoring, with_task_of
+from pipelines.report.deployment import deployment
 from pipelines.report.ending import RunResult, show_evaluation
-from pipelines.report.overview import KINDS, deployment
+from pipelines.report.names import KINDS
 from pipelines.report.plan import Load, show_plan
 from pipelines.report.record import Report
 from pipelines.tracking.folder import RunFolder

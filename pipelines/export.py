@@ -25,7 +25,7 @@ from optimize.strategies.protocol import Prompt
 from pipelines.config.command import command
 from pipelines.config.compose import Config, build
 from pipelines.config.settings import MlflowSettings, Section, student_for
-from pipelines.report.overview import KINDS
+from pipelines.report.names import KINDS
 from pipelines.report.terminal import say
 from pipelines.tracking.registry import load_experience
 from pipelines.tracking.worker import explaining

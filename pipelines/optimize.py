@@ -63,8 +63,9 @@ from pipelines.config.compose import Config, build
 from pipelines.config.entries import experience_of, named_strategies
 from pipelines.config.rows import load_rows
 from pipelines.config.settings import AbstainSettings, ScoringSettings, disambiguator_for, student_for, with_task_of
+from pipelines.report.deployment import deployment
 from pipelines.report.ending import RunResult, show_optimization
-from pipelines.report.overview import deployment, subject
+from pipelines.report.overview import subject
 from pipelines.report.plan import Load, show_plan
 from pipelines.report.record import Report
 from pipelines.tracking.folder import DOUBTFUL, RunFolder

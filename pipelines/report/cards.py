@@ -1,10 +1,10 @@
 """The page's cards, one for each row, and the filters that lead to them."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain, zip_longest
-from typing import Any
+from typing import Any, NamedTuple
 
 from PIL.Image import Image
 
@@ -14,19 +14,25 @@ from evaluate.data.sample import Sample
 from evaluate.mistakes import Graded
 from evaluate.results import RIGHT, Outcome, Outcomes
 from evaluate.words import has_phrase
-from pipelines.report.overview import label
+from pipelines.report.names import label
 from pipelines.report.record import CHANGES, CUT_OFF, Report, problem
 
 _SIDE = 420
 _SMALL_SIDE = 200
 _MOST_LARGE_PHOTOS = 160
+"""On a page with more cards than this, the photos are small. That keeps the page to a few megabytes."""
 _MOST_PHOTOS = 1000
-"""On a page with more than `_MOST_LARGE_PHOTOS` cards they are small. That keeps it to a few megabytes."""
+_JPEG_QUALITY = 72
+_WIDE = 1.8
+"""An image that is this many times as wide as it is high is likely two side by side."""
+_LONGEST_FILTER_TITLE = 70
 _MOST_RIGHT_CARDS = 1000
 """Every wrong row has a card, however many there are."""
 _EXAMPLES = 2
 """A lesson shows so many rows that it got wrong, and so many that it got right."""
 _MOST_LESSONS_WITH_PHOTOS = 30
+_TROUBLES = frozenset({"wrong", "failed", "broke", "cut-off"})
+"""A row under any of these filters always gets a card."""
 _OUTCOMES = {
     "any": "all",
     "wrong": "wrong",
@@ -56,7 +62,7 @@ class Card:
     attempts: list[ShownAnswer]
     wrong_fields: Sequence[Graded] = ()
     filters: Sequence[str] = ()
-    """The ids of those under which the page shows it."""
+    """The ids of the filters under which the page shows the card."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,11 +80,18 @@ class LessonRows:
     examples: list[Card]
 
 
+class _Choice(NamedTuple):
+    """One choice in one of the page's menus, such as one label in the menu "label"."""
+
+    menu: str
+    title: str
+
+
 def address(image: Image, side: int = _SIDE) -> str:
-    """A small copy, as a data address. A wide image, such as two side by side, gets twice the width."""
-    width = 2 * side if image.width > 1.8 * image.height else side
+    """Returns a small copy of an image as a data address. A wide image gets twice the width."""
+    width = 2 * side if image.width > _WIDE * image.height else side
     image.thumbnail((width, side))
-    return as_address(file_bytes(image.convert("RGB"), "JPEG", quality=72))
+    return as_address(file_bytes(image.convert("RGB"), "JPEG", quality=_JPEG_QUALITY))
 
 
 class Rows:
@@ -87,22 +100,24 @@ class Rows:
     def __init__(self, report: Report) -> None:
         self._report = report
         self._photos: dict[tuple[str, int], str] = {}
-        self._ids: dict[tuple[str, str], str] = {}
-        self._lessons = {lesson.id: lesson.text for lesson in (report.experience.lessons if report.experience else ())}
-        self._with_labels = {one["kind"] for one in report.summary.get("mistakes", ()) if "confusion" in one}
+        self._ids: dict[_Choice, str] = {}
+        lessons = report.experience.lessons if report.experience else ()
+        self._lesson_texts = {lesson.id: lesson.text for lesson in lessons}
+        self._kinds_with_labels = {one["kind"] for one in report.summary.get("mistakes", ()) if "confusion" in one}
         self._change = {row.id: change for change, rows in report.changes.items() for row in rows}
-        rows = [row for found in report.changes.values() for row in found]
-        self._filters = {row.id: self._filters_of(row) for row in rows}
-        self.count = len(rows)
-        self.cards = self._cards(rows)
+        self._rows = [row for rows in report.changes.values() for row in rows]
+        self._filters = {row.id: self._filters_of(row) for row in self._rows}
+        self.count = len(self._rows)
+        self.cards = self._cards()
 
     def filters(self) -> dict[str, list[Filter]]:
-        """By their group: the outcome, and any of the kind, the label and the lesson that has a choice to offer."""
+        """Returns the filters by their menu. A menu with one choice is left out, unless that is a lesson."""
         counts = Counter(name for names in self._filters.values() for name in names)
-        groups = {"outcome": [Filter(name, title, counts[name]) for name, title in _OUTCOMES.items()]}
-        for (group, title), name in sorted(self._ids.items()):
-            groups.setdefault(group, []).append(Filter(name, shortened(title, 70), counts[name]))
-        return {group: found for group, found in groups.items() if len(found) > 1 or group == "lesson"}
+        menus = {"outcome": [Filter(name, title, counts[name]) for name, title in _OUTCOMES.items()]}
+        for choice, name in sorted(self._ids.items()):
+            title = shortened(choice.title, _LONGEST_FILTER_TITLE)
+            menus.setdefault(choice.menu, []).append(Filter(name, title, counts[name]))
+        return {menu: choices for menu, choices in menus.items() if len(choices) > 1 or menu == "lesson"}
 
     def _filters_of(self, row: Sample) -> list[str]:
         report = self._report
@@ -115,75 +130,107 @@ class Rows:
             if report.task.has_fields and not answer.is_wrong:  # or else every row would be under every field
                 continue
             names.append(self._id("wrong field" if report.task.has_fields else "kind", answer.kind))
-            if answer.kind in self._with_labels:
+            if answer.kind in self._kinds_with_labels:
                 names.append(self._id("label", f"{answer.kind}: {answer.wanted}"))
-        applied = report.outcomes[report.subject][row.id].lessons
-        return names + [self._id("lesson", self._lessons[name]) for name in applied if name in self._lessons]
+        for lesson_id in report.outcomes[report.subject][row.id].lessons:
+            if lesson_id in self._lesson_texts:
+                names.append(self._id("lesson", self._lesson_texts[lesson_id]))
+        return names
 
-    def _id(self, group: str, title: str) -> str:
-        return self._ids.setdefault((group, title), f"f{len(self._ids)}")
+    def _id(self, menu: str, title: str) -> str:
+        return self._ids.setdefault(_Choice(menu, title), f"f{len(self._ids)}")
 
-    def _cards(self, rows: Sequence[Sample]) -> list[Card]:
+    def _cards(self) -> list[Card]:
         """The wrong rows come first, with each kind in turn, so that every kind has some photos."""
         report = self._report
-        troubled: dict[str, list[Sample]] = {}
+        troubled_by_kind: dict[str, list[Sample]] = {}
         right = []
-        for row in rows:
-            if {"wrong", "failed", "broke", "cut-off"}.intersection(self._filters[row.id]):
-                troubled.setdefault(report.kinds.get(row.id, ""), []).append(row)
+        for row in self._rows:
+            if _TROUBLES.intersection(self._filters[row.id]):
+                troubled_by_kind.setdefault(report.kinds.get(row.id, ""), []).append(row)
             else:
                 right.append(row)
-        shown = [row for row in chain(*zip_longest(*troubled.values())) if row] + right[:_MOST_RIGHT_CARDS]
+        shown = in_turn(troubled_by_kind.values()) + right[:_MOST_RIGHT_CARDS]
         side = _SIDE if len(shown) <= _MOST_LARGE_PHOTOS else _SMALL_SIDE
-        return [self._card(row, report.compared, side if at < _MOST_PHOTOS else 0) for at, row in enumerate(shown)]
+        return [self._card(row, report.compared, side if at < _MOST_PHOTOS else None) for at, row in enumerate(shown)]
 
-    def _card(self, row: Sample, compared: dict[str, Outcomes], side: int) -> Card:
-        """With a `side` of 0 it has no photo. A row that was learned from has no outcomes, and shows no answer."""
-        report, task = self._report, self._report.task
-        is_visible = side > 0 and report.photos and all(image.digest for image in row.images)
+    def _card(self, row: Sample, compared: dict[str, Outcomes], side: int | None) -> Card:
+        """Without a `side`, the card has no photo. A row that was learned from has no outcomes, and shows no answer."""
+        report = self._report
+        if not (report.photos and all(image.digest for image in row.images)):
+            side = None
         outcomes = {name: found[row.id] for name, found in compared.items() if row.id in found}
-        attempts = []
-        for name, outcome in outcomes.items():
-            picture = task.illustrate(row, outcome.prediction) if is_visible and not outcome.failure else None
-            text = "" if outcome.failure else task.in_words(row, outcome.prediction)
-            shown = address(picture, side) if picture else ""
-            attempts.append(ShownAnswer(label(name), text, problem(outcome), outcome.score(task.metric), shown))
-        is_drawn_on = bool(attempts and attempts[0].picture and task.needs_image)
-        photo = self._photo(row, side) if is_visible and row.images and not is_drawn_on else ""
-        rewrite = next(reversed(outcomes.values()), Outcome()).rewrite
-        has_fields = task.has_fields and report.subject in compared
-        wrong_fields = [one for one in report.answers.get(row.id, ()) if has_fields and one.is_wrong]
-        change = self._change.get(row.id, "")
+        attempts = [self._shown_answer(name, row, outcome, side) for name, outcome in outcomes.items()]
+        is_drawn_on = bool(attempts and attempts[0].picture and report.task.needs_image)
+        last_outcome = next(reversed(outcomes.values()), Outcome())
+        wrong_fields = []
+        if report.task.has_fields and report.subject in compared:
+            wrong_fields = [answer for answer in report.answers.get(row.id, ()) if answer.is_wrong]
         return Card(
-            change, row, photo, rewrite, task.reference(row), attempts, wrong_fields, self._filters.get(row.id, ())
+            change=self._change.get(row.id, ""),
+            row=row,
+            photo=self._photo(row, side) if side and row.images and not is_drawn_on else "",
+            rewrite=last_outcome.rewrite,
+            reference=report.task.reference(row),
+            attempts=attempts,
+            wrong_fields=wrong_fields,
+            filters=self._filters.get(row.id, ()),
         )
 
+    def _shown_answer(self, name: str, row: Sample, outcome: Outcome, side: int | None) -> ShownAnswer:
+        task = self._report.task
+        text = ""
+        picture = ""
+        if not outcome.failure:
+            text = task.in_words(row, outcome.prediction)
+            if side and (drawing := task.illustrate(row, outcome.prediction)):
+                picture = address(drawing, side)
+        return ShownAnswer(label(name), text, problem(outcome), outcome.score(task.metric), picture)
+
     def _photo(self, row: Sample, side: int) -> str:
-        key = row.images[0].digest, side
+        key = (row.images[0].digest, side)
         if key not in self._photos:
             self._photos[key] = address(row.images[0].preview(), side)
         return self._photos[key]
 
     def of_each_lesson(self) -> list[LessonRows]:
-        """For each frozen lesson, the test rows that it applied to, or else a row that it was learned from."""
+        """Returns for each frozen lesson the test rows that it applied to, or else a row that it was learned from."""
         frozen = [lesson for lesson in self._report.summary.get("lessons", []) if lesson["frozen"]]
-        return [self._of_lesson(one, _SIDE if at < _MOST_LESSONS_WITH_PHOTOS else 0) for at, one in enumerate(frozen)]
+        return [
+            self._of_lesson(lesson, _SIDE if at < _MOST_LESSONS_WITH_PHOTOS else None)
+            for at, lesson in enumerate(frozen)
+        ]
 
-    def _of_lesson(self, lesson: dict[str, Any], side: int) -> LessonRows:
+    def _of_lesson(self, lesson: dict[str, Any], side: int | None) -> LessonRows:
         report = self._report
         compared = {name: report.outcomes[name] for name in ("direct", "selected")}
-        right: list[Sample] = []
-        wrong: list[Sample] = []
-        for row in (row for found in report.changes.values() for row in found):
+        right = []
+        wrong = []
+        for row in self._rows:
             outcome = compared["selected"][row.id]
             score = _score_for(lesson, outcome, report.task.metric)
-            if lesson["id"] in outcome.lessons and score is not None:
-                (right if score >= RIGHT else wrong).append(row)
+            if lesson["id"] not in outcome.lessons or score is None:
+                continue
+            if score >= RIGHT:
+                right.append(row)
+            else:
+                wrong.append(row)
         examples = wrong[:_EXAMPLES] + right[:_EXAMPLES]
         if not examples:
-            quotable = (row for row in report.learned_from if not row.private)
-            examples = [row for row in quotable if any(has_phrase(row.instruction, one) for one in lesson["when"])][:1]
+            examples = self._a_row_learned_from(lesson)
         return LessonRows(len(right), len(wrong), [self._card(row, compared, side) for row in examples])
+
+    def _a_row_learned_from(self, lesson: dict[str, Any]) -> list[Sample]:
+        """The list is empty if no such row may be shown."""
+        for row in self._report.learned_from:
+            if not row.private and any(has_phrase(row.instruction, phrase) for phrase in lesson["when"]):
+                return [row]
+        return []
+
+
+def in_turn(groups: Iterable[Sequence[Sample]]) -> list[Sample]:
+    """Takes the first row of each group, then the second of each, and so on."""
+    return [row for row in chain.from_iterable(zip_longest(*groups)) if row is not None]
 
 
 def _score_for(lesson: dict[str, Any], outcome: Outcome, metric: str) -> float | None:

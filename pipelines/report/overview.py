@@ -1,250 +1,236 @@
 """A run's result in plain words, from its summary. The page, the terminal and a notebook all open with this."""
 
-import os
-import shlex
-import shutil
-import sys
-from collections.abc import Mapping
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
 from evaluate.data.records import listed
-from evaluate.models import HostedModel, Model
-from evaluate.tasks import BUILTIN
 from evaluate.tasks.vqa.extraction import EXACT_ROWS
-from optimize.experience import Experience, as_one_prompt
-from optimize.prompts import fill
 from optimize.selection.verdict import GRAVE
 from optimize.selection.wording import counted
-from optimize.strategies.composed import lessons_in, part_in
-from optimize.strategies.direct import Plain
-from optimize.strategies.empirical import advice_in, as_composed
-from optimize.strategies.parts.choosers import Selector
-from optimize.strategies.parts.declining import Decliner
-from optimize.strategies.parts.few_shot import SecondModelRewriter
-from optimize.strategies.parts.fields import Fields
-from optimize.strategies.parts.labels import Classifier, LabelMap
-from optimize.strategies.parts.lessons import Lessons
-from optimize.strategies.parts.protocol import Rewriter
-from optimize.strategies.protocol import Prompt
+from pipelines.report.names import KINDS as KINDS  # the page's template reads it from here
+from pipelines.report.names import LESSON_STATUS, label
 
-KINDS = {"ambiguous": "vague", "general": "general"}
-LESSON_STATUS = {
-    "helps": "helps",
-    "untested": "no row could test it",
-    "unproven": "unproven: too little evidence",
-    "not needed": "not needed: its rows are right without it",
-    "wrong": "wrong: its rows stay wrong, or it breaks some",
-    "replaced": "another wording did better",
-    "rejected": "says the same as one that you rejected",
-    "dictates": "it dictates a reply",
-    "merged": "merged into another",
-}
 _MOST_NAMED = 8
+"""How many untried subjects one sentence names. The rest are in summary.json."""
 _MOST_OF_A_FATE = 2
-_OPTIONS = "Options: (the labels of the request's kind)."
-_LABELS = {
-    "direct": "your prompt",
-    "framed": "answer frame alone",
-    "selected": "selected experience",
-    "prompted": "best prompt, no classifier",
-    "incumbent": "starting experience",
-    "constant": "commonest answer",
-}
-_WAYS = {
-    "prompt": "The lessons go before every request.",
-    "matching": "The lessons that match a request's words go before it.",
-    "rule": "A request with a lesson's word is first reworded as that lesson says, which takes no extra call.",
-    "call": "The model first rewords a request by the lessons that match it, in an extra call.",
-}
-_PARTS: dict[Any, str] = {
-    LabelMap: "The model's words are then turned into your labels, by a table.",
-    Classifier: "A small classifier picks the label from the model's inner numbers, so a prompt alone cannot do this.",
-    Rewriter: "A vague request may first be reworded, in an extra call.",
-    SecondModelRewriter: "Your second model does that.",
-    Selector: "An unsure answer is asked for again in other words, and the best one is picked.",
-    Decliner: "Where the answer is likely to be wrong, the model declines to give it.",
-}
-
-
-def label(name: str) -> str:
-    """What people see for an entry of summary.json."""
-    return _LABELS.get(name, name)
-
-
-def short(path: Path) -> str:
-    return str(path).removeprefix(os.getcwd() + os.sep)
-
-
-def program(name: str) -> str:
-    """How to start a command from where the user is. `make run` activates no environment."""
-    return f"visual-o1 {name}" if shutil.which("visual-o1") else f"{short(Path(sys.executable))} -m pipelines.{name}"
-
-
-def deployment(own: Prompt, advised: Experience, reference: Any, models: Mapping[str, Model]) -> dict[str, Any]:
-    """For summary.json: the two prompts, what else changes, and the command that deploys `advised`."""
-    strategy = advised.strategy
-    fields = part_in(strategy, Fields)
-    new, changes = _changes_for_fields(strategy, fields) if fields else _changes(own, strategy)
-    changes += [said for kind, said in _PARTS.items() if part_in(as_composed(strategy), kind)]
-    changes += [f'That call is told: "{advice}"'] if (advice := advice_in(strategy)) else []
-    keys = [f"experience={short(reference)}"] + ["format=mlflow"] * (advised.task != "vqa")
-    for role in ("student", "disambiguator") if advised.disambiguator else ("student",):
-        if isinstance(model := models.get(role), HostedModel):
-            named = model.model_dump(include={"name", "base_url", "api_key_env", "api_version"}, exclude_none=True)
-            keys += [f"{role}=openai", *(f"{role}.{key}={value}" for key, value in named.items())]
-    command = f"{program('serve' if advised.task == 'vqa' else 'export')} {shlex.join(keys)}"
-    before, after = ("\n\n".join(filter(None, (one.system, one.template))) for one in (own, new))
-    is_usable = advised.task in BUILTIN and isinstance(reference, str | Path)
-    return {"own_prompt": before, "prompt": after, "changes": changes, "command": command if is_usable else ""}
-
-
-def _changes(own: Prompt, strategy: Plain) -> tuple[Prompt, list[str]]:
-    """The prompt to show, and sentences on what the frame and the lessons change."""
-    part = lessons_in(strategy) or Lessons()
-    new = as_one_prompt(strategy) or strategy.prompt
-    if any(lesson.labels and lesson.listed for lesson in part.lessons):
-        new = new.changed(template=f"{_OPTIONS}\n{new.template}")
-    changes = []
-    if strategy.prompt.template != own.template:
-        changes.append("The words around the request change.")
-    if any(lesson.is_a_meaning or not lesson.is_for_one_kind for lesson in part.lessons):
-        changes.append(_WAYS[part.way])
-    if any(lesson.is_for_one_kind and lesson.listed for lesson in part.lessons):
-        changes.append("A request of a kind that it has learned gets that kind's labels and rules, and no other does.")
-    return new, changes
-
-
-def _changes_for_fields(strategy: Plain, fields: Fields) -> tuple[Prompt, list[str]]:
-    part = lessons_in(strategy) or Lessons()
-    if fields.asking == "in one call":
-        change = "The request is followed by the fields" + (", each with its lessons." if part.lessons else ".")
-        return fields.one_prompt(fields.forms[0], strategy.prompt, part), [change]
-    template = fill(fields.frame, instruction="(the field's name)")
-    if part.lessons:
-        template = f"(the field's labels and rules)\n{template}"
-    if fields.with_request:
-        template = f"{{instruction}}\n{template}"
-    change = "The model is asked for each field in a call of its own, and code builds the object."
-    return strategy.prompt.changed(template=template), [change]
-
-
-def tone(summary: dict[str, Any]) -> str:
-    """`good`, `bad`, `withheld` or `neutral`. Only what is to be deployed is good."""
-    verdict = summary.get("verdict", {})
-    if verdict.get("reason") in GRAVE or summary.get("regression", {}).get("regressed"):
-        return "bad"
-    return "good" if verdict.get("champion") else "withheld" if verdict.get("action") == "withheld" else "neutral"
-
-
-def to_deploy(summary: dict[str, Any]) -> dict[str, Any] | None:
-    """The `deployment`, if the verdict advises a change."""
-    return summary.get("deployment") if summary.get("verdict", {}).get("champion") else None
-
-
-def answers(summary: dict[str, Any]) -> dict[str, str]:
-    """The four questions with their answers, which hold at most five numbers. Without a verdict, only the first."""
-    if "verdict" not in summary:
-        advice = "For a verdict, score your prompt beside another: strategies=[direct] experience=FILE."
-        if not any(summary["results"].values()):
-            advice = "No row has a score, so there are predictions only: see predictions.jsonl."
-        return {"What should I do?": [*regression(summary), advice][0]}
-    verdict = summary["verdict"]
-    is_withheld = verdict["action"] == "withheld"
-    gain, certainty = (verdict["sentences"][0], "Nothing is claimed.") if is_withheld else _gain(summary)
-    if summary.get("by_agreement"):
-        certainty += " Without right answers, this is agreement with the model's answer to the corrected request."
-    if (judge := summary.get("judge_against_ratings")) and not is_withheld:
-        certainty += " A judge measured it"
-        certainty += f", which agrees with {judge['agreement']:.0%} of the ratings." if judge["rows"] else "."
-    if summary.get("synthetic"):
-        certainty += " These rows are the built-in synthetic set, so expect other gains on your own."
-    changes = (to_deploy(summary) or {}).get("changes") or [f"It is replaced by {label(verdict.get('subject', ''))}."]
-    return {
-        "What should I do?": verdict["advice"],
-        "How much does it gain?": gain,
-        "How sure is that?": certainty,
-        "What changes in my prompt?": " ".join(changes) if verdict["champion"] else "Nothing.",
-    }
-
-
-def deciding_lead(verdict: dict[str, Any]) -> tuple[dict[str, Any], str]:
-    """The evidence that the advice is about, and the rival that it had to beat."""
-    evidence = verdict["frame"] if verdict["action"] == "deploy frame" else verdict
-    return evidence, "incumbent" if "incumbent" in evidence["over"] else "direct"
-
-
-def _gain(summary: dict[str, Any]) -> tuple[str, str]:
-    verdict, (evidence, rival) = summary["verdict"], deciding_lead(summary["verdict"])
-    lead, general = evidence["over"][rival], evidence["slices"]["general"]
-    rows = " on vague rows" * any("ambiguous" in entry for entry in summary["results"].values())
-    if verdict["champion"] and lead["ci"][0] <= 0:
-        lead, rows = general, " on general rows"
-    against = "your prompt" if rival == "direct" else "the experience that you started from"
-    gain = f"{100 * lead['difference']:+.1f} points of {summary['metric']}{rows}, against {against}."
-    is_the_frame = summary["results"].get("framed") == summary["results"][subject(summary)]
-    if rows and general["verdict"] == "harmed":
-        gain += f" On general rows it loses {-100 * general['difference']:.1f}."
-    elif verdict["frame"] and not is_the_frame and (beyond := evidence["over"].get("framed")):
-        frame = "the best answer frame, a template that only says how to word the answer"
-        gain += f" Against {frame}: {100 * beyond['difference']:+.1f}."
-    if "classifier" in summary and verdict["action"] != "deploy frame":
-        gain += f" Of that, {100 * summary['classifier']['classifier']['difference']:+.1f} is from the classifier."
-    low, high = (100 * end for end in lead["ci"])
-    is_proven = low > 0 and (verdict["champion"] or verdict["gain"] != "unproven")
-    claim = "The gain is proven" if is_proven else "The loss is proven" if high < 0 else "It may be chance"
-    interval = f"it very likely lies between {low:+.1f} and {high:+.1f}"
-    return gain, f"{claim}: on {lead['groups']} held-out photos, {interval}."
+"""How many lessons with the same fate are quoted. The rest are in the report."""
+_WEAK_FIELD_SCORE = 0.5
+"""Under this score, most of a field's values are wrong."""
 
 
 def subject(summary: dict[str, Any]) -> str:
-    """The entry that the verdict's figures are about."""
+    """Returns the name of the entry that the verdict's figures are about."""
     verdict = summary.get("verdict", {})
-    return str(
-        summary.get("subject")
-        or verdict.get("subject")
-        or ("framed" if verdict.get("action") == "deploy frame" else "selected")
-    )
+    if named := summary.get("subject") or verdict.get("subject"):
+        return str(named)
+    return "framed" if verdict.get("action") == "deploy frame" else "selected"
+
+
+def tone(summary: dict[str, Any]) -> str:
+    """Returns `good`, `bad`, `withheld` or `neutral`. Only what is to be deployed is good."""
+    verdict = summary.get("verdict", {})
+    if verdict.get("reason") in GRAVE or summary.get("regression", {}).get("regressed"):
+        return "bad"
+    if verdict.get("champion"):
+        return "good"
+    return "withheld" if verdict.get("action") == "withheld" else "neutral"
+
+
+def to_deploy(summary: dict[str, Any]) -> dict[str, Any] | None:
+    """Returns the summary's `deployment` if the verdict advises a change."""
+    return summary.get("deployment") if summary.get("verdict", {}).get("champion") else None
+
+
+@dataclass(frozen=True, slots=True)
+class Contest:
+    """The comparison on which the verdict's advice rests."""
+
+    evidence: dict[str, Any]
+    """The verdict itself, or its part about the frame where the advice is to deploy that."""
+    rival: str
+    """The entry that had to be beaten."""
+
+
+def deciding_contest(verdict: dict[str, Any]) -> Contest:
+    evidence = verdict["frame"] if verdict["action"] == "deploy frame" else verdict
+    rival = "incumbent" if "incumbent" in evidence["over"] else "direct"
+    return Contest(evidence, rival)
+
+
+def answers(summary: dict[str, Any]) -> dict[str, str]:
+    """Answers the four questions of the first screen, with at most five numbers in all.
+
+    Without a verdict, only the first question is answered.
+    """
+    if "verdict" not in summary:
+        return {"What should I do?": _advice_without_a_verdict(summary)}
+    return {
+        "What should I do?": summary["verdict"]["advice"],
+        "How much does it gain?": _gain(summary),
+        "How sure is that?": " ".join([_certainty(summary), *_limits_of_the_measure(summary)]),
+        "What changes in my prompt?": _what_changes(summary),
+    }
+
+
+def _advice_without_a_verdict(summary: dict[str, Any]) -> str:
+    if sentences := regression(summary):
+        return sentences[0]
+    if not any(summary["results"].values()):
+        return "No row has a score, so there are predictions only: see predictions.jsonl."
+    return "For a verdict, score your prompt beside another: strategies=[direct] experience=FILE."
+
+
+@dataclass(frozen=True, slots=True)
+class _Headline:
+    """The one lead that the first screen quotes."""
+
+    lead: dict[str, Any]
+    on_rows: str
+    """Words such as " on vague rows". They are empty where there is only one kind of row."""
+
+
+def _headline(summary: dict[str, Any]) -> _Headline:
+    verdict = summary["verdict"]
+    contest = deciding_contest(verdict)
+    lead = contest.evidence["over"][contest.rival]
+    wins_by_general_rows = verdict["champion"] and lead["ci"][0] <= 0
+    if wins_by_general_rows:
+        return _Headline(contest.evidence["slices"]["general"], " on general rows")
+    has_vague_rows = any("ambiguous" in entry for entry in summary["results"].values())
+    return _Headline(lead, " on vague rows" if has_vague_rows else "")
+
+
+def _gain(summary: dict[str, Any]) -> str:
+    verdict = summary["verdict"]
+    if verdict["action"] == "withheld":
+        return str(verdict["sentences"][0])
+    contest = deciding_contest(verdict)
+    headline = _headline(summary)
+    rival = "your prompt" if contest.rival == "direct" else "the experience that you started from"
+    said = [f"{_signed(headline.lead['difference'])} points of {summary['metric']}{headline.on_rows}, against {rival}."]
+
+    general = contest.evidence["slices"]["general"]
+    over_the_frame = contest.evidence["over"].get("framed")
+    is_the_frame = summary["results"].get("framed") == summary["results"][subject(summary)]
+    if headline.on_rows and general["verdict"] == "harmed":
+        said.append(f"On general rows it loses {-100 * general['difference']:.1f}.")
+    elif verdict["frame"] and over_the_frame and not is_the_frame:
+        frame = "the best answer frame, a template that only says how to word the answer"
+        said.append(f"Against {frame}: {_signed(over_the_frame['difference'])}.")
+
+    if "classifier" in summary and verdict["action"] != "deploy frame":
+        from_classifier = summary["classifier"]["classifier"]["difference"]
+        said.append(f"Of that, {_signed(from_classifier)} is from the classifier.")
+    return " ".join(said)
+
+
+def _certainty(summary: dict[str, Any]) -> str:
+    verdict = summary["verdict"]
+    if verdict["action"] == "withheld":
+        return "Nothing is claimed."
+    lead = _headline(summary).lead
+    low, high = lead["ci"]
+    if low > 0 and (verdict["champion"] or verdict["gain"] != "unproven"):
+        claim = "The gain is proven"
+    elif high < 0:
+        claim = "The loss is proven"
+    else:
+        claim = "It may be chance"
+    interval = f"it very likely lies between {_signed(low)} and {_signed(high)}"
+    return f"{claim}: on {lead['groups']} held-out photos, {interval}."
+
+
+def _signed(difference: float) -> str:
+    """Writes a difference between two scores in points, with its sign."""
+    return f"{100 * difference:+.1f}"
+
+
+def _limits_of_the_measure(summary: dict[str, Any]) -> list[str]:
+    said = []
+    if summary.get("by_agreement"):
+        said.append("Without right answers, this is agreement with the model's answer to the corrected request.")
+    judge = summary.get("judge_against_ratings")
+    if judge and summary["verdict"]["action"] != "withheld":
+        if judge["rows"]:
+            said.append(f"A judge measured it, which agrees with {judge['agreement']:.0%} of the ratings.")
+        else:
+            said.append("A judge measured it.")
+    if summary.get("synthetic"):
+        said.append("These rows are the built-in synthetic set, so expect other gains on your own.")
+    return said
+
+
+def _what_changes(summary: dict[str, Any]) -> str:
+    verdict = summary["verdict"]
+    if not verdict["champion"]:
+        return "Nothing."
+    deployment = to_deploy(summary) or {}
+    if changes := deployment.get("changes"):
+        return " ".join(changes)
+    return f"It is replaced by {label(verdict.get('subject', ''))}."
 
 
 def per_thousand(summary: dict[str, Any]) -> list[str]:
-    """What production would cost, with what was learned and without."""
-    ours, costs = subject(summary), []
-    for name in (ours, "direct") if ours in summary["comparison"] else summary["comparison"]:
-        tokens, money = (1000 * summary["comparison"][name].get(key, 0) for key in ("tokens", "money"))
-        costs += [f"{label(name)} {tokens:,.0f} tokens" + f", {money:,.3f} at your prices" * bool(money)] * bool(tokens)
+    """Says what production would cost, with what was learned and without."""
+    comparison = summary["comparison"]
+    ours = subject(summary)
+    names = [ours, "direct"] if ours in comparison else list(comparison)
+    costs = []
+    for name in names:
+        tokens = 1000 * comparison[name].get("tokens", 0)
+        money = 1000 * comparison[name].get("money", 0)
+        if not tokens:
+            continue
+        cost = f"{label(name)} {tokens:,.0f} tokens"
+        if money:
+            cost += f", {money:,.3f} at your prices"
+        costs.append(cost)
     return [f"A thousand requests take: {'; '.join(costs)}."] if costs else []
 
 
 def cut_off(entry: dict[str, Any]) -> int:
+    """Counts an entry's answers that ran out of tokens, over all kinds of row."""
     return sum(scores["cut_off"] for scores in entry.values())
 
 
 def no_frame_won(summary: dict[str, Any]) -> bool:
+    """Tells whether the best answer frame is just the user's own prompt."""
     results = summary["results"]
-    same = "framed" in results and results["framed"] == results.get("direct")
-    return same and not summary.get("verdict", {}).get("frame")
+    scores_the_same = "framed" in results and results["framed"] == results.get("direct")
+    return scores_the_same and not summary.get("verdict", {}).get("frame")
 
 
 def warnings(summary: dict[str, Any]) -> list[str]:
-    said = [f"The run ended early: {summary['stopped']} The same command continues it."] if "stopped" in summary else []
-    entries_of: dict[str, list[str]] = {}
+    """Says what went wrong in the run. Entries that have the same problem share one sentence."""
+    said = []
+    if "stopped" in summary:
+        said.append(f"The run ended early: {summary['stopped']} The same command continues it.")
+    entries_with: dict[str, list[str]] = {}
     for name, entry in summary["results"].items():
-        failed = summary["failed"][name], "rows failed or have no prediction, and are left out of the scores"
-        too_long = cut_off(entry), "of the answers were cut off at prompt.max_tokens, and score 0"
-        unread = sum(scores["parse_failures"] for scores in entry.values()), "replies lack what was asked for"
-        for count, what in (failed, too_long, unread):
-            if count:
-                entries_of.setdefault(f"{count} {what}.", []).append(label(name))
-    said += [f"{', '.join(names)}: {problem}" for problem, names in entries_of.items()]
+        for problem in _problems(entry, summary["failed"][name]):
+            entries_with.setdefault(problem, []).append(label(name))
+    said += [f"{', '.join(names)}: {problem}" for problem, names in entries_with.items()]
     return said + _weak_fields(summary)
+
+
+def _problems(entry: dict[str, Any], failed: int) -> list[str]:
+    problems = []
+    if failed:
+        problems.append(f"{failed} rows failed or have no prediction, and are left out of the scores.")
+    if too_long := cut_off(entry):
+        problems.append(f"{too_long} of the answers were cut off at prompt.max_tokens, and score 0.")
+    if unread := sum(scores["parse_failures"] for scores in entry.values()):
+        problems.append(f"{unread} replies lack what was asked for.")
+    return problems
 
 
 def _weak_fields(summary: dict[str, Any]) -> list[str]:
     """A proven gain over a prompt that scores nothing may still be of no use."""
     said = []
     for scores in summary["results"].get(subject(summary), {}).values():
-        if weak := [name for name, one in scores.get("by_field", {}).items() if one["score"] < 0.5]:
+        by_field = scores.get("by_field", {})
+        weak = [name for name, field in by_field.items() if field["score"] < _WEAK_FIELD_SCORE]
+        if weak:
             exact = scores["metrics"][EXACT_ROWS]
             said.append(
                 f"Most values are still wrong in {listed(weak)}, and {exact:.0%} of the rows are right in every field. "
@@ -254,13 +240,14 @@ def _weak_fields(summary: dict[str, Any]) -> list[str]:
 
 
 def remarks(summary: dict[str, Any]) -> list[str]:
-    """What the table of scores does not show."""
+    """Says what the table of scores does not show."""
     said = []
     if summary.get("synthetic") and "verdict" not in summary:
         said.append("These rows are the built-in synthetic set. Expect smaller gains on real photos.")
-    if no_frame_won(summary) and any(one["kind"] == "frame" for one in summary.get("candidates", [])):
+    frames_were_tried = any(candidate["kind"] == "frame" for candidate in summary.get("candidates", []))
+    if frames_were_tried and no_frame_won(summary):
         said.append("No answer frame, a template that says how to word the answer, did better than your prompt.")
-    said += [one["text"] for one in summary.get("differences", [])]
+    said += [difference["text"] for difference in summary.get("differences", [])]
     if count := summary.get("unlabelled"):
         said.append(f"{count:,} rows came without a right answer.")
     if judge := summary.get("judge_agreement"):
@@ -271,14 +258,49 @@ def remarks(summary: dict[str, Any]) -> list[str]:
 
 
 def doubtful(summary: dict[str, Any]) -> list[str]:
-    if not (count := summary.get("doubtful_references")):
+    """Points to the references that may be wrong, if there are any."""
+    count = summary.get("doubtful_references")
+    if not count:
         return []
     rows = counted(count, "training row")
     return [f"On {rows} the model is sure of another answer than yours. Check those references in doubtful.csv."]
 
 
+def lesson_changes(summary: dict[str, Any], with_left_out: bool = True) -> list[str]:
+    """Says what the table of lessons does not show: dropped and unproven ones, missing labels, and what was left."""
+    said = _fates(summary.get("lessons", []), with_left_out)
+    if labels := summary.get("labels"):
+        rows = sum(counts["rows"] for counts in labels.values())
+        not_listed = sum(counts["not_listed"] for counts in labels.values())
+        said.append(
+            f"Of the {rows:,} test rows with a list of labels, {not_listed:,} want an answer that is not on it."
+        )
+    if untried := summary.get("left_untried"):
+        named = ", ".join(f'"{topic}"' for topic in untried[:_MOST_NAMED])
+        if len(untried) > _MOST_NAMED:
+            named += f" and {len(untried) - _MOST_NAMED} more, listed in summary.json"
+        said.append(f"These recur, but the budget left no room to try them: {named}.")
+    if dropped := summary.get("examples", {}).get("dropped"):
+        said.append(f"{len(dropped)} of the starting experience's examples are not in this one. See summary.json.")
+    return said
+
+
+def _fates(lessons: list[dict[str, Any]], with_left_out: bool) -> list[str]:
+    """Quotes the first few lessons of each fate."""
+    by_fate: dict[str, list[str]] = {}
+    for lesson in lessons:
+        if fate := _fate(lesson, with_left_out):
+            by_fate.setdefault(fate, []).append(lesson["text"])
+    said = []
+    for fate, texts in by_fate.items():
+        said += [f"{fate}: {text}" for text in texts[:_MOST_OF_A_FATE]]
+        if len(texts) > _MOST_OF_A_FATE:
+            said[-1] += f" Likewise {len(texts) - _MOST_OF_A_FATE} more, which the report lists."
+    return said
+
+
 def _fate(lesson: dict[str, Any], with_left_out: bool) -> str:
-    """What has to be said of a lesson beside the table of frozen ones, or ""."""
+    """Returns what has to be said of a lesson beside the table of frozen ones, or "" if nothing has."""
     finding = LESSON_STATUS[lesson["status"]]
     is_proven = lesson["status"] == "helps"
     if lesson.get("change") == "dropped":
@@ -289,43 +311,22 @@ def _fate(lesson: dict[str, Any], with_left_out: bool) -> str:
         if lesson["frozen"]:
             return "" if is_proven else f"Your lesson is kept ({finding})"
         return f"Your lesson is left out ({finding})"
-    is_a_mere_wording = lesson["status"] in ("replaced", "merged")
-    return f"Left out ({finding})" if with_left_out and not (lesson["frozen"] or is_a_mere_wording) else ""
-
-
-def lesson_changes(summary: dict[str, Any], with_left_out: bool = True) -> list[str]:
-    """What the table of lessons does not show: dropped and unproven ones, missing labels, and what was left."""
-    by_fate: dict[str, list[str]] = {}
-    for lesson in summary.get("lessons", []):
-        if fate := _fate(lesson, with_left_out):
-            by_fate.setdefault(fate, []).append(lesson["text"])
-    said = []
-    for fate, texts in by_fate.items():
-        said += [f"{fate}: {text}" for text in texts[:_MOST_OF_A_FATE]]
-        if len(texts) > _MOST_OF_A_FATE:
-            said[-1] += f" Likewise {len(texts) - _MOST_OF_A_FATE} more, which the report lists."
-    if labels := summary.get("labels"):
-        rows, not_listed = (sum(counts[name] for counts in labels.values()) for name in ("rows", "not_listed"))
-        said.append(
-            f"Of the {rows:,} test rows with a list of labels, {not_listed:,} want an answer that is not on it."
-        )
-    if left := summary.get("left_untried"):
-        named = ", ".join(f'"{subject}"' for subject in left[:_MOST_NAMED])
-        more = f" and {len(left) - _MOST_NAMED} more, listed in summary.json" if len(left) > _MOST_NAMED else ""
-        said.append(f"These recur, but the budget left no room to try them: {named}{more}.")
-    if dropped := summary.get("examples", {}).get("dropped"):
-        said.append(f"{len(dropped)} of the starting experience's examples are not in this one. See summary.json.")
-    return said
+    lives_on_in_other_words = lesson["status"] in ("replaced", "merged")
+    if lesson["frozen"] or lives_on_in_other_words or not with_left_out:
+        return ""
+    return f"Left out ({finding})"
 
 
 def regression(summary: dict[str, Any]) -> list[str]:
-    """The comparison with an earlier run, if there is one. The first sentence is its headline."""
+    """Tells the comparison with an earlier run, if there is one. The first sentence is its headline."""
     if "regression" not in summary:
         return []
     found = summary["regression"]
-    today, earlier = label(found["entry"]), label(found["baseline_entry"])
+    today = label(found["entry"])
+    earlier = label(found["baseline_entry"])
     return [*found["sentences"], f"Compared: {today} in this run, with {earlier} in {found['baseline']}."]
 
 
 def models(summary: dict[str, Any]) -> str:
+    """Names the model in each role."""
     return " ".join(f"{role.capitalize()}: {name}." for role, name in summary.get("models", {}).items())

@@ -5,8 +5,6 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from evaluate.data.sample import Sample
 from evaluate.errors import UserError
 from evaluate.models import LocalModel, Model
@@ -18,10 +16,16 @@ from pipelines.cluster.start import users_session_is_open
 from pipelines.config.settings import RunSettings
 from pipelines.report.terminal import say, show_facts
 
+log = logging.getLogger("pipelines")
+
+JUDGE_REPLY_TOKENS = 8
+"""A judge replies with one word."""
 _TEXT_TOKENS = 200
 """A guess for a prompt, between a bare question and one after examples."""
 _PIXELS_PER_TOKEN = 750
 """About what OpenAI, Anthropic and the Qwen models count."""
+_USUAL_SHARE_OF_REPLY = 0.25
+"""Most replies take only a small part of the tokens that they may."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,8 +38,41 @@ class Load:
     likely: int | None = None
     """The calls that it mostly gets, where that is fewer."""
     text_tokens: int = 40
-    """In a usual prompt, beside its rows' own words."""
+    """The tokens of a usual prompt, beside its rows' own words."""
     rows_per_call: int = 1
+
+
+@dataclass(frozen=True, slots=True)
+class _Cost:
+    tokens: int
+    money: float
+
+
+def show_plan(
+    settings: RunSettings, task: Task, facts: dict[str, str], models: dict[str, Model], loads: dict[str, Load]
+) -> None:
+    """Shows the facts, a line for each model, the costs and the caps.
+
+    `loads` goes by role. A role without a load of its own has the one under "others".
+    """
+    load_of = {role: loads.get(role) or loads["others"] for role in models}
+    lines = dict(facts)
+    for role, model in models.items():
+        with_calls = role in loads or role == "student" or isinstance(model, Endpoint)
+        lines[role] = _model_line(model, load_of[role], with_calls, task, settings)
+    endpoints = {role: model for role, model in models.items() if isinstance(model, Endpoint)}
+    lines |= _cost_lines(endpoints, load_of)
+    caps = [f"{name} {cap:,}" for name, cap in settings.budget if cap is not None]
+    if caps:
+        lines["caps"] = ", ".join(caps)
+    show_facts("Plan", lines)
+
+    all_rows = max((load.rows for load in loads.values()), key=len)
+    if labelled := [row for row in all_rows if row.target is not None]:
+        for warning in task.warnings(labelled):
+            log.warning("%s", warning)
+    if settings.dry_run:
+        say("\nThis is a dry run: nothing is called.")
 
 
 def where_it_runs(model: LocalModel, info: ModelInfo) -> str:
@@ -43,8 +80,23 @@ def where_it_runs(model: LocalModel, info: ModelInfo) -> str:
     return f"on {device} in {info.identity['precision']}"
 
 
+def _model_line(model: Model, load: Load, with_calls: bool, task: Task, settings: RunSettings) -> str:
+    line = getattr(model, "name", type(model).__name__)
+    if isinstance(model, LocalModel):
+        line += f", {_planned_device(model, settings)}"
+    if with_calls:
+        line += f", at most {load.calls:,} calls"
+        if load.likely:
+            line += f", likely {load.likely:,}"
+    if isinstance(model, Endpoint):
+        photos = _most_photos(model.info(), load, task)
+        how_many = f"up to {photos:,}" if photos else "no"
+        line += f"; text and {how_many} photos go to {model.host}"
+    return line
+
+
 def _planned_device(model: LocalModel, settings: RunSettings) -> str:
-    """Loads no weights. Another node may have another processor, so there the replicas tell, when they start."""
+    """This loads no weights. Another node may have another processor, so there the replicas tell, when they start."""
     if settings.ray.address or users_session_is_open():
         return f"device={model.device} and precision={model.precision} on the cluster's nodes"
     try:
@@ -55,59 +107,69 @@ def _planned_device(model: LocalModel, settings: RunSettings) -> str:
         return f"which cannot run here ({error})"  # a dry run may plan for another machine
 
 
-def _likely_usage(model: Model, load: Load) -> Usage:
-    """Of one call. An image counts by its size, unless the user has set `image_tokens`. Most replies are short."""
-    info, side = model.info(), getattr(model, "image_size", 0)
-
-    def tokens(row: Sample) -> float:
-        sizes = [image.size for image in row.all_images if info.abilities.images]
-        pixels = sum(w * h * min(1, side / max(1, w, h)) ** 2 for w, h in sizes)
-        by_size = info.tariff.image_tokens == Tariff().image_tokens
-        images = pixels / _PIXELS_PER_TOKEN if by_size else info.tariff.image_tokens * len(sizes)
-        return images + token_count(" ".join([row.instruction, *(turn.text for turn in row.history)]))
-
-    prompt = load.text_tokens + load.rows_per_call * statistics.fmean([*map(tokens, load.rows)] or [0])
-    return Usage(round(prompt), (load.reply_tokens + info.tariff.reasoning_tokens) // 4)
+def _most_photos(info: ModelInfo, load: Load, task: Task) -> int:
+    """Counts the different photos that the model may be sent."""
+    if not info.abilities.images:
+        return 0
+    photos = {image.name for row in load.rows for image in task.pictures(row)}
+    return min(len(photos), load.calls * max(1, _most_images_of_a_row(info, load)))
 
 
-def show_plan(
-    settings: RunSettings, task: Task, facts: dict[str, str], models: dict[str, Model], loads: dict[str, Load]
-) -> None:
-    """A role without a load of its own has that under "others"."""
-    lines, unpriced, totals = {}, [], {"likely cost": np.zeros(2), "cost at most": np.zeros(2)}
-    for role, model in models.items():
-        load = loads.get(role) or loads["others"]
-        lines[role] = getattr(model, "name", type(model).__name__)
-        if isinstance(model, LocalModel):
-            lines[role] += f", {_planned_device(model, settings)}"
-        if role in (*loads, "student") or isinstance(model, Endpoint):
-            lines[role] += f", at most {load.calls:,} calls" + (f", likely {load.likely:,}" if load.likely else "")
-        if not isinstance(model, Endpoint):
-            continue
-        info = model.info()
-        photos = len({image.name for row in load.rows for image in task.pictures(row)})
-        per_call = max((len(row.images) for row in load.rows), default=0)
-        if not info.abilities.images:
-            photos = per_call = 0
-        photos = min(photos, load.calls * max(1, per_call))
-        lines[role] += f"; text and {f'up to {photos:,}' if photos else 'no'} photos go to {model.host}"
-        prompt = max(_TEXT_TOKENS, load.text_tokens) + load.rows_per_call * per_call * info.tariff.image_tokens
-        most = load.calls, Usage(prompt, load.reply_tokens + info.tariff.reasoning_tokens)
-        likely = min(load.calls, load.likely or load.calls), _likely_usage(model, load)
-        for name, (calls, usage), price in (
-            ("likely cost", likely, info.tariff.money),
-            ("cost at most", most, info.tariff.most_money),
-        ):
-            totals[name] += calls * np.array([usage.tokens, price(usage)])
-        if not model.priced:
-            unpriced += [f"{role}.{key}" for key in model.price_keys]
-    for name, (tokens, money) in totals.items():
-        priced = f"for a price, set {', '.join(unpriced)}" if unpriced else f"{money:,.2f} at your prices"
-        lines[name] = f"about {tokens:,.0f} tokens; {priced}" if tokens else "nothing: no endpoint is used"
-    caps = ", ".join(f"{name} {cap:,}" for name, cap in settings.budget if cap is not None)
-    show_facts("Plan", facts | lines | ({"caps": caps} if caps else {}))
-    labelled = [row for row in max((load.rows for load in loads.values()), key=len) if row.target is not None]
-    for warning in task.warnings(labelled) if labelled else ():
-        logging.getLogger("pipelines").warning("%s", warning)
-    if settings.dry_run:
-        say("\nThis is a dry run: nothing is called.")
+def _most_images_of_a_row(info: ModelInfo, load: Load) -> int:
+    if not info.abilities.images:
+        return 0
+    return max((len(row.images) for row in load.rows), default=0)
+
+
+def _cost_lines(endpoints: dict[str, Endpoint], loads: dict[str, Load]) -> dict[str, str]:
+    unset_prices = [f"{role}.{key}" for role, one in endpoints.items() if not one.priced for key in one.price_keys]
+    likely = [_likely_cost(endpoint, loads[role]) for role, endpoint in endpoints.items()]
+    highest = [_highest_cost(endpoint, loads[role]) for role, endpoint in endpoints.items()]
+    return {"likely cost": _total(likely, unset_prices), "cost at most": _total(highest, unset_prices)}
+
+
+def _total(costs: list[_Cost], unset_prices: list[str]) -> str:
+    tokens = sum(cost.tokens for cost in costs)
+    if not tokens:
+        return "nothing: no endpoint is used"
+    if unset_prices:
+        return f"about {tokens:,} tokens; for a price, set {', '.join(unset_prices)}"
+    money = sum(cost.money for cost in costs)
+    return f"about {tokens:,} tokens; {money:,.2f} at your prices"
+
+
+def _highest_cost(endpoint: Endpoint, load: Load) -> _Cost:
+    info = endpoint.info()
+    images = load.rows_per_call * _most_images_of_a_row(info, load)
+    prompt_tokens = max(_TEXT_TOKENS, load.text_tokens) + images * info.tariff.image_tokens
+    usage = Usage(prompt_tokens, load.reply_tokens + info.tariff.reasoning_tokens)
+    return _Cost(load.calls * usage.tokens, load.calls * info.tariff.most_money(usage))
+
+
+def _likely_cost(endpoint: Endpoint, load: Load) -> _Cost:
+    info = endpoint.info()
+    longest_side = getattr(endpoint, "image_size", 0)
+    row_tokens = [_image_tokens(row, info, longest_side) + _text_tokens(row) for row in load.rows]
+    prompt_tokens = load.text_tokens + load.rows_per_call * statistics.fmean(row_tokens or [0])
+    reply_tokens = _USUAL_SHARE_OF_REPLY * (load.reply_tokens + info.tariff.reasoning_tokens)
+    usage = Usage(round(prompt_tokens), int(reply_tokens))
+    calls = min(load.calls, load.likely or load.calls)
+    return _Cost(calls * usage.tokens, calls * info.tariff.money(usage))
+
+
+def _text_tokens(row: Sample) -> int:
+    return token_count(" ".join([row.instruction, *(turn.text for turn in row.history)]))
+
+
+def _image_tokens(row: Sample, info: ModelInfo, longest_side: int) -> float:
+    """An image counts by the size at which it is sent, unless the user has set `image_tokens`."""
+    if not info.abilities.images:
+        return 0
+    if info.tariff.image_tokens != Tariff().image_tokens:
+        return info.tariff.image_tokens * len(row.all_images)
+    pixels = 0.0
+    for image in row.all_images:
+        width, height = image.size
+        scale = min(1, longest_side / max(1, width, height))
+        pixels += width * height * scale**2
+    return pixels / _PIXELS_PER_TOKEN

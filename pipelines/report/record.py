@@ -19,7 +19,7 @@ _LEAST_CHANGE = 0.05
 
 
 def problem(outcome: Outcome) -> str:
-    """Why the row has no answer, where a call failed or ran out of tokens."""
+    """Says why a row has no answer, where a call failed or ran out of tokens. Otherwise it returns ""."""
     if outcome.failure:
         return f"failed, {outcome.failure.kind}: {outcome.failure.message}"
     if outcome.cut_off:
@@ -40,7 +40,7 @@ class Report:
     framed: Outcomes | None = None
     reflections: Sequence[Reflection] = ()
     experience: Experience | None = None
-    """The subject, if it is one."""
+    """The subject's experience, where the subject is one."""
     learned_from: Sequence[Sample] = ()
     kinds: dict[str, str] = field(default_factory=dict)
     """Each row's kind of request, by its id."""
@@ -51,13 +51,13 @@ class Report:
 
     @property
     def compared(self) -> dict[str, Outcomes]:
-        """What a row's card shows. A change is from the first to the last."""
+        """These are the entries that a row's card shows. A change is from the first of them to the last."""
         names = [name for name in ("direct", "incumbent") if name in self.outcomes and name != self.subject]
         return {name: self.outcomes[name] for name in (*names, self.subject)}
 
     @cached_property
     def answers(self) -> dict[str, list[Graded]]:
-        """The subject's, by row id. A row with fields has one for each."""
+        """These are the subject's graded answers, by row id. A row with fields has one for each field."""
         found: dict[str, list[Graded]] = {}
         for answer in graded(self.task, self.rows, self.outcomes[self.subject], self.kinds):
             found.setdefault(answer.row.id, []).append(answer)
@@ -68,7 +68,7 @@ class Report:
 
     @cached_property
     def changes(self) -> dict[str, list[Sample]]:
-        """The rows by their change, the largest first. Private rows are left out."""
+        """The rows are grouped by their change, with the largest change first. Private rows are left out."""
         first = next(iter(self.compared.values()))
         last = self.outcomes[self.subject]
 
@@ -83,6 +83,7 @@ class Report:
             return "fixed" if gain(row) > 0 else "broke"
 
         found: dict[str, list[Sample]] = {name: [] for name in ("failed", "broke", "fixed", "same")}
-        for row in sorted((row for row in self.rows if not row.private), key=lambda row: -abs(gain(row))):
+        public = [row for row in self.rows if not row.private]
+        for row in sorted(public, key=lambda row: abs(gain(row)), reverse=True):
             found[change(row)].append(row)
         return found

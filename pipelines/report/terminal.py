@@ -1,11 +1,10 @@
 """Messages, tables and progress. Users' and models' text is printed as it is, never as markup."""
 
-import itertools
 import logging
 import re
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +16,12 @@ from evaluate.errors import UserError
 
 _IN_NOTEBOOK = Console().is_jupyter
 _PLAIN_EVERY_SECONDS = 15
+"""How often progress gets a line of its own in a file or a pipe, where no line can be written over."""
+_PLAIN_WIDTH = 160
+"""The width of a table in a file or a pipe, which has no width of its own."""
+_FOLLOWER_SECONDS = 5
+"""How long to wait for the last count, which may be asked of a worker that hangs."""
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _PACKAGES = ("evaluate", "optimize", "pipelines", "visual_o1")
 
 
@@ -26,13 +31,14 @@ def _console(stderr: bool = False, width: int | None = None) -> Console:
     return Console(markup=False, highlight=False, emoji=False, width=width, **plain)
 
 
-_out, _err = _console(), _console(stderr=True)
+_out = _console()
+_err = _console(stderr=True)
 
 
 def printable(text: str) -> str:
-    """With escapes for control characters, which would drive the terminal, and for what its encoding lacks."""
+    """Escapes control characters, which would drive the terminal, and any character that its encoding lacks."""
     text = text.encode(_out.encoding, "backslashreplace").decode(_out.encoding)
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
+    return _CONTROL_CHARACTER.sub(lambda match: repr(match[0]).strip("'"), text)
 
 
 def say(text: str = "", style: str | None = None) -> None:
@@ -40,46 +46,65 @@ def say(text: str = "", style: str | None = None) -> None:
 
 
 def show_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    table = Table(*(Column(printable(name), overflow="fold") for name in header), box=box.SIMPLE_HEAD, show_edge=False)
+    columns = [Column(printable(name), overflow="fold") for name in header]
+    table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False)
     for row in rows:
         table.add_row(*map(printable, row))
     say(f"\n{title}", "bold")
-    (_out if _out.is_terminal else _console(width=160)).print(table)
+    console = _out if _out.is_terminal else _console(width=_PLAIN_WIDTH)
+    console.print(table)
 
 
 def show_facts(title: str, facts: dict[str, str]) -> None:
     say(f"\n{title}", "bold")
+    width = max(map(len, facts), default=0)
     for name, fact in facts.items():
-        say(f"  {name:{max(map(len, facts))}}  {fact}")
+        say(f"  {name:{width}}  {fact}")
 
 
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        text, style = printable(record.getMessage()), None
-        if record.levelno >= logging.WARNING:
-            text, style = f"warning: {text}", "yellow"
+        text = printable(record.getMessage())
         _write_over("")
-        _err.print(text, style=style, soft_wrap=True)
+        if record.levelno >= logging.WARNING:
+            _err.print(f"warning: {text}", style="yellow", soft_wrap=True)
+        else:
+            _err.print(text, soft_wrap=True)
 
 
 @contextmanager
 def showing_logs() -> Iterator[None]:
     """Shows our own packages' messages, and no library's. Their loggers are as before afterwards."""
-    before = {logger: (logger.handlers, logger.level, logger.propagate) for logger in map(logging.getLogger, _PACKAGES)}
-    for logger in before:
-        logger.handlers, logger.propagate = [_Handler()], False
-        logger.setLevel(logging.INFO)
+    with ExitStack() as undo:
+        for package in _PACKAGES:
+            undo.enter_context(_showing(logging.getLogger(package)))
+        yield
+
+
+@contextmanager
+def _showing(logger: logging.Logger) -> Iterator[None]:
+    handlers = logger.handlers
+    propagate = logger.propagate
+    level = logger.level
+    logger.handlers = [_Handler()]
+    logger.propagate = False
+    logger.setLevel(logging.INFO)
     try:
         yield
     finally:
-        for logger, (handlers, level, propagate) in before.items():
-            logger.handlers, logger.propagate = handlers, propagate
-            logger.setLevel(level)
+        logger.handlers = handlers
+        logger.propagate = propagate
+        logger.setLevel(level)
+
+
+def _can_write_over() -> bool:
+    return _err.is_terminal or _IN_NOTEBOOK
 
 
 def _write_over(text: str) -> None:
-    if _err.is_terminal or _IN_NOTEBOOK:
-        print(f"\r{text:{_err.width - 1}.{_err.width - 1}}\r", end="", file=_err.file, flush=True)
+    if _can_write_over():
+        width = _err.width - 1  # a full line would wrap
+        print(f"\r{text:{width}.{width}}\r", end="", file=_err.file, flush=True)
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,25 +131,30 @@ class Progress:
 
 @contextmanager
 def showing_progress(count: Callable[[], Count], most: int, unit: str, stage: str) -> Iterator[Progress]:
-    """In a line that is written over on a terminal and in a notebook, and else now and then.
+    """Shows progress in a line that is written over on a terminal and in a notebook, and elsewhere now and then.
 
     `count` is called every second, from another thread, and once more at the end.
     """
-    progress, finished = Progress(most, unit, stage), threading.Event()
-
-    def follow() -> None:
-        with suppress(UserError):  # a worker has died, which the run itself reports
-            seconds = itertools.count(1)
-            while not finished.wait(1):
-                _write_over(line := progress.line(count()))
-                if not (_err.is_terminal or _IN_NOTEBOOK or next(seconds) % _PLAIN_EVERY_SECONDS):
-                    _err.print(line, soft_wrap=True)
-            count()
-
-    (follower := threading.Thread(target=follow, daemon=True)).start()
+    progress = Progress(most, unit, stage)
+    finished = threading.Event()
+    follower = threading.Thread(target=_follow, args=(progress, count, finished), daemon=True)
+    follower.start()
     try:
         yield progress
     finally:
         finished.set()
-        follower.join(5)
+        follower.join(_FOLLOWER_SECONDS)
         _write_over("")
+
+
+def _follow(progress: Progress, count: Callable[[], Count], finished: threading.Event) -> None:
+    with suppress(UserError):  # a worker has died, which the run itself reports
+        seconds = 0
+        while not finished.wait(1):
+            seconds += 1
+            line = progress.line(count())
+            if _can_write_over():
+                _write_over(line)
+            elif seconds % _PLAIN_EVERY_SECONDS == 0:
+                _err.print(line, soft_wrap=True)
+        count()

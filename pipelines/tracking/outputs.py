@@ -20,7 +20,7 @@ from optimize.learning.protocol import Findings
 from optimize.selection.leaderboard import Candidate, Leaderboard
 from pipelines.report import figures
 from pipelines.report.cards import address
-from pipelines.report.overview import label
+from pipelines.report.names import label
 from pipelines.report.page import render
 from pipelines.report.record import CHANGES, Report, problem
 from pipelines.tracking.folder import RunFolder

@@ -13,7 +13,7 @@ from evaluate.errors import UserError
 from evaluate.files import digest
 from optimize.experience import FILES, Experience, as_one_prompt
 from pipelines.config.settings import MlflowSettings
-from pipelines.report.overview import KINDS
+from pipelines.report.names import KINDS
 from pipelines.tracking.tracker import Tracker, action_in_words
 from pipelines.tracking.worker import CHAMPION, Found, database, open_store
 

@@ -17,7 +17,8 @@ from evaluate.results import Outcome
 from optimize.experience import FILES
 from pipelines.config.settings import MlflowSettings
 from pipelines.report import figures
-from pipelines.report.overview import KINDS, answers, deciding_lead, label, subject
+from pipelines.report.names import KINDS, label
+from pipelines.report.overview import answers, deciding_contest, subject
 from pipelines.tracking import worker
 from pipelines.tracking.folder import DOUBTFUL, OUTPUTS, RunFolder
 from pipelines.tracking.worker import Run, candidates_link, open_store, without_password
@@ -196,12 +197,12 @@ def _figures(summary: dict[str, Any]) -> dict[str, float]:
     metrics: dict[str, float] = {}
     rows = "test" if "candidates" in summary else "scored"
     if "verdict" in summary:
-        evidence, rival = deciding_lead(summary["verdict"])
+        contest = deciding_contest(summary["verdict"])
         for kind, one in summary["results"][subject(summary)].items():
             metrics |= {f"{rows.title()} score/{KINDS[kind]}": round(100 * one["score"], 1)}
             metrics |= {f"{rows.title()} rows/{KINDS[kind]}": one["n"]}
-        for name, lead in evidence["over"].items():
-            title = f"{rows.title()} lead" if name == rival else f"{rows} lead/over {label(name)}"
+        for name, lead in contest.evidence["over"].items():
+            title = f"{rows.title()} lead" if name == contest.rival else f"{rows} lead/over {label(name)}"
             parts = dict(zip(_LEAD, (lead["difference"], *(lead["ci"] or ())), strict=False))
             metrics |= {f"{title}/{part}": round(100 * value, 1) for part, value in parts.items()}
     metrics |= {f"cost/{name}": value for name, value in summary["cost"].items()}
