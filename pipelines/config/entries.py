@@ -2,7 +2,8 @@
 
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -44,7 +45,7 @@ class EvaluateSettings(ScoringSettings):
 
 
 def experience_of(reference: Any, settings: Any, config: Config, selected: bool = False) -> Experience:
-    """From an object, a file, a run's folder or id, `latest` or an alias. An alias is of the task that was named."""
+    """`reference` is an object, a file, a run's folder or id, `latest`, or an alias of the task that was named."""
     if isinstance(reference, Experience):
         return reference
     if not isinstance(reference, str):
@@ -54,18 +55,28 @@ def experience_of(reference: Any, settings: Any, config: Config, selected: bool 
 
 
 def entry_names(kind: str, references: Sequence[Any]) -> list[str]:
-    """One alone is named by its kind, and each of several by as little of its path as tells them apart."""
+    """One entry alone is named by its kind, and each of several by as little of its path as tells them apart."""
     if len(references) == 1:
         return [kind]
-    paths = [Path(one) if isinstance(one, str) else Path(str(n)) for n, one in enumerate(references, 1)]
-    for labels in ([path.stem for path in paths], [path.name for path in paths], [str(path) for path in paths]):
+    # An object has no path, and goes by its place in the list.
+    paths = [Path(one if isinstance(one, str) else str(number)) for number, one in enumerate(references, 1)]
+    stems = [path.stem for path in paths]
+    file_names = [path.name for path in paths]
+    whole_paths = [str(path) for path in paths]
+    for labels in (stems, file_names, whole_paths):
         if len(set(labels)) == len(labels):
             return [f"{kind}: {label}" for label in labels]
     raise UserError(f"{kind} names the same one twice. Leave one out.")
 
 
+@dataclass(frozen=True, slots=True)
+class Adapter:
+    folder: Path
+    card: AdapterCard
+
+
 class Sources:
-    """The files that the user named."""
+    """The files that the user named. Experiences and adapters go by the names of their entries."""
 
     def __init__(self, settings: EvaluateSettings, config: Config) -> None:
         texts = [_advice(Path(one)) for one in listed(settings.experience) if _is_text_file(one)]
@@ -73,27 +84,40 @@ class Sources:
             raise UserError("experience takes one text file. Score the others in runs of their own, with baseline=.")
         given = [one for one in listed(settings.experience) if not _is_text_file(one)]
         self.references = dict(zip(entry_names("experience", given), given, strict=True))
+        """How the user named each experience."""
         self.experiences = {name: experience_of(one, settings, config) for name, one in self.references.items()}
         self.first = next(iter(self.experiences.values()), None)
         """Its task, its student and the prompt that it was learned against hold for the whole run."""
-        self.text = texts[0] if texts else advice_in(self.first.strategy if self.first else None)
-        """For the empirical strategies: the user's own, or that of the first experience."""
-        cards = [AdapterCard.find(Path(folder)) for folder in listed(settings.adapter)]
-        names = ["adapter"] if len(cards) == 1 else [f"adapter, {card.augmentation}" for _, card in cards]
-        if len(set(names)) < len(names):
-            names = [f"adapter {number}" for number in range(1, len(cards) + 1)]
-        self.adapters = dict(zip(names, cards, strict=True))
+        self.text = advice_in(self.first.strategy if self.first else None)
+        """The advice for the empirical strategies: the user's own, or else that of the first experience."""
+        if texts:
+            self.text = texts[0]
+        self.adapters = _adapters(listed(settings.adapter))
+        cards = [adapter.card for adapter in self.adapters.values()]
+        self.first_card = cards[0] if cards else None
         self.learned_from = {digest for one in self.experiences.values() for digest in one.source.learned_from}
-        self.learned_from.update(*(card.learned_from for _, card in cards))
+        self.learned_from |= {digest for card in cards for digest in card.learned_from}
 
     def unseen(self, samples: Sequence[Sample]) -> list[Sample]:
-        """Those whose photos were not learned from, and are no copies of any here that was."""
+        """Returns the rows whose photos were not learned from, and are no copies of any here that was."""
         seen = {sample.group for sample in samples if not self.learned_from.isdisjoint(hashes_of(sample))}
-        if not (rows := [sample for sample in samples if sample.group not in seen]):
+        rows = [sample for sample in samples if sample.group not in seen]
+        if not rows:
             raise UserError("All of these images were learned from. Use data.split=test, or keep_seen=true.")
         if len(rows) < len(samples):
             log.info("%d rows are left out, since their images were learned from.", len(samples) - len(rows))
         return rows
+
+
+def _adapters(folders: Sequence[str]) -> dict[str, Adapter]:
+    """Several adapters are named by their augmentation, or numbered where that does not tell them apart."""
+    adapters = [Adapter(*AdapterCard.find(Path(folder))) for folder in folders]
+    if len(adapters) == 1:
+        return {"adapter": adapters[0]}
+    by_augmentation = {f"adapter, {adapter.card.augmentation}": adapter for adapter in adapters}
+    if len(by_augmentation) == len(adapters):
+        return by_augmentation
+    return {f"adapter {number}": adapter for number, adapter in enumerate(adapters, 1)}
 
 
 def _is_text_file(reference: Any) -> bool:
@@ -113,7 +137,7 @@ def _advice(file: Path) -> str:
 
 
 def named_strategies(config: Config, wanted: Sequence[Any], prompt: Prompt) -> dict[str, Strategy]:
-    """Each is the name of a file in strategy/, or in Python a class or an object, which has a prompt of its own."""
+    """Each of `wanted` names a file in strategy/, or in Python is a class or an object. An object keeps its prompt."""
     strategies: dict[str, Strategy] = {}
     for one in wanted:
         if isinstance(one, str):
@@ -123,31 +147,47 @@ def named_strategies(config: Config, wanted: Sequence[Any], prompt: Prompt) -> d
         if not hasattr(strategy, "max_calls"):
             raise UserError(f"strategies holds {one!r:.60}. Give a name, or a strategy with max_calls and answer.")
         name = type(strategy).__name__
-        strategies[f"{name} {len(strategies) + 1}" if name in strategies else name] = strategy
+        if name in strategies:
+            name = f"{name} {len(strategies) + 1}"
+        strategies[name] = strategy
     return strategies
 
 
 def strategies_of(config: Config, settings: EvaluateSettings, prompt: Prompt, sources: Sources) -> dict[str, Strategy]:
-    """By the name of their entry. Where several are compared, direct is among them."""
+    """Returns all that a model is to answer with, by the name of its entry."""
+    wanted = _wanted_strategies(settings, sources)
+    wishes = _wishes(settings, sources)
+    strategies = named_strategies(config, wanted, prompt)
+    for name, strategy in strategies.items():
+        if isinstance(strategy, BaseModel) and name in wanted:  # the user's own object stays as it is
+            update = {key: value for key, value in wishes.items() if key in type(strategy).model_fields}
+            strategies[name] = strategy.model_copy(update=update)
+    for name, experience in sources.experiences.items():
+        strategies[name] = experience.strategy
+    for name, adapter in sources.adapters.items():
+        strategies[name] = Direct(prompt=adapter.card.prompt or prompt)
+    return strategies
+
+
+def _wanted_strategies(settings: EvaluateSettings, sources: Sources) -> list[Any]:
+    """A text file of advice brings in empirical. Where several are compared, or none is named, direct is added."""
     wanted = list(settings.strategies)
     if sources.text and not sources.experiences and not any(str(one).startswith("empirical") for one in wanted):
         wanted.append("empirical")
-    nothing = not (wanted or sources.experiences or sources.adapters or settings.predictions)
-    several = len(set(map(str, wanted))) > 1 or len(sources.experiences) > 1
-    if "direct" not in wanted and (nothing or several or settings.arms):
+    names_nothing = not (wanted or sources.experiences or sources.adapters or settings.predictions)
+    names_several = len({str(one) for one in wanted}) > 1 or len(sources.experiences) > 1
+    if "direct" not in wanted and (names_nothing or names_several or settings.arms):
         wanted.insert(0, "direct")
-    wishes = settings.reasoning.model_dump(exclude_none=True)  # for whichever strategies have these fields
+    return wanted
+
+
+def _wishes(settings: EvaluateSettings, sources: Sources) -> dict[str, Any]:
+    """Returns the values that the settings ask for, in whichever strategies have these fields."""
+    wishes = settings.reasoning.model_dump(exclude_none=True)
     if settings.ablation.no_synthesis:
         wishes["synthesis"] = None
     if settings.ablation.no_reflection:
         wishes["reflection"] = False
     elif sources.text:
         wishes["experience"] = sources.text
-    strategies = named_strategies(config, wanted, prompt)
-    for name, strategy in strategies.items():
-        if isinstance(strategy, BaseModel) and name in wanted:
-            update = {key: value for key, value in wishes.items() if key in type(strategy).model_fields}
-            strategies[name] = strategy.model_copy(update=update)
-    adapters = {name: Direct(prompt=card.prompt or prompt) for name, (_, card) in sources.adapters.items()}
-    frozen: Mapping[str, Any] = {name: experience.strategy for name, experience in sources.experiences.items()}
-    return {**strategies, **frozen, **adapters}
+    return wishes

@@ -1,0 +1,1 @@
+"""The steps of the `evaluate` command. `pipelines/evaluate.py` takes them in order."""
