@@ -27,8 +27,8 @@ from pipelines.config.compose import Config, build
 from pipelines.config.settings import MlflowSettings, Section, student_for
 from pipelines.report.names import KINDS
 from pipelines.report.terminal import say
-from pipelines.tracking.registry import load_experience
-from pipelines.tracking.worker import explaining
+from pipelines.tracking.errors import explaining
+from pipelines.tracking.lookup import load_experience
 
 _NEEDED = (
     "mlflow",

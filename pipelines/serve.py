@@ -20,7 +20,7 @@ from pipelines.proxy.capture import Capture
 from pipelines.proxy.student import InProcess, Student
 from pipelines.proxy.upstream import Upstream
 from pipelines.report.terminal import show_facts
-from pipelines.tracking.registry import load_experience
+from pipelines.tracking.lookup import load_experience
 
 log = logging.getLogger("pipelines")
 _TASK = "vqa"

@@ -13,7 +13,7 @@ import psutil
 
 from pipelines.config.compose import compose
 from pipelines.config.settings import RunSettings
-from pipelines.tracking.worker import explaining
+from pipelines.tracking.errors import explaining
 
 ROOT = Path(__file__).parents[1]
 KEY = "sk-very-secret-key"

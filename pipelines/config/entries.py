@@ -21,7 +21,7 @@ from optimize.strategies.empirical import advice_in
 from optimize.strategies.protocol import Strategy
 from pipelines.config.compose import Config, build, listed
 from pipelines.config.settings import ScoringSettings, Section
-from pipelines.tracking.registry import load_experience
+from pipelines.tracking.lookup import load_experience
 
 log = logging.getLogger("pipelines")
 

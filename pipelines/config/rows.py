@@ -1,6 +1,7 @@
 """Loads the rows that a command's settings name, from a file or from MLflow."""
 
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 from evaluate.data.dataset import Dataset, Photos, load
@@ -8,7 +9,8 @@ from evaluate.errors import UserError
 from evaluate.files import digest
 from evaluate.tasks.protocol import Task
 from pipelines.config.settings import DataSettings
-from pipelines.tracking.worker import absolute, database, open_store
+from pipelines.tracking.address import absolute, database
+from pipelines.tracking.worker import open_store
 
 _TRACES = "mlflow:"
 
@@ -16,15 +18,21 @@ _TRACES = "mlflow:"
 def load_rows(
     settings: DataSettings, task: Task, photos: Photos = "needed", in_memory: Iterable[Any] | None = None
 ) -> Dataset:
-    """Traces are written to the cache as a chat log, and are read from there."""
-    spec, uri = settings.data, settings.mlflow.uri
+    """The rows `in_memory` take the place of data.path."""
+    spec = settings.data
     if str(spec.path).startswith(_TRACES) and in_memory is None:
-        experiment = str(spec.path).removeprefix(_TRACES)
-        if (file := database(uri)) and not file.is_file():
-            raise UserError(
-                f"data.path={spec.path}: {file} does not exist. Set mlflow.uri to your application's store."
-            )
-        folder = settings.cache_dir / "traces" / digest([absolute(uri), experiment])[:16]
-        with open_store(uri) as store:
-            spec = spec.model_copy(update={"path": store.write_log(experiment, folder)})
+        spec = spec.model_copy(update={"path": _log_of_traces(settings)})
     return load(task, spec, settings.seed, settings.cache_dir, photos, in_memory)
+
+
+def _log_of_traces(settings: DataSettings) -> Path:
+    """Writes an experiment's traces to the cache as a chat log, and returns that file."""
+    path = settings.data.path
+    uri = settings.mlflow.uri
+    file = database(uri)
+    if file and not file.is_file():
+        raise UserError(f"data.path={path}: {file} does not exist. Set mlflow.uri to your application's store.")
+    experiment = str(path).removeprefix(_TRACES)
+    folder = settings.cache_dir / "traces" / digest([absolute(uri), experiment])[:16]
+    with open_store(uri) as store:
+        return store.write_log(experiment, folder)

@@ -16,7 +16,7 @@ from evaluate.tasks.rescoring import credit_of
 from optimize.experience import advised_entry
 from optimize.selection.regression import check_regression
 from pipelines.config.settings import MlflowSettings
-from pipelines.tracking.registry import fetch_run_files
+from pipelines.tracking.lookup import fetch_run_files
 
 log = logging.getLogger("pipelines")
 _Lines = dict[str, list[dict[str, Any]]]

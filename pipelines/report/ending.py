@@ -12,7 +12,7 @@ from pipelines.report.deployment import short
 from pipelines.report.names import KINDS, label
 from pipelines.report.page import summary_html
 from pipelines.report.terminal import printable, say, show_facts, show_table
-from pipelines.tracking.worker import DEFAULT, absolute, without_password
+from pipelines.tracking.address import DEFAULT, absolute, without_password
 
 _MOST_LESSONS = 20
 _MOST_KINDS = 10

@@ -17,9 +17,19 @@ _BUILTIN = 3
 """The version of the built-in sets. The first release recorded none."""
 _RUNS = Path("artifacts/runs")
 DOUBTFUL = "doubtful.csv"
-OUTPUTS = (
-    *("summary.json", "predictions.jsonl", "report.html", "experience.json", "reflections.jsonl"),
-    *("submission.json", "screened.jsonl", "screened.csv", "frame.json", "incumbent.json", DOUBTFUL),
+_OUTPUTS = (
+    "summary.json",
+    "predictions.jsonl",
+    "report.html",
+    "experience.json",
+    "reflections.jsonl",
+    "submission.json",
+    "screened.jsonl",
+    "screened.csv",
+    "frame.json",
+    "incumbent.json",
+    DOUBTFUL,
+    "adapter",
 )
 _FREE = re.compile(
     r"output_dir|cache_dir|max_failed_share|dry_run|refresh|(mlflow|ray|report)\..*|data\.(path|images|allow_outside)"
@@ -36,7 +46,7 @@ _UNTIL_RESULT = re.compile(r"(student|teacher|judge|disambiguator|decider|task\.
 
 
 def builtin_version(folder: Path) -> int:
-    """That of the built-in sets with which the folder's run began. Before the third, no set was in shorthand."""
+    """Returns the version of the built-in sets with which the folder's run began, or today's for a new folder."""
     state = read_json(folder / "run.json") if (folder / "run.json").is_file() else None
     return int(state.get("builtin", 1)) if isinstance(state, dict) else _BUILTIN
 
@@ -44,44 +54,66 @@ def builtin_version(folder: Path) -> int:
 class RunFolder:
     def __init__(self, config: Config, path: Path | None, contents: dict[str, Any]) -> None:
         """`contents` holds what the config only names, such as the hash of the data."""
-        settings = {key: value for key, value in config.described().items() if not _FREE.fullmatch(key)}
-        identity = json.loads(json.dumps({"command": config.command, **settings, **contents}))
+        self._settings = {key: value for key, value in config.described().items() if not _FREE.fullmatch(key)}
+        self._given = config.given
+        identity = {"command": config.command, **self._settings, **contents}
+        identity = json.loads(json.dumps(identity))  # so that it equals what is read back from run.json
         self.path = path or (_RUNS / f"{config.command}-{digest(identity)[:8]}").absolute()
-        self._state: dict[str, Any] = {"format": FORMAT, "identity": identity, "token": uuid.uuid4().hex}
-        self._state |= {"builtin": builtin_version(self.path), "attempt": uuid.uuid4().hex[:12]}
-        self._settings, self._given = settings, config.given
+        self._state: dict[str, Any] = {
+            "format": FORMAT,
+            "identity": identity,
+            "token": uuid.uuid4().hex,
+            "builtin": builtin_version(self.path),
+            "attempt": uuid.uuid4().hex[:12],
+        }
         if (self.path / "run.json").exists():
             self._resume(read_json(self.path / "run.json"))
-        elif taken := [name for name in (*OUTPUTS, "adapter") if (self.path / name).exists()]:
+        elif taken := [name for name in _OUTPUTS if (self.path / name).exists()]:
             raise UserError(f"{self.path} holds a {taken[0]} that this run would overwrite. Choose another output_dir.")
 
     def _resume(self, state: Any) -> None:
         if not isinstance(state, dict) or state.get("format") != FORMAT:
             raise UserError(f"{self.path / 'run.json'} is not of a run that can be resumed. Choose another output_dir.")
-        old, new = state["identity"], self._state["identity"]
-        changed = [key for key in old if old[key] != new.get(key)]
-        # Any other key that the folder does not know is a later release's default.
-        sections = {key.partition(".")[0] for key in old}
-        unknown = [key for key, value in self._settings.items() if key not in old and value not in (None, [], {})]
-        changed += [key for key in unknown if key in self._given or (new[key] and key.split(".")[0] not in sections)]
+        old = state["identity"]
+        new = self._state["identity"]
+        changed = [key for key in old if old[key] != new.get(key)] + self._added_keys(old)
         if refused := [key for key in changed if not self._may_change(key, changed)]:
-            lines = [f"{key}: was {old.get(key)}, is {new.get(key)}" for key in refused]
-            shown = "\n  ".join(lines if old["command"] == new["command"] else lines[:1])
+            if old["command"] != new["command"]:  # then nearly every key differs
+                refused = refused[:1]
+            shown = "\n  ".join(f"{key}: was {old.get(key)}, is {new.get(key)}" for key in refused)
             raise UserError(f"{self.path} holds another run. Choose another output_dir. What differs:\n  {shown}")
-        self._state["attempt"] = state.get("attempt") or self._state["attempt"]
+        if state.get("attempt"):
+            self._state["attempt"] = state["attempt"]
         if not changed:
             self._state["token"] = state["token"]
+
+    def _added_keys(self, old: dict[str, Any]) -> list[str]:
+        """Returns the keys that the folder does not know, and that the user set or that switch on a new section.
+
+        Any other key that it does not know is a later release's default.
+        """
+        old_sections = {key.partition(".")[0] for key in old}
+        added = []
+        for key, value in self._settings.items():
+            if key in old or value in (None, [], {}):
+                continue
+            is_in_new_section = key.partition(".")[0] not in old_sections
+            if key in self._given or (value and is_in_new_section):
+                added.append(key)
+        return added
 
     def _may_change(self, key: str, changed: list[str]) -> bool:
         if key in ("prompt_hash", "scored_hash") and "prompt.max_tokens" in changed:  # they cover that key
             return True
-        has_result = any((self.path / name).exists() for name in ("summary.json", "checkpoint.zip"))
-        is_free = _UNTIL_RESULT.fullmatch(key) or key == "scored_hash"
-        return bool(_ADVISED.fullmatch(key) or (is_free and not has_result))
+        if _ADVISED.fullmatch(key):
+            return True
+        if _UNTIL_RESULT.fullmatch(key) or key == "scored_hash":
+            return not any((self.path / name).exists() for name in ("summary.json", "checkpoint.zip"))
+        return False
 
     @property
     def tags(self) -> dict[str, str]:
-        """Of its MLflow run, which is found again by the token, however the process ended."""
+        """These are the tags of its MLflow run, which is found again by the token, however the process ended."""
         known = {name: self._state["identity"].get(name, "") for name in ("command", "data_hash")}
         return known | {"folder_token": self._state["token"]}
 
@@ -95,7 +127,7 @@ class RunFolder:
         write_json(self.path / "run.json", self._state | {"attempt": None})
 
     def claim(self) -> FileLock:
-        """Release it at the end. The system does so for a process that is killed."""
+        """Locks the folder. Release the lock at the end; the system does so for a process that is killed."""
         self.path.mkdir(parents=True, exist_ok=True)
         lock = FileLock(self.path / ".lock", blocking=False)
         try:
@@ -106,6 +138,12 @@ class RunFolder:
             partial.unlink()
         write_json(self.path / "run.json", self._state)
         return lock
+
+    def outputs(self) -> list[Path]:
+        """Returns the absolute paths of the results that are in the folder."""
+        folder = self.path.absolute()
+        named = [folder / name for name in _OUTPUTS]
+        return [path for path in named if path.exists()] + list(folder.glob("submission-*"))
 
     def write_summary(self, summary: dict[str, Any]) -> None:
         write_json(self.path / "summary.json", {"format": FORMAT, **summary})

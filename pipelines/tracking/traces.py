@@ -17,6 +17,8 @@ from evaluate.files import digest, json_lines, write_atomically
 
 PAGE = 100
 """How many traces are asked for at a time."""
+_MOST_NAMED = 30
+"""How many experiments an error message lists."""
 _MODEL_CALLS = ("CHAT_MODEL", "LLM")
 _USUAL_EXPECTATION = "expected_response"
 _NOBODY = ("default", "", None)
@@ -25,12 +27,16 @@ OUR_OWN = "visual-o1"
 
 
 def write_log(client: Any, experiment: str, folder: Path) -> Path:
-    """A line for each trace that has a call of a model, oldest first. Photos that are there already are kept."""
+    """Writes a line for each trace with a call of a model, oldest first. Photos that are there already are kept."""
     found = client.get_experiment_by_name(experiment)
     if found is None:
-        names = ", ".join(one.name for one in client.search_experiments(max_results=30))
+        names = ", ".join(one.name for one in client.search_experiments(max_results=_MOST_NAMED))
         raise UserError(f"data.path: there is no MLflow experiment {experiment!r}. Check mlflow.uri. It has: {names}.")
-    lines = [line for trace in _traces(client, found.experiment_id) if (line := _line(trace, folder))]
+    lines = []
+    for trace in _traces(client, found.experiment_id):
+        call = _main_call(trace)
+        if call and trace.info.state == "OK":
+            lines.append(_line(trace, call, folder))
     if not lines:
         raise UserError(
             f"data.path: the MLflow experiment {experiment!r} has no trace of a call to a model. Call "
@@ -47,17 +53,20 @@ def _traces(client: Any, experiment_id: str) -> Iterator[Any]:
             locations=[experiment_id], max_results=PAGE, order_by=["timestamp_ms ASC"], page_token=token
         )
         yield from (trace for trace in page if OUR_OWN not in trace.info.tags)
-        if not (token := page.token):
+        token = page.token
+        if not token:
             return
 
 
-def _line(trace: Any, folder: Path) -> dict[str, Any] | None:
-    """Of several calls, the last one with a photo gave the reply that people saw."""
+def _main_call(trace: Any) -> Any:
+    """Of several calls of a model, the last one with a photo gave the reply that people saw. There may be none."""
     calls = [span for span in trace.data.spans if span.span_type in _MODEL_CALLS and isinstance(span.inputs, dict)]
-    calls = [span for span in calls if span.inputs.keys() & {"messages", "input"}]
-    if not calls or trace.info.state != "OK":
-        return None
-    call = max(calls, key=lambda span: ('image_url"' in json.dumps(span.inputs), span.start_time_ns))
+    calls = [span for span in calls if "messages" in span.inputs or "input" in span.inputs]
+    with_a_photo = [span for span in calls if 'image_url"' in json.dumps(span.inputs)]
+    return max(with_a_photo or calls, key=lambda span: span.start_time_ns, default=None)
+
+
+def _line(trace: Any, call: Any, folder: Path) -> dict[str, Any]:
     own_tags = {name: value for name, value in trace.info.tags.items() if not name.startswith("mlflow.")}
     metadata = {name: value for name, value in trace.info.trace_metadata.items() if not name.startswith("mlflow.")}
     line = {
@@ -95,7 +104,7 @@ def _with_files(value: Any, trace: Any, folder: Path) -> Any:
 
 
 def _reference(assessments: list[Any]) -> dict[str, Any]:
-    """The latest `expected_response`, or the one expectation. Several with other names are the fields of an object."""
+    """The reference is the latest `expected_response`, or the one expectation. Several are an object's fields."""
     in_order = sorted(assessments, key=lambda one: one.last_update_time_ms or 0)
     expected = {one.name: one.value for one in in_order if isinstance(one, Expectation)}
     expected.pop("expected_facts", None)  # these two are for MLflow's own judges, and are no answer
@@ -108,10 +117,10 @@ def _reference(assessments: list[Any]) -> dict[str, Any]:
 
 
 def _feedback(assessments: list[Any]) -> dict[str, Any]:
-    """People's, or where there is none, that of MLflow's judges. Its author counts as the row's user."""
+    """People's feedback counts, or else that of MLflow's judges. A comment's author is taken as the row's user."""
     given = [one for one in assessments if isinstance(one, Feedback) and not one.error]
-    given = [one for one in given if one.source.source_type != "LLM_JUDGE"] or given
-    given.sort(key=lambda one: one.last_update_time_ms or 0)
+    from_people = [one for one in given if one.source.source_type != "LLM_JUDGE"]
+    given = sorted(from_people or given, key=lambda one: one.last_update_time_ms or 0)
     ratings = [one.value for one in given if is_a_rating(one.value)]
     comments = [one.value for one in given if isinstance(one.value, str) and not is_a_rating(one.value)]
     comments += [one.rationale for one in given if one.rationale]

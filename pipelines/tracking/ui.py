@@ -12,8 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from evaluate.errors import UserError
-from pipelines.tracking.worker import DEFAULT, absolute, database, explaining
+from pipelines.tracking.address import DEFAULT, absolute, database
+from pipelines.tracking.errors import explaining
 
+_SIGNS_OF_A_SCREEN = ("DISPLAY", "WAYLAND_DISPLAY", "BROWSER")
 _KEEP_THE_VIEW = """<script>{
 const [page, query] = location.hash.split("?");
 const given = new URLSearchParams(query), key = given.get("viewStateShareKey");
@@ -24,7 +26,7 @@ if (key && given.get("searchFilter")?.includes(key))
 
 
 def create_app() -> Any:
-    """MLflow's own server, under the entry point `mlflow.app`, with a page that keeps its view on a reload."""
+    """Returns MLflow's own server, with a page that keeps its view on a reload. `mlflow.app` points here."""
     from mlflow.server import app as pages
     from mlflow.server.fastapi_app import app
 
@@ -40,12 +42,8 @@ def main() -> None:
     parser.add_argument("--port", "-p", type=int, default=5000)
     options, others = parser.parse_known_args()
     uri = absolute(options.backend_store_uri)
-    file = database(uri)
     try:
-        with explaining(uri):
-            from pipelines.tracking.store import Store
-
-            link = "" if file and not file.exists() else Store(uri).latest_view()
+        link = _latest_view(uri)
     except UserError as error:
         sys.exit(f"error: {error}")
     from mlflow.cli import cli
@@ -58,6 +56,15 @@ def main() -> None:
     cli(["server", "--workers=1", "--app-name=visual-o1", f"--backend-store-uri={uri}", *address, *others])
 
 
+def _latest_view(uri: str) -> str:
+    """Returns the link to the latest candidates, or "". It creates no store."""
+    file = database(uri)
+    with explaining(uri):
+        from pipelines.tracking.store import Store
+
+        return "" if file and not file.exists() else Store(uri).latest_view()
+
+
 def _open_when_ready(host: str, port: int, link: str) -> None:
     while True:
         with suppress(ConnectionRefusedError), socket.create_connection((host, port)):
@@ -66,7 +73,7 @@ def _open_when_ready(host: str, port: int, link: str) -> None:
     address = f"http://{host}:{port}/{link}"
     title = "The latest candidates" if link else "No optimize run yet"
     print(f"\n{title}: {address}\nCtrl-C stops the UI.", flush=True)
-    has_screen = sys.platform != "linux" or any(map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY", "BROWSER")))
+    has_screen = sys.platform != "linux" or any(os.environ.get(name) for name in _SIGNS_OF_A_SCREEN)
     if has_screen and sys.stdout.isatty():  # or else a text browser would take over the terminal
         webbrowser.open(address)
 

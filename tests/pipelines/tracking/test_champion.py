@@ -8,8 +8,9 @@ from evaluate.errors import UserError
 from optimize.experience import Experience, Source
 from optimize.strategies.direct import Direct, Prompt
 from pipelines.config.settings import MlflowSettings
-from pipelines.tracking.registry import load_experience, register
-from pipelines.tracking.worker import prompt_name
+from pipelines.tracking.lookup import load_experience
+from pipelines.tracking.protocol import prompt_name
+from pipelines.tracking.registry import register
 from tests.commands import client_of
 from tests.pipelines.tracking.test_tracking import tracker_of
 

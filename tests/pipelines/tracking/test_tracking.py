@@ -21,12 +21,13 @@ from optimize.strategies.direct import Prompt
 from optimize.strategies.parts.lessons import Lesson, Lessons
 from pipelines.config.compose import compose
 from pipelines.config.settings import MlflowSettings
-from pipelines.tracking import worker
+from pipelines.tracking.address import database
+from pipelines.tracking.candidates import params_of
 from pipelines.tracking.folder import RunFolder
-from pipelines.tracking.outputs import CandidateRuns, _params
-from pipelines.tracking.registry import fetch_run_files, load_experience
+from pipelines.tracking.lookup import fetch_run_files, load_experience
+from pipelines.tracking.outputs import CandidateRuns
 from pipelines.tracking.tracker import Tracker
-from pipelines.tracking.worker import Worker, database
+from pipelines.tracking.worker import Worker
 from tests.commands import ROOT, children, client_of, hosted, read
 from tests.scripted import Endpoint, problem_of, world_student
 
@@ -108,7 +109,7 @@ def test_two_runs_beside_an_open_mlflow_run_leave_it_and_the_process_as_they_wer
 
 
 def test_a_store_that_another_run_has_locked_ends_in_one_message(workplace, store, monkeypatch):
-    monkeypatch.setattr(worker, "LOCK_SECONDS", 0.1)
+    monkeypatch.setattr("pipelines.tracking.tracker.LOCK_SECONDS", 0.1)
     with FileLock(f"{database(store)}.lock"), pytest.raises(UserError, match=r"is locked.*mlflow\.db\.lock"):
         finished(store, "a", "locked")
     assert finished(store, "a", "locked")
@@ -202,7 +203,7 @@ def test_an_added_line_changes_no_other_parameter_of_a_candidate():
     def params(*texts):
         part = Lessons(lessons=[Lesson(text=text) for text in texts])
         strategy = Composed(prompt=Prompt(template="{instruction}"), parts=(part,))
-        return _params(Candidate("one", "lessons", strategy)).items()
+        return params_of(Candidate("one", "lessons", strategy)).items()
 
     lines = [f"Lesson number {number}." for number in range(6)]
     assert [text for _, text in params("A new one.", *lines) ^ params(*lines)] == ["A new one."]
