@@ -17,9 +17,8 @@ COMMANDS = {
 
 def main() -> None:
     name = sys.argv[1] if len(sys.argv) > 1 else "--help"
-    usage = "usage: visual-o1 COMMAND [key=value ...] [--help]\n\n" + "\n".join(
-        f"  {command:10} {job}" for command, job in COMMANDS.items()
-    )
+    commands = "\n".join(f"  {command:10} {job}" for command, job in COMMANDS.items())
+    usage = f"usage: visual-o1 COMMAND [key=value ...] [--help]\n\n{commands}"
     if name in ("-h", "--help"):
         print(usage)
     elif name in COMMANDS:

@@ -2,9 +2,11 @@
 
 import os
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from pipelines.evaluate import Evaluation
+    from pipelines.optimize import Optimization
     from pipelines.report.ending import RunResult
 
 Rows = str | os.PathLike[str] | Iterable[Any] | None
@@ -36,11 +38,13 @@ def evaluate(rows: Rows = None, **keys: Any) -> "RunResult":
     return _run(Evaluation, "evaluate", rows, keys)
 
 
-def _run(job: Any, command: str, rows: Rows, keys: dict[str, Any]) -> "RunResult":
+def _run(job: "type[Optimization | Evaluation]", command: str, rows: Rows, keys: dict[str, Any]) -> "RunResult":
     from pipelines.config.compose import from_arguments
     from pipelines.report.terminal import showing_logs
 
     if isinstance(rows, str | os.PathLike):
-        rows, keys = None, keys | {"data.path": rows}
+        keys = keys | {"data.path": rows}
+        rows = None
     with showing_logs():
-        return cast("RunResult", job(from_arguments(command, keys), rows).run())
+        config = from_arguments(command, keys)
+        return job(config, rows).run()

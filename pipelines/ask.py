@@ -5,13 +5,14 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from PIL.Image import Image
 from pydantic import Field
 
 from evaluate.data.images import file_bytes
 from evaluate.errors import UserError
 from evaluate.files import write_atomically
 from evaluate.models.lockstep import CallFailed
-from optimize.experience import Experience
+from optimize.experience import Answer, Experience
 from pipelines.config.command import command
 from pipelines.config.compose import Config, build, listed
 from pipelines.config.entries import experience_of
@@ -52,35 +53,53 @@ def ask(config: Config) -> None:
     settings = config.checked(AskSettings)
     if settings.to and settings.to.suffix.lower() not in (".png", ".jpg", ".jpeg"):
         raise UserError(f"to={settings.to} is no picture's name. End it in .png or .jpg.")
-    named = settings.experience and experience_of(settings.experience, settings, config)
-    experience = named or Experience.shipped(build("task", settings.task).name)
-    if (task := build("task", with_task_of(experience, config).values["task"])).name != experience.task:
+    if settings.experience:
+        experience = experience_of(settings.experience, settings, config)
+    else:
+        experience = Experience.shipped(build("task", settings.task).name)
+    task = build("task", with_task_of(experience, config).values["task"])
+    if task.name != experience.task:
         raise UserError(f"{settings.experience} was learned for another task. Use task={experience.task}.")
     student = make_model("student", student_for(experience, config), settings.cache_dir)
-    second = disambiguator_for(experience, settings.disambiguator)
-    second = second and make_model("disambiguator", second, settings.cache_dir)
+    second_model = None
+    if chosen := disambiguator_for(experience, settings.disambiguator):
+        second_model = make_model("disambiguator", chosen, settings.cache_dir)
+
+    images = listed(settings.image)
     try:
-        answer = experience.answer(listed(settings.image), settings.instruction.strip(), student, task, (), second)
+        answer = experience.answer(images, settings.instruction.strip(), student, task, disambiguator=second_model)
     except CallFailed as error:
         raise UserError(f"A model gave no reply ({error}).") from None
-    for lesson in answer.lessons:
-        log.info("lesson: %s", lesson.text)
-    if len(answer.steps) > 1 or answer.status != "answered" or answer.picture:
-        for step in answer.steps:
-            if step.text:
-                log.info("%s: %s", step.name, step.text)
-    if answer.confidence is not None:
-        log.info("%s, at a confidence of %.0f%%", answer.status, 100 * answer.confidence)
+    _log_steps(answer)
     if answer.status == "cut off":
         raise UserError("The student's answer was cut off. Raise max_tokens in the experience's prompt.")
     if not answer.text:
         raise UserError("The student's answer was empty. Try other words, or another student.")
     say(answer.text)
     if answer.picture:
-        names = (Path(f"{task.name}-{number}.png") for number in count(1))
-        path = settings.to or next(name for name in names if not name.exists())
-        write_atomically(path, file_bytes(answer.picture, "PNG" if path.suffix.lower() == ".png" else "JPEG"))
-        say(f"The picture is in {path}")
+        _save_picture(answer.picture, settings.to or _unused_name(task.name))
+
+
+def _log_steps(answer: Answer) -> None:
+    for lesson in answer.lessons:
+        log.info("lesson: %s", lesson.text)
+    is_just_the_reply = len(answer.steps) <= 1 and answer.status == "answered" and not answer.picture
+    if not is_just_the_reply:
+        for step in answer.steps:
+            if step.text:
+                log.info("%s: %s", step.name, step.text)
+    if answer.confidence is not None:
+        log.info("%s, at a confidence of %.0f%%", answer.status, 100 * answer.confidence)
+
+
+def _unused_name(task: str) -> Path:
+    paths = (Path(f"{task}-{number}.png") for number in count(1))
+    return next(path for path in paths if not path.exists())
+
+
+def _save_picture(picture: Image, path: Path) -> None:
+    write_atomically(path, file_bytes(picture, "PNG" if path.suffix.lower() == ".png" else "JPEG"))
+    say(f"The picture is in {path}")
 
 
 main = command("ask", ask)

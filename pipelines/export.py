@@ -1,11 +1,7 @@
 """The `export` command."""
 
-import inspect
 import logging
-import shutil
-import tempfile
-from importlib import import_module
-from importlib.metadata import version
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
@@ -29,60 +25,10 @@ from pipelines.report.names import KINDS
 from pipelines.report.terminal import say
 from pipelines.tracking.errors import explaining
 from pipelines.tracking.lookup import load_experience
+from pipelines.tracking.model_export import save_model
 
-_NEEDED = (
-    "mlflow",
-    "numpy",
-    "openai",
-    "pillow",
-    "pillow-heif",
-    "pydantic",
-    "pypdfium2",
-    "python-dateutil",
-    "pyyaml",
-    "rapidfuzz",
-    "regex",
-    "sacrebleu",
-)
-_FOR_WEIGHTS = ("accelerate", "torch", "transformers")
-_FOR_TASK = {"ris": ("pycocotools", "scipy", *_FOR_WEIGHTS), "vln": ("networkx",)}
 log = logging.getLogger("pipelines")
 _ENDINGS = {"json": ".json", "yaml": ".yaml", "text": ".txt", "python": ".py", "mlflow": "-model"}
-
-
-def save_model(experience: Experience, models: dict[str, HostedModel | LocalModel], folder: Path) -> None:
-    """Call this inside `explaining`. It replaces an earlier model in that folder, and nothing else."""
-    from mlflow.models import ModelSignature
-    from mlflow.pyfunc import save_model as save
-    from mlflow.types import ColSpec, Schema
-
-    if folder.exists() and not (folder.is_dir() and ((folder / "MLmodel").is_file() or not any(folder.iterdir()))):
-        raise UserError(f"to={folder} exists and is no MLflow model. Choose a new folder.")
-    needed = {*_NEEDED, *_FOR_TASK.get(experience.task, ())}
-    if any(isinstance(model, LocalModel) for model in models.values()):
-        needed.update(_FOR_WEIGHTS)
-    settings = {role: model.model_dump(mode="json", exclude={"cache_dir"}) for role, model in models.items()}
-    code = [str(Path(__file__).parents[1] / package) for package in ("evaluate", "optimize")]
-    own_modules = [name for name in experience.modules() if not name.startswith("optimize.")]
-    for package in {name.partition(".")[0] for name in own_modules}:
-        file = Path(inspect.getfile(import_module(package)))
-        code.append(str(file.parent if file.name == "__init__.py" else file))
-    columns = [ColSpec("string", name, required=name == "instruction") for name in ("image", "instruction", "history")]
-    folder.absolute().parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder.absolute().parent) as scratch:
-        experience.save(file := Path(scratch, "experience.json"))
-        save(
-            Path(scratch, "model"),
-            python_model=str(Path(__file__).parent / "tracking" / "pyfunc.py"),
-            artifacts={"experience": str(file)},
-            model_config={**settings, "modules": own_modules},
-            code_paths=code,
-            signature=ModelSignature(Schema(columns)),
-            pip_requirements=[f"{name}=={version(name).partition('+')[0]}" for name in sorted(needed)],
-        )
-        if folder.exists():
-            shutil.move(folder, Path(scratch, "earlier"))
-        Path(scratch, "model").rename(folder)
 
 
 class ExportSettings(Section):
@@ -108,37 +54,59 @@ def export(config: Config) -> None:
     """
     settings = config.checked(ExportSettings)
     experience = load_experience(settings.experience or settings.run, settings.mlflow, settings.task)
-    name = f"experience{_ENDINGS[settings.format]}"
-    path = settings.to or Path(name)
-    path = path / name if path.is_dir() and settings.format != "mlflow" else path
+    path = _destination(settings)
     if settings.format in ("python", "mlflow") and experience.task not in BUILTIN:
         raise UserError(f"format={settings.format} cannot run your own task, {experience.task}. Use format=json.")
     if settings.format == "yaml" and path.suffix.lower() not in (".yaml", ".yml"):
         raise UserError(f"to={path} would not load back as YAML. End it in .yaml.")
-    if settings.format in ("json", "yaml"):
-        _write(path, experience.as_file(path))
-    elif settings.format == "text":
+    if settings.format == "text":
         _write_prompt(experience, path)
         return
-    elif settings.format == "python":
-        _write(path, as_python(experience, path.name))
-        if experience.task != "vqa":
-            log.warning("For task=%s, the file only clarifies. Your own model carries it out.", experience.task)
+
+    if settings.format == "python":
+        _write_python(experience, path)
+    elif settings.format == "mlflow":
+        _write_model(experience, path, config, settings.mlflow.uri)
     else:
-        roles = ("student", "disambiguator") if experience.disambiguator else ("student",)
-        models = {role: _carried(role, experience, config) for role in roles}
-        with explaining(settings.mlflow.uri):
-            save_model(experience, models, path)
-    task = builtin_task(experience.task) if experience.task in BUILTIN else Task
-    if set(quoted_in(experience.strategy)) - {*task.examples, *(one[2:] for one in task.follow_up_examples)}:
+        _write(path, experience.as_file(path))
+    if _quotes_training_rows(experience):
         log.warning("The experience's examples hold text from your training rows.")
     say(f"Wrote {_called(experience.source.candidate)} to {path}")
 
 
+def _destination(settings: ExportSettings) -> Path:
+    """A file goes into the folder that `to` names. An MLflow model is itself a folder."""
+    name = f"experience{_ENDINGS[settings.format]}"
+    path = settings.to or Path(name)
+    return path / name if path.is_dir() and settings.format != "mlflow" else path
+
+
+def _write_python(experience: Experience, path: Path) -> None:
+    _write(path, as_python(experience, path.name))
+    if experience.task != "vqa":
+        log.warning("For task=%s, the file only clarifies. Your own model carries it out.", experience.task)
+
+
+def _write_model(experience: Experience, folder: Path, config: Config, uri: str) -> None:
+    roles = ("student", "disambiguator") if experience.disambiguator else ("student",)
+    models = {role: _carried(role, experience, config) for role in roles}
+    with explaining(uri):
+        save_model(experience, models, folder)
+
+
+def _quotes_training_rows(experience: Experience) -> bool:
+    task = builtin_task(experience.task) if experience.task in BUILTIN else Task
+    built_in = {*task.examples, *(example[2:] for example in task.follow_up_examples)}  # without the earlier turns
+    return not built_in.issuperset(quoted_in(experience.strategy))
+
+
 def _called(candidate: str) -> str:
+    """Returns what people see for a candidate's name."""
     if candidate.startswith("frame"):
         return f"{NAMES['framed']} ({candidate})"
-    return "your own prompt unchanged" if candidate == "direct" else candidate or "the experience"
+    if candidate == "direct":
+        return "your own prompt unchanged"
+    return candidate or "the experience"
 
 
 def _write(path: Path, text: str) -> None:
@@ -154,42 +122,61 @@ def _write(path: Path, text: str) -> None:
     say(f"What {path} held is now in {earlier}")
 
 
+@dataclass(frozen=True, slots=True)
+class _OnePrompt:
+    name: str
+    prompt: Prompt
+    test_scores: dict[str, float]
+
+
 def _write_prompt(experience: Experience, path: Path) -> None:
-    """The experience if it is one prompt, else the best one of its run, and failing that its lessons in its frame.
-
-    The file holds what is sent and nothing else, so that it can be pasted whole.
-    """
-
-    def in_points(scores: dict[str, float]) -> str:
-        return " and ".join(f"{100 * score:.1f} on {KINDS[kind]} rows" for kind, score in scores.items())
-
-    name, test = experience.source.candidate, experience.source.scores.get("test", {})
-    if not (prompt := as_one_prompt(experience.strategy)):
-        scored = f", which scored {in_points(test)}," if test else ""
+    """The file holds what is sent and nothing else, so that it can be pasted whole."""
+    name = experience.source.candidate
+    test_scores = experience.source.scores.get("test", {})
+    if prompt := as_one_prompt(experience.strategy):
+        written = _OnePrompt(name, prompt, test_scores)
+    else:
+        scored = f", which scored {_in_points(test_scores)}," if test_scores else ""
         say(f"{name or 'The experience'}{scored} cannot be one prompt: serve runs it whole.")
-        name, test = "its lessons and its frame" if experience.lessons else "its frame", {}
-        prompt = Lessons(lessons=experience.lessons).pasted(experience.strategy.prompt)
-        if fields := part_in(experience.strategy, Fields):
-            prompt = fields.one_prompt(fields.forms[0], experience.strategy.prompt, Lessons(lessons=experience.lessons))
-        if best := experience.source.scores.get("pasteable"):
-            name, test, prompt = best["candidate"], best["test"], Prompt(**best["prompt"])
-    _write(path, prompt.template + "\n")
-    say(f"Wrote {_called(name)} to {path}. " + (f"It scored {in_points(test)}." if test else "It has no test score."))
-    ending = ", ending in a question mark" if "{instruction?}" in prompt.template else ""
+        written = _nearest_prompt(experience)
+
+    _write(path, written.prompt.template + "\n")
+    about = f"It scored {_in_points(written.test_scores)}." if written.test_scores else "It has no test score."
+    say(f"Wrote {_called(written.name)} to {path}. {about}")
+    ending = ", ending in a question mark" if "{instruction?}" in written.prompt.template else ""
     say(f"Send it as the user's turn, with their words in place of the braces{ending}.")
-    if prompt.system:
-        _write(system := path.with_suffix(f".system{path.suffix}"), prompt.system + "\n")
-        say(f"It goes with your system text, which is unchanged in {system}.")
+    if written.prompt.system:
+        system_file = path.with_suffix(f".system{path.suffix}")
+        _write(system_file, written.prompt.system + "\n")
+        say(f"It goes with your system text, which is unchanged in {system_file}.")
+
+
+def _nearest_prompt(experience: Experience) -> _OnePrompt:
+    """Returns the best single prompt of the experience's run, and failing that its lessons in its frame."""
+    if best := experience.source.scores.get("pasteable"):
+        return _OnePrompt(best["candidate"], Prompt(**best["prompt"]), best["test"])
+    lessons = Lessons(lessons=experience.lessons)
+    if fields := part_in(experience.strategy, Fields):
+        prompt = fields.one_prompt(fields.forms[0], experience.strategy.prompt, lessons)
+    else:
+        prompt = lessons.pasted(experience.strategy.prompt)
+    return _OnePrompt("its lessons and its frame" if experience.lessons else "its frame", prompt, test_scores={})
+
+
+def _in_points(scores: dict[str, float]) -> str:
+    return " and ".join(f"{100 * score:.1f} on {KINDS[kind]} rows" for kind, score in scores.items())
 
 
 def _carried(role: str, experience: Experience, config: Config) -> HostedModel | LocalModel:
-    """For the MLflow model, which holds the name of the key's variable, and never the key."""
-    identity, is_named = getattr(experience, role), config.given & {role, f"{role}.name"}
+    """Returns a model for the MLflow model to carry. That holds the name of the key's variable, and never the key."""
+    identity = getattr(experience, role)
+    is_named = role in config.given or f"{role}.name" in config.given
     if identity.get("kind") == "openai" and not is_named:
         log.info("The model will call %s. To give it a key, name the %s in full.", identity["base_url"], role)
         return HostedModel.from_identity(identity)
     chosen = student_for(experience, config) if role == "student" else config.values.get(role)
-    if not isinstance(model := build(role, chosen or experience.own_model(role)), HostedModel | LocalModel):
+    model = build(role, chosen or experience.own_model(role))
+    if not isinstance(model, HostedModel | LocalModel):
         raise UserError(f"format=mlflow cannot carry a model of your own. Choose {role}=hf or {role}=openai.")
     if isinstance(model, HostedModel):
         experience.check(model.info(), role)

@@ -1,6 +1,5 @@
 """The `screen` command."""
 
-import itertools
 import json
 import shlex
 import time
@@ -16,12 +15,13 @@ from evaluate.data.rows import to_row
 from evaluate.data.sample import Sample
 from evaluate.errors import UserError
 from evaluate.files import csv_text, json_lines, write_atomically
-from evaluate.models.protocol import Failure
+from evaluate.models.protocol import Failure, Model
 from evaluate.results import check_failures
 from evaluate.tasks.protocol import Task
 from optimize.screening import MOST_CALLS, Label, Screener, agreement
 from optimize.strategies.direct import Prompt
 from optimize.strategies.protocol import require_abilities
+from pipelines.cluster.gateway import ModelPool
 from pipelines.cluster.session import cost, make_models, serving, without_private
 from pipelines.config.command import command
 from pipelines.config.compose import Config
@@ -34,6 +34,11 @@ from pipelines.tracking.folder import RunFolder
 from pipelines.tracking.tracker import Tracker
 
 _ROWS_PER_TASK = 96
+"""Enough rows for one Ray task to fill the teacher's batches."""
+_REPLY_TOKENS = 100
+"""About the length of a label with its reason and its clear wording."""
+_Labels = dict[str, Label | Failure]
+"""What the teacher made of each row that it saw, by the row's id."""
 
 
 class ScreenSettings(RunSettings):
@@ -49,7 +54,8 @@ def screen(config: Config) -> None:
     """
     began = time.monotonic()
     settings = config.checked(ScreenSettings)
-    task, models = settings.make_task(), make_models(settings, {}, teacher=settings.teacher)
+    task = settings.make_task()
+    models = make_models(settings, {}, teacher=settings.teacher)
     if settings.draft_answers and not task.answers_in_text:
         raise UserError(f"draft_answers needs written answers, which task={task.name} does not have. Leave it out.")
     data = load_rows(settings, task)
@@ -59,8 +65,9 @@ def screen(config: Config) -> None:
     rows = without_private(data.samples, models)
     folder = RunFolder(config, settings.output_dir, data_hashes(data.samples, task))
     _refuse_if_corrected(folder.path)
-    facts, calls = {"rows": str(len(rows)), "output": str(folder.path)}, MOST_CALLS * len(rows)
-    show_plan(settings, task, facts, models, {"teacher": Load(calls, rows, 100)})
+    calls = MOST_CALLS * len(rows)
+    facts = {"rows": str(len(rows)), "output": str(folder.path)}
+    show_plan(settings, task, facts, models, {"teacher": Load(calls, rows, _REPLY_TOKENS)})
     if settings.dry_run:
         return
 
@@ -68,37 +75,70 @@ def screen(config: Config) -> None:
         with serving(settings, models, calls, folder.attempt) as pool:
             tracker.log_data(data.samples)
             teacher = pool.models["teacher"]
-            drafting = None
-            if settings.draft_answers:
-                style = task.style(rows, bool(data.system))
-                drafting = Prompt(system=data.system, template=style.frames[0], max_tokens=style.max_tokens)
-                require_abilities("draft_answers", frozenset({"images"}), teacher.info(), "teacher")
-            screener = Screener(teacher, task, drafting)
-            parts = [rows[first : first + _ROWS_PER_TASK] for first in range(0, len(rows), _ROWS_PER_TASK)]
-            found = list(itertools.chain(*pool.executor([partial(screener.labels, part) for part in parts])))
+            drafting = _drafting_prompt(task, rows, data.system, teacher) if settings.draft_answers else None
+            labels = _label(Screener(teacher, task, drafting), rows, pool)
             tallies = pool.gateway.tallies()
-        failures = [one for one in found if isinstance(one, Failure)]
+        failures = [label for label in labels.values() if isinstance(label, Failure)]
         check_failures(failures, len(rows), settings.max_failed_share)
-        labels, model = dict(zip((row.id for row in rows), found, strict=True)), teacher.info().name
-        lines = [_line(data.as_read[s.id], labels.get(s.id), model, task, folder.path) for s in data.samples]
-        _refuse_if_corrected(folder.path)  # meanwhile
-        (folder.path / "screened.csv").unlink(missing_ok=True)  # so that a kill leaves no pair that differs
-        write_atomically(folder.path / "screened.jsonl", json_lines(lines))
-        write_atomically(folder.path / "screened.csv", csv_text(lines))
-        pairs = [(row, label) for row, label in zip(rows, found, strict=True) if isinstance(label, Label)]
-        types = Counter(label.ambiguity for _, label in pairs if label.ambiguous)
-        agreed = agreement(pairs) if any(row.ambiguous for row in rows) else {}
-        summary: dict[str, Any] = {"task": task.name, "rows": len(pairs), "failed": len(failures), "types": dict(types)}
-        summary |= {"ambiguous": types.total(), "agreement": agreed, "cost": cost(tallies, began)}
+        model = teacher.info().name
+        lines = [_line(data.as_read[row.id], labels.get(row.id), model, task, folder.path) for row in data.samples]
+        _write_rows(lines, folder.path)
+        summary = _summary(task, rows, labels) | {"cost": cost(tallies, began)}
         folder.write_summary(summary | {"run_id": tracker.run.id})
-        figures = {name: value for name, value in agreed.items() if value is not None}
-        tracker.log_results(summary, (), **{f"agreement/{name}": value for name, value in figures.items()})
+        tracker.log_results(summary, (), **{f"agreement/{name}": value for name, value in _agreement(summary).items()})
         folder.finish()
+    _show_ending(summary, folder.path)
+
+
+def _drafting_prompt(task: Task, rows: list[Sample], system: str, teacher: Model) -> Prompt:
+    require_abilities("draft_answers", frozenset({"images"}), teacher.info(), "teacher")
+    style = task.style(rows, bool(system))
+    return Prompt(system=system, template=style.frames[0], max_tokens=style.max_tokens)
+
+
+def _label(screener: Screener, rows: list[Sample], pool: ModelPool) -> _Labels:
+    parts = [rows[first : first + _ROWS_PER_TASK] for first in range(0, len(rows), _ROWS_PER_TASK)]
+    results = pool.executor([partial(screener.labels, part) for part in parts])
+    labels = [label for result in results for label in result]
+    return {row.id: label for row, label in zip(rows, labels, strict=True)}
+
+
+def _write_rows(lines: list[dict[str, Any]], folder: Path) -> None:
+    _refuse_if_corrected(folder)  # someone may have saved one of them while the teacher worked
+    (folder / "screened.csv").unlink(missing_ok=True)  # so that a kill leaves no pair that differs
+    write_atomically(folder / "screened.jsonl", json_lines(lines))
+    write_atomically(folder / "screened.csv", csv_text(lines))
+
+
+def _summary(task: Task, rows: list[Sample], labels: _Labels) -> dict[str, Any]:
+    results = [(row, labels[row.id]) for row in rows]
+    labelled = [(row, label) for row, label in results if isinstance(label, Label)]
+    types = Counter(label.ambiguity for _, label in labelled if label.ambiguous)
+    had_labels = any(row.ambiguous for row in rows)
+    return {
+        "task": task.name,
+        "rows": len(labelled),
+        "failed": len(rows) - len(labelled),
+        "types": dict(types),
+        "ambiguous": types.total(),
+        "agreement": agreement(labelled) if had_labels else {},
+    }
+
+
+def _agreement(summary: dict[str, Any]) -> dict[str, float]:
+    """Returns those measures of agreement with the rows' own labels that could be taken."""
+    return {name: value for name, value in summary["agreement"].items() if value is not None}
+
+
+def _show_ending(summary: dict[str, Any], folder: Path) -> None:
+    types = [f"{count} {name}" for name, count in Counter(summary["types"]).most_common()]
+    measures = [f"{name} {value:.2f}" for name, value in _agreement(summary).items()]
+    data_key = shlex.quote(f"data.path={folder}/screened.csv")
     facts = {
-        "ambiguous": f"{types.total()} of {len(pairs)} rows" + "".join(f", {n} {k}" for k, n in types.most_common()),
-        "failed": f"{len(failures)} rows, which keep the labels that they had",
-        "agreement": ", ".join(f"{name} {value:.2f}" for name, value in figures.items()) or "the rows had no labels",
-        "next": f"correct the CSV, then: visual-o1 optimize {shlex.quote(f'data.path={folder.path}/screened.csv')}",
+        "ambiguous": ", ".join([f"{summary['ambiguous']} of {summary['rows']} rows", *types]),
+        "failed": f"{summary['failed']} rows, which keep the labels that they had",
+        "agreement": ", ".join(measures) or "the rows had no labels",
+        "next": f"correct the CSV, then: visual-o1 optimize {data_key}",
     }
     show_facts("Model-labelled", facts)
     say(f"\n{cost_sentence(summary['cost'])}")
@@ -106,7 +146,8 @@ def screen(config: Config) -> None:
 
 def _refuse_if_corrected(folder: Path) -> None:
     """The two files are written from the same rows, so they differ once a person has saved either."""
-    table, rows = folder / "screened.csv", folder / "screened.jsonl"
+    table = folder / "screened.csv"
+    rows = folder / "screened.jsonl"
     if not table.exists():
         return
     try:
@@ -124,7 +165,8 @@ def _line(row: Sample, label: Label | Failure | None, model: str, task: Task, fo
     """The images are copied, so that the folder can be handed to whoever corrects the labels."""
 
     def copied(image: Picture) -> Picture:
-        if not (file := folder / "images" / image.digest[:8] / Path(image.name).name).exists():
+        file = folder / "images" / image.digest[:8] / Path(image.name).name
+        if not file.exists():
             write_atomically(file, image.read())
         return Picture(file)
 
@@ -134,9 +176,10 @@ def _line(row: Sample, label: Label | Failure | None, model: str, task: Task, fo
         return to_row(row, folder, task) | {"reason": why}
     line = to_row(replace(row, ambiguous=label.ambiguous), folder, task)
     line |= {"ambiguity": label.ambiguity, "clear": label.clear, "reason": label.reason}
-    line |= {"labels": f"model-labelled by {model}"}
+    line["labels"] = f"model-labelled by {model}"
     if label.answer:
-        line |= task.write_target((label.answer,)) | {"labels": f"{line['labels']}, with a draft answer"}
+        line |= task.write_target((label.answer,))
+        line["labels"] += ", with a draft answer"
     return line
 
 

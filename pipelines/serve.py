@@ -7,6 +7,7 @@ from pydantic import Field
 
 from evaluate.errors import UserError
 from evaluate.models import HostedModel, LocalModel, Model
+from optimize.experience import Experience
 from optimize.strategies.composed import lessons_in
 from optimize.strategies.direct import Plain
 from optimize.strategies.parts.lessons import WAYS
@@ -57,42 +58,61 @@ def serve(config: Config) -> None:
     with app.listen(settings.host, settings.port) as listener:
         for one in (model, getattr(proxy.disambiguator, "model", None)):
             if isinstance(one, LocalModel):
-                one.engine()
-        facts = {
-            "base_url": app.base_url(listener),
-            "student": model.label if isinstance(model, HostedModel) else proxy.student.info().name,
-            "experience": settings.experience or "none, so every request passes through",
-            "capture": str(settings.capture or "off"),
-        }
-        if proxy.disambiguator:
-            facts["disambiguator"] = proxy.disambiguator.info().name
-        show_facts("Serving", facts)
-        if isinstance(proxy.strategy, Plain) and (lessons := lessons_in(proxy.strategy)):
-            show_facts(f"Lessons, {WAYS[lessons.way]}", {lesson.id: lesson.text for lesson in lessons.lessons})
+                one.engine()  # loads the weights now, and not on the first request
+        _show_what_is_served(settings, proxy, model, app.base_url(listener))
         app.run(make_app(proxy), listener)
 
 
+def _show_what_is_served(settings: ServeSettings, proxy: Proxy, model: Model, base_url: str) -> None:
+    facts = {
+        "base_url": base_url,
+        "student": model.label if isinstance(model, HostedModel) else proxy.student.info().name,
+        "experience": settings.experience or "none, so every request passes through",
+        "capture": str(settings.capture or "off"),
+    }
+    if proxy.disambiguator:
+        facts["disambiguator"] = proxy.disambiguator.info().name
+    show_facts("Serving", facts)
+    part = lessons_in(proxy.strategy) if isinstance(proxy.strategy, Plain) else None
+    if part:
+        show_facts(f"Lessons, {WAYS[part.way]}", {lesson.id: lesson.text for lesson in part.lessons})
+
+
 def make_proxy(settings: ServeSettings, config: Config) -> tuple[Proxy, Model]:
-    """Checks all that can be checked. Loads no weights and calls nothing."""
+    """Returns the proxy and its student's model, with all checked that can be. It loads and calls nothing."""
     access = Access.of(settings.host, settings.key_env, settings.pass_keys)
-    experience = load_experience(settings.experience, settings.mlflow, _TASK) if settings.experience else None
-    if experience and experience.task != _TASK:
-        remedy = "Use one for task=vqa, or call Experience.answer in Python."
-        raise UserError(f"{settings.experience} was learned for task={experience.task}, and serve is for vqa. {remedy}")
+    experience = _experience(settings)
     # It gets no cache_dir, where a local model would keep what it sees of each photo.
     model = build("student", student_for(experience, config))
     student = _student(model, settings, config)
     if experience:
         experience.check(student.info())
-    if (second := build("disambiguator", disambiguator_for(experience, settings.disambiguator))) and experience:
-        experience.check(second.info(), "disambiguator")
-        is_hosted, tokens = type(second) is HostedModel, settings.limits.reply_tokens
-        # It always has a key of its own, since a client's key is meant for the student's service.
-        second = Upstream(second, pass_keys=False, is_second=True) if is_hosted else InProcess(second, tokens)
+    second_model = _second_model(experience, settings)
     capture = Capture(settings.capture) if settings.capture else None
     strategy = experience.strategy if experience else None
     body_bytes = round(settings.limits.body_mb * 1e6)
-    return Proxy(student, strategy, access, capture, body_bytes, settings.limits.requests, second), model
+    return Proxy(student, strategy, access, capture, body_bytes, settings.limits.requests, second_model), model
+
+
+def _experience(settings: ServeSettings) -> Experience | None:
+    if not settings.experience:
+        return None
+    experience = load_experience(settings.experience, settings.mlflow, _TASK)
+    if experience.task != _TASK:
+        remedy = "Use one for task=vqa, or call Experience.answer in Python."
+        raise UserError(f"{settings.experience} was learned for task={experience.task}, and serve is for vqa. {remedy}")
+    return experience
+
+
+def _second_model(experience: Experience | None, settings: ServeSettings) -> Student | None:
+    model = build("disambiguator", disambiguator_for(experience, settings.disambiguator))
+    if not (model and experience):
+        return None
+    experience.check(model.info(), "disambiguator")
+    if type(model) is HostedModel:
+        # It always has a key of its own, since a client's key is meant for the student's service.
+        return Upstream(model, pass_keys=False, is_second=True)
+    return InProcess(model, settings.limits.reply_tokens)
 
 
 def _student(model: Model, settings: ServeSettings, config: Config) -> Student:

@@ -31,7 +31,11 @@ from pipelines.tracking.folder import builtin_version
 log = logging.getLogger("pipelines")
 Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
 _OWN_PROMPT_TOKENS = 256
+"""The least room for a reply to the user's own prompt. A baseline that is cut off would be beaten for nothing."""
 _EVEN_COST = 1.0
+"""Unless the user says otherwise, a wrong answer costs as much as a right one earns."""
+_OTHER_PLACEHOLDERS = re.compile(r"\{\{ *(?:instruction|question) *\}\}|\{question\}")
+"""How other tools' templates write {instruction}."""
 
 
 class Section(BaseModel):
@@ -46,28 +50,31 @@ class PromptFiles(Section):
     max_tokens: int | None = Field(ge=1)
 
     def read(self, task: Task) -> Prompt:
-        """The user's prompt of today, as far as the settings alone tell it."""
+        """Returns the user's prompt of today, as far as the settings alone tell it."""
         template = task.frames[0]
         if self.template:
-            template = read_text(self.template).strip()
-            template = re.sub(r"\{\{ *(?:instruction|question) *\}\}|\{question\}", "{instruction}", template)
+            template = _OTHER_PLACEHOLDERS.sub("{instruction}", read_text(self.template).strip())
         if "instruction" not in placeholders(template):
             raise UserError(f"prompt.template: {self.template} lacks {{instruction}}, for the user's words. Add it.")
         system = read_text(self.system).strip() if self.system else ""
         return Prompt(system=system, template=template, max_tokens=self.max_tokens or task.max_tokens, noun=task.noun)
 
     def of_today(self, task: Task, rows: Sequence[Sample], system: str, experience: Experience | None) -> Prompt:
-        """The prompt to beat. What the settings leave open comes from the rows, or from the experience's own run."""
-        given, recorded = self.read(task), experience and experience.direct_prompt(task)
+        """Returns the prompt to beat. What the settings leave open comes from the rows, or the experience's run."""
+        given = self.read(task)
+        recorded = experience.direct_prompt(task) if experience else None
         system = given.system or system or (recorded.system if recorded else "")
         style = task.style(rows, bool(system))
-        template, room = style.frames[0], style.max_tokens
-        if self.template or system:  # a baseline that is cut off would be beaten for nothing
+        room = style.max_tokens
+        if self.template or system:
             room = max(room, _OWN_PROMPT_TOKENS)
         if self.template:
             template = given.template
         elif recorded:
-            template, room = recorded.template, max(room, recorded.max_tokens)
+            template = recorded.template
+            room = max(room, recorded.max_tokens)
+        else:
+            template = style.frames[0]
         return Prompt(system=system, template=template, max_tokens=self.max_tokens or room, noun=task.noun)
 
 
@@ -89,6 +96,7 @@ class DataSettings(Section):
     mlflow: MlflowSettings
 
     def make_task(self, *experiences: Experience | None) -> Task:
+        """Makes the task, and checks that the experiences were learned for it."""
         named = {"metric": self.metric} if isinstance(self.metric, str) else {}
         if named and isinstance(self.task, Task):
             raise UserError(f"The task is an object, which has its own metric. Give it metric={self.metric!r} there.")
@@ -121,10 +129,11 @@ class RunSettings(DataSettings):
 
     @model_validator(mode="after")
     def _resumes_on_its_own_builtin(self) -> Self:
+        """A run that an earlier release began on a built-in set goes on with that release's set."""
         version = builtin_version(self.output_dir) if self.output_dir else None
         if version == 1:
             self.data = self.data.model_copy(update={"first_builtin": True})
-        if version == 2 and isinstance(self.task, dict) and "shorthand" in self.task:
+        if version == 2 and isinstance(self.task, dict) and "shorthand" in self.task:  # no set had it yet
             self.task = self.task | {"shorthand": False}
         return self
 
@@ -153,7 +162,7 @@ class ScoringSettings(AnsweringSettings):
     report: ReportSettings
 
     def judge_for(self, task: Task, config: Config) -> Any:
-        """None unless the task needs one. Comments are judged by the teacher, unless a judge is named."""
+        """Returns None unless the task needs a judge. Comments are judged by the teacher, unless a judge is named."""
         if not task.needs_judge:
             return None
         is_named = any(key.partition(".")[0] == "judge" for key in config.given)
@@ -164,20 +173,35 @@ class ScoringSettings(AnsweringSettings):
     ) -> Hyperparameters:
         """`system` is the text that the rows share, and `experience` the one that is scored or continued."""
         prompt = self.prompt.of_today(task, rows, system, experience)
-        frames = task.style(rows, bool(prompt.system)).frames
-        keep_style = frames != task.frames and not self.prompt.short_frames
+        styled_frames = task.style(rows, bool(prompt.system)).frames
+        return Hyperparameters(
+            prompt=prompt,
+            frames=self._frames_to_try(task, prompt, styled_frames, experience),
+            keep_style=styled_frames != task.frames and not self.prompt.short_frames,
+            seeds=self.seeds,
+            seed=self.seed,
+            ablation=self.ablation,
+            teaching=self.reflection,
+            has_fields=task.has_fields,
+            **more,
+        )
+
+    def _frames_to_try(
+        self, task: Task, own: Prompt, styled_frames: Sequence[str], experience: Experience | None
+    ) -> tuple[str, ...]:
+        """`styled_frames` are those that suit the style of the rows' answers. The user's own template is left out."""
+        if not self.prompt.frames:
+            return ()
+        frames = list(styled_frames)
         if self.prompt.short_frames:
             frames += task.frames
         if experience:
-            frames += (experience.strategy.prompt.template,)
-        others = tuple(frame for frame in dict.fromkeys(frames) if self.prompt.frames and frame != prompt.template)
-        shared = self.model_dump(include={"seeds", "seed", "ablation"})
-        shared |= {"keep_style": keep_style, "teaching": self.reflection, "has_fields": task.has_fields}
-        return Hyperparameters(prompt=prompt, frames=others, **shared, **more)
+            frames.append(experience.strategy.prompt.template)
+        return tuple(frame for frame in dict.fromkeys(frames) if frame != own.template)
 
 
 def make_model(role: str, values: Any, cache_dir: Path) -> Model:
-    """From its settings, or the user's own object, which is left unchanged. Loads nothing and calls nothing."""
+    """`values` are a model's settings, or the user's own object, which is left unchanged. Nothing is loaded."""
     model = build(role, values)
     if not (hasattr(model, "info") and hasattr(model, "complete")):
         raise UserError(f"{role} is a {type(model).__name__}. Give a model, such as a LocalModel or a HostedModel.")
@@ -187,7 +211,7 @@ def make_model(role: str, values: Any, cache_dir: Path) -> Model:
 
 
 def student_for(made: Experience | AdapterCard | None, config: Config) -> Any:
-    """The student that the user chose, or else the one that an experience or an adapter was made with."""
+    """Returns the student that the user chose, or else the one that an experience or an adapter was made with."""
     chosen = config.values["student"]
     if made is None or config.given & {"student", "student.name"}:
         return chosen
@@ -196,7 +220,7 @@ def student_for(made: Experience | AdapterCard | None, config: Config) -> Any:
 
 
 def disambiguator_for(experience: Experience | None, chosen: Any) -> Any:
-    """The second model that the user chose, or else the experience's own. None for an experience without one."""
+    """Returns the second model that the user chose, or else the experience's own. It is None if that has none."""
     if experience is None or experience.disambiguator is None:
         if chosen:
             log.warning("disambiguator has no effect, since there is no experience with a second model.")
@@ -205,12 +229,16 @@ def disambiguator_for(experience: Experience | None, chosen: Any) -> Any:
 
 
 def with_task_of(experience: Experience | None, config: Config) -> Config:
-    """The config with the experience's task and its settings, wherever the user gave none."""
-    if experience and "task" not in config.given:
-        config = config.choosing("task", experience.task)
-    if not (experience and isinstance(task := config.values["task"], dict)):
+    """Returns the config with the experience's task and its settings, wherever the user gave none."""
+    if experience is None:
         return config
-    kept = {key: v for key, v in experience.task_settings.items() if key in task and f"task.{key}" not in config.given}
+    if "task" not in config.given:
+        config = config.choosing("task", experience.task)
+    task = config.values["task"]
+    if not isinstance(task, dict):  # it is the user's own object
+        return config
+    open_keys = [key for key in task if f"task.{key}" not in config.given]
+    kept = {key: value for key, value in experience.task_settings.items() if key in open_keys}
     return replace(config, values=config.values | {"task": task | kept})
 
 
@@ -223,21 +251,29 @@ class AbstainSettings(Section):
         return bool(self.model_dump(exclude_none=True))
 
     def terms(self, task: Task, experience: Experience | None) -> Abstention | None:
-        """None where declining is off. What the keys leave open comes from the experience, if that declines."""
+        """Returns None where declining is off. What the keys leave open comes from the experience, if it declines."""
         inherited = part_in(experience.strategy, Decliner) if experience else None
         may_refuse = getattr(task, "unanswerable", False)
         if not (self or inherited or may_refuse):
             return None
-        terms = dict(inherited.terms) if inherited else {} if may_refuse else {"wrong_cost": _EVEN_COST}
-        if self.wrong_cost is not None or self.max_error is not None:
-            terms |= self.model_dump(exclude={"reply"})
-        terms |= {"answer_field": getattr(task, "answer_field", None)} | ({"reply": self.reply} if self.reply else {})
+        terms: dict[str, Any] = {}
+        if inherited:
+            terms = dict(inherited.terms)
+        elif not may_refuse:
+            terms["wrong_cost"] = _EVEN_COST
+        if self.wrong_cost is not None or self.max_error is not None:  # either key replaces both
+            terms["wrong_cost"] = self.wrong_cost
+            terms["max_error"] = self.max_error
+        terms["answer_field"] = getattr(task, "answer_field", None)
+        if self.reply:
+            terms["reply"] = self.reply
         return validated(Abstention, terms, "abstain")
 
 
 def terms_for_scoring(task: Task, experiences: Mapping[str, Experience]) -> Abstention | None:
     """Experiences that decline are scored on the terms that they learned under, and so is all that they are beside."""
-    declining = {name: part.terms for name, one in experiences.items() if (part := part_in(one.strategy, Decliner))}
+    decliners = {name: part_in(experience.strategy, Decliner) for name, experience in experiences.items()}
+    declining = {name: decliner.terms for name, decliner in decliners.items() if decliner}
     if len(set(declining.values())) > 1:
         each = "; ".join(f"{name} says {terms.in_words()}" for name, terms in declining.items())
         raise UserError(f"The experiences decline on different terms, so no one score suits them ({each}). Give one.")

@@ -60,8 +60,7 @@ def show_plan(
     for role, model in models.items():
         with_calls = role in loads or role == "student" or isinstance(model, Endpoint)
         lines[role] = _model_line(model, load_of[role], with_calls, task, settings)
-    endpoints = {role: model for role, model in models.items() if isinstance(model, Endpoint)}
-    lines |= _cost_lines(endpoints, load_of)
+    lines |= _cost_lines(models, load_of)
     caps = [f"{name} {cap:,}" for name, cap in settings.budget if cap is not None]
     if caps:
         lines["caps"] = ", ".join(caps)
@@ -121,7 +120,8 @@ def _most_images_of_a_row(info: ModelInfo, load: Load) -> int:
     return max((len(row.images) for row in load.rows), default=0)
 
 
-def _cost_lines(endpoints: dict[str, Endpoint], loads: dict[str, Load]) -> dict[str, str]:
+def _cost_lines(models: dict[str, Model], loads: dict[str, Load]) -> dict[str, str]:
+    endpoints = {role: model for role, model in models.items() if isinstance(model, Endpoint)}
     unset_prices = [f"{role}.{key}" for role, one in endpoints.items() if not one.priced for key in one.price_keys]
     likely = [_likely_cost(endpoint, loads[role]) for role, endpoint in endpoints.items()]
     highest = [_highest_cost(endpoint, loads[role]) for role, endpoint in endpoints.items()]
@@ -138,7 +138,7 @@ def _total(costs: list[_Cost], unset_prices: list[str]) -> str:
     return f"about {tokens:,} tokens; {money:,.2f} at your prices"
 
 
-def _highest_cost(endpoint: Endpoint, load: Load) -> _Cost:
+def _highest_cost(endpoint: Model, load: Load) -> _Cost:
     info = endpoint.info()
     images = load.rows_per_call * _most_images_of_a_row(info, load)
     prompt_tokens = max(_TEXT_TOKENS, load.text_tokens) + images * info.tariff.image_tokens
@@ -146,7 +146,7 @@ def _highest_cost(endpoint: Endpoint, load: Load) -> _Cost:
     return _Cost(load.calls * usage.tokens, load.calls * info.tariff.most_money(usage))
 
 
-def _likely_cost(endpoint: Endpoint, load: Load) -> _Cost:
+def _likely_cost(endpoint: Model, load: Load) -> _Cost:
     info = endpoint.info()
     longest_side = getattr(endpoint, "image_size", 0)
     row_tokens = [_image_tokens(row, info, longest_side) + _text_tokens(row) for row in load.rows]

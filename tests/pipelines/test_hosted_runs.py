@@ -97,8 +97,10 @@ def test_no_more_requests_are_in_flight_than_allowed(command):
     assert 1 < max(peaks) <= 3
 
 
-@pytest.mark.parametrize("remote", [["student", "teacher"], ["teacher"]])
-def test_a_private_photo_and_its_rows_reach_no_endpoint_no_example_and_no_report(command, remote):
+@pytest.mark.parametrize(("remote", "scores_private_rows"), [(["student", "teacher"], False), (["teacher"], True)])
+def test_a_private_photo_and_its_rows_reach_no_endpoint_no_example_and_no_report(
+    command, capsys, remote, scores_private_rows
+):
     rows = [
         row | {"instruction": f"{row['instruction']} xyzzy", "private": row["id"].endswith("-1")} if n < 60 else row
         for n, row in enumerate(read("rows.jsonl"))
@@ -113,7 +115,15 @@ def test_a_private_photo_and_its_rows_reach_no_endpoint_no_example_and_no_report
     assert "image_url" in sent
     assert not any(Picture.of(f"{n}.png").address(1024) in sent for n in range(20))
     assert "xyzzy" not in sent + Path("out/experience.json").read_text() + Path("out/report.html").read_text()
-    assert summary["results"]["selected"]["general"]["n"] > 5 or "student" in remote
+
+    command("preview", "data.path=rows.jsonl", "data.split=test")
+    test_rows = [json.loads(line) for line in capsys.readouterr().out.splitlines() if line.startswith("{")]
+    public = [row for row in test_rows if "xyzzy" not in row["instruction"]]
+    assert 0 < len(public) < len(test_rows)
+    expected = test_rows if scores_private_rows else public
+    scored = {line["id"] for line in read("out/predictions.jsonl") if line["strategy"] == "selected"}
+    assert scored == {row["id"] for row in expected}
+    assert summary["results"]["selected"]["general"]["n"] == sum(not row["ambiguous"] for row in expected)
 
 
 @pytest.mark.parametrize(
