@@ -174,7 +174,9 @@ def per_thousand(summary: dict[str, Any]) -> list[str]:
     """Says what production would cost, with what was learned and without."""
     comparison = summary["comparison"]
     ours = subject(summary)
-    names = [ours, "direct"] if ours in comparison else list(comparison)
+    names = list(comparison)
+    if ours in comparison:  # the user's prompt may be the subject itself, or may not have been scored
+        names = [name for name in dict.fromkeys([ours, "direct"]) if name in comparison]
     costs = []
     for name in names:
         tokens = 1000 * comparison[name].get("tokens", 0)

@@ -59,7 +59,8 @@ def _gains(report: Report) -> dict[str, dict[str, Any]]:
     if "direct" not in report.outcomes:
         return {}
     outcomes = dict(report.outcomes)
-    subject = "selected" if "selected" in outcomes else report.subject
+    # Even where the page is about the frame, the leads are those of the whole experience.
+    subject = "selected" if "selected" in outcomes else report.summary.get("subject", report.subject)
     framed = outcomes.pop("framed", report.framed)
     if framed and framed not in (outcomes["direct"], outcomes[subject]):  # else it has no part of its own
         outcomes["framed"] = framed
