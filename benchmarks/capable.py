@@ -69,7 +69,7 @@ class Bench:
         return output
 
     def gepa(self, rows_file: Path, ours: Path, times: int) -> Path:
-        """GEPA from the usual prompt, with so many times the student calls that our run took. Returns its experience."""
+        """GEPA from the usual prompt, with so many times our run's student calls. Returns its experience's file."""
         from benchmarks.gepa_adapter import optimise
 
         rows = load(Vqa(), DataSpec(path=rows_file, images=self.data), 0, self.cache).samples
@@ -155,8 +155,12 @@ def learning(bench: Bench) -> None:
 
 
 def ris(bench: Bench) -> None:
-    rows = f"data.path={bench.data / 'ris/refcoco+.jsonl'}"
-    bench.run("evaluate", "ris", "task=ris", "task.pick=marks", rows, "data.limit=30", "strategies=[direct,instantial]")
+    """One expression for each object, of RefCOCO+ and RefCOCOg. Either alone has too few photos for an interval."""
+    rows = [row for name in ("refcoco+", "refcocog") for row in _read_lines(bench.data / f"ris/{name}.jsonl")]
+    by_object = {str(row["segmentation"]): row for row in rows}
+    test = bench.write("ris", {"test": [row | {"sent_id": at} for at, row in enumerate(by_object.values())]})
+    keys = [f"data.path={test}", f"data.images={bench.data / 'ris/images'}", "task=ris", "task.pick=marks"]
+    bench.run("evaluate", "marks", *keys, "strategies=[direct,instantial]")
 
 
 def matching(bench: Bench) -> None:

@@ -1,6 +1,6 @@
 """A chat endpoint on loopback, for a capable model that has no API but can read files and write one.
 
-    python -m benchmarks.relay FOLDER DATA/everyday/vague.jsonl DATA/ris/refcoco+.jsonl DATA/matching/examples.jsonl
+    python -m benchmarks.relay FOLDER DATA/everyday/vague.jsonl DATA/ris/*.jsonl DATA/matching/examples.jsonl
 
 Waiting requests become numbered folders, each with a `task.md` and up to 60 images. Give each folder to a fresh
 instance of the model, which must open nothing else. It writes `replies.json` there, and the requests return.
