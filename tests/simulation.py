@@ -59,7 +59,9 @@ class Student:
     """It counts each distinct request once, as the meter does."""
 
     def __init__(self, truth, seed):
-        self.truth, self.seed, self.replies = truth, seed, {}
+        self.truth = truth
+        self.seed = seed
+        self.replies = {}
 
     def info(self):
         return ModelInfo({"name": "simulated"}, Abilities(logprob=True), always_logprob=True)
@@ -86,7 +88,8 @@ class Student:
             return Reply(
                 f"{opening} item {number}, as {zlib.crc32(repr((texts[:-1], prompt)).encode())} has it", logprob=-1.0
             )
-        clear, framed = opening == "What colour is", any(words in prompt for words in self.truth.frames)
+        clear = opening == "What colour is"
+        framed = any(words in prompt for words in self.truth.frames)
         level = 0.5
         if framed:
             level += self.truth.frame_on_clear if clear else self.truth.frame
@@ -129,9 +132,12 @@ def rows_of(first, photos, split):
 
 def problem_of(truth, photos, seed, method):
     """With the default settings and budget, and the default split of so many photos."""
-    task, student, quarter = YesOrNo(), Student(truth, seed), photos // 4
+    task = YesOrNo()
+    student = Student(truth, seed)
+    quarter = photos // 4
     params = Hyperparameters(prompt=Prompt(template=task.frames[0]), frames=task.frames[1:], seed=seed)
-    train, validation = rows_of(0, photos - 2 * quarter, "train"), rows_of(photos, quarter, "validation")
+    train = rows_of(0, photos - 2 * quarter, "train")
+    validation = rows_of(photos, quarter, "validation")
     plan = make_plan(method, params, task, train + validation + rows_of(2 * photos, quarter, "test"), None)
 
     def calls_left():
@@ -142,7 +148,9 @@ def problem_of(truth, photos, seed, method):
 
 def simulate(truth, photos, seed, tests=1, method=None):
     """The frozen candidate, and its verdict on each of so many fresh test sets."""
-    method, quarter, verdicts = method or Search(), photos // 4, []
+    method = method or Search()
+    quarter = photos // 4
+    verdicts = []
     problem = problem_of(truth, photos, seed, method)
     findings = method.learn(problem)
     for number in range(tests):

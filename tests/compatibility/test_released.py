@@ -18,7 +18,9 @@ from pipelines.config.compose import compose, flattened
 from tests.commands import ROOT, client_of, hosted, read, run_settings
 from tests.scripted import Endpoint, completion, world_endpoint, world_student, write_world
 
-RELEASE, SECOND_RELEASE, THIRD_RELEASE = "abb05da", "1f54180", "2adc615"
+RELEASE = "abb05da"
+SECOND_RELEASE = "1f54180"
+THIRD_RELEASE = "2adc615"
 
 
 def unpacked(commit, folder):
@@ -65,7 +67,8 @@ def stored_later(server, tmp_path_factory):
 
 def assert_survives_saving(file, folder):
     """An old file is not taken for an edited one, and comes back equal from today's format, with the same hash."""
-    experience, again = Experience.load(file), folder / "again.json"
+    experience = Experience.load(file)
+    again = folder / "again.json"
     experience.save(again)
     assert not is_edited(file)
     assert not is_edited(again)
@@ -77,7 +80,8 @@ def assert_survives_saving(file, folder):
 def test_experiences_of_format_2_keep_their_scores_and_send_the_same_requests(stored_later, tmp_path, monkeypatch):
     monkeypatch.chdir(stored_later[0])
     for file, before in read("behaviour.json").items():
-        experience, student = Experience.load(file), world_student()
+        experience = Experience.load(file)
+        student = world_student()
         answers = experience.answer_all(before["asked"], student, disambiguator=student)
         assert [[one.text, one.confidence] for one in answers] == before["answers"]
         assert sorted({request.key for request in student.requests}) == before["requests"]
@@ -113,7 +117,9 @@ def test_a_capture_of_format_1_is_read_whole(stored_later, tmp_path):
 def test_experiences_send_the_same_requests_and_survive_saving(stored, tmp_path):
     folder, *_ = stored
     for file, before in read(folder / "behaviour.json").items():
-        experience, student, image = Experience.load(folder / file), world_student(), folder / "0.png"
+        experience = Experience.load(folder / file)
+        student = world_student()
+        image = folder / "0.png"
         assert before == {
             "instructions": before["instructions"],
             "answers": [experience.answer(image, text, student).text for text in before["instructions"]],
@@ -127,7 +133,8 @@ def test_experiences_send_the_same_requests_and_survive_saving(stored, tmp_path)
 @pytest.mark.parametrize("release", ["stored", "stored_later"])
 def test_the_store_gives_its_champion_and_the_folder_resumes_from_its_cache(release, server, command, request):
     folder, arguments, sent = request.getfixturevalue(release)
-    before, uri = read(folder / "out/summary.json"), f"sqlite:///{folder}/mlflow.db"
+    before = read(folder / "out/summary.json")
+    uri = f"sqlite:///{folder}/mlflow.db"
     command("export", "run=champion", f"mlflow.uri={uri}", "to=champion.json")
     assert Experience.load("champion.json") == Experience.load(folder / "out/experience.json")
     assert_survives_saving(folder / "out/experience.json", Path())
@@ -159,7 +166,8 @@ print(fingerprint(load(task, DataSpec(), 0, Path("old")).samples, task))
     before = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, env=environment, text=True)
 
     def hash_in(folder):
-        spec, made = run_settings(tmp_path, f"output_dir={folder}").data, builtin_task(task)()
+        spec = run_settings(tmp_path, f"output_dir={folder}").data
+        made = builtin_task(task)()
         return fingerprint(load(made, spec, 0, tmp_path).samples, made)
 
     (tmp_path / "run.json").write_text('{"format": 1, "identity": {}, "token": ""}')

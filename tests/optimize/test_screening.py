@@ -8,7 +8,8 @@ from optimize.screening import Label, Screener, agreement
 from optimize.strategies.direct import Prompt
 from tests.scripted import replying
 
-EARLIER, OWN = Picture(b"earlier"), Picture(b"own")
+EARLIER = Picture(b"earlier")
+OWN = Picture(b"own")
 ROW = Sample("1", (OWN,), "and this", history=(Turn("user", "what is it", (EARLIER,)), Turn("assistant", "a mug")))
 
 

@@ -27,7 +27,8 @@ def optimize(workplace, store, without_ray):
 def test_unanswerable_works_under_the_users_own_template_and_its_gain_stands_apart(optimize):
     Path("mine.txt").write_text("Tell me: {instruction}")
     result = optimize(task={"unanswerable": True}, prompt={"template": "mine.txt", "frames": False})
-    summary, gains = result.summary, result.summary["abstention"]["gains"]
+    summary = result.summary
+    gains = result.summary["abstention"]["gains"]
     assert (summary["metric"], summary["verdict"]["action"]) == ("accuracy", "deploy")
     assert result.experience.strategy.prompt.template == "Tell me: {instruction}"
     assert [one["difference"] for one in gains.values()] == pytest.approx([0, 0, 1 / 3], abs=0.03)
@@ -62,7 +63,8 @@ def test_a_limit_holds_is_kept_by_evaluate_and_is_not_deployed_once_it_breaks(op
 
     assert evaluated(unsure_student())["abstention"]["entries"]["selected"] == selected
     drifted = unsure_student()
-    script, drifted.name = drifted.script, "drifted"
+    script = drifted.script
+    drifted.name = "drifted"
     drifted.script = lambda request: replace(script(request), logprob=-0.1)
     verdict = evaluated(drifted)["verdict"]
     assert (verdict["action"], verdict["reason"]) == ("keep", "error limit")

@@ -24,7 +24,8 @@ def student_reply(body):
     if "Rewrite" in last:
         text = "Is it nice?"
     elif found := re.search(r"doodad no(\d+)", last):
-        text, probability = f"colour{found[1]}", 0.95
+        text = f"colour{found[1]}"
+        probability = 0.95
     return 200, completion(text, probability=probability if body.get("logprobs") else None)
 
 
@@ -45,7 +46,8 @@ def servers():
 @pytest.fixture(scope="module")
 def learned(servers, store, tmp_path_factory):
     """Through real Ray."""
-    folder, (student, second) = tmp_path_factory.mktemp("second"), servers
+    folder = tmp_path_factory.mktemp("second")
+    (student, second) = servers
     priced = {"name": "big", "images": False, "prompt_price": 1, "completion_price": 2}
     return visual_o1.optimize(
         write_world(folder),
@@ -85,7 +87,8 @@ def test_score_is_shown_against_added_cost(learned):
 
 
 def test_the_file_alone_sends_nothing_and_the_student_never_stands_in(learned, servers):
-    experience, image = Experience.load(learned.output_dir), learned.output_dir.parent / "3.png"
+    experience = Experience.load(learned.output_dir)
+    image = learned.output_dir.parent / "3.png"
     student, second = (HostedModel(**keys_of(server)) for server in servers)
     with pytest.raises(UserError, match="Name the disambiguator yourself"):
         experience.answer(image, "thingy 3, shade", student)

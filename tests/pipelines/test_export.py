@@ -66,7 +66,8 @@ def saved(strategy, server):
 
 
 def taken(server):
-    bodies, server.bodies = server.bodies, []
+    bodies = server.bodies
+    server.bodies = []
     return sorted({json.dumps(body, sort_keys=True) for body in bodies})
 
 
@@ -82,7 +83,8 @@ def test_the_python_file_sends_the_pipelines_very_requests(command, server, stra
     student = saved(strategy, server)
     expected = by_the_pipeline(command, server, "large.jpg")
     command("export", "experience=e.json", "format=python")
-    exported, ours = runpy.run_path("experience.py")["Experience"](), Experience.load("e.json")
+    exported = runpy.run_path("experience.py")["Experience"]()
+    ours = Experience.load("e.json")
     assert ([exported.answer("large.jpg", text) for text in INSTRUCTIONS], taken(server)) == expected
     image = Image.open("small.jpg")
     expected = [ours.clarify(image, text, student) for text in INSTRUCTIONS], taken(server)
@@ -110,7 +112,8 @@ def test_the_served_mlflow_model_sends_the_pipelines_very_requests(command, serv
     saved(STRATEGIES[-1], server)
     expected = by_the_pipeline(command, server, "small.jpg")
     command("export", "experience=e.json", "format=mlflow", "to=model")
-    port, path = free_port(), f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    port = free_port()
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     serve = [sys.executable, "-m", "mlflow", "models", "serve", "-m", "model", "--env-manager=local", f"--port={port}"]
     process = subprocess.Popen(serve, env=os.environ | {"PATH": path}, stderr=subprocess.DEVNULL)
     try:

@@ -47,8 +47,10 @@ def loses_on_test(request):
     ("has_frame", "action", "said"), [(False, "keep", "own prompt"), (True, "deploy frame", "frame")]
 )
 def test_a_run_stands_for_what_its_verdict_advises(keys, command, capsys, has_frame, action, said):  # noqa: F811
-    loses_on_test.has_frame, keys["student"] = has_frame, Scripted(loses_on_test, EVERYTHING)
-    rows, search = rows_with_test_photos(30), {"max_calls_per_request": 2}
+    loses_on_test.has_frame = has_frame
+    keys["student"] = Scripted(loses_on_test, EVERYTHING)
+    rows = rows_with_test_photos(30)
+    search = {"max_calls_per_request": 2}
     result = visual_o1.optimize(rows, teacher=world_student(), rounds=0, search=search, output_dir="run", **keys)
     selected = Experience.load("run/experience.json")
     assert (result.summary["verdict"]["action"], selected) == (action, result.selected)
@@ -91,7 +93,8 @@ def test_rows_without_ids_are_paired_by_what_they_hold(keys):  # noqa: F811
     rows = [
         {"image": row["image"], "instruction": "What is it?", "answers": "yes"} for row in read(write_world(Path()))
     ]
-    old, new = rows[:90:3], [row | {"answers": "no"} for row in rows[90::3]]
+    old = rows[:90:3]
+    new = [row | {"answers": "no"} for row in rows[90::3]]
     earlier = visual_o1.evaluate(old, **keys).output_dir
     regression = visual_o1.evaluate(new + old, baseline=earlier, **keys).summary["regression"]
     assert (regression["regressed"], regression["worse"]) == (False, [])

@@ -29,7 +29,8 @@ BATCH = [
 
 def test_the_real_model_learns_and_its_reloaded_adapter_gives_the_same_answers(tmp_path):
     spec = LocalModel(name="HuggingFaceTB/SmolVLM-256M-Instruct", precision="float32")
-    settings, request = Lora(learning_rate=1e-3, accumulation=1), BATCH[0][0]
+    settings = Lora(learning_rate=1e-3, accumulation=1)
+    request = BATCH[0][0]
     done = train(spec, settings, 0, 8, TrainingState(), [BATCH[:1]] * 8)
     trained = _trainer(spec.model_dump_json(), settings, 0).model.eval()
     for name, content in done.files.items():
@@ -70,7 +71,8 @@ def test_batching_accumulation_and_checkpointing_train_alike():
 
 
 def test_a_checkpoint_resumes_to_the_same_weights_and_a_damaged_one_starts_again(tiny_model, tmp_path):
-    job, file = (LocalModel(name=str(tiny_model)), Lora(), 0, 4), tmp_path / "checkpoint.zip"
+    job = (LocalModel(name=str(tiny_model)), Lora(), 0, 4)
+    file = tmp_path / "checkpoint.zip"
     whole = train(*job, TrainingState(), [BATCH] * 4)
     save_checkpoint(train(*job, TrainingState(), [BATCH] * 2), file)
     _trainer.cache_clear()

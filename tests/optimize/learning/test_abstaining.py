@@ -35,7 +35,8 @@ def learn(rows, student, terms, calls=1, **options):
     problem = problem_of(rows, student, abstention=terms, **limits, **options)
     task = with_abstention(Vqa(), terms)
     strategy = Search().learn(replace(problem, evaluator=replace(problem.evaluator, task=task))).selected.strategy
-    spent, test = problem.evaluator.student.tally().calls, [row for row in rows if row.split == "test"]
+    spent = problem.evaluator.student.tally().calls
+    test = [row for row in rows if row.split == "test"]
     scores = summarise(Evaluator(task, student).score([strategy], test)[0], test, task)
     return strategy, {kind: one["metrics"] for kind, one in scores.items()}, spent
 

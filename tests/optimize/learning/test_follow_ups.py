@@ -39,7 +39,8 @@ def script(request):
 
 
 def test_the_search_learns_to_rewrite_follow_ups_from_their_text_and_harms_nothing_else(rows):
-    rows, student = list(map(as_follow_up, rows)), Scripted(script, Abilities(logprob=True))
+    rows = list(map(as_follow_up, rows))
+    student = Scripted(script, Abilities(logprob=True))
     strategy = Search().learn(problem_of(rows, student, ablation=Ablation(no_reflection=True))).selected.strategy
     stored = write_strategy(strategy)
     test = [row for row in rows if row.split == "test"]
@@ -55,7 +56,8 @@ def test_a_slight_lead_is_enough_for_follow_ups_alone(rows, history, broken, fro
     rows = [replace(row, history=history) if row.ambiguous else row for row in rows]
     problem = problem_of(rows, Scripted(None))
     groups = list(dict.fromkeys(row.group for row in problem.leaderboard(problem.train + problem.validation).rows))
-    fixed, breaks = groups[0::4], groups[1::4][:broken]
+    fixed = groups[0::4]
+    breaks = groups[1::4][:broken]
 
     def reply(request):
         last = request.turns[-1].text

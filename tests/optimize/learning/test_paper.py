@@ -14,7 +14,8 @@ from tests.scripted import ADVICE, Scripted, problem_of, replying, teacher_of, w
 def test_each_round_rewrites_under_the_last_experience_and_replaces_it(rows):
     samples = [row for row in rows if row.ambiguous][::2][:3]
     texts = [f"Rewrite the request, version {letter}." for letter in "abc"]
-    student, teacher = replying("first", "second", "third"), replying(*texts)
+    student = replying("first", "second", "third")
+    teacher = replying(*texts)
     rounds = chain(Empirical(prompt=Prompt(template="{instruction}")), student, teacher_of(teacher), samples, 0)
     assert [one.after for one in rounds] == texts
     befores = ["Repeat the question.", *texts[:2]]
@@ -41,7 +42,8 @@ def test_a_useful_experience_is_selected_and_each_seed_is_in_the_table(rows):
 
 
 def test_the_teacher_sees_train_only_and_the_student_no_test_row(rows):
-    student, teacher = world_student(), world_student()
+    student = world_student()
+    teacher = world_student()
     Paper().learn(problem_of(rows, student, teacher))
     split = {row.images[0].digest: row.split for row in rows}
     assert {split[image.digest] for request in teacher.requests for image in request.images} == {"train"}

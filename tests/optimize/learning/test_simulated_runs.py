@@ -9,7 +9,8 @@ from tests.simulation import Truth, problem_of, rows_of, simulate
 
 
 def test_the_simulated_student_scores_as_it_is_told():
-    problem, rows = problem_of(Truth(frame=0.2, frame_on_clear=-0.1), 10, 0, Search()), rows_of(0, 1200, "test")
+    problem = problem_of(Truth(frame=0.2, frame_on_clear=-0.1), 10, 0, Search())
+    rows = rows_of(0, 1200, "test")
     strategies = [problem.leaderboard(rows).direct.strategy, problem.frames()[0].strategy]
     direct, framed = problem.evaluator.score(strategies, rows)
     for vague, gain in [(True, 0.2), (False, -0.1)]:
@@ -45,7 +46,8 @@ def test_a_frame_that_is_ten_points_better_seldom_leaves_the_first_lap():
     left = 0
     for seed in range(100):
         problem = problem_of(Truth(frame=0.1, frames=("very brief",)), 100, seed, Search())
-        leaderboard, frames = problem.leaderboard(problem.train + problem.validation), problem.frames()
+        leaderboard = problem.leaderboard(problem.train + problem.validation)
+        frames = problem.frames()
         score = leaderboard.score
         leaderboard.score = lambda some, rows, kept, score=score, first=leaderboard.rows[0]: (
             score(some, rows, kept) if rows[0] is first else []  # the first lap alone

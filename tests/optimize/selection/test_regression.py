@@ -10,7 +10,8 @@ from optimize.selection import regression
 from optimize.selection.verdict import slice_rows
 from tests.optimize.selection.test_verdict import REFUSED, on, right_on, rows_of
 
-WRONG, RIGHT = Outcome("", {"m": Measure(0.0)}), Outcome("", {"m": Measure(1.0)})
+WRONG = Outcome("", {"m": Measure(0.0)})
+RIGHT = Outcome("", {"m": Measure(1.0)})
 
 
 def check_regression(today, earlier, *others):
@@ -64,16 +65,19 @@ def test_rows_that_now_fail_count_and_rows_that_failed_before_do_not():
 
 
 def test_rows_of_one_run_alone_are_counted_and_runs_that_share_none_are_refused():
-    rows, earlier = rows_of(10), right_on(rows_of(12), 12, 12)
+    rows = rows_of(10)
+    earlier = right_on(rows_of(12), 12, 12)
     assert check_regression(right_on(rows, 10, 10), earlier, rows, {}, "m", 0.02)["only_earlier"] == 4
     with pytest.raises(UserError, match="no row has a score in both"):
         check_regression(right_on(rows, 10, 10), {"other": RIGHT}, rows, {}, "m", 0.02)
 
 
 def test_noise_between_equal_models_seldom_trips_it():
-    rng, tripped = np.random.default_rng(0), 0
+    rng = np.random.default_rng(0)
+    tripped = 0
     for groups in [3, 6, 15, 60] * 100:
-        rows, ease = rows_of(groups), rng.beta(0.7, 0.7, groups)
+        rows = rows_of(groups)
+        ease = rng.beta(0.7, 0.7, groups)
         today, earlier = ({r.id: RIGHT if rng.random() < ease[int(r.group)] else WRONG for r in rows} for _ in "12")
         tripped += check_regression(today, earlier, rows, slice_rows(rows, ["site"]), "m", 0.02)["regressed"]
     assert 0 < tripped <= 0.05 * 400

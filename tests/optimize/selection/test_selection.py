@@ -63,7 +63,8 @@ def test_one_refused_photo_among_the_first_rows_drops_no_frame(rows, refused_for
 
 def test_a_candidates_own_failures_cost_it(rows):
     vague = [row.id for row in board_order(rows) if row.ambiguous]
-    refused, fixed = vague[:6], vague[6:9]
+    refused = vague[:6]
+    fixed = vague[6:9]
     _, findings = frames_only(
         rows, lambda r, framed: REFUSAL if framed and r.id in refused else framed or r.id not in fixed
     )
@@ -84,7 +85,8 @@ def gated(rows, **right):
     for name, numbers in right.items():
         scores = {row.id: Measure(float(number in numbers)) for number, row in enumerate(vague)}
         leaderboard.outcomes[candidates[name]] = {row: Outcome("", {"accuracy": one}) for row, one in scores.items()}
-    leaderboard.framed, leaderboard.incumbent = candidates["frame"], candidates.get("incumbent")
+    leaderboard.framed = candidates["frame"]
+    leaderboard.incumbent = candidates.get("incumbent")
     return leaderboard.gate([one for one in candidates.values() if one.kind == "learned"]).name
 
 

@@ -87,7 +87,8 @@ def test_advice_to_deploy_the_frame_gives_the_frames_own_figures():
 
 
 def test_no_change_on_a_few_photos_is_not_safe_and_the_advice_states_the_doubt():
-    few, many = verdict((10, 10), None, (0, 10), groups=10), verdict((30, 20), groups=200)
+    few = verdict((10, 10), None, (0, 10), groups=10)
+    many = verdict((30, 20), groups=200)
     assert (few.selected.safety["general"], few.action) == ("undetermined", "deploy")
     assert "neither shown nor ruled out" in wording.advice(few)
     assert (many.selected.safety["general"], wording.advice(many)) == ("safe", "Deploy the experience.")

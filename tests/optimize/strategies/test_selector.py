@@ -27,11 +27,14 @@ def student_that_names_the_thing(abilities):
 
     def script(request):
         last = request.turns[-1].text
-        text, probability = "Thing.", 0.4
+        text = "Thing."
+        probability = 0.4
         if "What colour is" in last or ("thingy" in last and "a color" in last):
-            text, probability = "Red.", 0.3
+            text = "Red."
+            probability = 0.3
         elif re.search("doodad.*yes or no", last, re.DOTALL):
-            text, probability = "Yes.", 0.3
+            text = "Yes."
+            probability = 0.3
         return Reply(text, logprob=math.log(probability) if abilities.logprob else None)
 
     return Scripted(script, abilities)
