@@ -102,21 +102,34 @@ class Sorter:
         for photo in photos:
             self._replies.setdefault(photo, set()).update(map(_bare, [reply, *lines, *after_a_title]))
 
-    def prompt_of(self, asked: Asked) -> str:
-        if asked.is_for_the_teacher:  # which is shown references
-            return asked.key
+    def _prompts(self, requests: Sequence[Asked]) -> dict[Asked, str]:
+        """A prompt's examples may happen to match a reply, so replies are blanked only where a text is unique."""
+        counts = Counter(asked.text for asked in requests)
+        prompts = {}
+        for asked in requests:
+            if asked.is_for_the_teacher:  # which is shown references
+                prompts[asked] = asked.key
+            elif counts[asked.text] > 1:
+                prompts[asked] = self._without_the_rows_words(asked.text)
+            else:
+                prompts[asked] = self._without_the_rows_words(self._without_replies(asked))
+        return prompts
+
+    def _without_replies(self, asked: Asked) -> str:
         said = {reply for photo in asked.photos for reply in self._replies.get(photo, ())}
-        replies = {reply for reply in said if len(reply.split()) >= _SHORTEST_REPLY}
-        text = _any_of(replies).sub(_BLANK, asked.text)
+        return _any_of(reply for reply in said if len(reply.split()) >= _SHORTEST_REPLY).sub(_BLANK, asked.text)
+
+    def _without_the_rows_words(self, text: str) -> str:
         text = self._row_texts.sub(_BLANK, text)
         text = re.sub(r"\b\d+\b", _BLANK, text)  # such as how many regions a photo has
         return re.sub(rf"{_BLANK}[{_BLANK}\W]*", _BLANK, text)
 
     def batches(self, requests: Sequence[Asked]) -> list[list[Asked]]:
         """Each has one prompt, and no two requests about the same photo or row."""
+        prompts = self._prompts(requests)
         by_prompt: dict[str, list[list[Asked]]] = {}
         for asked in sorted(requests, key=lambda asked: asked.key):  # a file's order may show its labels
-            batches = by_prompt.setdefault(self.prompt_of(asked), [])
+            batches = by_prompt.setdefault(prompts[asked], [])
             batch = next((batch for batch in batches if self._fits(asked, batch)), None)
             if batch is None:
                 batches.append([asked])
