@@ -17,6 +17,7 @@ MOST_PHOTOS = 60
 _ROW_TEXTS = ("instruction", "sent", "caption_0", "caption_1")
 _FIXED_FROM = 10
 """A text that so many rows share is a fixed instruction, and says nothing about one row."""
+_PHOTOS_OF_A_ROW = 2
 _SHORTEST_REPLY = 4
 """In words. A shorter reply, such as a label, may also be part of a prompt."""
 _BLANK = "§"
@@ -127,23 +128,27 @@ class Sorter:
     def batches(self, requests: Sequence[Asked]) -> list[list[Asked]]:
         """Each has one prompt, and no two requests about the same photo or row."""
         prompts = self._prompts(requests)
+        counts = Counter(asked.text for asked in requests)
+        subjects = {asked: self._subjects(asked, counts[asked.text]) for asked in requests}
+
+        def fits(asked: Asked, batch: Sequence[Asked]) -> bool:
+            has_room = sum(len(one.photos) for one in (asked, *batch)) <= MOST_PHOTOS
+            return has_room and all(subjects[asked].isdisjoint(subjects[other]) for other in batch)
+
         by_prompt: dict[str, list[list[Asked]]] = {}
         for asked in sorted(requests, key=lambda asked: asked.key):  # a file's order may show its labels
             batches = by_prompt.setdefault(prompts[asked], [])
-            batch = next((batch for batch in batches if self._fits(asked, batch)), None)
+            batch = next((batch for batch in batches if fits(asked, batch)), None)
             if batch is None:
                 batches.append([asked])
             else:
                 batch.append(asked)
         return [batch for batches in by_prompt.values() for batch in batches]
 
-    def _fits(self, asked: Asked, batch: Sequence[Asked]) -> bool:
-        has_room = sum(len(one.photos) for one in (asked, *batch)) <= MOST_PHOTOS
-        subjects = self._subjects(asked)
-        return has_room and all(subjects.isdisjoint(self._subjects(other)) for other in batch)
-
-    def _subjects(self, asked: Asked) -> set[str]:
+    def _subjects(self, asked: Asked, requests_with_its_text: int) -> set[str]:
         """Its photos and its row. Any examples come before the row's own words."""
+        if requests_with_its_text > _PHOTOS_OF_A_ROW:  # so any row's words are in it by chance
+            return set(asked.photos)
         last_text = self._row_texts.findall(asked.text)[-1:]
         return {*asked.photos, *(self._owners[text] for text in last_text)}
 
