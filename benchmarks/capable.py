@@ -30,6 +30,8 @@ from optimize.scoring import Evaluator
 Row = dict[str, Any]
 _RELAY = {"base_url": "http://127.0.0.1:8471/v1", "concurrency": 256, "timeout": 7200}
 _GEPA_REFLECTIONS = 20
+_LEAST_BUDGET = 560
+"""The smallest that `optimize` accepts on grocery. It keeps 480 of them for the test."""
 
 
 @dataclass(frozen=True)
@@ -122,6 +124,9 @@ def grocery(bench: Bench) -> None:
     counts = {"train": 3, "validation": 1, "test": 3}
     splits = {split: _of_each_label(rows, split, count) for split, count in counts.items()}
     _against_gepa(bench, "grocery", splits, budgets=(1, 2))
+    rows_file = bench.write("grocery", splits)
+    thrifty = bench.run("optimize", "grocery-least", *bench.keys_of(rows_file), f"budget.student_calls={_LEAST_BUDGET}")
+    print(f"Under the least budget, our search took {_learning_calls(thrifty)} student calls.")
 
 
 def receipts(bench: Bench) -> None:

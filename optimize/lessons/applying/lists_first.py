@@ -15,7 +15,7 @@ from optimize.lessons.judging.trials import Trials
 from optimize.selection.leaderboard import FIRST_ROWS, Leaderboard
 from optimize.strategies.parts.lessons import Lessons
 
-_SHARE_OF_CALLS = 0.25
+_SHARE_OF_CALLS = 0.5
 """Under a budget in which this check would take more, the frames come first."""
 
 
