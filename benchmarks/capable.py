@@ -125,8 +125,7 @@ def grocery(bench: Bench) -> None:
     splits = {split: _of_each_label(rows, split, count) for split, count in counts.items()}
     _against_gepa(bench, "grocery", splits, budgets=(1, 2))
     rows_file = bench.write("grocery", splits)
-    thrifty = bench.run("optimize", "grocery-least", *bench.keys_of(rows_file), f"budget.student_calls={_LEAST_BUDGET}")
-    print(f"Under the least budget, our search took {_learning_calls(thrifty)} student calls.")
+    bench.run("optimize", "grocery-least", *bench.keys_of(rows_file), f"budget.student_calls={_LEAST_BUDGET}")
 
 
 def receipts(bench: Bench) -> None:
