@@ -18,7 +18,7 @@ from evaluate.data.dataset import DataSpec, load
 from evaluate.files import json_lines
 from evaluate.models import HostedModel, Request, Turn
 from evaluate.tasks.vqa import Vqa
-from pipelines.report import page
+from pipelines.report import cards
 from pipelines.report.terminal import say
 from tests.scripted import Endpoint, completion
 
@@ -43,7 +43,7 @@ def seconds_for(rows: Path, url: str) -> float:
     requests = [Request((Turn("user", str(n), row.images),)) for row in samples for n in range(_QUESTIONS)]
     HostedModel(name="m", base_url=url).complete(requests)
     for row in samples:
-        page.address(row.images[0].preview())
+        cards.address(row.images[0].preview())
     return time.process_time() - began
 
 

@@ -56,7 +56,8 @@ def _padded(text: str) -> str:
 def around(text: str, phrase: str) -> tuple[str, str]:
     """Returns what stands before and after a phrase that the text has, as it was typed."""
     text, spans = _spans(text)
-    wanted, found = words(phrase), words(text)
+    wanted = words(phrase)
+    found = words(text)
     first = next(at for at in range(len(found)) if found[at : at + len(wanted)] == wanted)
     return text[: spans[first][0]], text[spans[first + len(wanted) - 1][1] :]
 
@@ -71,7 +72,8 @@ def without_edges(text: str, unwanted: Collection[str]) -> str:
 def _spans(text: str) -> tuple[str, list[tuple[int, int]]]:
     """Returns the text with its accents composed, and where each of its words starts and ends."""
     text, lower = (unicodedata.normalize("NFC", one) for one in (text, text.lower()))
-    spans, end = [], 0
+    spans = []
+    end = 0
     for word in words(text):
         start = lower.index(word, end)
         spans.append((start, end := start + len(word)))

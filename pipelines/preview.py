@@ -39,7 +39,7 @@ def _log_remarks(data: Dataset, task: Task) -> None:
     if any(not image.digest for image in data.samples[0].images):
         log.warning("The photos are not there. Set data.images to their folder.")
     if data.system:
-        log.info("All rows share one system text, which is taken as your prompt of today.")
+        log.info("All rows share one system text, which is taken as your current prompt.")
     if unanswered := sum(sample.target is None for sample in data.samples):
         log.info("%s of %s rows have no %s.", unanswered, len(data.samples), task.target_columns[0])
     if corrected := sum(map(is_corrected, with_corrections(data.samples))):

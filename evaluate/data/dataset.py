@@ -74,7 +74,7 @@ class Dataset:
     as_read: dict[str, Sample]
     """The samples by id, before groups and splits were worked out, and with the system text still in each history."""
     system: str = ""
-    """The system text that all rows share. It is the user's prompt of today, and no part of the samples."""
+    """The system text that all rows share. It is the user's current prompt, and no part of the samples."""
     is_numbered: bool = False
     """Whether some row has no id but its number."""
 

@@ -190,7 +190,8 @@ def without_metadata(image: Any, data: bytes) -> bytes | None:
     has_more = re.search(rb"\xff[\xe1\xe3-\xed\xef\xfe]", data[pixels_at:end])
     if image.getexif().get(_ORIENTATION, 1) != 1 or end < 0 or has_more:
         return None
-    kept, at = [], 0
+    kept = []
+    at = 0
     for name, content in image.applist:
         if name != "APP14":  # which says how the colours are coded
             marker = 0xFE if name == "COM" else 0xE0 + int(name.removeprefix("APP"))

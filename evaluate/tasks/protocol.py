@@ -222,8 +222,6 @@ class Task(BaseModel):
     """General pairs of a vague instruction and a clear one, for data that has no `clear` labels."""
     follow_up_examples: ClassVar[tuple[tuple[str, str, str, str], ...]] = ()
     """General examples of follow-ups: what the user asked before, the reply, a vague follow-up and a clear one."""
-    kind_frames: ClassVar[dict[str, str]] = {}
-    """Frames that ask for a short answer of one kind: "yes or no", "number", "colour" or "other"."""
     answers_in_text: ClassVar[bool] = False
     """Whether `reference` is the very reply that the student should give, so that it can be trained on."""
     has_fields: ClassVar[bool] = False

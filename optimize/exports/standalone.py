@@ -21,7 +21,7 @@ import openai
 from PIL import Image, ImageOps
 
 from evaluate.data.images import as_address, without_metadata
-from evaluate.models.completions import without_thoughts
+from evaluate.models.thoughts import without_thoughts
 from evaluate.words import words
 from optimize.prompts import fill
 from optimize.strategies.parts.few_shot import similarity

@@ -23,7 +23,8 @@ from optimize.selection.diagnosis import Tried
 from optimize.selection.leaderboard import MIN_ROWS, Candidate, Leaderboard
 from optimize.strategies.empirical import Empirical, advice_in
 from optimize.strategies.parts.empirical import FIRST_EXPERIENCE
-from optimize.teacher.reflection import Case, Reflection, Teacher
+from optimize.teacher.cases import Case
+from optimize.teacher.reflection import Reflection, Teacher
 
 _MOST_ROWS = 400
 """Every round's experience is scored on so many validation rows at most."""

@@ -48,11 +48,14 @@ def diagnosis(answers: Sequence[Graded], tried: Tried) -> str:
         return f'The model says "{said}" to nearly all rows. Check that it gets the photos, or try a stronger one.'
     if len({label_of(answer.wanted) for answer in wrong}) >= _NEARLY_ALL * len(wrong):
         return (
-            f"The wrong rows nearly all want different answers, so there are no labels to learn: {_example(wrong)}. "
+            f"The wrong rows nearly all want different answers, so there are no labels to learn. "
             f"If such answers are right in other words, use metric=judge. Otherwise {_for_the_rest(tried)}"
         )
-    kind, found = max(by_kind(wrong).items(), key=lambda kind: len(kind[1]))
-    return f"Most mistakes are in {kind}, {_example(found)}. Next, {_for_the_rest(tried)}"
+    wrong_by_kind = by_kind(wrong)
+    if len(by_kind(answers)) == 1:
+        return f"No single cause stands out. Next, {_for_the_rest(tried)}"
+    worst = max(wrong_by_kind, key=lambda kind: len(wrong_by_kind[kind]))
+    return f"The kind with the most wrong rows is {worst}. Next, {_for_the_rest(tried)}"
 
 
 def _has_one_reference(answers: Sequence[Graded]) -> bool:
@@ -84,7 +87,7 @@ def _for_labels(tried: Tried) -> str:
 
 def _for_the_rest(tried: Tried) -> str:
     if not tried.teacher:
-        return "run optimize with a teacher and rounds above 0, since no teacher has looked for a rule."
+        return "run optimize with a teacher and rounds above zero, since no teacher has looked for a rule."
     if not tried.capable_teacher:
         return "try a stronger student, or a capable teacher, since this one cannot write rules."
     return "try a stronger student, or write the rule that you see in those rows into a file for lessons=."

@@ -1,61 +1,25 @@
-"""The teacher: reflects on what the student did, summarises, and is checked for what teachers often write instead.
+"""The teacher: reflects on what the student did, and summarises.
 
-The code names what went wrong in the student's rewrite, and opens a rule about that. The teacher, who sees the image
-and the case, writes the rest of the rule.
+For a guided teacher, the code names what went wrong in the student's rewrite, and opens a rule about that.
+The teacher, who sees the image and the case, writes the rest of the rule.
 """
 
-import functools
-import json
-import logging
 import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Literal
 
-from evaluate.data.comments import comment_of, logged_reply_of
-from evaluate.data.images import Picture
-from evaluate.data.sample import Sample
 from evaluate.errors import CapReached, UserError
 from evaluate.files import digest
 from evaluate.models.lockstep import CallFailed, call, gather
 from evaluate.models.protocol import Failure, Model, ModelInfo, Reply, Request, Result, Turn
-from evaluate.results import Outcome
-from evaluate.tasks.protocol import Task
 from evaluate.words import content_words, is_question, unspaced_characters, words
 from optimize.prompts import fill, prompt
 from optimize.strategies.parts.empirical import FIRST_EXPERIENCE
+from optimize.teacher.cases import Case
+from optimize.teacher.checks import objection
 
-log = logging.getLogger(__name__)
-_DIRECTIVES = re.compile(
-    r"\b(rewrit|rewor|rephras|restat|repeat|clarif|disambiguat|reformulat|replac|resolv|specif|interpret|infer|identif"
-    r"|keep|avoid|turn|convert|expand|mak|writ|ask|stat|nam|us|includ|ensur|respond|repl|output|add|giv|guess"
-    r"|say|cop|put|fix|shorten|correct|edit|chang|swap|return|paraphras|simplif|proofread|translat|remov|delet|drop)"
-    r"(e|y|d|ing|ying)?\b|\b(not|never|no) answer|\blikel\w+ meaning"
-)
-_ENGLISH = frozenset("the and of to is are with it on that this".split())
-_FOREIGN_WORDS = 8
-"""So many words, with none of those among them, are taken for another language."""
-_SUBJECTS = re.compile(
-    r"\b(question|instruction|request|quer|phrase|prompt|caption|route|word|sentence|referen|rewrit|input)"
-)
-_CAPTION = re.compile(r"^\W*(in )?(th(e|is)|an?) (image|picture|photo|scene)\b|^\W*there (is|are)\b")
-_CHINESE_OR_JAPANESE = re.compile("[\u3040-\u30ff\u4e00-\u9fff]")
-_THEIR_SUBJECTS = re.compile(
-    "问题|問題|提问|提問|指令|指示|请求|請求|要求|改写|改寫|重写|重寫|句|词|詞|質問|依頼|書き換|言い換|表現"
-)
-_OPENING_QUOTES = "\"'\u201c\u2018\u300c\u00ab"
-_CLOSING_QUOTES = "\"'\u201d\u2019\u300d\u00bb"
-_QUOTED_WORDS = 4
-_QUOTED_CHARACTERS = 6
-BREVITY = re.compile(
-    r"\b(?:(?:one|single|two|few)[ -]words?|brief(?:ly)?|concise(?:ly)?|terse(?:ly)?|yes or no"
-    r"|(?:a|single|short) phrase|short(?:er|est)? (?:answer|repl|respons)\w*|(?:it|answers?|repl(?:y|ies)|be) short"
-    r"|(?:with|only|just|as) (?:a|the) number)\b",
-    re.IGNORECASE,
-)
-_SHORTEST_RULE = 25
-"""In characters, for a language whose words are not known here."""
 SUMMARISE_AFTER_ROUND = 3
 GUIDED_DRAFTS = 3
 """How many replies an attempt samples of a guided teacher. The likeliest of those that pass is taken."""
@@ -82,103 +46,6 @@ def token_count(text: str) -> int:
     """About four characters a token, or one in a script without spaces. That needs no model's tokenizer."""
     unspaced = unspaced_characters(text)
     return unspaced + math.ceil((len(text) - unspaced) / 4)
-
-
-def quotes(text: str, sample_texts: Sequence[str], known: str = "") -> bool:
-    """Whether the text has four words in a row of the sample's (without spaces, six characters), or all of them.
-
-    Runs of common words, and what `known` already says, do not count. A single word counts only in quotation marks.
-    """
-    own, before = (f" {' '.join(words(one))} " for one in (text, known))
-    for sample_text in sample_texts:
-        theirs = words(sample_text)
-        is_unspaced = 2 * unspaced_characters(sample_text) > len(theirs)
-        size = min(_QUOTED_CHARACTERS if is_unspaced else _QUOTED_WORDS, len(theirs))
-        for run in (" ".join(theirs[at : at + size]) for at in range(len(theirs) - size + 1)):
-            if f" {run} " not in own or f" {run} " in before:
-                continue
-            telling = [word for word in content_words(run) if not _SUBJECTS.match(word)]
-            marked = re.search(rf"[{_OPENING_QUOTES}]{re.escape(run)}\W?[{_CLOSING_QUOTES}]", text.lower())
-            if telling and (size > 1 or marked):
-                return True
-    return False
-
-
-def objection(text: str, sample_texts: Sequence[str], known: str = "") -> str | None:
-    """Why the text is no experience, or None. `known` is the experience that the teacher was shown."""
-    lower = text.lower()
-    if not words(text):
-        return "empty"
-    if _CAPTION.search(lower) and not re.search(r"\b(you|should|must)\b", lower):
-        return "a caption, not an instruction"
-    if not _instructs(lower):
-        return "an answer or a caption, not an instruction"
-    if quotes(text, sample_texts, known):
-        return "quotes the sample"
-    return None
-
-
-def _instructs(text: str) -> bool:
-    if _DIRECTIVES.search(text) and _SUBJECTS.search(text):
-        return not text.endswith("?") or "." in text
-    letters = [character for character in text if character.isalpha()]
-    latin = [letter for letter in letters if letter < "\u0250"]
-    may_be_english = len(words(text)) < _FOREIGN_WORDS or _ENGLISH.intersection(words(text))
-    if 2 * len(latin) >= len(letters) and may_be_english:
-        return False
-    if is_question(text[-1:]):
-        return False
-    if _CHINESE_OR_JAPANESE.search(text):
-        return bool(_THEIR_SUBJECTS.search(text))
-    _say_unchecked()
-    return len(text) >= _SHORTEST_RULE
-
-
-@functools.cache
-def _say_unchecked() -> None:
-    log.warning(
-        "The teacher writes in a language other than English, Chinese or Japanese, so its rules are not told from "
-        "captions. Only their scores decide."
-    )
-
-
-@dataclass(frozen=True, slots=True)
-class Case:
-    """What the student did with one training sample."""
-
-    sample_id: str
-    images: tuple[Picture, ...]
-    instruction: str
-    rewrite: str
-    """Empty when the student was not asked for one."""
-    answer: str | None = None
-    reference: str = ""
-    score: float = 0.0
-    """The last three are shown to the teacher only where the answer was scored."""
-    noun: str = "question"
-    history: tuple[Turn, ...] = ()
-    meant: str = ""
-    """The request in plain words, from a label or from the user's correction."""
-    comment: str = ""
-    commented_reply: str = ""
-    """What a person said of an earlier reply, and that reply."""
-
-    @classmethod
-    def of(cls, task: Task, row: Sample, outcome: Outcome) -> "Case":
-        scored = task.in_words(row, outcome.prediction), task.reference(row), outcome.score(task.metric) or 0
-        case = cls(row.id, row.images, row.instruction, outcome.rewrite, *scored, task.noun, row.history, row.clear)
-        if comment := comment_of(row):
-            return replace(case, comment=comment, commented_reply=logged_reply_of(row))
-        return case
-
-    def report(self) -> str:
-        facts: list[Any] = [(f"Earlier, the {turn.role}", turn.text) for turn in self.history if turn.is_spoken]
-        facts += [("Original request", self.instruction), ("What the user meant", self.meant or None)]
-        facts += [("Its rewrite", self.rewrite or None), ("Its answer", self.answer)]
-        facts += [("Right answer", self.reference or None)]
-        facts += [("An earlier reply", self.commented_reply or None), ("A user's comment on it", self.comment or None)]
-        lines = [f"{label}: {json.dumps(text, ensure_ascii=False)}" for label, text in facts if text is not None]
-        return "\n".join(lines if self.answer is None else [*lines, f"Score: {self.score:.1f} of 1"])
 
 
 @dataclass(frozen=True, slots=True)
@@ -221,7 +88,8 @@ def was_too_large(rejected: Sequence[tuple[str, str]]) -> bool:
 def unwrapped(reply: str) -> str:
     """The text without the fence, label or quotes that chat models put around it."""
     reply = _REASON.sub("", reply)
-    text = fenced[1] if (fenced := re.search(r"```\w*\n(.*?)```", reply, re.DOTALL)) else reply
+    fenced = re.search(r"```\w*\n(.*?)```", reply, re.DOTALL)
+    text = fenced[1] if fenced else reply
     text = re.sub(
         r"^\W*(here is[^:\n]*|(new |revised |updated )?(instruction|template)s?)\W*:\**", "", text, flags=re.I
     ).strip()
@@ -276,7 +144,9 @@ class Teacher:
 
         def unfit_summary(text: str) -> str | None:
             fits = len(text) < len(after) and token_count(text) <= self.max_tokens
-            return f"summary: {reason}" if (reason := unfit(text) or (None if fits else "not short enough")) else None
+            if reason := unfit(text):
+                return f"summary: {reason}"
+            return None if fits else "summary: not short enough"
 
         summary = None
         if (self.summarises and round_ > SUMMARISE_AFTER_ROUND) or too_long:
@@ -324,8 +194,10 @@ class Teacher:
                 break
             for reply in sorted(replies, key=lambda one: -(one.logprob or 0) / max(1, one.usage.completion_tokens)):
                 text = ask.finish(reply.text) if reply.text.strip() else ""
-                if not (reason := "cut off" if reply.finish == "length" else unfit(text)):
-                    return text, given[1] if (given := _REASON.match(reply.text)) else ask.why
+                reason = "cut off" if reply.finish == "length" else unfit(text)
+                if not reason:
+                    given = _REASON.match(reply.text)
+                    return text, given[1] if given else ask.why
                 rejected.append((reason, text))
         return None, ask.why
 

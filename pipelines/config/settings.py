@@ -50,7 +50,7 @@ class PromptFiles(Section):
     max_tokens: int | None = Field(ge=1)
 
     def read(self, task: Task) -> Prompt:
-        """Returns the user's prompt of today, as far as the settings alone tell it."""
+        """Returns the user's current prompt, as far as the settings alone tell it."""
         template = task.frames[0]
         if self.template:
             template = _OTHER_PLACEHOLDERS.sub("{instruction}", read_text(self.template).strip())

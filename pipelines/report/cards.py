@@ -31,7 +31,9 @@ _MOST_RIGHT_CARDS = 1000
 _EXAMPLES = 2
 """A lesson shows so many rows that it got wrong, and so many that it got right."""
 _MOST_LESSONS_WITH_PHOTOS = 30
-_TROUBLES = frozenset({"wrong", "failed", "broke", "cut-off"})
+_GRAVE_TROUBLES = frozenset({"wrong", "failed", "broke"})
+_TROUBLES = _GRAVE_TROUBLES | {"cut-off"}
+"""It may be only the user's own prompt that was cut off, so such a row comes after the wrong ones."""
 """A row under any of these filters always gets a card."""
 _OUTCOMES = {
     "any": "all",
@@ -150,7 +152,9 @@ class Rows:
                 troubled_by_kind.setdefault(report.kinds.get(row.id, ""), []).append(row)
             else:
                 right.append(row)
-        shown = in_turn(troubled_by_kind.values()) + right[:_MOST_RIGHT_CARDS]
+        troubled = in_turn(troubled_by_kind.values())
+        troubled.sort(key=lambda row: _GRAVE_TROUBLES.isdisjoint(self._filters[row.id]))
+        shown = troubled + right[:_MOST_RIGHT_CARDS]
         side = _SIDE if len(shown) <= _MOST_LARGE_PHOTOS else _SMALL_SIDE
         return [self._card(row, report.compared, side if at < _MOST_PHOTOS else None) for at, row in enumerate(shown)]
 

@@ -44,7 +44,7 @@ _PARTS: dict[Any, str] = {
 def deployment(own: Prompt, advised: Experience, reference: Any, models: Mapping[str, Model]) -> dict[str, Any]:
     """Builds `deployment` of summary.json.
 
-    `own` is the user's prompt of today, and `reference` is how a command would name `advised`, such as by its path.
+    `own` is the user's current prompt, and `reference` is how a command would name `advised`, such as by its path.
     """
     return {
         "own_prompt": _as_text(own),

@@ -101,11 +101,14 @@ def _show_mistakes(summary: dict[str, Any]) -> None:
         show_table(title, *figures.mistake_table(summary, _MOST_KINDS))
     if len(kinds) > _MOST_KINDS:
         say(f"The report lists {len(kinds) - _MOST_KINDS} more.")
-    diagnosis = summary.get("diagnosis")
-    if diagnosis and diagnosis not in verdict.get("advice", ""):
-        say(diagnosis)
-    for sentence in overview.doubtful(summary):
+    for sentence in [*_diagnosis(summary), *overview.doubtful(summary)]:
         say(sentence)
+
+
+def _diagnosis(summary: dict[str, Any]) -> list[str]:
+    """Returns the cause of the mistakes, unless there is none or the verdict's advice has it already."""
+    diagnosis = summary.get("diagnosis", "")
+    return [] if diagnosis in summary.get("verdict", {}).get("advice", "") else [diagnosis]
 
 
 def _show_lessons(summary: dict[str, Any]) -> None:
@@ -147,6 +150,7 @@ class RunResult:
             scores = (f"{100 * one['score']:.1f} on {KINDS[kind]} rows" for kind, one in entry.items())
             lines.append(f"{label(name)}: {', '.join(scores)}")
         lines += [f"Lesson: {one['text']}" for one in self.summary.get("lessons", []) if one["frozen"]]
+        lines += _diagnosis(self.summary)
         lines += overview.lesson_changes(self.summary)
         lines += overview.per_thousand(self.summary)
         lines += overview.warnings(self.summary)

@@ -159,7 +159,7 @@ def mistake_table(summary: dict[str, Any], most: int | None = None) -> TextTable
 
 def _lowest_recall(entry: dict[str, Any]) -> str:
     worst = min(entry.get("confusion", ()), key=lambda line: line["recall"], default=None)
-    return f"{worst['label']}: {points(worst['recall'])}" if worst else ""
+    return f"{worst['label']}: {points(worst['recall'])}" if worst and worst["recall"] < 1 else ""
 
 
 def _commonest_mistakes(entry: dict[str, Any]) -> str:

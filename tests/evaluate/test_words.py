@@ -2,8 +2,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from evaluate.words import content_words, is_question, spaced_words, words
-from optimize.teacher import reflection
-from optimize.teacher.reflection import objection, quotes, token_count
+from optimize.teacher import checks
+from optimize.teacher.checks import objection, quotes
+from optimize.teacher.reflection import token_count
 
 
 @settings(derandomize=True, deadline=None)
@@ -20,7 +21,7 @@ def test_text_without_spaces_has_words_to_share():
 
 
 def test_the_teachers_checks_read_text_without_spaces(caplog):
-    reflection._say_unchecked.cache_clear()
+    checks._say_unchecked.cache_clear()
     sample = ["远处那个杯子什么颜色"]
     assert objection("请把模糊的问题改写成明确的问题。", sample) is None
     assert objection("图片中有一个红色的杯子放在桌子上。", sample) == "an answer or a caption, not an instruction"

@@ -84,6 +84,7 @@ def test_rows_without_answers_are_counted_never_scored_and_give_examples(keys):
 def test_a_judge_scores_by_its_rubric_alone_and_is_checked_against_the_labelled_rows(keys):
     rows = [row | {"answers": None} if n >= 18 else row for n, row in enumerate(read(write_world(Path(), photos=12)))]
     lenient = Scripted(lambda request: "Yes" if request.images else "No", name="judge")
-    summary = visual_o1.evaluate(rows, metric="judge", judge=lenient, **keys).summary
+    Path("rubric.txt").write_text("The answer is correct if it is polite.")
+    summary = visual_o1.evaluate(rows, metric="judge", judge=lenient, task={"rubric": "rubric.txt"}, **keys).summary
     assert (summary["results"]["direct"]["general"]["n"], summary["results"]["direct"]["general"]["score"]) == (12, 0.5)
     assert summary["judge_agreement"] == {"rows": 18, "agreement": pytest.approx(1 / 3), "kappa": 0}

@@ -15,7 +15,7 @@ from evaluate.errors import UserError
 from optimize.experience import Experience
 from pipelines.config.compose import from_arguments
 from pipelines.optimize import Optimization
-from pipelines.tracking.worker import OFFLINE
+from pipelines.tracking.errors import OFFLINE
 from tests import gauges
 from tests.commands import ROOT, client_of, hosted
 from tests.gauges import RED, SHORT, traffic

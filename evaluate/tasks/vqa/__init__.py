@@ -88,12 +88,6 @@ class Vqa(Task):
         ),
         ("Are there any birds?", "Yes, there are two birds.", "where", "Where are the birds?"),
     )
-    kind_frames: ClassVar[dict[str, str]] = {
-        "yes or no": "Q: {instruction?}\nA (yes or no):",
-        "number": "Q: {instruction?}\nA (a number):",
-        "colour": "Q: {instruction?}\nA (a color):",
-        "other": "Q: {instruction?}\nA (one word):",
-    }
 
     metric: Literal["accuracy", "macro_f1", "bleu1", "token_f1", "judge"] = "accuracy"
     unanswerable: bool = False

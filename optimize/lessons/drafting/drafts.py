@@ -26,7 +26,8 @@ from optimize.lessons.finding.groups import MOST_SHOWN, ErrorGroup, Errors, stan
 from optimize.lessons.finding.logs import group_comments
 from optimize.lessons.judging.trials import Draft, Trials
 from optimize.strategies.parts.lessons import Author, Lesson, Lessons
-from optimize.teacher.reflection import Case, Reflection, Teacher
+from optimize.teacher.cases import Case
+from optimize.teacher.reflection import Reflection, Teacher
 
 log = logging.getLogger(__name__)
 _MOST_RESTATED = 160

@@ -16,7 +16,9 @@ from evaluate.words import content_words, has_phrase, words
 from optimize.prompts import fill, placeholders, prompt
 from optimize.strategies.parts.lessons import Author, Counts, Lesson
 from optimize.strategies.parts.rules import listing
-from optimize.teacher.reflection import BREVITY, Ask, Case, Teacher, token_count, was_too_large
+from optimize.teacher.cases import Case
+from optimize.teacher.checks import BREVITY
+from optimize.teacher.reflection import Ask, Teacher, token_count, was_too_large
 
 M = TypeVar("M", bound=BaseModel)
 _LONGEST = 300

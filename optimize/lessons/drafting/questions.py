@@ -14,7 +14,8 @@ from optimize.lessons.drafting.edits import Edits, Pattern, objection
 from optimize.lessons.drafting.wordings import about, generalised, names_its_own_thing, rewording
 from optimize.strategies.parts.lessons import Lesson
 from optimize.strategies.parts.rules import rest_of
-from optimize.teacher.reflection import Case, Teacher
+from optimize.teacher.cases import Case
+from optimize.teacher.reflection import Teacher
 
 _NOTES = (
     ("um, tint far car thx", "silver", "What color is the far car?"),

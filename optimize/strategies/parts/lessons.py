@@ -164,15 +164,6 @@ class Lessons(Part):
     def has_pinned(self) -> bool:
         return any(lesson.review == "pinned" for lesson in self.lessons)
 
-    @property
-    def needs_format_4(self) -> bool:
-        has_shapes = bool(self.forms) or self.longest_thing != USUAL_LONGEST_THING
-        return (
-            has_shapes
-            or self.before_photos
-            or any(one.is_for_one_kind or one.review or one.source == "feedback" for one in self.lessons)
-        )
-
     def matching(self, instruction: str) -> list[Lesson]:
         return rules.matching(self, instruction)
 

@@ -11,7 +11,7 @@ from optimize.lessons.judging.evidence import sign_test
 from optimize.scoring import Evaluator
 from optimize.strategies.composed import lessons_in, lessons_of
 from optimize.strategies.parts.lessons import Lesson
-from optimize.teacher.reflection import Case
+from optimize.teacher.cases import Case
 from tests.jargon import rows_of
 from tests.scripted import problem_of
 from tests.shop import RULES, foreman, inspector, write_parts

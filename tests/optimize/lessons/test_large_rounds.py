@@ -13,7 +13,7 @@ from optimize.lessons.drafting.edits import Pattern, edit
 from optimize.strategies.composed import Composed
 from optimize.strategies.parts.lessons import Lesson, Lessons
 from optimize.strategies.protocol import Dialogue, Prompt
-from optimize.teacher.reflection import Case
+from optimize.teacher.cases import Case
 from tests.scripted import Scripted, replying, teacher_of
 
 CASES = tuple(Case(str(n), (Picture(bytes([n])),), f"tint {n}", "", "no", "red") for n in range(4))

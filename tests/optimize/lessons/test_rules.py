@@ -13,7 +13,8 @@ from optimize.lessons.finding.cues import find_cues
 from optimize.strategies.parts import rules
 from optimize.strategies.parts.lessons import Lesson, Lessons
 from optimize.strategies.protocol import Prompt
-from optimize.teacher.reflection import BREVITY, Case
+from optimize.teacher.cases import Case
+from optimize.teacher.checks import BREVITY
 
 COAT = Lesson(text="x", when=["coat"], wording="What colour is the {rest}?")
 

@@ -4,7 +4,9 @@ from evaluate.errors import UserError
 from evaluate.models import Abilities, Failure, Reply
 from evaluate.models.lockstep import run
 from optimize.strategies.parts.empirical import FIRST_EXPERIENCE
-from optimize.teacher.reflection import Case, diagnose, objection
+from optimize.teacher.cases import Case
+from optimize.teacher.checks import objection
+from optimize.teacher.reflection import diagnose
 from tests.scripted import ADVICE, EVERYTHING, Scripted, replying, teacher_of
 
 CASE = Case("1", (), "the far one, what shade", "What colour is the farther mug?")
