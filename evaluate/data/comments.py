@@ -88,3 +88,8 @@ def _as_number(rating: Any) -> float | None:
     except ValueError:
         return None
     return number if math.isfinite(number) else None
+
+
+def has_only_a_comment(row: Sample) -> bool:
+    """Whether a comment, and no reference, says what the row's reply should be."""
+    return row.target is None and bool(comment_of(row))

@@ -7,6 +7,7 @@ together, each row by a version that has not learned from its group.
 from collections.abc import Sequence
 from typing import Any
 
+from evaluate.data.comments import has_only_a_comment
 from evaluate.data.sample import Sample, target_rows
 from evaluate.results import scored
 from optimize.learning.abstaining import Abstainer
@@ -60,8 +61,8 @@ class Stages:
         # What a follow-up leaves out is in the earlier turns, so its rewrite need not guess.
         self.leaderboard.expects_a_gain = _count_follow_ups(targets) > len(targets) / 2
         self.proposals = Proposals(problem, self.leaderboard.rows, targets)
-        self.answerable = [row for row in targets if not problem.has_no_answer(row)]
-        """The target rows that a rewrite could help, less those that a lesson explains."""
+        self.answerable = [row for row in targets if not (problem.has_no_answer(row) or has_only_a_comment(row))]
+        """The target rows that a rewrite could help. A comment is met by a lesson, and not by rewording the request."""
 
         self.learner: Learner | None = None
         self.ways = Ways()

@@ -18,6 +18,8 @@ from pipelines.config.compose import compose, flattened
 from tests.commands import ROOT, client_of, hosted, read, run_settings
 from tests.scripted import Endpoint, completion, world_endpoint, world_student, write_world
 
+pytestmark = pytest.mark.slow
+
 RELEASE = "abb05da"
 SECOND_RELEASE = "1f54180"
 THIRD_RELEASE = "2adc615"

@@ -15,6 +15,8 @@ from evaluate.models import Abilities
 from tests.commands import ROOT, read
 from tests.scripted import Endpoint, Scripted, completion, world_endpoint, world_student, write_world
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def keys(workplace, store, without_ray):

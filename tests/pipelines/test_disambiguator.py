@@ -16,6 +16,8 @@ from tests.commands import hosted, read
 from tests.pipelines.proxy.servers import asking, proxy_of, running
 from tests.scripted import Endpoint, completion, texts_of, world_reply, write_world
 
+pytestmark = pytest.mark.slow
+
 
 def student_reply(body):
     """It cannot rewrite. It is sure of one of the two vague wordings, and gets that one right."""

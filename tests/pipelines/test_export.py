@@ -24,6 +24,8 @@ from tests.commands import ROOT, children, client_of, free_port, hosted, listens
 from tests.pipelines.proxy.servers import photo, user
 from tests.scripted import Endpoint, guarded, world_endpoint, write_world
 
+pytestmark = pytest.mark.slow
+
 PROMPT = Prompt(system='Be """terse""" \\n {{x}}', template="Q: {instruction?} {not_ours}")
 EXAMPLES = tuple(Example(instruction=f"thingy {n}, hue", clear=f"What colour is item {n}?") for n in range(5))
 REWRITERS = (FewShotRewriter(examples=EXAMPLES[:2], experience="Think."), FewShotRewriter(examples=EXAMPLES, nearest=2))

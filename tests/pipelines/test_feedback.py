@@ -24,6 +24,8 @@ from tests.pipelines.proxy.servers import asking, proxy_of, running
 from tests.scripted import Endpoint, Scripted
 from tests.shop import photo_of, save_photo
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def optimize(workplace, store, without_ray):
@@ -51,6 +53,7 @@ def test_twenty_comments_give_lessons_that_are_marked_as_unproven(optimize):
     result = optimize(traffic(Path(), 20, 0))
     assert frozen(result) == {SHORT: "unproven", RED: "unproven"}
     assert result.summary["verdict"]["reason"] == "too few photos"
+    assert "learned" not in {one["kind"] for one in result.summary["candidates"]}, "no rewriter can meet a comment"
 
 
 def test_nothing_is_deployed_on_the_word_of_a_judge_that_disagrees_with_the_ratings(optimize):

@@ -27,6 +27,8 @@ from tests.jargon import write_rows
 from tests.pipelines.proxy.servers import asking, data_url, proxy_of, running
 from tests.scripted import Endpoint, Scripted, completion, texts_of
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def optimize(workplace, store, without_ray):
@@ -51,8 +53,8 @@ def content_of(response):
     return response.json()["choices"][0]["message"]["content"]
 
 
-@pytest.mark.parametrize(("writes_json", "calls"), [(True, 1), (False, 4)])
-def test_three_rules_for_three_fields_are_learned_and_a_false_one_is_not(optimize, store, writes_json, calls):
+@pytest.mark.parametrize(("writes_json", "calls", "raced"), [(True, 1, [1]), (False, 4, [1, 4])])
+def test_three_rules_for_three_fields_are_learned_and_a_false_one_is_not(optimize, store, writes_json, calls, raced):
     result = optimize(write_invoices(Path()), clerk(writes_json=writes_json))
     summary = result.summary
     assert {lesson.text for lesson in result.experience.lessons} == set(RULES.values())
@@ -61,7 +63,7 @@ def test_three_rules_for_three_fields_are_learned_and_a_false_one_is_not(optimiz
     assert (summary["verdict"]["action"], selected["calls_per_row"]) == ("deploy", calls)
     assert min(selected["by_field"][name]["score"] for name in RULES) > 0.85
     assert summary["results"]["direct"]["general"]["parse_failures"] == 40
-    assert [way["calls"] for way in summary["asking"]["ways"]] == [1, 4]
+    assert [way["calls"] for way in summary["asking"]["ways"]] == raced, "a good score in one call ends the race"
     assert "The field date: proven better" in summary["verdict"]["text"]
     metrics = client_of(store).get_run(summary["run_id"]).data.metrics
     assert metrics["field/date/selected experience/general"] == round(100 * selected["by_field"]["date"]["score"], 1)

@@ -1,9 +1,13 @@
 from dataclasses import replace
 from pathlib import Path
 
+import pytest
+
 from optimize.baselines import lora
 from tests.commands import client_of, read, run, sigkill, start, wait_until
 from tests.scripted import write_world
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_killed_training_resumes_and_its_adapter_is_scored_on_unseen_rows(command, workplace, tiny_model, store):

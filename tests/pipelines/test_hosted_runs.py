@@ -12,6 +12,8 @@ from pipelines.cluster.gateway import OPENING
 from tests.commands import hosted, read
 from tests.scripted import Endpoint, completion, texts_of, world_endpoint, write_world
 
+pytestmark = pytest.mark.slow
+
 WORLD = world_endpoint(extras=True)
 PRICES = [f"{role}.{kind}_price=1000" for role in ("student", "teacher") for kind in ("prompt", "completion")]
 

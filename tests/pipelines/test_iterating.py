@@ -27,6 +27,8 @@ from tests.scripted import (
     write_world,
 )
 
+pytestmark = pytest.mark.slow
+
 WORLD = world_endpoint(extras=True)
 
 

@@ -20,6 +20,8 @@ from tests.pipelines.proxy.servers import asking, data_url, proxy_of, running
 from tests.scripted import Endpoint, completion, texts_of
 from tests.shop import LOCAL, shop_student, write_shop
 
+pytestmark = pytest.mark.slow
+
 
 def endpoint(as_json=False):
     """Its student has words of its own for the labels."""

@@ -14,6 +14,8 @@ from tests.commands import client_of, hosted, read
 from tests.jargon import MEANINGS, as_log, write_jargon
 from tests.scripted import Endpoint, completion
 
+pytestmark = pytest.mark.slow
+
 COAT = '"coat" asks for the colour of the thing.'
 
 

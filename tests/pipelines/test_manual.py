@@ -16,6 +16,8 @@ from pipelines.config.compose import compose
 from tests.commands import ROOT, hosted, read
 from tests.scripted import Endpoint, completion, world_endpoint
 
+pytestmark = pytest.mark.slow
+
 SAMPLE_COPIES = 6
 """A sample has one or two photos. So many copies of it fill all three splits."""
 

@@ -9,6 +9,8 @@ from tests import jargon
 from tests.commands import client_of, hosted, read
 from tests.scripted import Endpoint, texts_of
 
+pytestmark = pytest.mark.slow
+
 IMAGE_TOKENS = 400
 PRICES = [
     f"{role}.{key}"

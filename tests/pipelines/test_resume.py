@@ -13,6 +13,8 @@ import pytest
 from tests.commands import KEY, children, client_of, finish, hosted, read, run, running, sigkill, start, wait_until
 from tests.scripted import ADVICE, Endpoint, world_endpoint, write_world
 
+pytestmark = pytest.mark.slow
+
 PAPER = ["method=paper", "rounds=2", "seeds=2", "data.path=rows.jsonl", "gate.slices=[site]"]
 KEYS = ["student.api_key_env=MY_KEY", "teacher.api_key_env=MY_KEY"]
 CHECKS = 2

@@ -7,6 +7,8 @@ import pytest
 
 from tests.commands import ROOT, children, client_of, read, run
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def real(tmp_path_factory):

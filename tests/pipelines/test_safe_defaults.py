@@ -23,6 +23,8 @@ from tests.scripted import (
     write_world,
 )
 
+pytestmark = pytest.mark.slow
+
 
 def rows_with_test_photos(first):
     rows = read(write_world(Path()))

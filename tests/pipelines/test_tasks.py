@@ -12,6 +12,8 @@ from PIL import Image
 from tests.commands import ROOT, hosted, read
 from tests.scripted import ADVICE, Endpoint, completion, texts_of
 
+pytestmark = pytest.mark.slow
+
 STRATEGIES = ",".join(file.stem for file in (ROOT / "conf/strategy").glob("*.yaml"))
 TASKS = {
     "crops": ["task=ris"],

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from evaluate.data.comments import comment_of
+from evaluate.data.comments import comment_of, has_only_a_comment
 from evaluate.data.corrections import CORRECTION
 from evaluate.data.sample import Sample
 from evaluate.kinds import photo_count
@@ -107,7 +107,7 @@ class Errors:
         groups = _by_comment(wrong, outcomes, themes)
         in_a_group = {group.comment for group in groups}
         # A row without a reference has nothing to teach but its comment.
-        wrong = [row for row in wrong if themes.get(comment_of(row)) not in in_a_group and not _has_only_a_comment(row)]
+        wrong = [row for row in wrong if themes.get(comment_of(row)) not in in_a_group and not has_only_a_comment(row)]
         if is_guided:
             wrong = [row for row in wrong if self._is_shorthand(row, cues)]
         by_field = [row for row in wrong if row.field and row.id not in self._label_sets]
@@ -186,10 +186,6 @@ class Errors:
     def _unseen_photos(self, cue: str) -> int:
         photos = {row.group for row in self._trials.rows if has_phrase(row.instruction, cue)}
         return len(photos - {row.group for row in self._shown if has_phrase(row.instruction, cue)})
-
-
-def _has_only_a_comment(row: Sample) -> bool:
-    return row.target is None and bool(comment_of(row))
 
 
 def _by_comment(wrong: Sequence[Sample], outcomes: Outcomes, themes: Mapping[str, str]) -> list[ErrorGroup]:

@@ -20,6 +20,8 @@ from pipelines import finetune
 from tests.scripted import Scripted, replying
 from tests.tiny import build
 
+pytestmark = pytest.mark.slow
+
 PHOTO = Picture.of(Image.new("RGB", (32, 32), "red"))
 BATCH = [
     (Request((Turn("user", text, (PHOTO,)),), 4), answer)

@@ -16,6 +16,8 @@ from tests.jargon import rows_of
 from tests.scripted import problem_of
 from tests.shop import RULES, foreman, inspector, write_parts
 
+pytestmark = pytest.mark.slow
+
 IDLE = "Look at the edges with care."
 
 

@@ -22,6 +22,8 @@ from tests.jargon import rows_of
 from tests.scripted import Scripted, problem_of, replying
 from tests.shop import LOCAL, shop_student, write_shop
 
+pytestmark = pytest.mark.slow
+
 OTHER_REQUESTS = [
     "Translate this sign into French.",
     "What colour is the car?",

@@ -21,6 +21,8 @@ from tests import jargon
 from tests.jargon import MEANINGS, VALUES, rows_of, student, teacher, write_jargon
 from tests.scripted import Scripted, problem_of, replying
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def firm(tmp_path_factory):

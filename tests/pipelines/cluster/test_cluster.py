@@ -14,6 +14,8 @@ from tests.cluster import kill, seen, two_nodes
 from tests.commands import children, client_of, finish, free_port, listens, read, start, wait_until
 from tests.scripted import write_world
 
+pytestmark = pytest.mark.slow
+
 
 def gpus_given(gpus, **roles):
     models = {role: LocalModel(name=role, **options) for role, options in roles.items()}

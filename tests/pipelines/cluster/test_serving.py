@@ -17,6 +17,8 @@ from pipelines.report.terminal import showing_logs
 from tests.commands import ROOT, run_settings
 from tests.scripted import Scripted
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def program(tmp_path_factory):

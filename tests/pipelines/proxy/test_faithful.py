@@ -12,6 +12,8 @@ from tests.pipelines.proxy.servers import PROMPT, REWRITING, always, asking, chu
 from tests.pipelines.proxy.test_declining import DECLINING
 from tests.scripted import completion
 
+pytestmark = pytest.mark.slow
+
 DIRECT = Direct(prompt=PROMPT)
 TEXTS = ["Before:", " padded\n", "<answer>1</answer>", "{instruction}", "é 那个", "<image>"]
 CALL = {"id": "c1", "type": "function", "function": {"name": "f", "arguments": "{}"}}

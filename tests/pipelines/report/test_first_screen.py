@@ -18,6 +18,8 @@ from tests.browser import needs_chromium, opened
 from tests.commands import hosted, read
 from tests.scripted import Endpoint, Scripted, world_student, write_world
 
+pytestmark = pytest.mark.slow
+
 PHONE = 375
 
 

@@ -25,6 +25,8 @@ from tests.commands import client_of, read
 from tests.jargon import write_rows
 from tests.shop import LOCAL, foreman, inspector, shop_student, write_parts, write_shop
 
+pytestmark = pytest.mark.slow
+
 NO_COST = {"prompt_tokens": 0, "completion_tokens": 0, "money": 0, "seconds": 0}
 
 

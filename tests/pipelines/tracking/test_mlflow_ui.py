@@ -16,6 +16,8 @@ from tests.cluster import kill
 from tests.commands import ROOT, children, client_of, free_port, hosted, read, wait_until
 from tests.scripted import Endpoint, Scripted, world_endpoint, world_student, write_world
 
+pytestmark = pytest.mark.slow
+
 SECRET = "hush-hush"
 
 

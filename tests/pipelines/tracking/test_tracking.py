@@ -31,6 +31,8 @@ from pipelines.tracking.worker import Worker
 from tests.commands import ROOT, children, client_of, hosted, read
 from tests.scripted import Endpoint, problem_of, world_student
 
+pytestmark = pytest.mark.slow
+
 
 def tracker_of(uri, name="out", experiment="visual-o1", command="optimize"):
     folder = RunFolder(compose(command, []), Path(name).absolute(), {})

@@ -25,6 +25,8 @@ from tests import repositories
 from tests.evaluate.models.engine.test_engine import ask, drafts, messages_of  # noqa: F401
 from tests.repositories import FAMILIES, write_repository
 
+pytestmark = pytest.mark.slow
+
 PHOTOS = sorted((Path(__file__).parents[5] / "shared/data/everyday/images").glob("*.jpg"))
 
 
