@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import re
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -18,10 +19,13 @@ from evaluate.errors import UserError
 from evaluate.files import read_json
 from evaluate.replies import json_object
 from evaluate.tasks.vqa import objects
+from evaluate.tasks.vqa.amounts import wanted_amount
 
 log = logging.getLogger(__name__)
 _PHRASE = r"[^\s;|]+(?: [^\s;|]+){0,2}"
 MAX_FIELDS = 200
+_WITH_AN_EXPONENT = re.compile(r"-?[0-9]\.[0-9]+E[-+][0-9]{2}")
+_SHEET_ERRORS = ("#NULL!", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#N/A")
 _OPENS_AN_OBJECT = re.compile(r"""\s*(```\w*\s*)?\{\s*("[^"]*"|'[^']*')\s*:""")
 _CELL_CONSTANTS = {"null": None, "true": True, "false": False}
 _PLAIN_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,14})(\.[0-9]{1,2}|\.[0-9]{4,})?")
@@ -58,6 +62,7 @@ def read_answers(fields: dict[str, Any]) -> tuple[str, ...] | None:
     """Reads a list, one answer, or in a CSV cell a printed list or answers with | between them."""
     value = _answers_cell(fields)
     if isinstance(value, str):
+        _refuse_a_sheets_error(value, "answers")
         try:
             value = cell_value(value, "answers") if _is_list(value) else value.split("|")
         except ValueError as error:
@@ -127,7 +132,24 @@ def _column_value(fields: dict[str, Any], name: str) -> Any:
         return cell_value(text, name)
     if text.lower() in _CELL_CONSTANTS:
         return _CELL_CONSTANTS[text.lower()]
-    return json.loads(text) if _PLAIN_NUMBER.fullmatch(text) else text
+    _refuse_a_sheets_error(text, name)
+    return _number_or_text(text)
+
+
+def _number_or_text(text: str) -> int | float | str:
+    """A sheet may show a number as 1,200.50, 1200,50 or 1.2005E+03. With a unit, the text is the users' own form."""
+    if _PLAIN_NUMBER.fullmatch(text) or _WITH_AN_EXPONENT.fullmatch(text):
+        number: int | float = json.loads(text)
+        return number
+    amount = wanted_amount(text)
+    has_a_separator = any(mark in unicodedata.normalize("NFKC", text).rstrip(".") for mark in ",.")
+    return amount.as_json() if amount and has_a_separator and not amount.unit else text
+
+
+def _refuse_a_sheets_error(text: str, name: str) -> None:
+    """A sheet that is saved as CSV keeps its errors as text, which no model could match."""
+    if text.strip() in _SHEET_ERRORS:
+        raise ValueError(f"{name} is the spreadsheet error {text.strip()}. Correct the cell, or empty it.")
 
 
 def _checked(content: dict[str, Any]) -> dict[str, Any]:

@@ -109,6 +109,30 @@ def test_columns_are_fields_and_an_empty_cell_has_no_reference(tmp_path):
     ]
 
 
+@pytest.mark.parametrize(
+    ("cell", "value"),
+    [
+        ("1,200.50", 1200.5),
+        ("1200,50", 1200.5),
+        ("1.200,50", 1200.5),
+        ("1.20050E+03", 1200.5),
+        ("(1,200)", -1200),
+        ("$1,200.50", "$1,200.50"),
+        ("555 123 456", "555 123 456"),
+        ("14.03.2026", "14.03.2026"),
+        ("12E3", "12E3"),
+    ],
+)
+def test_a_number_in_a_column_is_one_however_the_sheet_showed_it(tmp_path, cell, value):
+    assert targets_of(tmp_path, "rows.csv", f'image,total\na.png,"{cell}"\n', fields=["total"]) == [{"total": value}]
+
+
+@pytest.mark.parametrize(("column", "settings"), [("total", {"fields": ["total"]}), ("answers", {})])
+def test_a_sheets_error_in_a_csv_is_no_reference(tmp_path, column, settings):
+    with pytest.raises(UserError, match=f"line 3: {column} is the spreadsheet error #DIV/0!"):
+        targets_of(tmp_path, "rows.csv", f"image,{column}\na.png,1\na.png,#DIV/0!\n", **settings)
+
+
 def test_with_an_answer_field_an_object_is_that_one_answer(tmp_path):
     assert targets_of(tmp_path, "rows.jsonl", line({"colour": "red", "why": "x"}), answer_field="colour") == [("red",)]
 
