@@ -90,7 +90,8 @@ def item_records(items: Iterable[Any]) -> list[Record]:
 @functools.lru_cache(maxsize=1024)
 def column_name(name: str) -> str:
     """Returns the form in which names are compared: in lower case, without invisible marks or spaces around it."""
-    return unicodedata.normalize("NFKC", re.sub("[\ufeff\u200b-\u200f]", "", name)).strip().lower()
+    plain = unicodedata.normalize("NFKC", re.sub("[\ufeff\u200b-\u200f]", "", name)).strip().lower()
+    return "logged_reply" if plain in ("logged reply", "logged-reply") else plain  # our only name of two words
 
 
 def listed(names: Sequence[str], most: int = 10) -> str:

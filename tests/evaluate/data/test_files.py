@@ -19,7 +19,7 @@ from PIL import Image
 
 from evaluate.data.dataset import DataSpec, load
 from evaluate.data.images import Picture
-from evaluate.data.records import MAX_ROW
+from evaluate.data.records import MAX_ROW, column_name
 from evaluate.data.sample import Sample, assign_splits, join_groups, with_training_rows
 from evaluate.data.tables import read_records
 from evaluate.errors import UserError
@@ -224,3 +224,8 @@ def test_greys_in_32_bits_keep_their_brightness(kind, white):
     file = io.BytesIO()
     Image.fromarray((np.array([[0.2, 0.8]]) * white).astype(kind)).save(file, "TIFF")
     assert np.array(Picture.of(file.getvalue()).open())[0, :, 0] == pytest.approx([51, 204], abs=2)
+
+
+@pytest.mark.parametrize("header", ["Logged Reply", "logged-reply", " LOGGED_REPLY"])
+def test_the_logged_reply_is_found_under_a_header_as_people_type_it(header):
+    assert column_name(header) == "logged_reply"
