@@ -12,6 +12,8 @@ from tests.commands import hosted, read
 from tests.scripted import Endpoint, completion, texts_of
 from tests.unsure import REPLY, reply_to, unsure_student, write_rows
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def optimize(workplace, store, without_ray):

@@ -7,6 +7,8 @@ import pytest
 from tests.commands import ROOT, client_of, hosted, read
 from tests.scripted import ADVICE, Endpoint, completion, texts_of, world_endpoint, write_world
 
+pytestmark = pytest.mark.slow
+
 STRATEGIES = sorted(file.stem for file in (ROOT / "conf/strategy").glob("*.yaml"))
 WORLD = world_endpoint(extras=False)
 

@@ -7,6 +7,8 @@ from optimize.learning.search import Search
 from optimize.selection.leaderboard import FIRST_ROWS, race
 from tests.simulation import Truth, problem_of, rows_of, simulate
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_simulated_student_scores_as_it_is_told():
     problem = problem_of(Truth(frame=0.2, frame_on_clear=-0.1), 10, 0, Search())

@@ -8,12 +8,15 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import httpx2
+import pytest
 from PIL import Image
 
 from tests.commands import ROOT, finish, hosted, listens, read, start, wait_until
 from tests.pipelines.proxy.servers import REWRITING, WORLD, asking, proxy_of, running, save
 from tests.pipelines.test_manual import commands_in
 from tests.scripted import completion, texts_of
+
+pytestmark = pytest.mark.slow
 
 PHOTOS = 48
 

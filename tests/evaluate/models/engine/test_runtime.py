@@ -10,7 +10,7 @@ import torch
 from evaluate.models import LocalModel
 from tests.evaluate.models.engine.test_engine import MIXED
 
-pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the calls are GNU's")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the calls are GNU's")]
 
 
 @pytest.mark.parametrize("use", [LocalModel.engine, lambda model: model.complete(MIXED)], ids=["loading", "a call"])
